@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+FOLDERS := cli flows tasks serving core kernels
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+
+.PHONY: run test lint install lock
+
+run: install
+	$(BIN)/kiln run $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+# mypy and import-linter need a real folder named `kiln`; the editable install only maps names.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@mkdir -p build/lint/kiln && for folder in $(FOLDERS); do ln -sfn ../../../$$folder build/lint/kiln/$$folder; done
+	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml kiln
+	PYTHONPATH=build/lint $(BIN)/lint-imports --no-cache
+
+install: .venv/.kiln
+
+# torch brings its own dependencies, which differ between its CPU and CUDA builds.
+# Without bytecode vLLM takes minutes to boot; a few vendored files do not compile, hence the "-".
+.venv/.dependencies: requirements.lock
+	$(PYTHON) -m venv .venv
+	$(PIP) install --quiet --no-compile --constraint requirements.lock torch
+	$(PIP) install --quiet --no-compile --no-deps --requirement requirements.lock
+	-$(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib
+	@touch $@
+
+.venv/.kiln: .venv/.dependencies pyproject.toml setup.py $(wildcard kernels/csrc/*)
+	$(PIP) install --quiet --no-deps --no-build-isolation --editable .
+	@touch $@
+
+lock:
+	infra/lock

@@ -1,0 +1,1 @@
+"""Datasets, the layer-by-layer forward pass, and Gaudi measurement files."""

@@ -1,0 +1,1 @@
+"""The files of Intel Neural Compressor (INC), which vllm-gaudi reads through QUANT_CONFIG."""

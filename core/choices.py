@@ -1,0 +1,26 @@
+"""The names a user chooses among. Free of heavy imports, so that `kiln --help` can list them."""
+
+from typing import Literal
+
+Target = Literal["gaudi2", "gaudi3"]
+Preset = Literal["intel"]
+KvCache = Literal["fp8", "bf16"]
+Backend = Literal["hpu", "cpu"]
+BackendChoice = Literal["auto", "hpu", "cpu"]
+DeviceChoice = Literal["auto", "hpu", "cuda", "cpu"]
+Until = Literal["plan", "measure", "prepare"]
+ScaleMethodName = Literal[
+    "unit_scale",
+    "hw_aligned_single_scale",
+    "maxabs_hw",
+    "maxabs_pow2",
+    "maxabs_arbitrary",
+    "maxabs_hw_opt_weight",
+    "maxabs_pow2_opt_weight",
+    "act_maxabs_hw_weights_pcs_maxabs_pow2",
+    "act_maxabs_pow2_weights_pcs_maxabs_pow2",
+    "act_maxabs_hw_weights_pcs_opt_pow2",
+    "act_maxabs_pow2_weights_pcs_opt_pow2",
+    "act_maxabs_pcs_pow2_weight_maxabs_pts_pow2_hw",
+    "maxabs_pcs_pow2",
+]

@@ -1,0 +1,13 @@
+"""Errors that are shown to the user as one message, without a traceback. Each names the cause and the cure."""
+
+
+class KilnError(Exception):
+    """A stage could not do its work."""
+
+    exit_status = 1
+
+
+class InputError(KilnError):
+    """A flag, recipe, model or file that the user gave cannot be used."""
+
+    exit_status = 2

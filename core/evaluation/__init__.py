@@ -1,0 +1,1 @@
+"""Quality and speed over HTTP, and the gate."""

@@ -1,0 +1,81 @@
+"""Hashing, and writes that appear whole or not at all."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from kiln.core.errors import InputError
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def folder_sha256(folder: Path) -> dict[str, str]:
+    """The hash of every file under `folder`, by relative path."""
+    return {
+        path.relative_to(folder).as_posix(): file_sha256(path) for path in sorted(folder.rglob("*")) if path.is_file()
+    }
+
+
+def fingerprint(*values: Any) -> str:
+    """A stable hash of JSON-serialisable values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic_file(path) as scratch:
+        scratch.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty scratch folder that replaces `path` if the block succeeds.
+
+    Whatever was at `path` is deleted, so the caller must first check that it is Kiln's to replace.
+    """
+    path = path.resolve()
+    scratch, replaced, lock = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "replaced", "lock"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        held = FileLock(lock).acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another process is writing {path}. Wait for it, or choose another folder.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {path.parent}: {error.strerror}. Choose another folder.") from None
+    with held:
+        # Left by a writer that was killed; if that was between the two renames below, `replaced` is the only copy.
+        if replaced.exists() and not path.exists():
+            replaced.rename(path)
+        for leftover in (scratch, replaced):
+            shutil.rmtree(leftover, ignore_errors=True)
+        scratch.mkdir()
+        try:
+            yield scratch
+            if path.exists():
+                path.rename(replaced)
+            scratch.rename(path)
+            shutil.rmtree(replaced, ignore_errors=True)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            lock.unlink(missing_ok=True)

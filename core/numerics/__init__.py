@@ -1,0 +1,1 @@
+"""Device profiles and scale methods."""

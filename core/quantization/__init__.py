@@ -1,0 +1,1 @@
+"""From measurements to scales, and from scales to prepared weights."""

@@ -1,0 +1,1 @@
+"""The vLLM platform plugin that rehearses a Gaudi on a CPU."""

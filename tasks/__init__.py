@@ -1,0 +1,1 @@
+"""One thin, tracked task per stage, with the cache and the MLflow record they share."""
