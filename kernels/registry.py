@@ -1,0 +1,5 @@
+"""Which implementation of the kernels this process runs."""
+
+
+def variant() -> str:
+    return "reference"
