@@ -1,0 +1,39 @@
+"""Parquet, a small batch of the needed columns at a time."""
+
+from typing import Any
+
+from kiln.core.calibration.datasets.formats.files import GZIP_MAGIC, DataFile, Records
+from kiln.core.calibration.datasets.rows import holds_content, is_needed, no_content_column
+from kiln.core.errors import InputError
+from kiln.core.text import CHUNK_BYTES
+
+BATCH_ROWS = 256
+
+
+def read_parquet(file: DataFile) -> Records:
+    import pyarrow.parquet  # takes a fifth of a second, which other formats need not pay
+
+    with file.path.open("rb") as raw:
+        if raw.read(2) == GZIP_MAGIC:
+            raise InputError(f"{file.name} is Parquet inside gzip, which cannot be read in pieces. Unpack it.")
+    size, number = file.path.stat().st_size, 0
+    try:
+        with pyarrow.parquet.ParquetFile(file.path, buffer_size=CHUNK_BYTES, pre_buffer=False) as table:
+            names = table.schema_arrow.names
+            if not any(holds_content(name, file.column) for name in names):
+                raise InputError(f"{file.name}: {no_content_column(names, file.column)}")
+            needed = [name for name in names if is_needed(name, file.column)]
+            for batch in table.iter_batches(BATCH_ROWS, columns=needed, use_threads=False):
+                for record in batch.to_pylist():
+                    number += 1
+                    yield file.row(number), {name: _as_text(value) for name, value in record.items()}
+                file.report(size * number // max(table.metadata.num_rows, 1))
+    except UnicodeDecodeError:
+        raise InputError(f"{file.name}, near row {number or 1}: text that is not UTF-8. Export it again.") from None
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"{file.name} is damaged, or is not Parquet ({error}). Copy or export it again.") from None
+
+
+def _as_text(value: Any) -> Any:
+    """Some writers store strings as plain bytes."""
+    return value.decode() if isinstance(value, bytes) else value

@@ -1,0 +1,39 @@
+"""The options that may follow a source: `Salesforce/wikitext#config=wikitext-2-raw-v1,split=test`."""
+
+from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+
+from kiln.core.errors import InputError
+
+TEXT_UNITS = ("line", "paragraph", "file")
+
+
+@dataclass(frozen=True)
+class Options:
+    column: str | None = None
+    rows: str | None = None  # what one row of a plain text file is
+    files: str | None = None  # a pattern for paths within the folder or dataset
+    config: str | None = None
+    split: str | None = None
+
+    def selects(self, relative_path: str) -> bool:
+        return self.files is None or fnmatchcase(relative_path, self.files)
+
+
+def split_options(source: str) -> tuple[str, Options]:
+    location, mark, text = source.rpartition("#")
+    if not mark or "=" not in text:
+        return source, Options()
+    known = [field.name for field in fields(Options)]
+    values: dict[str, str] = {}
+    for pair in text.split(","):
+        key, _, value = (part.strip() for part in pair.partition("="))
+        if key not in known or key in values or not value:
+            raise InputError(
+                f"{source}: '{pair}' is not an option, or is repeated. "
+                f"Write #NAME=VALUE,NAME=VALUE with these names: {', '.join(known)}."
+            )
+        values[key] = value
+    if values.get("rows", "line") not in TEXT_UNITS:
+        raise InputError(f"{source}: rows={values['rows']} is unknown. Use one of: {', '.join(TEXT_UNITS)}.")
+    return location, Options(**values)

@@ -1,0 +1,174 @@
+"""Seeded uniform sampling in bounded memory.
+
+The nth non-empty row gets the nth number from a seeded generator as its ticket, and the lowest tickets are drawn, in
+order. So the file format plays no part, any prefix is a fair sample, and asking for more only adds to the end.
+"""
+
+import heapq
+import logging
+import random
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from kiln.core.calibration.datasets.chats import RowError
+from kiln.core.calibration.datasets.rendering import Renderer
+from kiln.core.calibration.datasets.rows import Row
+from kiln.core.calibration.datasets.samples import Samples
+from kiln.core.calibration.datasets.sources import Source
+from kiln.core.errors import InputError
+from kiln.core.files import fingerprint
+from kiln.core.progress import Progress, no_progress
+
+log = logging.getLogger(__name__)
+
+MIN_TOKENS = 2  # one to read and one to predict
+MAX_TOTAL_TOKENS = 100_000_000
+SPARE_ROWS = 64  # so that a few unusable rows do not cost a second pass
+MAX_PASSES = 4
+# Far more than any tokenizer packs into a token on average, so clipping a text here changes no token that is kept.
+CHARACTERS_PER_TOKEN = 64
+MIN_CLIP_CHARACTERS = 1 << 16
+
+
+class Candidate(NamedTuple):
+    ticket: float
+    place: str
+    row: Row
+
+
+@dataclass
+class Lottery:
+    """Yields the rows of a source by rising ticket, reading it again for more if the first pool runs out."""
+
+    source: Source
+    column: str | None
+    seed: int
+    pool_size: int
+    clip_characters: int
+    progress: Progress
+    empty_rows: int = 0
+
+    def __iter__(self) -> Iterator[Candidate]:
+        last_ticket = -1.0
+        for attempt in range(MAX_PASSES):
+            size = self.pool_size << attempt
+            pool = heapq.nsmallest(size, self._rows_after(last_ticket), key=lambda candidate: candidate.ticket)
+            yield from pool
+            if len(pool) < size:
+                return
+            last_ticket = pool[-1].ticket
+        log.warning("%s: most of the rows drawn cannot be used, so the search stopped early.", self.source.name)
+
+    def _rows_after(self, last_ticket: float) -> Iterator[Candidate]:
+        next_ticket = random.Random(self.seed).random
+        self.empty_rows = 0
+        for place, rows in self.source.rows(self.column, self.progress):
+            self.empty_rows += not rows
+            for row in rows:
+                if (ticket := next_ticket()) > last_ticket:
+                    yield Candidate(ticket, place, _clipped(row, self.clip_characters))
+
+
+class Exclusion:
+    """Recognises a row that was drawn before, and another row whose tokens add nothing to one that was."""
+
+    def __init__(self, samples: Samples | None) -> None:
+        self.digests = set(samples.row_digests if samples else [])
+        self.sorted_tokens = sorted(samples.tokens if samples else [])
+
+    def covers(self, digest: str, tokens: list[int]) -> bool:
+        position = bisect_left(self.sorted_tokens, tokens)
+        following = self.sorted_tokens[position : position + 1]
+        return digest in self.digests or any(other[: len(tokens)] == tokens for other in following)
+
+
+def draw_samples(
+    source: Source,
+    tokenizer: Any,
+    *,
+    count: int,
+    max_tokens: int,
+    seed: int = 42,
+    column: str | None = None,
+    exclude: Samples | None = None,
+    progress: Progress = no_progress,
+) -> Samples:
+    """Up to `count` samples of 2 to `max_tokens` tokens, none of which repeats one in `exclude`."""
+    _check_request(count, max_tokens)
+    renderer, exclusion = Renderer(tokenizer), Exclusion(exclude)
+    pool_size = count + count // 4 + len(exclusion.sorted_tokens) + SPARE_ROWS
+    clip_characters = max(max_tokens * CHARACTERS_PER_TOKEN, MIN_CLIP_CHARACTERS)
+    lottery = Lottery(source, column, seed, pool_size, clip_characters, progress)
+
+    drawn: list[list[int]] = []
+    digests: list[str] = []
+    unusable: list[str] = []
+    cut = repeats = 0
+    for _, place, row in lottery:
+        try:
+            whole = renderer.tokens(row)
+            if len(whole) < MIN_TOKENS:
+                raise RowError(f"it has fewer than {MIN_TOKENS} tokens")
+        except RowError as reason:
+            unusable.append(f"{place}: {reason}")
+            continue
+        tokens, digest = whole[:max_tokens], fingerprint(ascii(_clipped(row, MIN_CLIP_CHARACTERS)))
+        if exclusion.covers(digest, tokens):
+            repeats += 1
+            continue
+        drawn.append(tokens)
+        digests.append(digest)
+        cut += len(whole) > max_tokens
+        progress(len(drawn), count, "samples")
+        if len(drawn) == count:
+            break
+
+    if not drawn:
+        raise InputError(_why_none(source, unusable, repeats, max_tokens))
+    if unusable:
+        log.warning("Skipped %d of the rows drawn. The first is %s.", len(unusable), unusable[0])
+    if len(drawn) < count:
+        log.warning("%s gives %d of the %d samples asked for.", source.name, len(drawn), count)
+    if len(set(digests)) > 1 and all(tokens == drawn[0] for tokens in drawn):
+        log.warning("%s: all samples are the same in their first %d tokens. Raise the limit.", source.name, max_tokens)
+    return Samples(
+        tokens=drawn,
+        asked=count,
+        used=len(drawn),
+        cut=cut,
+        skipped=lottery.empty_rows + len(unusable) + repeats,
+        example=tokenizer.decode(drawn[0]),
+        row_digests=digests,
+    )
+
+
+def _check_request(count: int, max_tokens: int) -> None:
+    if count < 1 or max_tokens < MIN_TOKENS:
+        raise InputError(
+            f"Cannot draw {count} samples of {max_tokens} tokens. Ask for at least 1 sample of {MIN_TOKENS} tokens."
+        )
+    if count * max_tokens > MAX_TOTAL_TOKENS:
+        raise InputError(
+            f"{count:,} samples of {max_tokens:,} tokens pass the limit of {MAX_TOTAL_TOKENS:,} tokens. Ask for fewer."
+        )
+
+
+def _clipped(row: Row, characters: int) -> Row:
+    if isinstance(row, str):
+        return row[:characters]
+    if all(len(message["content"]) <= characters for message in row.messages):
+        return row
+    return replace(row, messages=[message | {"content": message["content"][:characters]} for message in row.messages])
+
+
+def _why_none(source: Source, unusable: list[str], repeats: int, max_tokens: int) -> str:
+    if repeats:
+        return (
+            f"{source.name} has no rows left: within {max_tokens} tokens, each repeats a sample that is already in "
+            "use. Give separate evaluation data, draw fewer calibration samples, or allow more tokens."
+        )
+    if unusable:
+        return f"No row of {source.name} can be used. The first is {unusable[0]}. Correct the rows, or give other data."
+    return f"{source.name} has no rows with any text. Check that it is the right data."
