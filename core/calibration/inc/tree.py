@@ -1,0 +1,104 @@
+"""The folder that Intel's calibrate_model.sh leaves under `<out>/<model>/`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kiln.core.calibration.inc.file_names import PREFIX, FileName
+from kiln.core.calibration.inc.module_filter import ModuleFilter
+from kiln.core.calibration.inc.nodes import BLOCK_MATMULS, Node, Nodes, leaf_name
+from kiln.core.calibration.inc.reading import DataFile, read_json
+from kiln.core.calibration.inc.scale_nodes import derive_scales
+from kiln.core.calibration.inc.writing import as_on_card, measurement_files, scale_files
+from kiln.core.choices import ScaleMethodName
+from kiln.core.errors import InputError, KilnError
+from kiln.core.files import write_json
+from kiln.core.numerics.devices import DeviceProfile
+from kiln.core.numerics.scale_methods import SCALE_METHODS
+
+PROVENANCE_VERSION = 1
+
+
+def quant_config_path(folder: Path, device: DeviceProfile) -> Path:
+    return folder / f"maxabs_quant_{device.folder}.json"
+
+
+def provenance_path(folder: Path, device: DeviceProfile) -> Path:
+    """Beside the configs, because Intel's scripts take every JSON file in `<dev>/` for data."""
+    return folder / f"kiln_provenance_{device.folder}.json"
+
+
+def write_tree(
+    folder: Path,
+    *,
+    final_folder: Path,
+    worlds: Sequence[Sequence[Nodes]],
+    modules: Sequence[Sequence[str]],
+    device: DeviceProfile,
+    scale_method: ScaleMethodName,
+    module_filter: ModuleFilter,
+    samples: int | None,
+    provenance: dict[str, Any],
+    runtime_options: Mapping[str, str | bool] | None = None,
+) -> None:
+    """Write both configs, the provenance, and each rank's files for each world size.
+
+    `folder` is a scratch folder that the caller then moves to `final_folder`, where the configs point.
+    `modules[i]` lists the selected modules of `worlds[i]`, called or not.
+    """
+    world_sizes = [len(ranks) for ranks in worlds]
+    if len(set(world_sizes)) != len(world_sizes) or 0 in world_sizes:
+        raise KilnError(f"Each world size can be written once and needs a rank, but got {world_sizes}.")
+    method = SCALE_METHODS[scale_method]
+    data_folder = folder / device.folder
+    data_folder.mkdir(parents=True, exist_ok=True)
+    for ranks, module_list in zip(worlds, modules, strict=True):
+        for rank, measured in enumerate(ranks):
+            nodes = {module: _loadable(module, node) for module, node in measured.items()}
+            name = FileName(PREFIX, len(ranks), rank)
+            files = measurement_files(name, DataFile(nodes, rank, samples), module_list)
+            if method.follows_from_measurements:
+                scales = DataFile(derive_scales(nodes, method, device), rank)
+                files |= scale_files(replace(name, method=scale_method.upper()), scales)
+            for file_name, content in files.items():
+                (data_folder / file_name).write_bytes(content)
+
+    common = {
+        "observer": "maxabs",
+        **module_filter.as_config(),
+        "dump_stats_path": _dump_stats_path(final_folder, device),
+    }
+    measure = {"method": "HOOKS", "mode": "MEASURE", "quantize_weight": False, "calibration_sample_interval": 1}
+    quantize = {"mode": "QUANTIZE", "scale_method": scale_method, **(runtime_options or {})}
+    if method.per_row or method.dynamic:
+        quantize["scale_format"] = "CONST"  # vectors have no scalar form
+    if method.dynamic:
+        quantize["dynamic_quantization"] = True
+    write_json(folder / f"maxabs_measure_{device.folder}.json", measure | common)
+    write_json(quant_config_path(folder, device), quantize | common)
+    facts = {"version": PROVENANCE_VERSION, "device": device.name, "world_sizes": world_sizes, "samples": samples}
+    write_json(provenance_path(folder, device), facts | {"scale_method": scale_method, "source": provenance})
+
+
+def relocated_quant_config(inc_folder: Path, device: DeviceProfile) -> dict[str, Any]:
+    """The quantize config of a tree, pointing at where the tree is now."""
+    path = quant_config_path(inc_folder, device)
+    if not path.is_file():
+        raise InputError(f"{inc_folder} has no {path.name}. Calibrate again with --target {device.name}.")
+    config = read_json(path, "Calibrate again.")
+    if not isinstance(config, dict) or not isinstance(config.get("dump_stats_path"), str):
+        raise InputError(f"{path} is not a QUANT_CONFIG with a dump_stats_path. Calibrate again.")
+    prefix = Path(config["dump_stats_path"]).name or PREFIX
+    return config | {"dump_stats_path": _dump_stats_path(inc_folder, device, prefix)}
+
+
+def _dump_stats_path(folder: Path, device: DeviceProfile, prefix: str = PREFIX) -> str:
+    return str(folder.resolve() / device.folder / prefix)
+
+
+def _loadable(module: str, node: Node) -> Node:
+    if leaf_name(module) in BLOCK_MATMULS and not node.outputs:
+        # Older recordings lack this output, which INC now requires. It then scaled by the second input.
+        node = replace(node, outputs=node.inputs[1:])
+    return as_on_card(module, node)

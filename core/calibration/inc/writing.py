@@ -1,0 +1,75 @@
+"""INC's files as bytes, by file name. Equal contents give equal bytes."""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from kiln.core.calibration.inc.file_names import FileName
+from kiln.core.calibration.inc.nodes import Node, ScaleNode
+from kiln.core.calibration.inc.npz import npz_bytes
+from kiln.core.calibration.inc.reading import DataFile
+from kiln.core.errors import KilnError
+from kiln.core.numerics.bfloat16 import BF16_MAX, round_to_bf16
+
+Leaf = Callable[[Any], Any]
+
+
+def as_on_card(module: str, node: Node) -> Node:
+    """Rounded to BF16. A value that no scale could follow from is an error."""
+
+    def held(value: float) -> float:
+        rounded = round_to_bf16(value)
+        if not 0 <= rounded <= BF16_MAX:
+            raise KilnError(f"The largest magnitude at {module} is {value}. Check the model and data for overflow.")
+        return rounded
+
+    weight = None if node.weight is None else held(node.weight)
+    return Node(tuple(map(held, node.inputs)), tuple(map(held, node.outputs)), weight)
+
+
+def measurement_files(name: FileName, data: DataFile[Node], modules: Iterable[str]) -> dict[str, bytes]:
+    """The JSON, the `.npz` and the module list, which gains any node that `modules` lacks."""
+    nodes = {module: as_on_card(module, node) for module, node in data.nodes.items()}
+
+    def entries(leaf: Leaf) -> dict[str, Any]:
+        return {module: _measured_entry(node, leaf) for module, node in nodes.items()}
+
+    module_list = json.dumps(list(dict.fromkeys([*modules, *nodes])), indent=4) + "\n"
+    return _pair(name, "DynamicRange", data, entries) | {name.module_list: module_list.encode()}
+
+
+def scale_files(name: FileName, data: DataFile[ScaleNode]) -> dict[str, bytes]:
+    def entries(leaf: Leaf) -> dict[str, Any]:
+        return {module: _scale_entry(node, leaf) for module, node in data.nodes.items()}
+
+    return _pair(name, "Scale", data, entries)
+
+
+def _pair(name: FileName, mode: str, data: DataFile[Any], entries: Callable[[Leaf], Any]) -> dict[str, bytes]:
+    header = {"NumSamples": data.samples} if data.samples else {}
+    document = {**header, "GlobalRank": None, "LocalRank": data.local_rank, "Mode": mode}
+    text = json.dumps(document | {"Nodes": entries(lambda value: value)}, allow_nan=False) + "\n"
+    arrays = entries(lambda value: np.array(value, dtype=np.float32))
+    return {name.json: text.encode(), name.npz: npz_bytes(document | {"Nodes": arrays})}
+
+
+def _measured_entry(node: Node, leaf: Leaf) -> dict[str, Any]:
+    entry: dict[str, Any] = {"inputs": [leaf([[value]]) for value in node.inputs]}
+    if node.outputs:  # INC fails on an empty list
+        entry["outputs"] = [leaf([[value]]) for value in node.outputs]
+    if node.weight is not None:
+        entry["params"] = {"weight": leaf([[node.weight]])}
+    return entry
+
+
+def _scale_entry(node: ScaleNode, leaf: Leaf) -> dict[str, Any]:
+    entry: dict[str, Any] = {"inputs": [leaf(scale) for scale in node.inputs]}
+    if node.outputs:
+        entry["outputs"] = [leaf(scale) for scale in node.outputs]
+    if isinstance(node.weight, dict):
+        entry["params"] = {"weight": {axis: leaf(scales) for axis, scales in node.weight.items()}}
+    else:
+        entry["params"] = {} if node.weight is None else {"weight": leaf(node.weight)}
+    return entry
