@@ -99,7 +99,7 @@ def _fields(module: str, entry: Any) -> tuple[list[Any], list[Any], Any]:
     if not isinstance(params, dict) or any(key != "weight" for key in params):
         raise ValueError("has params other than a weight")
     inputs, outputs = _entries(entry.get("inputs"), "inputs"), _entries(entry.get("outputs"), "outputs")
-    if not inputs:
+    if not inputs and "softmax" not in leaf_name(module):  # only its result has a scale
         raise ValueError("has no inputs")
     if leaf_name(module) in (*MATMULS, *BLOCK_MATMULS) and len(inputs) != 2:
         raise ValueError(f"is a matrix product, which has 2 inputs, not {len(inputs)}")

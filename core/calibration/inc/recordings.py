@@ -101,7 +101,7 @@ def recording_warnings(ranks: list[Nodes], device: Target | None) -> list[str]:
         )
     if device:
         limit = DEVICES[device].aligned_limit
-        if clipped := sorted({name for name, node in named if max(node.inputs) > limit}):
+        if clipped := sorted({name for name, node in named if max(node.inputs, default=0) > limit}):
             warnings.append(
                 f"{len(clipped)} nodes, such as {clipped[0]}, saw inputs above {limit:g}, where aligned scales "
                 f"clip on {DEVICES[device].label}. Block them, or use maxabs_pow2."

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kiln.core.calibration.inc.file_names import FileName
-from kiln.core.calibration.inc.nodes import Node, ScaleNode
+from kiln.core.calibration.inc.nodes import Node, Nodes, ScaleNode, expert_matrix, local_experts
 from kiln.core.calibration.inc.npz import npz_bytes
 from kiln.core.calibration.inc.reading import DataFile
 from kiln.core.errors import KilnError
@@ -36,7 +36,7 @@ def measurement_files(name: FileName, data: DataFile[Node], modules: Iterable[st
     def entries(leaf: Leaf) -> dict[str, Any]:
         return {module: _measured_entry(node, leaf) for module, node in nodes.items()}
 
-    module_list = json.dumps(list(dict.fromkeys([*modules, *nodes])), indent=4) + "\n"
+    module_list = json.dumps(_on_this_rank([*modules, *nodes], nodes), indent=4) + "\n"
     return _pair(name, "DynamicRange", data, entries) | {name.module_list: module_list.encode()}
 
 
@@ -45,6 +45,17 @@ def scale_files(name: FileName, data: DataFile[ScaleNode]) -> dict[str, bytes]:
         return {module: _scale_entry(node, leaf) for module, node in data.nodes.items()}
 
     return _pair(name, "Scale", data, entries)
+
+
+def _on_this_rank(modules: list[str], nodes: Nodes) -> list[str]:
+    """Without repeats, and without the other ranks' experts that `expand` leaves among the nodes."""
+    experts = local_experts(nodes)
+    matrices = {module: expert_matrix(module) for module in modules}
+    return [
+        module
+        for module, matrix in matrices.items()
+        if matrix is None or matrix.op not in experts or matrix.index < experts[matrix.op]
+    ]
 
 
 def _pair(name: FileName, mode: str, data: DataFile[Any], entries: Callable[[Leaf], Any]) -> dict[str, bytes]:
