@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 from kiln.cli.scales import add_parser
@@ -83,6 +82,9 @@ def test_a_damaged_file_stops_the_step_before_anything_changes(tmp_path):
     with pytest.raises(InputError, match=r"maxabs_1_2\.json is not valid JSON"):
         scales("postprocess", tmp_path, tmp_path)
     assert folder_sha256(tmp_path) == before
+    with pytest.raises(InputError, match="not valid JSON"):
+        scales("postprocess", tmp_path, tmp_path / "new" / "out")
+    assert not (tmp_path / "new").exists()
 
 
 def test_scales_of_other_measurements_are_set_aside(tmp_path, capsys):
@@ -213,7 +215,7 @@ def test_equals_intels_scripts(tmp_path, step, expected, flags, removed):
                     node["outputs"] = [node["inputs"][0] * node["inputs"][1]]
         ours = json.loads((tmp_path / "out" / path.name).read_text())
         assert ours == document
-        assert plain(np.load(tmp_path / "out" / f"{path.stem}.npz", allow_pickle=True)["arr_0"].item()) == ours
+        assert plain(read_npz(tmp_path / "out" / f"{path.stem}.npz", 1 << 20)) == ours
 
 
 @needs_golden

@@ -16,6 +16,14 @@ QUANTIZABLE_CLASSES = frozenset(
         *("VllmMixtureOfExpertsOp", "VllmMixtureOfExpertsOpFP8", "VllmMixtureOfExpertsOpFP8PerChannel"),
     }
 )
+# INC knows these too, from Optimum Habana, Diffusers and DeepSpeed. Block lists written for those may name them.
+_CLASSES_OUTSIDE_VLLM = frozenset(
+    {
+        *("FalconLinear", "GaudiFP8Linear", "GaudiMixtralSparseMoeBlock", "GaudiDeepseekV3MoE"),
+        *("LoRACompatibleLinear", "LoRACompatibleConv"),
+        *("LinearLayer", "LinearAllreduce", "ScopedLinearAllReduce", "LmHeadLinearAllreduce"),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,13 @@ class ModuleFilter:
                 raise InputError(
                     f"The allow list's type '{class_name}' matches no module of this model. Correct or remove it. "
                     f"The model has: {', '.join(sorted(classes))}."
+                )
+        # A blocked type need not occur in the model: Intel's own templates block KVCache beside VLLMKVCache.
+        for class_name in self.block_types:
+            if class_name not in classes | QUANTIZABLE_CLASSES | _CLASSES_OUTSIDE_VLLM:
+                raise InputError(
+                    f"The block list's type '{class_name}' is not a class that INC quantizes, so it blocks nothing. "
+                    f"Correct or remove it. The model has: {', '.join(sorted(classes))}."
                 )
 
     def as_config(self) -> dict[str, dict[str, list[str]]]:

@@ -1,14 +1,14 @@
 """Put a set of data files into a folder that may hold others, the inputs among them."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from kiln.core.calibration.inc.file_names import FileName
 from kiln.core.calibration.inc.nodes import Node, ScaleNode
 from kiln.core.calibration.inc.reading import DataFile, read_measurements
-from kiln.core.calibration.inc.writing import as_on_card, measurement_files, scale_files
+from kiln.core.calibration.inc.writing import measurement_files, scale_files
 from kiln.core.errors import InputError
 from kiln.core.files import atomic_file
 from kiln.core.numerics.scale_methods import SCALE_METHODS
@@ -39,10 +39,9 @@ class OutputFolder:
 
     def _holds(self, name: FileName, data: DataFile[Node]) -> bool:
         try:
-            present = read_measurements(self.path, name).nodes
+            return read_measurements(self.path, name).nodes == data.nodes
         except InputError:
             return False
-        return present == {module: as_on_card(module, node) for module, node in data.nodes.items()}
 
     def _add(self, files: dict[str, bytes]) -> None:
         for name, content in files.items():
@@ -57,6 +56,7 @@ def output_folder(path: Path, warnings: list[str]) -> Iterator[OutputFolder]:
     """No file in `path` changes unless the block succeeds. Stale scale files are renamed, with a warning."""
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file. Give a folder to write into.")
+    created = [folder for folder in (path, *path.parents) if not folder.exists()]
     try:
         with ExitStack() as pending:
             folder = OutputFolder(path, pending)
@@ -70,3 +70,7 @@ def output_folder(path: Path, warnings: list[str]) -> Iterator[OutputFolder]:
                 )
     except OSError as error:
         raise InputError(f"Cannot write to {path}: {error.strerror}. Choose another folder.") from None
+    finally:
+        for new_folder in created:
+            with suppress(OSError):  # it holds files unless the block failed
+                new_folder.rmdir()

@@ -10,10 +10,11 @@ from kiln.core.calibration.inc.module_filter import ModuleFilter
 from kiln.core.calibration.inc.nodes import BLOCK_MATMULS, Node, Nodes, leaf_name
 from kiln.core.calibration.inc.reading import DataFile, read_json
 from kiln.core.calibration.inc.scale_nodes import derive_scales
-from kiln.core.calibration.inc.writing import as_on_card, measurement_files, scale_files
+from kiln.core.calibration.inc.writing import measurement_files, scale_files
 from kiln.core.choices import ScaleMethodName
 from kiln.core.errors import InputError, KilnError
 from kiln.core.files import write_json
+from kiln.core.numerics.bfloat16 import BF16_MAX, round_to_bf16
 from kiln.core.numerics.devices import DeviceProfile
 from kiln.core.numerics.scale_methods import SCALE_METHODS
 
@@ -101,4 +102,17 @@ def _loadable(module: str, node: Node) -> Node:
     if leaf_name(module) in BLOCK_MATMULS and not node.outputs:
         # Older recordings lack this output, which INC now requires. It then scaled by the second input.
         node = replace(node, outputs=node.inputs[1:])
-    return as_on_card(module, node)
+    return _as_on_card(module, node)
+
+
+def _as_on_card(module: str, node: Node) -> Node:
+    """Rounded to BF16. A value that no scale could follow from is an error."""
+
+    def held(value: float) -> float:
+        rounded = round_to_bf16(value)
+        if not 0 <= rounded <= BF16_MAX:
+            raise KilnError(f"The largest magnitude at {module} is {value}. Check the model and data for overflow.")
+        return rounded
+
+    weight = None if node.weight is None else held(node.weight)
+    return Node(tuple(map(held, node.inputs)), tuple(map(held, node.outputs)), weight)

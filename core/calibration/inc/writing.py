@@ -7,42 +7,29 @@ from typing import Any
 import numpy as np
 
 from kiln.core.calibration.inc.file_names import FileName
-from kiln.core.calibration.inc.nodes import Node, Nodes, ScaleNode, expert_matrix, local_experts
+from kiln.core.calibration.inc.nodes import Node, Nodes, Scale, ScaleNode, expert_matrix, local_experts
 from kiln.core.calibration.inc.npz import npz_bytes
 from kiln.core.calibration.inc.reading import DataFile
-from kiln.core.errors import KilnError
-from kiln.core.numerics.bfloat16 import BF16_MAX, round_to_bf16
+from kiln.core.numerics.scale_rules import SCALE_FLOOR
 
 Leaf = Callable[[Any], Any]
 
 
-def as_on_card(module: str, node: Node) -> Node:
-    """Rounded to BF16. A value that no scale could follow from is an error."""
-
-    def held(value: float) -> float:
-        rounded = round_to_bf16(value)
-        if not 0 <= rounded <= BF16_MAX:
-            raise KilnError(f"The largest magnitude at {module} is {value}. Check the model and data for overflow.")
-        return rounded
-
-    weight = None if node.weight is None else held(node.weight)
-    return Node(tuple(map(held, node.inputs)), tuple(map(held, node.outputs)), weight)
-
-
 def measurement_files(name: FileName, data: DataFile[Node], modules: Iterable[str]) -> dict[str, bytes]:
     """The JSON, the `.npz` and the module list, which gains any node that `modules` lacks."""
-    nodes = {module: as_on_card(module, node) for module, node in data.nodes.items()}
 
     def entries(leaf: Leaf) -> dict[str, Any]:
-        return {module: _measured_entry(node, leaf) for module, node in nodes.items()}
+        return {module: _measured_entry(node, leaf) for module, node in data.nodes.items()}
 
-    module_list = json.dumps(_on_this_rank([*modules, *nodes], nodes), indent=4) + "\n"
+    module_list = json.dumps(_on_this_rank([*modules, *data.nodes], data.nodes), indent=4) + "\n"
     return _pair(name, "DynamicRange", data, entries) | {name.module_list: module_list.encode()}
 
 
 def scale_files(name: FileName, data: DataFile[ScaleNode]) -> dict[str, bytes]:
+    """A scale of 0, which INC writes under some methods and cannot invert, becomes the floor."""
+
     def entries(leaf: Leaf) -> dict[str, Any]:
-        return {module: _scale_entry(node, leaf) for module, node in data.nodes.items()}
+        return {module: _scale_entry(node, lambda scale: leaf(_not_zero(scale))) for module, node in data.nodes.items()}
 
     return _pair(name, "Scale", data, entries)
 
@@ -62,8 +49,18 @@ def _pair(name: FileName, mode: str, data: DataFile[Any], entries: Callable[[Lea
     header = {"NumSamples": data.samples} if data.samples else {}
     document = {**header, "GlobalRank": None, "LocalRank": data.local_rank, "Mode": mode}
     text = json.dumps(document | {"Nodes": entries(lambda value: value)}, allow_nan=False) + "\n"
-    arrays = entries(lambda value: np.array(value, dtype=np.float32))
-    return {name.json: text.encode(), name.npz: npz_bytes(document | {"Nodes": arrays})}
+    return {name.json: text.encode(), name.npz: npz_bytes(document | {"Nodes": entries(_array)})}
+
+
+def _array(value: Any) -> np.ndarray:
+    """float32, as INC writes it, unless that would differ from the JSON. INC loads both."""
+    exact = np.array(value, dtype=np.float64)
+    narrow = exact.astype(np.float32)
+    return narrow if narrow.tolist() == exact.tolist() else exact
+
+
+def _not_zero(scale: Scale) -> Scale:
+    return tuple(value or SCALE_FLOOR for value in scale) if isinstance(scale, tuple) else scale or SCALE_FLOOR
 
 
 def _measured_entry(node: Node, leaf: Leaf) -> dict[str, Any]:
