@@ -5,7 +5,7 @@ import io
 import logging
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 
 from kiln.core.errors import InputError
@@ -55,10 +55,10 @@ def decode(chunks: Iterable[bytes], name: str) -> Iterator[str]:
     decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1
-    for chunk in chain([head], chunks, [b""]):
+    for chunk, following in pairwise(chain([head], filter(None, chunks), [b"", b""])):
         # UTF-8 and Windows-1252 agree on ASCII, so the choice waits for the first byte above it.
         if encoding is None and not chunk.isascii():
-            encoding = _narrow_encoding(chunk, name)
+            encoding = _narrow_encoding(chunk, following, name)
             decoder = codecs.getincrementaldecoder(encoding)()
         try:
             text = newlines.decode(decoder.decode(chunk, final=not chunk), final=not chunk)
@@ -115,20 +115,13 @@ def _wide_encoding(head: bytes) -> str | None:
     return max(scores, key=scores.__getitem__, default=None)
 
 
-def _narrow_encoding(chunk: bytes, name: str) -> str:
+def _narrow_encoding(chunk: bytes, following: bytes, name: str) -> str:
     """Windows-1252, which Excel and Notepad still write, only where nothing points to another encoding."""
-    if _is_utf8(chunk) or UTF8_SEQUENCE.search(chunk) or NON_WESTERN_WORD.search(chunk) or b"\0" in chunk:
+    sample = chunk + following[:3]  # a character may straddle the two
+    if UTF8_SEQUENCE.search(sample) or NON_WESTERN_WORD.search(sample) or b"\0" in sample:
         return "utf-8"
     log.warning("%s is not UTF-8, so it is read as Windows-1252. If that is wrong, save it as UTF-8.", name)
     return "cp1252"
-
-
-def _is_utf8(chunk: bytes) -> bool:
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(chunk)
-    except UnicodeDecodeError:
-        return False
-    return True
 
 
 def _refuse_binary(text: str, name: str, first_line: int) -> None:

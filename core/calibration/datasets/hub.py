@@ -134,7 +134,9 @@ def _gated(repository: str) -> InputError:
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+    """Without URLs, since those of downloads are signed and that of a mirror may hold a password."""
+    line = str(error).strip().partition("\n")[0]
+    return re.sub(r"\w+://[^\s'\"]+", "...", line)[:200] or type(error).__name__
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
@@ -12,6 +13,7 @@ Row = str | Chat
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 CONTENT_COLUMNS = (*CHAT_COLUMNS, "question", "text", "prompt")
+OPENING_COLUMNS = ("question", "prompt")  # beside a chat they repeat its first turn, as in UltraChat
 REQUEST_COLUMNS = ("body", "request", "requestbody")  # where logs and batch files keep the request
 SIDE_COLUMNS = ("systemprompt", "system", "tools", "chattemplatekwargs")
 KNOWN_COLUMNS = frozenset(CONTENT_COLUMNS + REQUEST_COLUMNS + SIDE_COLUMNS)
@@ -33,13 +35,15 @@ def no_content_column(names: Iterable[object], column: str | None) -> str:
 
 
 def read_rows(record: Any, column: str | None = None) -> list[Row]:
-    """None for an empty record, and several for a batch of prompts."""
+    """No row for an empty record, and several for a batch of prompts."""
     if not isinstance(record, dict):
         return _read_value(record, "the row", {})
     keys = _keys_by_plain_name(tuple(record), column)
     fields = {name: record[key] for name, key in keys.items() if not _is_empty(record[key])}
     wanted = (_plain_column(column),) if column else CONTENT_COLUMNS
     filled = [name for name in wanted if name in fields]
+    if filled and filled[0] in CHAT_COLUMNS:
+        filled = [name for name in filled if name not in OPENING_COLUMNS]
     if len(filled) > 1:
         first, second = (keys[name] for name in filled[:2])
         raise RowError(
@@ -103,7 +107,8 @@ def _system_prompt(fields: dict[str, Any]) -> str:
 
 
 def _tidy(text: str) -> str:
-    """Editors and spreadsheets change line endings and outer spaces, so neither may change the tokens."""
+    """Editors and spreadsheets change line endings, outer spaces and how accents are composed. Tokens must not."""
+    text = unicodedata.normalize("NFC", text.replace("\ufeff", ""))
     return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).strip()
 
 

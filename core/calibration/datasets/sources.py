@@ -1,15 +1,23 @@
 """What a `--data` value names: a file, a folder, a dataset on the Hugging Face hub, or the packaged texts."""
 
 import difflib
+import logging
 import os
 import re
+import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from kiln.core.calibration.datasets.chats import RowError
-from kiln.core.calibration.datasets.formats.detection import READABLE, format_by_name, is_data_file, read_records
+from kiln.core.calibration.datasets.formats.detection import (
+    READABLE,
+    format_by_name,
+    has_unknown_format,
+    is_data_file,
+    read_records,
+)
 from kiln.core.calibration.datasets.formats.files import DataFile
 from kiln.core.calibration.datasets.options import Options, split_options
 from kiln.core.calibration.datasets.rows import Row, read_rows
@@ -18,10 +26,13 @@ from kiln.core.files import file_sha256, fingerprint
 from kiln.core.progress import Progress, no_progress
 from kiln.core.text import unreadable
 
+log = logging.getLogger(__name__)
+
 BUILTIN = {
     f"builtin:{name}": Path(__file__).parent / "builtin" / f"{name}.jsonl" for name in ("calibration", "evaluation")
 }
 HUB_ID = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
+URL = re.compile(r"[\w+.-]+://")
 MAX_FOLDER_ENTRIES = 200_000
 MEGABYTE = 1_000_000
 
@@ -98,6 +109,8 @@ class HubSource(Source):
 
 def resolve_source(source: str) -> Source:
     """Check that the source exists, without reading or downloading its data."""
+    if URL.match(source.strip()):  # not repeated in the message, since it may hold a password or a token
+        raise InputError("The data source is a URL. Download the file, or name a Hugging Face dataset as OWNER/NAME.")
     location, options = (source, Options()) if os.path.lexists(source) else split_options(source.strip())
     if not location:
         raise InputError("The data source is empty. Name a file, a folder or a Hugging Face dataset.")
@@ -108,8 +121,6 @@ def resolve_source(source: str) -> Source:
         return LocalSource(source, options, _local_files(path, location, options))
     if location.startswith("builtin:"):
         raise InputError(f"There are no packaged texts named {location}. Use {' or '.join(BUILTIN)}.")
-    if "://" in location:
-        raise InputError(f"{location} is a URL. Download the file, or name a Hugging Face dataset as OWNER/NAME.")
     match = HUB_ID.fullmatch(location)
     if match is None or format_by_name(match["repository"]):
         raise InputError(_missing_path(path))
@@ -131,13 +142,13 @@ def _local_files(path: Path, name: str, options: Options) -> dict[str, Path]:
         path.stat()
         if path.is_dir():
             paths = {str(Path(name, inner)): (path / inner).absolute() for inner in _data_files_in(path, options)}
-        elif not path.is_file():
-            raise InputError(f"{name} is a pipe or a device, which cannot be read twice. Save the data to a file.")
         elif options.files:
             raise InputError(f"{name} is one file, and #files applies to a folder. Remove it.")
         else:
             paths = {name: path.absolute()}
-        for file in paths.values():
+        for label, file in paths.items():
+            if not stat.S_ISREG(file.stat().st_mode):
+                raise InputError(f"{label} is a pipe or a device, which cannot be read twice. Save the data to a file.")
             file.open("rb").close()
     except OSError as error:
         raise unreadable(error.filename or name, error) from None
@@ -159,6 +170,8 @@ def _data_files_in(folder: Path, options: Options) -> list[str]:
     if not chosen:
         matching = f" that match {options.files}" if options.files else ""
         raise InputError(f"{folder} holds no data files{matching}. Kiln reads {READABLE}.")
+    if unread := sorted(name for name in found if options.selects(name) and has_unknown_format(name)):
+        log.warning("%s: left out %d file(s) of other formats, such as %s.", folder, len(unread), unread[0])
     return chosen
 
 

@@ -12,6 +12,7 @@ from kiln.core.errors import InputError
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\0"  # never in decoded text; a single column may hold any of the others unquoted
+CODE_FENCE = "```"  # around a table that was pasted from Markdown
 HEADER_SEARCH_LINES = 50
 LONGEST_HEADER = 65_536
 HEADER_CELL = re.compile(r"[\w .:#()-]{0,40}")
@@ -33,6 +34,7 @@ def read_delimited(file: DataFile) -> Records:
     if repeated := [name for name, count in Counter(needed.values()).items() if count > 1]:
         raise InputError(f"{file.line(header.line)}: two columns are named '{repeated[0]}'. Rename one.")
     width = max(index for index, name in enumerate(header.names) if name) + 1
+    fenced = any(line.startswith(CODE_FENCE) for line in top[: header.line])
 
     csv.field_size_limit(ROW_LIMIT_CHARACTERS)  # the module has no limit per reader
     reader = csv.reader(
@@ -51,9 +53,11 @@ def read_delimited(file: DataFile) -> Records:
         stripped = [cell.strip() for cell in cells]
         if not any(stripped) or stripped == header.names:  # files joined with `cat` repeat their header
             continue
+        if fenced and stripped == [CODE_FENCE]:
+            continue
         if any(stripped[len(header.names) :]) or len(cells) < min(width, max(needed) + 1):
             raise InputError(
-                f"{place}: {len(cells)} cells, but the header on line {header.line} has {width}. "
+                f"{place}: {len(cells)} cell(s), but the header on line {header.line} has {width}. "
                 f"Put double quotes around a cell that holds {header.delimiter!r} or a line break, or remove the row."
             )
         yield place, {name: cells[index] for index, name in needed.items()}
@@ -73,14 +77,29 @@ def _find_header(top: list[str], file: DataFile) -> Header:
     filled = [(number, line) for number, line in enumerate(top, 1) if line.strip()]
     candidates = [_as_header(line, number, file.column) for number, line in filled]
     for header, following in zip(candidates, [*candidates[1:], None], strict=True):
+        if header is None or _is_data_row(header, top, file.column):
+            continue
         # A title may itself be a column's name, such as "Prompt".
-        if header and not (following and _named(header) == 1 and _named(following) > 1 and _is_tidy(following)):
+        if not (following and _named(header) == 1 and _named(following) > 1 and _is_tidy(following)):
             return header
-    number, line = filled[0]
-    names = max((_cells(line, delimiter) for delimiter in DELIMITERS), key=len)
+    readings = [
+        Header(number, delimiter, _cells(line, delimiter)) for number, line in filled for delimiter in DELIMITERS
+    ]
+    likeliest = next((header for header in readings if _named(header) > 1 and _is_tidy(header)), readings[0])
     raise InputError(
-        f"{file.line(number)}: {no_content_column(names, file.column)} If the file has no header, add one."
+        f"{file.line(likeliest.line)}: {no_content_column(likeliest.names, file.column)} "
+        "If the file has no header, add one."
     )
+
+
+def _is_data_row(candidate: Header, top: list[str], column: str | None) -> bool:
+    """Below the header `id,type,content`, the row `1,text,Hello` must not pass for a header below a title."""
+    rows = [_cells(line, candidate.delimiter) for line in top]
+    if not any(sum(map(bool, row)) >= max(_named(candidate), 2) for row in rows[: candidate.line - 1]):
+        return False
+    at = next(index for index, name in enumerate(candidate.names) if holds_content(name, column))
+    recurs = any(row != candidate.names and row[at : at + 1] == [candidate.names[at]] for row in rows)
+    return recurs or not _is_tidy(candidate)
 
 
 def _as_header(line: str, number: int, column: str | None) -> Header | None:
@@ -101,7 +120,7 @@ def _named(header: Header) -> int:
 
 
 def _is_tidy(header: Header) -> bool:
-    return all(HEADER_CELL.fullmatch(name) for name in header.names)
+    return all(HEADER_CELL.fullmatch(name) and not name.isdigit() for name in header.names)
 
 
 def _explain(error: csv.Error) -> str:

@@ -57,11 +57,19 @@ def format_by_name(name: str) -> str | None:
 
 def is_data_file(name: str) -> bool:
     """Whether a file in a folder or dataset is read."""
-    return format_by_name(name) is not None and not NOT_DATA.fullmatch(PurePosixPath(name.lower()).name)
+    return format_by_name(name) is not None and _may_be_data(name)
+
+
+def has_unknown_format(name: str) -> bool:
+    return format_by_name(name) is None and _may_be_data(name)
 
 
 def read_records(file: DataFile) -> Records:
     return READERS[_detect(file)](file)
+
+
+def _may_be_data(name: str) -> bool:
+    return not NOT_DATA.fullmatch(PurePosixPath(name.lower()).name)
 
 
 def _detect(file: DataFile) -> str:

@@ -111,10 +111,12 @@ def _positions(placement: Call, column_count: int) -> Sequence[int]:
 def _cells(array: Any) -> list[Any]:
     """The elements of a NumPy, pandas or Arrow array, flat."""
     if array.name == "_reconstruct":
-        _, _, dtype, _, data = array.state
-        return [_plain(cell) for cell in data] if isinstance(data, list) else _numbers(data, dtype)
+        _, shape, dtype, by_column, data = array.state
+        if isinstance(data, list):
+            return [_plain(cell) for cell in data]
+        return _numbers(data, dtype, shape, "F" if by_column else "C")
     if array.name == "_frombuffer":
-        return _numbers(*array.args[:2])
+        return _numbers(*array.args[:4])
     if array.name == "_restore_array":
         return _arrow_strings(*array.args[0][:5])
     if array.name == "chunked_array":
@@ -134,10 +136,12 @@ def _plain(cell: Any) -> Any:
     return _cells(cell) if isinstance(cell, Call) and cell.name == "_reconstruct" else cell
 
 
-def _numbers(data: Any, dtype: Call) -> list[Any]:
+def _numbers(data: Any, dtype: Call, shape: tuple[int, ...], order: Any) -> list[Any]:
+    """An empty text column is stored as NaNs, in one block with the table's other floats."""
     import numpy
 
-    return numpy.frombuffer(_bytes(data), dtype.state[1] + dtype.args[0]).tolist()
+    flat = numpy.frombuffer(_bytes(data), dtype.state[1] + dtype.args[0])
+    return flat.reshape(shape, order=order).ravel().tolist()
 
 
 def _arrow_strings(kind: Call, length: int, nulls: int, offset: int, buffers: list[Any]) -> list[Any]:
