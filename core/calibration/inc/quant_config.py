@@ -1,19 +1,21 @@
 """Read a QUANT_CONFIG, INC's settings file, as Kiln's choices. What Kiln cannot honour is refused."""
 
 import difflib
+import re
 import reprlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from kiln.core.calibration.inc.module_filter import ModuleFilter
+from kiln.core.calibration.inc.strict_json import parse_json
 from kiln.core.choices import ScaleMethodName, Target
 from kiln.core.errors import InputError
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS, ScaleMethod
 from kiln.core.numerics.scale_rules import ACTIVATION_BACKOFF, WEIGHT_BACKOFF
 
-__all__ = ["ModuleFilter", "QuantConfig", "is_quant_config", "parse_quant_config"]
+__all__ = ["ModuleFilter", "QuantConfig", "is_quant_config", "parse_quant_config", "quant_config_in"]
 
 MAX_LIST_ENTRIES = 10_000
 MAX_PATTERN_LENGTH = 1_000
@@ -41,6 +43,7 @@ _KEYS = (
 )
 # `scale_method` and others are missing here because Kiln's own recipes may have them.
 _TELLTALE_KEYS = ("mode", "dump_stats_path", "observer", "allowlist", "blocklist", "whitelist", "blacklist")
+_TELLTALE_KEY_IN_JSON = re.compile(rf"""[{{,]\s*["'] *(?:{"|".join(_TELLTALE_KEYS)}) *["']\s*:""", re.IGNORECASE)
 _RULE_DEFAULTS = {"granularity": "pts", "scale_value_type": "maxabs", "rounding_method": "identity", "backoff": 1.0}
 
 
@@ -57,6 +60,14 @@ class QuantConfig:
 def is_quant_config(data: dict[str, Any]) -> bool:
     """Whether a parsed file is INC's rather than a Kiln recipe."""
     return isinstance(data, dict) and any(_folded(key) in _TELLTALE_KEYS for key in data)
+
+
+def quant_config_in(text: str, origin: str) -> QuantConfig | None:
+    """None if a file's text is no QUANT_CONFIG. One with broken JSON is an error here, not a bad recipe elsewhere."""
+    if not _TELLTALE_KEY_IN_JSON.search(text):
+        return None
+    data = parse_json(text, origin, "A QUANT_CONFIG has double quotes, no comments and no comma before a bracket.")
+    return parse_quant_config(data, origin) if is_quant_config(data) else None
 
 
 def parse_quant_config(data: dict[str, Any], origin: str) -> QuantConfig:
@@ -107,7 +118,7 @@ def _harmless_unknown_keys(config: dict[str, Any]) -> tuple[str, ...]:
 def _check_scale_params(params: dict[str, Any]) -> None:
     honoured = {"input_backoff": ACTIVATION_BACKOFF, "weight_backoff": WEIGHT_BACKOFF}
     for key, value in params.items():
-        if value != honoured.get(key):
+        if key not in honoured or _folded(value) != str(honoured[key]):
             raise InputError(
                 f"scale_params sets {key} to {reprlib.repr(value)}, but the back-offs are always "
                 f"{ACTIVATION_BACKOFF} for activations and {WEIGHT_BACKOFF} for weights. Remove it: INC ignores it."
@@ -187,6 +198,9 @@ def _strings(value: Any, where: str) -> tuple[str, ...]:
         raise InputError(f'{where} must be a list of non-empty strings, as in ["lm_head"], not {reprlib.repr(value)}.')
     if len(value) > MAX_LIST_ENTRIES or any(len(entry) > MAX_PATTERN_LENGTH for entry in value):
         raise InputError(f"{where} may have {MAX_LIST_ENTRIES} entries of {MAX_PATTERN_LENGTH} characters. Shorten it.")
+    if odd := [entry for entry in value if not entry.strip().isprintable()]:
+        # The usual cause: JSON reads the word boundary \b as a backspace.
+        raise InputError(f"{where} has a control character in {odd[0]!r}. Remove it, or double a pattern's backslash.")
     return tuple(entry.strip() for entry in value)
 
 

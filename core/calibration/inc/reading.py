@@ -1,6 +1,5 @@
 """Read and check INC's measurement files, scale files and module lists."""
 
-import json
 import math
 import reprlib
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from kiln.core.calibration.inc.file_names import FileName
 from kiln.core.calibration.inc.nodes import BLOCK_MATMULS, MATMULS, Node, Scale, ScaleNode, is_moe_op, leaf_name
 from kiln.core.calibration.inc.npz import PickledArray, read_npz
+from kiln.core.calibration.inc.strict_json import parse_json
 from kiln.core.errors import InputError
 from kiln.core.numerics.bfloat16 import BF16_MAX
 from kiln.core.text import read_text
@@ -47,18 +47,7 @@ def read_module_list(folder: Path, name: FileName) -> list[str]:
 
 
 def read_json(path: Path, cure: str = "Copy or record it again.") -> Any:
-    def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        entries = {}
-        for key, value in pairs:
-            if key in entries:
-                raise InputError(f"{path} has the key '{key}' twice. Keep one.")
-            entries[key] = value
-        return entries
-
-    try:
-        return json.loads(read_text(path, MAX_FILE_BYTES), object_pairs_hook=unique_keys)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}). {cure}") from None
+    return parse_json(read_text(path, MAX_FILE_BYTES), str(path), cure)
 
 
 def _read(folder: Path, name: FileName, mode: str, parse_node: Callable[[str, Any], AnyNode]) -> DataFile[AnyNode]:
@@ -71,8 +60,9 @@ def _read(folder: Path, name: FileName, mode: str, parse_node: Callable[[str, An
         document = read_json(path)
     if not isinstance(document, dict) or not isinstance(document.get("Nodes"), dict):
         raise InputError(f'{path} has no "Nodes" object, so INC did not write it. Copy or record it again.')
-    if document.get("Mode", mode) != mode:
-        raise InputError(f"{path} has Mode {reprlib.repr(document['Mode'])}, but its name says {mode}. Rename it.")
+    stated = document.get("Mode")  # INC itself reads only the nodes
+    if isinstance(stated, str) and stated.strip().lower() in {"dynamicrange", "scale"} - {mode.lower()}:
+        raise InputError(f"{path} has Mode {stated.strip()}, but its name says {mode}. Rename it.")
     if not document["Nodes"]:
         raise InputError(f"{path} holds no nodes. Record it again, and let the server answer a request first.")
     nodes = {}
@@ -87,7 +77,7 @@ def _read(folder: Path, name: FileName, mode: str, parse_node: Callable[[str, An
 
 
 def _integer(value: Any, default: int | None) -> int | None:
-    return value if type(value) is int else default
+    return int(value) if type(value) is int or (type(value) is float and value.is_integer()) else default
 
 
 def _fields(module: str, entry: Any) -> tuple[list[Any], list[Any], Any]:

@@ -95,6 +95,11 @@ def test_json_as_windows_saves_it(new_folder, encoding):
     assert read_measurements(new_folder(NAME.json, text.encode(encoding)), NAME) == DATA
 
 
+def test_the_header_may_be_spelt_loosely(new_folder):
+    text = json.dumps(json.loads(FILES[NAME.json]) | {"NumSamples": 9.0, "LocalRank": None, "Mode": "DYNAMICRANGE"})
+    assert read_measurements(new_folder(NAME.json, text.encode()), NAME) == DATA
+
+
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_an_npz_as_numpy_saves_it(tmp_path, save):
     save(

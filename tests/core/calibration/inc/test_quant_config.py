@@ -6,7 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.core.calibration.inc.quant_config import ModuleFilter, QuantConfig, is_quant_config, parse_quant_config
+from kiln.core.calibration.inc.quant_config import (
+    ModuleFilter,
+    QuantConfig,
+    is_quant_config,
+    parse_quant_config,
+    quant_config_in,
+)
 from kiln.core.errors import InputError
 from kiln.core.numerics.scale_methods import SCALE_METHODS
 
@@ -27,6 +33,27 @@ def test_a_config_is_told_from_a_recipe():
     assert not is_quant_config({"model": "org/name", "quantization": {"scale_method": "maxabs_hw"}})
 
 
+def test_text_is_told_from_a_recipe():
+    assert quant_config_in('{\n\t"Mode" : "QUANTIZE", "scale_method": "unit_scale"}', "q") == QuantConfig("unit_scale")
+    assert quant_config_in('{"model": "org/name", "data": {"mode": 1}}', "q") is None
+    assert quant_config_in("model: org/name", "q") is None
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"mode": "QUANTIZE",\n}', "not valid JSON.*line"),
+        ('// FP8\n{"mode": "QUANTIZE"}', "no comments"),
+        ("{'mode': 'QUANTIZE'}", "double quotes"),
+        ('{"blocklist": {"names": ["lm_head"]}, "blocklist": {}}', "'blocklist' twice"),
+        (r'{"blocklist": {"names": ["gate\b"]}}', "double a pattern's backslash"),
+    ],
+)
+def test_slips_of_editing_by_hand_are_named(text, message):
+    with pytest.raises(InputError, match=rf"^quant\.json.*{message}"):
+        quant_config_in(text, "quant.json")
+
+
 def test_a_measuring_config_gives_the_defaults():
     config = parse(method="HOOKS", mode="MEASURE", quantize_weight=False, calibration_sample_interval=1)
     assert config == QuantConfig("maxabs_hw", ModuleFilter())
@@ -40,7 +67,7 @@ def test_every_setting_is_carried_over():
         device_for_scales="GAUDI2",
         whitelist={"names": ["mlp"], "types": ["Matmul"]},
         blocklist={"names": [r"mlp\.gate\b"], "types": None},
-        scale_params={"input_backoff": 0.25},
+        scale_params={"input_backoff": 0.25, "weight_backoff": "0.5"},
         dump_stats_path="./out/measure",
         comment="for the chat model",
     ) == QuantConfig(
