@@ -1,0 +1,206 @@
+// Causal attention over a paged cache. The contract and the cache's layout are in kernels/attention.py.
+//
+// A page holds 32 tokens of one head: values as [32, head_size], then keys as [head_size, 32]. Both are panels for
+// the register tile as they lie. Values come first because the tile reads 32 columns even where a head ends sooner.
+#pragma once
+
+#include "arguments.h"
+#include "threads.h"
+#include "tile.h"
+
+namespace kiln {
+
+constexpr Index kPage = kPanel;
+
+struct Attention {
+  Array out, q, k, v, cache, slots, block_table, query_starts, lengths, sinks;
+  float softmax_scale, soft_cap;
+  Index window;
+  float limit, q_scale, k_scale, v_scale;
+
+  Index kv_heads() const { return cache.shape[1]; }
+  Index block_size() const { return cache.shape[2]; }
+  Index head_size() const { return q.shape[2]; }
+  Index group() const { return q.shape[1] / kv_heads(); }
+  Index first_visible(Index position) const { return window ? std::max<Index>(0, position - window + 1) : 0; }
+
+  // Consecutive tokens of one request, with every query head that shares a key head.
+  struct Queries {
+    Index request, kv_head, first_token, tokens, first_position;
+  };
+
+  template <class T>
+  T* page(Index block, Index kv_head, Index offset) const {
+    return cache.at<T>(block, kv_head) + offset / kPage * kPage * 2 * head_size();
+  }
+
+  template <class T>
+  const T* page_at(const Queries& queries, Index position) const {
+    return page<T>(block_table.at<int>(queries.request)[position / block_size()], queries.kv_head, position % block_size());
+  }
+
+  Floats read(const Array& x, Index token, Index head, Index d, float scale) const {
+    Floats value = load(x.at<Bf16>(token, head) + d, head_size() - d);
+    return limit ? round_to_fp8(value * (1 / scale), limit) : value;
+  }
+
+  template <class T>
+  void write_token(Index token) const {
+    const Index slot = *slots.at<Index>(token), size = head_size();
+    if (slot < 0) return;
+    for (Index head = 0; head < kv_heads(); ++head) {
+      T* values = page<T>(slot / block_size(), head, slot % block_size());
+      T* keys = values + kPage * size + slot % kPage;
+      for (Index d = 0; d < size; d += kLanes) {
+        store(values + slot % kPage * size + d, read(v, token, head, d, v_scale), size - d);
+        T key[kLanes];
+        store(key, read(k, token, head, d, k_scale));
+        for (Index i = 0; i < std::min<Index>(kLanes, size - d); ++i) keys[(d + i) * kPage] = key[i];
+      }
+    }
+  }
+
+  // Turns one row's products into softmax weights, of which [from, to) are visible, and updates its running maximum
+  // and sum. Returns the factor by which the row's earlier output shrinks.
+  float soften(float* scores, Index count, int from, int to, float factor, float& peak, float& total) const {
+    Floats peaks = splat(peak), sum{};
+    for (int j = 0; j < count; j += kLanes) {
+      Floats score = load(scores + j) * factor;
+      if (soft_cap) score = soft_cap * hyperbolic_tangent(score * (1 / soft_cap));
+      if (j < from || j + kLanes > to) {
+        const Ints key = lane_numbers() + j;
+        score = ((key >= from) & (key < to)) ? score : splat(-kInfinity);
+      }
+      peaks = larger(peaks, score);
+      store(scores + j, score);
+    }
+    const float highest = max_of(peaks), shrink = highest == peak ? 1 : std::exp(peak - highest);
+    for (Index j = 0; j < count; j += kLanes) {
+      Floats weight = exponential(load(scores + j) - highest);
+      sum += weight;
+      store(scores + j, weight);
+    }
+    peak = highest;
+    total = total * shrink + sum_of(sum);
+    return shrink;
+  }
+
+  template <class T>
+  void attend(const Queries& queries) const {
+    static thread_local Scratch<float> scratch;
+    const Index size = head_size(), width = round_up(size, kPanel), heads = group(), rows = queries.tokens * heads;
+    float* const left = scratch.reserve(rows * (round_up(size, kChunk) + kChunk + width + 2));
+    float* const scores = left + rows * round_up(size, kChunk);
+    float* const sums = scores + rows * kChunk;
+    float *const peaks = sums + rows * width, *const totals = peaks + rows;
+
+    std::fill_n(sums, rows * width, 0.0f);
+    for (Index r = 0; r < rows; ++r) {
+      const Index token = queries.first_token + r / heads, head = queries.kv_head * heads + r % heads;
+      for (Index d = 0; d < size; d += kLanes)
+        store(left + (d / kChunk * rows + r) * kChunk + d % kChunk, read(q, token, head, d, q_scale));
+      peaks[r] = sinks ? *sinks.at<float>(head) : std::numeric_limits<float>::lowest();
+      totals[r] = sinks ? 1 : 0;
+    }
+
+    const float factor = softmax_scale * q_scale * k_scale * kWideningFactor<T>;
+    const Index begin = first_visible(queries.first_position), end = queries.first_position + queries.tokens;
+    // Chunks start at multiples of kChunk, so that how a prompt was split does not change the order of the sums.
+    for (Index base = begin / kChunk * kChunk; base < end; base += kChunk) {
+      const Index first_page = std::max(base, begin / kPage * kPage), stop = std::min(end, base + kChunk);
+      for (Index at = first_page; at < stop; at += kPage) {
+        const T* values = page_at<T>(queries, at);
+        for (Index d = 0; d < size; d += kChunk)
+          multiply_panel(rows, Tile<T>{left + d * rows, values + (size + d) * kPage, kPage, std::min(kChunk, size - d),
+                                       scores + at - first_page, kChunk, d > 0, values + d * kPage});
+      }
+      for (Index r = 0; r < rows; ++r) {
+        const Index position = queries.first_position + r / heads;
+        const float shrink = soften(scores + r * kChunk, stop - first_page, int(first_visible(position) - first_page),
+                                    int(std::min(position + 1, stop) - first_page), factor, peaks[r], totals[r]);
+        for (Index d = 0; shrink != 1 && d < width; d += kLanes) store(sums + r * width + d, load(sums + r * width + d) * shrink);
+      }
+      // Slots outside [begin, end) may hold anything, and zero times NaN is NaN, so they are not read.
+      for (Index at = first_page; at < stop; at += kPage) {
+        const Index from = std::max(at, begin), to = std::min(at + kPage, stop);
+        const T* values = page_at<T>(queries, at) + (from - at) * size;
+        const T* later_keys = page_at<T>(queries, std::min(at + kChunk, end - 1)) + size * kPage;
+        for (Index d = 0; d < size; d += kPanel)
+          multiply_panel(rows, Tile<T>{scores + from - first_page, values + d, size, to - from, sums + d, width, true,
+                                       later_keys + d * kPage});
+      }
+    }
+
+    for (Index r = 0; r < rows; ++r) {
+      Bf16* to = out.at<Bf16>(queries.first_token + r / heads, queries.kv_head * heads + r % heads);
+      const float scale = v_scale * kWideningFactor<T> / totals[r];
+      for (Index d = 0; d < size; d += kLanes) store(to + d, load(sums + r * width + d) * scale, size - d);
+    }
+  }
+
+  // Checks every index before anything is written.
+  std::vector<Queries> plan() const {
+    const Index tokens = q.shape[0], requests = lengths.shape[0], step = ceil_div(96, group());
+    const int* starts = query_starts.at<int>();
+    require(starts[0] == 0 && starts[requests] == tokens, "query_starts must run from 0 to the number of tokens");
+    for (Index t = 0; t < tokens; ++t) require(*slots.at<Index>(t) < cache.shape[0] * block_size(), "a slot is outside the cache");
+    std::vector<Queries> tasks;
+    for (Index request = 0; request < requests; ++request) {
+      const Index count = Index(starts[request + 1]) - starts[request], length = *lengths.at<int>(request);
+      require(count >= 0 && starts[request + 1] <= tokens, "query_starts must not decrease");
+      require(count <= length && length <= block_table.shape[1] * block_size(), "a length does not fit its queries or its blocks");
+      const int* blocks = block_table.at<int>(request);
+      for (Index i = first_visible(length - count) / block_size(); i < ceil_div(length, block_size()); ++i)
+        require(blocks[i] >= 0 && blocks[i] < cache.shape[0], "a block is outside the cache");
+      for (Index head = 0; head < kv_heads(); ++head)
+        for (Index t = 0; t < count; t += step)
+          tasks.push_back({request, head, starts[request] + t, std::min(step, count - t), length - count + t});
+    }
+    return tasks;
+  }
+
+  template <class T>
+  void run() const {
+    const std::vector<Queries> tasks = plan();
+    for_each_row(q.shape[0], 4 * kv_heads() * head_size(), [&](Index token) { write_token<T>(token); });
+    parallel_for(tasks.size(), [&](Index task) { attend<T>(tasks[task]); });
+  }
+};
+
+inline Work bind_attention(Arguments& arguments) {
+  const Attention a{arguments.array("out", kBf16, 3, kWrite),
+                    arguments.array("q", kBf16, 3),
+                    arguments.array("k", kBf16, 3),
+                    arguments.array("v", kBf16, 3),
+                    arguments.array("cache", kBf16 | kFp8, 4, kWrite),
+                    arguments.array("slots", kInt64, 1),
+                    arguments.array("block_table", kInt32, 2),
+                    arguments.array("query_starts", kInt32, 1),
+                    arguments.array("lengths", kInt32, 1),
+                    arguments.array("sinks", kFloat32, 1, kOptional),
+                    arguments.number("softmax_scale"),
+                    arguments.number("soft_cap"),
+                    arguments.count("window"),
+                    arguments.limit(true),
+                    arguments.number("q_scale"),
+                    arguments.number("k_scale"),
+                    arguments.number("v_scale")};
+  const Index tokens = a.q.shape[0], heads = a.q.shape[1], size = a.head_size(), requests = a.lengths.shape[0];
+  const bool fp8 = a.cache.type == kFp8;
+  require(size > 0 && heads > 0 && a.kv_heads() > 0 && heads % a.kv_heads() == 0, "query heads must be a multiple of key heads");
+  require(a.block_size() > 0 && a.block_size() % kPage == 0, "the block size must be a multiple of 32");
+  a.cache.expect({a.cache.shape[0], a.kv_heads(), a.block_size(), 2 * size});
+  require(a.cache.stride[2] == 2 * size * (fp8 ? 1 : 2), "each head of a cache block must be contiguous");
+  require(fp8 == (a.limit != 0), "an FP8 cache needs scales, and a BF16 cache takes none");
+  require(a.q_scale > 0 && a.k_scale > 0 && a.v_scale > 0 && a.soft_cap >= 0, "scales and the soft cap must be positive");
+  a.out.expect({tokens, heads, size});
+  a.k.expect({tokens, a.kv_heads(), size});
+  a.v.expect({tokens, a.kv_heads(), size});
+  a.slots.expect({tokens});
+  a.block_table.expect({requests, a.block_table.shape[1]});
+  a.query_starts.expect({requests + 1});
+  a.sinks.expect({heads});
+  return [=] { fp8 ? a.run<Fp8>() : a.run<Bf16>(); };
+}
+
+}  // namespace kiln
