@@ -1,0 +1,78 @@
+"""vLLM's expert layers, BF16 and FP8, over the native grouped operator."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w8a8_fp8 import (  # noqa: E501
+    CompressedTensorsW8A8Fp8MoEMethod,
+)
+
+from kiln.kernels.experts import mix_experts
+from kiln.kernels.linear import Weight, pack
+from kiln.kernels.rowwise import ACTIVATIONS
+from kiln.serving.cpu.scales import loaded_scale
+from kiln.serving.cpu.target import fp8_limit
+
+
+class _NativeExperts:
+    is_monolithic = False  # routing comes first, as an operator of its own
+    topk_indices_dtype = torch.int32
+
+    def stacks(self, layer: Any) -> tuple[Weight, Weight]:
+        """Gate and up as [E, 2 * I, H], and down as [E, H, I]."""
+        raise NotImplementedError
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """Only vLLM's own kernels read one."""
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self.activation = layer.activation.value
+        if self.activation not in ACTIVATIONS or layer.apply_router_weight_on_input or layer.moe_config.has_bias:
+            raise ValueError(
+                "Kiln's CPU backend serves experts gated by SiLU or GELU, unbiased and weighted at the output"
+            )
+        self.gate_up, self.down = (pack(stack, in_place=True) for stack in self.stacks(layer))
+        self.local_ids = None if layer.expert_map is None else layer.expert_map.int()
+        del layer.w13_weight, layer.w2_weight
+
+    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
+        return mix_experts(x, topk_ids, topk_weights.float(), self.gate_up, self.down, self.activation, self.local_ids)
+
+
+class Bf16Experts(_NativeExperts, UnquantizedFusedMoEMethod):
+    def stacks(self, layer: Any) -> tuple[Weight, Weight]:
+        return Weight(layer.w13_weight.data), Weight(layer.w2_weight.data)
+
+
+class Fp8Experts(_NativeExperts, CompressedTensorsW8A8Fp8MoEMethod):
+    def __init__(self, moe: Any, weights: Any, static_inputs: bool) -> None:
+        FusedMoEMethodBase.__init__(self, moe)  # the parent's would look for a GPU kernel
+        self.weight_quant, self.static_input_scales = weights, static_inputs
+        self.weight_block_size = weights.block_structure
+        self.block_quant = self.weight_block_size is not None
+
+    def create_weights(self, layer: Any, *arguments: Any, **options: Any) -> None:
+        super().create_weights(layer, *arguments, **options)
+        for name, parameter in layer.named_parameters(recurse=False):
+            if name.endswith("_scale"):
+                parameter.data.fill_(torch.nan)
+
+    def stacks(self, layer: Any) -> tuple[Weight, Weight]:
+        def scale(name: str) -> Tensor:
+            return loaded_scale(getattr(layer, name), f"{layer.layer_name}.{name}")
+
+        gate_up_scale, down_scale = scale("w13_weight_scale"), scale("w2_weight_scale")
+        if self.weight_quant.strategy == "tensor":  # [E, 2] and [E]
+            gate_up_scale = gate_up_scale.repeat_interleave(layer.w13_weight.shape[1] // 2, dim=1)[..., None]
+            down_scale = down_scale[:, None, None]
+        gate_up_input = down_input = None
+        if self.static_input_scales:
+            down_input = scale("w2_input_scale")
+            gate_up_input = scale("w13_input_scale").max().expand_as(down_input)  # a Gaudi rounds each token once
+        return (
+            Weight(layer.w13_weight.data, gate_up_scale, fp8_limit(), gate_up_input),
+            Weight(layer.w2_weight.data, down_scale, fp8_limit(), down_input),
+        )

@@ -1,0 +1,17 @@
+"""Everything the plugin changes in vLLM before a model is built. Runs once in every process of a server."""
+
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.models import registry
+
+from kiln.serving.cpu.experts import Bf16Experts
+from kiln.serving.cpu.quantization import GaudiCompressedTensors
+
+
+def register_all() -> None:
+    register_quantization_config("compressed-tensors")(GaudiCompressedTensors)
+    UnquantizedFusedMoEMethod.register_oot(Bf16Experts)
+    # vLLM now runs Llama through transformers. Its own class is the one on a Gaudi, and fuses more.
+    registry.ModelRegistry.register_model("LlamaForCausalLM", "vllm.model_executor.models.llama:LlamaForCausalLM")
+    # A new model class is inspected in a subprocess, lest it initialise CUDA. That imports all of vLLM once more.
+    registry._run_in_subprocess = lambda inspect: inspect()
