@@ -1,0 +1,125 @@
+import json
+from collections import Counter
+
+import pytest
+
+from kiln.core.calibration.datasets.samples import Samples
+from kiln.core.calibration.datasets.sampling import draw_samples
+from kiln.core.calibration.datasets.sources import resolve_source
+from kiln.core.errors import InputError
+from support.tiny_models import tiny_tokenizer
+
+NUMBERED = [f"{number:03} is this row's number" for number in range(400)]
+REFUSED = {"messages": [{"role": "user", "content": "Why?"}]}
+
+
+@pytest.fixture(scope="module")
+def draw(save):
+    tokenizer = tiny_tokenizer("{{ raise_exception('No chats') }}")
+
+    def draw(rows, count=10, max_tokens=64, **options):
+        source = resolve_source(save("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows)))
+        return draw_samples(source, tokenizer, count=count, max_tokens=max_tokens, **options)
+
+    return draw
+
+
+def test_the_counts(draw, tokenizer, caplog):
+    samples = draw(["ab", "1234567", "12345678", {"text": ""}, {"text": None}, "<s>", REFUSED], count=5, max_tokens=8)
+    assert (samples.asked, samples.used, samples.cut, samples.skipped) == (5, 3, 1, 4)
+    assert sorted(map(tokenizer.decode, samples.tokens)) == ["<s>1234567", "<s>1234567", "<s>ab"]  # and no padding
+    assert samples.example == tokenizer.decode(samples.tokens[0])
+    assert "gives 3 of the 5 samples asked for" in caplog.text
+    assert "Skipped 2 of the rows drawn" in caplog.text
+
+
+def test_the_seed_decides(draw):
+    assert draw(NUMBERED) == draw(NUMBERED)
+    assert draw(NUMBERED).fingerprint() != draw(NUMBERED, seed=1).fingerprint()
+
+
+def test_asking_for_more_only_adds_to_the_end(draw):
+    assert draw(NUMBERED, count=200).tokens[:10] == draw(NUMBERED, count=10).tokens
+
+
+def test_empty_rows_do_not_change_the_draw(draw):
+    assert draw([row for text in NUMBERED for row in (text, {"text": ""})]).tokens == draw(NUMBERED).tokens
+
+
+def test_rows_come_from_all_over_the_file_once_each(draw, tokenizer):
+    numbers = [int(tokenizer.decode(tokens[1:4])) for tokens in draw(NUMBERED, count=100).tokens]
+    assert len(set(numbers)) == 100
+    assert min(Counter(number // 100 for number in numbers)[quarter] for quarter in range(4)) >= 15
+
+
+def test_unusable_rows_are_replaced_even_if_that_takes_another_pass(draw):
+    samples = draw([REFUSED] * 300 + NUMBERED[:20], count=20)
+    assert len(set(map(tuple, samples.tokens))) == 20
+
+
+def test_a_very_long_row_gives_the_tokens_of_its_start(draw, tokenizer):
+    samples = draw(["abc " * 50_000], max_tokens=6)
+    assert (samples.example, samples.cut) == ("<s>abc a", 1)
+
+
+@pytest.mark.parametrize("max_tokens", [5, 8, 64])
+def test_held_out_samples_avoid_those_already_drawn_wherever_they_are_cut(max_tokens, draw):
+    first = draw(NUMBERED[:30], count=20, max_tokens=8)
+    second = draw(NUMBERED[:30], count=20, max_tokens=max_tokens, exclude=first)
+    assert (second.used, second.skipped) == (10, 20)
+    assert len({tuple(tokens[:4]) for tokens in first.tokens + second.tokens}) == 30
+
+
+def test_another_row_with_the_same_tokens_is_held_out_too(draw):
+    first = draw(["same start, one end"])
+    with pytest.raises(InputError, match="no rows left"):
+        draw(["same start, another end"], max_tokens=8, exclude=first)
+
+
+def test_samples_cut_within_a_shared_start_get_a_warning(draw, caplog):
+    draw(["same start, one end", "same start, another end"], max_tokens=8)
+    assert "all samples are the same in their first 8 tokens" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        ([], {}, "has no rows with any text"),
+        ([{"text": " "}], {}, "has no rows with any text"),
+        ([REFUSED], {}, r"line 1: the model's chat template refuses it \(No chats\)"),
+        (NUMBERED, {"count": 0}, "at least 1 sample"),
+        (NUMBERED, {"count": 100_000, "max_tokens": 100_000}, "pass the limit"),
+    ],
+)
+def test_nothing_to_draw(rows, options, message, draw):
+    with pytest.raises(InputError, match=message):
+        draw(rows, **options)
+
+
+def test_progress_counts_megabytes_then_samples(draw):
+    reports = []
+    draw([{"text": "short", "other": "x" * 100_000}] * 25, count=2, progress=lambda *report: reports.append(report))
+    assert reports[-3:] == [(2, 2, "MB read"), (1, 2, "samples"), (2, 2, "samples")]
+
+
+def test_samples_are_saved_and_loaded(draw, tmp_path):
+    samples = draw(NUMBERED)
+    samples.save(tmp_path / "samples.json")
+    assert Samples.load(tmp_path / "samples.json") == samples
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("}", "", "damaged"),
+        ('"used": 10', '"used": 9', "damaged"),
+        ("[[0,", '[["a",', "damaged"),
+        ('"format_version": 1', '"format_version": 2', "Upgrade Kiln"),
+    ],
+)
+def test_a_changed_file_of_samples_is_refused(old, new, message, draw, tmp_path):
+    path = tmp_path / "samples.json"
+    draw(NUMBERED).save(path)
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(InputError, match=message):
+        Samples.load(path)
