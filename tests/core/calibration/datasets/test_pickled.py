@@ -1,4 +1,5 @@
 import pickle
+from pathlib import Path
 
 import numpy
 import pandas
@@ -42,6 +43,12 @@ class Calls:
 def test_intels_table(dtype, protocol, tmp_path, read):
     open_orca(dtype).to_pickle(tmp_path / "orca.pkl", protocol=protocol)
     assert read(tmp_path / "orca.pkl") == CHATS
+
+
+@pytest.mark.parametrize("version", ["1.1.5", "1.5.3", "2.2.3"])
+def test_intels_table_from_an_older_pandas(version, read):
+    """Each file is `open_orca().to_pickle(...)` under that version."""
+    assert read(Path(__file__).parent / "pickles" / f"pandas-{version}.pkl") == CHATS
 
 
 @pytest.mark.parametrize("dtype", [object, "string[pyarrow]"])
