@@ -9,6 +9,14 @@ Backend = Literal["hpu", "cpu"]
 BackendChoice = Literal["auto", "hpu", "cpu"]
 DeviceChoice = Literal["auto", "hpu", "cuda", "cpu"]
 Until = Literal["plan", "measure", "prepare"]
+IncOption = Literal["const_scales", "use_qdq", "recalc_scales", "ignore_modules_wo_measures"]
+# What each puts into a QUANT_CONFIG.
+INC_OPTIONS: dict[IncOption, tuple[str, str | bool]] = {
+    "const_scales": ("scale_format", "CONST"),
+    "use_qdq": ("use_qdq", True),
+    "recalc_scales": ("recalc_scales", True),
+    "ignore_modules_wo_measures": ("ignore_modules_wo_measures", True),
+}
 ScaleMethodName = Literal[
     "unit_scale",
     "hw_aligned_single_scale",

@@ -1,0 +1,73 @@
+"""Model families as data, found by the `model_type` in config.json."""
+
+from dataclasses import dataclass
+
+from kiln.core.choices import IncOption
+from kiln.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class MoeNames:
+    """Where a sparse block keeps its parts, relative to the decoder layer."""
+
+    block: str  # in the checkpoint and in vLLM
+    module: str  # the same block in transformers
+    projections: tuple[str, str, str]  # gate, up and down of one expert
+    width_key: str  # the config entry for one expert's inner width
+    router: str = "gate"  # in the checkpoint; vLLM always says `gate`
+    router_module: str = "gate"  # in transformers
+    stacked: tuple[str, str] | None = None  # [E, 2 * width, hidden] and [E, hidden, width], if stored that way
+    shared_expert: bool = False
+
+
+@dataclass(frozen=True)
+class Family:
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
+    moe: MoeNames | None = None
+    block_names: tuple[str, ...] = ()  # what Intel's script keeps in BF16
+    inc_options: tuple[IncOption, ...] = ()  # and what it adds to the QUANT_CONFIG
+    denominator_on_gaudi3: bool = False  # on Gaudi 2, every family sends the softmax denominator through FP8
+
+
+_QWEN_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_NUMBERED_PROJECTIONS = ("w1", "w3", "w2")
+
+FAMILIES: dict[str, Family] = {
+    "llama": Family(),
+    "mistral": Family(),
+    "granite": Family(),
+    "qwen2": Family(denominator_on_gaudi3=True),
+    "qwen3": Family(),
+    "gemma": Family(),
+    "gemma2": Family(),
+    "gemma3_text": Family(),
+    "phi3": Family(qkv=("qkv_proj",), gate_up=("gate_up_proj",)),
+    "mixtral": Family(
+        moe=MoeNames("block_sparse_moe", "mlp", _NUMBERED_PROJECTIONS, "intermediate_size"),
+        block_names=("self_attn", "lm_head"),
+        inc_options=("const_scales",),
+    ),
+    "qwen2_moe": Family(moe=MoeNames("mlp", "mlp", _QWEN_PROJECTIONS, "moe_intermediate_size", shared_expert=True)),
+    "qwen3_moe": Family(moe=MoeNames("mlp", "mlp", _QWEN_PROJECTIONS, "moe_intermediate_size")),
+    "granitemoe": Family(
+        moe=MoeNames(
+            "block_sparse_moe",
+            "block_sparse_moe",
+            _NUMBERED_PROJECTIONS,
+            "intermediate_size",
+            router="router.layer",
+            router_module="router",
+            stacked=("input_linear", "output_linear"),
+        )
+    ),
+}
+
+
+def find_family(model_type: object) -> Family:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise InputError(
+            f"config.json has model_type {model_type!r}. Kiln does not know how vLLM names and shards that family's "
+            f"layers, so its scales could not be trusted. Known families: {', '.join(FAMILIES)}."
+        )
+    return FAMILIES[model_type]

@@ -1,0 +1,123 @@
+"""A bundle's manifest: what it was made from, how to launch it, and the hash of every file."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from kiln.core.checkpoint.source import read_json_object
+from kiln.core.choices import Backend, KvCache, Target
+from kiln.core.errors import InputError
+from kiln.core.files import file_sha256, fingerprint, write_json
+from kiln.core.formats import check_format_version
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION = 1
+PROBLEMS_SHOWN = 5
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class SourceRecord(Record):
+    model: str
+    revision: str | None
+    files: dict[str, str]  # name -> sha256
+
+
+class DataRecord(Record):
+    fingerprint: str  # of the calibration tokens, or of the recordings
+    samples: int | None  # None for recordings from cards
+    measured_on: str
+
+
+class LaunchSettings(Record):
+    kv_cache: KvCache
+    tp: int
+    expert_parallel: bool
+
+
+class Verification(Record):
+    """The last verdict of the gate."""
+
+    backend: Backend
+    engine: str
+    verdict: str
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    kind: Literal["compressed-tensors"] = "compressed-tensors"
+    loaded_by: tuple[str, ...] = ("vllm", "vllm-gaudi")
+    kiln_version: str
+    build_key: str  # the hash of all that decides the files; a rerun with the same key reuses them
+    source: SourceRecord
+    recipe: dict[str, Any]
+    data: DataRecord
+    target: Target
+    launch: LaunchSettings
+    verification: Verification | None = None
+    files: dict[str, str] = {}  # relative path -> sha256
+
+    @property
+    def model_fingerprint(self) -> str:
+        """Of what vLLM loads. It stays the same wherever the bundle is written."""
+        return fingerprint({name: digest for name, digest in self.files.items() if _is_loaded(name)})
+
+    def write(self, bundle: Path) -> None:
+        write_json(bundle / MANIFEST, self.model_dump(mode="json"))
+
+
+def _is_loaded(name: str) -> bool:
+    return "/" not in name and name != "README.md"
+
+
+def is_bundle(folder: Path) -> bool:
+    """Whether Kiln wrote this folder. Other tools write files called manifest.json too."""
+    path = folder / MANIFEST
+    return path.is_file() and b'"kiln_version"' in path.read_bytes()
+
+
+def read_manifest(bundle: Path) -> Manifest:
+    path = bundle / MANIFEST
+    if not is_bundle(bundle):
+        raise InputError(f"{bundle} is not a bundle: it has no {MANIFEST} from Kiln. `kiln run --output` writes one.")
+    document = read_json_object(path)
+    check_format_version(document.get("format_version"), FORMAT_VERSION, path)
+    try:
+        return Manifest.model_validate(document)
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        raise InputError(f"{path} is damaged at '{field}'. Prepare the bundle again.") from None
+
+
+def damaged_files(bundle: Path, manifest: Manifest) -> list[str]:
+    """One sentence for each file that is missing, changed, or would be loaded without being listed."""
+    present = {path.relative_to(bundle).as_posix() for path in bundle.rglob("*") if path.is_file()}
+    problems = []
+    for name, digest in manifest.files.items():
+        if name not in present:
+            problems.append(f"{name} is missing")
+        elif file_sha256(bundle / name) != digest:
+            problems.append(f"{name} does not match its hash")
+    strays = sorted(name for name in present - manifest.files.keys() if name.endswith(".safetensors"))
+    return problems + [f"{name} is not in the manifest" for name in strays]
+
+
+def describe_problems(bundle: Path, problems: list[str]) -> str:
+    more = f"; and {len(problems) - PROBLEMS_SHOWN} more" if len(problems) > PROBLEMS_SHOWN else ""
+    return f"The bundle {bundle} is not sound: {'; '.join(problems[:PROBLEMS_SHOWN])}{more}. Prepare it again."
+
+
+def check_replaceable(folder: Path) -> None:
+    """A bundle is replaced as a whole, so the folder must hold nothing else."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    if not is_bundle(folder):
+        raise InputError(f"{folder} exists and is not a bundle, so Kiln will not replace it. Choose a new folder.")
+    ours = {MANIFEST, *(name.partition("/")[0] for name in read_manifest(folder).files)}
+    if others := sorted(path.name for path in folder.iterdir() if path.name not in ours):
+        raise InputError(
+            f"{folder} holds {others[0]}, which is not part of the bundle. Move it, or choose a new folder."
+        )

@@ -1,0 +1,115 @@
+"""Find a checkpoint, in a folder or on the hub, and pin it to a revision."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+from huggingface_hub import HfApi, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
+
+from kiln.core.errors import InputError
+from kiln.core.text import read_text
+
+MAX_JSON_BYTES = 64 << 20
+WEIGHTS_INDEX = "model.safetensors.index.json"
+# Copied into a bundle as they are.
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "tokenizer.model.v3",
+    "tekken.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+COMPANION_FILES = (*TOKENIZER_FILES, "generation_config.json", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_UNREACHABLE = (httpx.TransportError, OfflineModeIsEnabled, LocalEntryNotFoundError)
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    model: str  # a hub id, or an absolute folder
+    commit: str | None  # None for a folder
+
+    def read_config(self) -> dict[str, Any]:
+        return read_json_object(self.config_path())
+
+    def config_path(self) -> Path:
+        """config.json in the folder that `fetch` gives, without fetching the weights."""
+        if self.commit is None:
+            return Path(self.model) / "config.json"
+        try:
+            return Path(hf_hub_download(self.model, "config.json", revision=self.commit))
+        except (HfHubHTTPError, *_UNREACHABLE) as error:
+            raise _hub_error(self.model, self.commit, error) from None
+
+    def fetch(self) -> Path:
+        """The local folder, downloading only what Kiln reads."""
+        if self.commit is None:
+            return Path(self.model)
+        wanted = ["config.json", WEIGHTS_INDEX, "model*.safetensors", *COMPANION_FILES]
+        try:
+            return Path(snapshot_download(self.model, revision=self.commit, allow_patterns=wanted))
+        except (HfHubHTTPError, *_UNREACHABLE) as error:
+            raise _hub_error(self.model, self.commit, error) from None
+
+
+def locate_model(model: str, revision: str | None = None) -> ModelSource:
+    path = Path(model).expanduser()
+    if path.is_dir():
+        if revision:
+            raise InputError(f"{model} is a folder, which has no revision. Remove the revision.")
+        if not (path / "config.json").is_file():
+            raise InputError(f"{model} has no config.json. Give the folder that holds it and the safetensors files.")
+        return ModelSource(str(path.resolve()), None)
+    if path.exists():
+        raise InputError(f"The model {model} is a file. Give the checkpoint's folder.")
+    if not _HUB_ID.fullmatch(model):
+        raise InputError(f"The model {model} was not found. Give a checkpoint folder, or a hub id such as org/name.")
+    return ModelSource(model, _resolve_commit(model, revision or "main"))
+
+
+def _resolve_commit(model: str, revision: str) -> str:
+    if _COMMIT.fullmatch(revision):
+        return revision
+    try:
+        return str(HfApi().model_info(model, revision=revision, timeout=20).sha)
+    except _UNREACHABLE as error:
+        cached = try_to_load_from_cache(model, "config.json", revision=revision)
+        if isinstance(cached, str):
+            return Path(cached).parent.name
+        raise _hub_error(model, revision, error) from None
+    except (HfHubHTTPError, ValueError) as error:
+        raise _hub_error(model, revision, error) from None
+
+
+def _hub_error(model: str, revision: str, error: Exception) -> InputError:
+    if isinstance(error, _UNREACHABLE):
+        return InputError(
+            f"The model {model} is not a folder or in the local cache, and the hub cannot be reached. "
+            "Check the name and the network, or give a checkpoint folder."
+        )
+    return InputError(
+        f"The model {model} is not a folder, and the hub does not offer it at revision {revision}. "
+        "Check the spelling; for a private or gated model, set HF_TOKEN."
+    )
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path, MAX_JSON_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}. Restore the file from its source.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object. Restore the file from its source.")
+    return value

@@ -1,0 +1,62 @@
+"""Run a function in a process of its own. A card stays held until the process that touched it ends."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from kiln.core.errors import KilnError
+from kiln.core.progress import Progress
+
+Result = TypeVar("Result")
+
+
+def run_isolated(function: Callable[..., Result], *args: Any, progress: Progress | None = None) -> Result:
+    """Call `function(*args)` in a child, passing `progress` on if one is given."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    child = context.Process(target=_serve, args=(theirs, function, args, progress is not None))
+    child.start()
+    theirs.close()
+    try:
+        while True:
+            kind, payload = ours.recv()
+            if kind == "result":
+                child.join(30)  # lets the driver release the device in good order
+                return payload
+            if kind == "error":
+                raise payload
+            if progress:
+                progress(*payload)
+    except (EOFError, ConnectionError):
+        child.join()
+        raise KilnError(
+            f"The process running {function.__name__} ended with status {child.exitcode}. "
+            "Status -9 usually means that memory ran out."
+        ) from None
+    finally:
+        child.kill()
+        child.join()
+        ours.close()
+
+
+def _serve(pipe: Connection, function: Callable[..., Any], args: tuple[Any, ...], with_progress: bool) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    options = {"progress": lambda *state: pipe.send(("progress", state))} if with_progress else {}
+    try:
+        pipe.send(("result", function(*args, **options)))
+    except KilnError as error:
+        pipe.send(("error", error))
+    except Exception:
+        pipe.send(("error", RuntimeError(traceback.format_exc())))
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -1,0 +1,145 @@
+"""A recipe from a YAML file or an INC QUANT_CONFIG, and from flags that override either."""
+
+import difflib
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from kiln.core.calibration.datasets.options import split_options
+from kiln.core.calibration.inc.quant_config import QuantConfig, quant_config_in
+from kiln.core.choices import INC_OPTIONS
+from kiln.core.errors import InputError
+from kiln.core.recipe import DEMO, Recipe
+from kiln.core.text import read_text
+
+log = logging.getLogger(__name__)
+
+MAX_RECIPE_BYTES = 1 << 20
+KNOWN_KEYS = tuple(DEMO.flat())
+SECTIONS = {key.partition(".")[0] for key in KNOWN_KEYS if "." in key}
+INPUT_PATHS = ("model", "data.source", "benchmark.source", "measure.recordings")
+CHOICES = (
+    "target",
+    "until",
+    "measure.device",
+    "quantization.preset",
+    "quantization.scale_method",
+    "quantization.kv_cache",
+    "serving.backend",
+)
+
+
+def load_recipe(path: Path | None = None, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """`overrides` has dotted keys. With no model named anywhere, the demo recipe supplies the rest."""
+    from_file, origins = _read_file(path) if path else ({}, {})
+    overrides = dict(overrides or {})
+    if "model" in overrides and overrides["model"] != from_file.get("model", overrides["model"]):
+        from_file.pop("revision", None)  # it belongs to the model that was replaced
+    given = from_file | overrides
+    for key in given.keys() - set(KNOWN_KEYS):
+        raise InputError(f"{origins.get(key, 'Recipe')}: {_unknown_key(key)}")
+
+    nested: dict[str, Any] = {}
+    for key, value in (given if "model" in given else DEMO.flat() | given).items():
+        section, _, field = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[field] = value
+    try:
+        return Recipe.model_validate(nested)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(part for part in first["loc"] if isinstance(part, str))
+        origin = "Flag" if key in overrides else origins.get(key, "Recipe")
+        if key == "format_version":
+            raise InputError(f"{origin}: this Kiln reads recipe format 1 only. Upgrade Kiln.") from None
+        raise InputError(f"{origin}: {key} cannot be {first['input']!r}. {first['msg']}.") from None
+
+
+def _unknown_key(key: str) -> str:
+    if key in SECTIONS:
+        fields = ", ".join(known.partition(".")[2] for known in KNOWN_KEYS if known.startswith(f"{key}."))
+        return f"'{key}' is a section. Indent its keys below it: {fields}."
+    field = key.rpartition(".")[2]
+    misplaced = [known for known in KNOWN_KEYS if known.rpartition(".")[2] == field]
+    close = misplaced or difflib.get_close_matches(key, KNOWN_KEYS, n=1)
+    cure = f"Did you mean {' or '.join(map(repr, close))}?" if close else "`kiln recipe` prints every key."
+    return f"unknown key '{key}'. {cure}"
+
+
+def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """Values by dotted key, and where each stands in the file."""
+    text = read_text(path, MAX_RECIPE_BYTES)
+    if config := quant_config_in(text, str(path)):
+        return _from_quant_config(config, path), {}
+    if text.lstrip().startswith("{"):
+        text = text.replace("\t", " ")  # JSON may be indented with tabs; YAML may not
+    try:
+        values, origins = _parse_yaml(text, path)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or error
+        raise InputError(f"{where}: not valid YAML ({problem}). Indent with spaces; quote text that has ':'.") from None
+
+    for key in CHOICES:
+        if isinstance(values.get(key), str):
+            values[key] = values[key].strip().lower()
+    # A recipe travels with its data, so a relative path is looked for beside it first.
+    for key in INPUT_PATHS:
+        value = values.get(key)
+        if isinstance(value, str) and (location := split_options(value)[0]) and os.path.lexists(path.parent / location):
+            values[key] = str((path.parent / location).absolute()) + value.removeprefix(location)
+    return values, origins
+
+
+def _parse_yaml(text: str, path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    loader = yaml.SafeLoader(text)
+    root = loader.get_single_node()
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(
+            f"{path} is not a recipe: it has no 'key: value' lines. `kiln recipe` prints one to start from."
+        )
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+
+    def walk(mapping: yaml.MappingNode, prefix: str) -> None:
+        for key_node, node in mapping.value:
+            where = f"{path}, line {key_node.start_mark.line + 1}"
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise InputError(f"{where}: a key must be a plain word.")
+            key = prefix + key_node.value.strip().lower().replace("-", "_")
+            if key in origins:
+                raise InputError(f"{where}: '{key}' is given twice. Keep one.")
+            origins[key] = where
+            if isinstance(node, yaml.MappingNode) and not prefix:
+                walk(node, f"{key}.")
+            elif not isinstance(node, yaml.ScalarNode):
+                if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
+                    raise InputError(f"{where}: '{key}' takes a value or a list of values, with nothing nested in it.")
+                values[key] = [item.value for item in node.value]
+            elif not node.tag.endswith(":null"):
+                # Left as typed: YAML would read the revision 0123 as octal, and the column `no` as false.
+                values[key] = int(node.value) if key == "format_version" else node.value
+
+    walk(root, "")
+    return values, origins
+
+
+def _from_quant_config(config: QuantConfig, path: Path) -> dict[str, Any]:
+    if config.unknown_keys:
+        log.warning("%s: ignoring %s, as INC does.", path, ", ".join(config.unknown_keys))
+    options = [option for option, setting in INC_OPTIONS.items() if setting in config.runtime_options.items()]
+    return {
+        "target": config.device_for_scales,
+        "quantization.preset": "intel",
+        "quantization.scale_method": config.scale_method,
+        "quantization.allow_names": config.modules.allow_names,
+        "quantization.allow_types": config.modules.allow_types,
+        "quantization.block_names": config.modules.block_names,
+        "quantization.block_types": config.modules.block_types,
+        "quantization.inc_options": options,
+    }
