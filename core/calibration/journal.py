@@ -1,0 +1,70 @@
+"""Activations between layers, kept on disk. That bounds memory to one batch, and lets a killed run resume."""
+
+import shutil
+import zlib
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from kiln.core.calibration.statistics import Statistics, load_statistics
+from kiln.core.checkpoint.shard_writer import save_tensors
+from kiln.core.errors import KilnError
+from kiln.core.files import atomic_file
+
+
+class Journal:
+    """A step is one layer of one round. Step n reads what step n - 1 wrote."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._state = folder / "statistics.safetensors"
+        self._checksums: list[int] = []
+
+    def resume(self) -> tuple[Statistics, int]:
+        """The statistics so far and the next step; empty and 0 if nothing whole was left."""
+        try:
+            statistics, note = load_statistics(self._state)
+            stored = [_checksum(self._batch_file(note["step"], batch)) for batch in range(len(note["checksums"]))]
+            if stored == note["checksums"] and note["statistics"] == _tables_checksum(statistics):
+                return statistics, note["step"] + 1
+        except (OSError, SafetensorError, KilnError, KeyError, ValueError, AttributeError):
+            pass
+        self.discard()
+        self._folder.mkdir(parents=True)
+        return Statistics(), 0
+
+    def read(self, step: int, batch: int) -> Tensor:
+        return load_file(self._batch_file(step, batch))["hidden"]
+
+    def write(self, step: int, batch: int, hidden: Tensor) -> None:
+        path = self._batch_file(step, batch)
+        save_tensors({"hidden": hidden.cpu().contiguous()}, path, {"format": "pt"})
+        self._checksums.append(_checksum(path))
+
+    def commit(self, step: int, statistics: Statistics) -> None:
+        note = {"step": step, "checksums": self._checksums, "statistics": _tables_checksum(statistics)}
+        with atomic_file(self._state) as scratch:
+            statistics.save(scratch, note)
+        self._checksums = []
+        for path in self._folder.glob(f"step{step - 1}-*"):
+            path.unlink()
+
+    def discard(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _batch_file(self, step: int, batch: int) -> Path:
+        return self._folder / f"step{step}-batch{batch}.safetensors"
+
+
+def _checksum(path: Path) -> int:
+    return zlib.crc32(path.read_bytes())
+
+
+def _tables_checksum(statistics: Statistics) -> int:
+    checksum = 0
+    for table in (statistics.maxima, statistics.counts, statistics.history):
+        for key in sorted(table):
+            checksum = zlib.crc32(table[key].cpu().contiguous().numpy().data, checksum)
+    return checksum

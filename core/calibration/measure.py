@@ -1,0 +1,150 @@
+"""Measure a model's ranges: samples go through in rounds, and within a round one layer is resident at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from kiln.core.accelerators import DeviceName, open_device
+from kiln.core.calibration.journal import Journal
+from kiln.core.calibration.layerwise import Batch, LayerwiseModel
+from kiln.core.calibration.observers import LayerObserver
+from kiln.core.calibration.settling import share_moved_since
+from kiln.core.calibration.statistics import Statistics
+from kiln.core.calibration.weight_ranges import record_head_weights, record_layer_weights
+from kiln.core.checkpoint.architecture import HEAD
+from kiln.core.checkpoint.checkpoint import Checkpoint
+from kiln.core.choices import Target
+from kiln.core.errors import KilnError
+from kiln.core.isolation import run_isolated
+from kiln.core.progress import Progress, no_progress
+from kiln.kernels.maxabs import column_maxabs
+
+Sample = Sequence[int]
+
+# Tokens in one forward pass. A CPU is no faster with more, and needs more memory.
+BATCH_TOKENS: dict[DeviceName, int] = {"cpu": 2048, "cuda": 16384, "hpu": 16384}
+
+
+@dataclass(frozen=True)
+class StopRule:
+    """Stop after a round that moved at most `tolerance` of the target's scales."""
+
+    target: Target
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class MeasureSettings:
+    device: DeviceName = "cpu"
+    batch_size: int = 32
+    round_samples: int = 128
+    stop: StopRule | None = None
+
+
+def measure_to_file(
+    checkpoint: Path,
+    samples: Sequence[Sample],
+    settings: MeasureSettings,
+    journal: Path,
+    output: Path,
+    progress: Progress = no_progress,
+) -> None:
+    """On an accelerator this runs in a child process, so that the card is free again when vLLM wants it."""
+    arguments = (checkpoint, samples, settings, journal, output)
+    if settings.device == "cpu":
+        _measure_and_save(*arguments, progress=progress)
+    else:
+        run_isolated(_measure_and_save, *arguments, progress=progress)
+
+
+def _measure_and_save(
+    checkpoint: Path,
+    samples: Sequence[Sample],
+    settings: MeasureSettings,
+    journal: Path,
+    output: Path,
+    progress: Progress,
+) -> None:
+    measure(Checkpoint(checkpoint), samples, settings, journal, progress).save(output)
+    Journal(journal).discard()
+
+
+@torch.no_grad()
+def measure(
+    checkpoint: Checkpoint,
+    samples: Sequence[Sample],
+    settings: MeasureSettings,
+    journal_folder: Path,
+    progress: Progress = no_progress,
+) -> Statistics:
+    """Resumes from `journal_folder`, which must belong to this very checkpoint, samples and settings."""
+    model = LayerwiseModel(checkpoint, open_device(settings.device))
+    journal = Journal(journal_folder)
+    statistics, first_step = journal.resume()
+    statistics.device = settings.device
+    if first_step == 0:
+        record_head_weights(checkpoint, statistics)
+
+    depth = len(checkpoint.architecture.layers)
+    starts = range(0, len(samples), settings.round_samples)
+    for number, start in enumerate(starts):
+        steps = range(max(first_step, number * depth), (number + 1) * depth)
+        groups = list(_pack(samples[start : start + settings.round_samples], settings))
+        batches = [model.embed(group)[0] for group in groups] if steps else []
+        for step in steps:
+            progress(step, len(starts) * depth, "layers")
+            if number == 0:
+                record_layer_weights(checkpoint, checkpoint.architecture.layers[step], statistics)
+            _measure_layer(model, step, groups, batches, journal, statistics)
+            journal.commit(step, statistics)
+        stop = settings.stop
+        just_ended = first_step <= (number + 1) * depth
+        if stop and start and just_ended and share_moved_since(statistics, stop.target, start) <= stop.tolerance:
+            break
+    statistics.maxima = {key: values.cpu() for key, values in statistics.maxima.items()}
+    return statistics
+
+
+def _pack(samples: Sequence[Sample], settings: MeasureSettings) -> Iterator[list[Sample]]:
+    group: list[Sample] = []
+    for sample in samples:
+        too_long = sum(map(len, group)) + len(sample) > BATCH_TOKENS[settings.device]
+        if group and (too_long or len(group) == settings.batch_size):
+            yield group
+            group = []
+        group.append(sample)
+    yield group
+
+
+def _measure_layer(
+    model: LayerwiseModel,
+    step: int,
+    groups: list[list[Sample]],
+    batches: list[Batch],
+    journal: Journal,
+    statistics: Statistics,
+) -> None:
+    architecture = model.checkpoint.architecture
+    index = step % len(architecture.layers)
+    layer, module = architecture.layers[index], model.load_layer(index)
+    observer = LayerObserver(architecture, layer, module, statistics)
+    for position, batch in enumerate(batches):
+        hidden = journal.read(step - 1, position).to(model.device) if index else model.embed(groups[position])[1]
+        hidden = model.run_layer(module, index, batch, hidden, observer.see_attention)
+        observer.end_batch()
+        if layer is not architecture.layers[-1]:
+            journal.write(step, position, hidden)
+            continue
+        statistics.raise_to(f"{HEAD}/input", column_maxabs(model.final_norm(hidden)[0]))
+        statistics.samples_after_batch.append(statistics.samples + len(batch.lengths))
+        statistics.tokens += sum(batch.lengths)
+    observer.finish()
+
+    for key, values in statistics.maxima.items():
+        if key.startswith((f"{layer.name}.", HEAD)) and not values.isfinite().all():
+            raise KilnError(
+                f"Measuring met NaN or infinity at {key}. Check the norms and biases before it: "
+                "a model that does this in its original precision cannot be quantized."
+            )

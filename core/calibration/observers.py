@@ -1,0 +1,102 @@
+"""Record one decoder layer's ranges while batches pass through it."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kiln.core.calibration.attention import AttentionTensors
+from kiln.core.calibration.statistics import Statistics
+from kiln.core.checkpoint.architecture import Architecture, Experts, Layer, Linear
+from kiln.kernels.maxabs import column_maxabs
+
+# Up to one host's cards, each rank's partial product is measured. Beyond that it is bounded from the channel maxima.
+EXACT_PARTIALS_UP_TO = 8
+
+
+def maxabs(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:
+    return torch.maximum(values.amax(dim), -values.amin(dim)).abs().float()
+
+
+class LayerObserver:
+    """Hooks itself into `module`, which is not meant to be used again afterwards."""
+
+    def __init__(self, architecture: Architecture, layer: Layer, module: nn.Module, statistics: Statistics) -> None:
+        self._layer = layer
+        self._statistics = statistics
+        self._sizes = sorted({*architecture.parallel_sizes(False), *architecture.parallel_sizes(True)})
+        self._row_weights: dict[str, Tensor] = {}
+        self._rows: list[Tensor] = []
+        for linear in layer.linears:
+            target: Any = module.get_submodule(linear.module)
+            target.register_forward_pre_hook(partial(self._see_input, linear.node))
+            if linear.kind == "row":
+                self._row_weights[linear.node] = target.weight
+                target.forward = partial(self._row_product, linear, target.weight, target.bias)
+        if experts := layer.experts:
+            routed: Any = module.get_submodule(f"{experts.names.module}.experts")
+            routed.register_forward_pre_hook(partial(self._see_input, experts.node))
+            routed.register_forward_hook(partial(self._see_experts, experts))
+            self._inner = torch.zeros(experts.count, experts.width, device=target.weight.device)
+            routed.observe = self._see_expert
+
+    def see_attention(self, seen: AttentionTensors) -> None:
+        q = maxabs(seen.q, (1, 2))
+        by_head = {
+            "q": q,
+            "scaled_q": q * seen.scaling,
+            "k": maxabs(seen.k, (1, 2)),
+            "v": maxabs(seen.v, (1, 2)),
+            "denominator": seen.denominator,
+        }
+        for quantity, values in by_head.items():
+            self._statistics.raise_to(f"{self._layer.attention_node}/{quantity}", values)
+
+    def end_batch(self) -> None:
+        """Note the range behind each of the layer's activation scales, as it stands now."""
+        maxima = self._statistics.maxima
+        keys = [f"{linear.node}/input" for linear in self._layer.linears]
+        keys += [f"{self._layer.attention_node}/{quantity}" for quantity in "qkv"]
+        ranges = torch.stack([maxima[key].max() for key in keys])
+        if self._layer.experts:
+            ranges = torch.cat([ranges, maxima[f"{self._layer.experts.node}/inner"].amax(1)])
+        self._rows.append(ranges.cpu()[None])
+
+    def finish(self) -> None:
+        history = self._statistics.history
+        earlier = [history[self._layer.name]] if self._layer.name in history else []
+        history[self._layer.name] = torch.cat(earlier + self._rows)
+        for node, weight in self._row_weights.items():
+            inputs = self._statistics.maxima[f"{node}/input"].to(weight.dtype)
+            for size in (size for size in self._sizes if size > EXACT_PARTIALS_UP_TO):
+                shares = zip(weight.chunk(size, 1), inputs.chunk(size), strict=True)
+                bounds = torch.stack([(columns.abs() @ ranges).max() for columns, ranges in shares])
+                self._statistics.raise_to(f"{node}/partial.{size}", bounds)
+
+    def _see_input(self, node: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        self._statistics.raise_to(f"{node}/input", column_maxabs(arguments[0].flatten(0, -2)))
+
+    def _row_product(self, linear: Linear, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+        """The usual product, summed from the slices that tensor-parallel ranks would hold."""
+        flat = inputs.flatten(0, -2)
+        partials: dict[int, Tensor] = {}  # size -> [size, tokens, out]
+        for size in (size for size in reversed(self._sizes) if size <= EXACT_PARTIALS_UP_TO):
+            if finer := min((known for known in partials if known % size == 0), default=None):
+                partials[size] = partials[finer].unflatten(0, (size, -1)).sum(1)
+            else:
+                partials[size] = flat.new_empty(size, len(flat), len(weight))
+                for out, x, w in zip(partials[size], flat.chunk(size, 1), weight.chunk(size, 1), strict=True):
+                    torch.mm(x, w.T, out=out)
+            by_rank = torch.stack([column_maxabs(product).max() for product in partials[size]])
+            self._statistics.raise_to(f"{linear.node}/partial.{size}", by_rank)
+        output = partials[1].view(*inputs.shape[:-1], -1)
+        return output if bias is None else output + bias
+
+    def _see_expert(self, expert: int, inner: Tensor) -> None:
+        self._inner[expert] = torch.maximum(self._inner[expert], column_maxabs(inner))
+
+    def _see_experts(self, experts: Experts, module: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+        self._statistics.raise_to(f"{experts.node}/inner", self._inner.clone())
+        self._statistics.raise_to(f"{experts.node}/output", column_maxabs(output).amax(0, keepdim=True))
+        self._statistics.add(f"{experts.node}/tokens", arguments[1].flatten().cpu().bincount(minlength=experts.count))

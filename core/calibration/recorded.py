@@ -1,0 +1,60 @@
+"""Fit measurements recorded on cards to the model that they are said to describe."""
+
+import logging
+import math
+from pathlib import Path
+
+from kiln.core.calibration.inc.nodes import Nodes, leaf_name, local_experts
+from kiln.core.checkpoint.architecture import HEAD, Architecture
+from kiln.core.checkpoint.checkpoint import Checkpoint
+from kiln.core.errors import InputError
+from kiln.core.numerics.tensor_scales import tensor_maxabs
+
+log = logging.getLogger(__name__)
+
+BF16_STEP = 2**-7
+
+
+def with_current_names(nodes: Nodes, architecture: Architecture) -> Nodes:
+    older = {experts.older_node: experts.node for experts in architecture.experts}
+    renamed = {}
+    for name, node in nodes.items():
+        block, op, rest = name.partition(".moe_op")
+        renamed[older.get(block + op, block + op) + rest] = node
+    return renamed
+
+
+def is_expert_parallel(ranks: list[Nodes], architecture: Architecture, folder: Path) -> bool:
+    """Whether the ranks hold different experts. The model's own count settles it."""
+    held = local_experts(ranks[0])
+    for experts in architecture.experts:
+        if experts.node in held:
+            if experts.count not in (held[experts.node], held[experts.node] * len(ranks)):
+                raise InputError(
+                    f"{folder} records {held[experts.node]} experts on each of {len(ranks)} ranks, but the model has "
+                    f"{experts.count}. Give the recordings of this model."
+                )
+            return held[experts.node] != experts.count
+    return False
+
+
+def check_recording(nodes: Nodes, checkpoint: Checkpoint, selected: list[str], folder: Path) -> None:
+    """`nodes` describes the whole model. On a card, a missing node fails only when its module is first called."""
+    layers, cure = checkpoint.architecture.layers, "Give the recordings of this model"
+    if any(name.startswith(f"model.layers.{len(layers)}.") for name in nodes):
+        raise InputError(f"{folder} records more layers than the model's {len(layers)}. {cure}.")
+    # Softmax is never called beside fused attention, and vLLM builds no head for some tied models.
+    needed = [name for name in selected if leaf_name(name) not in ("softmax", HEAD)]
+    if missing := [name for name in needed if name not in nodes]:
+        raise InputError(
+            f"{folder} lacks {len(missing)} of the model's nodes, such as {missing[0]}. {cure}, and as the recipe "
+            "the QUANT_CONFIG that they were made with, so that the same modules are blocked."
+        )
+    for linear in (linear for layer in (layers[0], layers[-1]) for linear in layer.linears if linear.node in nodes):
+        recorded, actual = nodes[linear.node].weight, tensor_maxabs(checkpoint.fused_weight(linear))
+        if recorded and not math.isclose(recorded, actual, rel_tol=BF16_STEP):
+            log.warning(
+                "%s seems to be from other weights: the largest in %s is %.4g there, and %.4g in this checkpoint.",
+                *(folder, linear.node, recorded, actual),
+            )
+            return

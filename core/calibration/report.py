@@ -1,0 +1,90 @@
+"""What a calibration found, for people: clipping, idle experts, and plots of the ranges and of their settling."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from kiln.core.calibration.inc.nodes import Nodes, expert_matrix, is_moe_op, leaf_name
+from kiln.core.calibration.settling import SettlingPoint
+from kiln.core.calibration.statistics import Statistics
+from kiln.core.numerics.devices import DeviceProfile
+from kiln.core.numerics.scale_methods import ScaleMethod
+
+NAMED_AT_MOST = 3
+_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
+
+
+def clipped_modules(nodes: Nodes, method: ScaleMethod, device: DeviceProfile) -> dict[str, tuple[float, float]]:
+    """Module -> the largest value seen, and the largest that its scale can hold."""
+    clipped = {}
+    for name, node in nodes.items():
+        seen = () if method.dynamic else node.inputs + (node.outputs[1:] if is_moe_op(name) else ())
+        limits = [(value, method.activation_scale(value, device) * device.fp8_max) for value in seen]
+        if node.weight:
+            limits.append((node.weight, method.weight_scale_from_maxabs(node.weight, device) * device.fp8_max))
+        if over := [(value, limit) for value, limit in limits if value > limit]:
+            clipped[name] = max(over)
+    return clipped
+
+
+def describe_clipping(clipped: dict[str, tuple[float, float]], device: DeviceProfile) -> str:
+    worst = sorted(clipped, key=lambda name: clipped[name][1] / clipped[name][0])[:NAMED_AT_MOST]
+    examples = "; ".join(f"{name} reaches {clipped[name][0]:.0f}, limit {clipped[name][1]:.0f}" for name in worst)
+    return (
+        f"{device.label} will clip values in {len(clipped)} module(s): {examples}. "
+        "To avoid it, list them in quantization.block_names, or use the scale method maxabs_pow2."
+    )
+
+
+def tokens_per_expert(statistics: Statistics) -> dict[str, list[int]]:
+    return {key.removesuffix("/tokens"): counts.tolist() for key, counts in statistics.counts.items()}
+
+
+def plot_ranges(nodes: Nodes, device: DeviceProfile, path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    inputs: dict[str, dict[int, float]] = defaultdict(dict)
+    weights: dict[str, dict[int, float]] = defaultdict(dict)
+    for name, node in nodes.items():
+        if not (match := _LAYER.fullmatch(name)):
+            continue
+        layer, matrix = int(match[1]), expert_matrix(name)
+        label = f"experts' {matrix.group.removesuffix('_list')}" if matrix else leaf_name(name)
+        if node.weight is not None:
+            weights[label][layer] = max(node.weight, weights[label].get(layer, 0))
+        if is_moe_op(name):
+            inputs["experts' w13"][layer], inputs["experts' w2"][layer] = node.inputs[0], max(node.outputs[1:])
+        elif not matrix and (node.weight is not None or label.endswith("_cache")):
+            inputs[label][layer] = node.inputs[0]
+
+    figure = Figure(figsize=(11, 7.5), layout="constrained")
+    upper, lower = figure.subplots(2, sharex=True, height_ratios=(3, 2))
+    colours = {label: f"C{index}" for index, label in enumerate(inputs | weights)}
+    upper.axhline(device.aligned_limit, color="black", linestyle=":", label=f"{device.label} clips above")
+    for axes, series, title in ((upper, inputs, "Activations"), (lower, weights, "Weights")):
+        for label, by_layer in series.items():
+            axes.plot(list(by_layer), list(by_layer.values()), marker=".", color=colours[label], label=label)
+        axes.set(yscale="log", title=title, ylabel="largest magnitude")
+        axes.grid(alpha=0.3)
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    lower.set(xlabel="layer")
+    lower.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.savefig(path, dpi=100)
+
+
+def plot_settling(curve: list[SettlingPoint], path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    upper, lower = figure.subplots(2, sharex=True)
+    samples = [point.samples for point in curve]
+    upper.plot(samples, [100 * point.final_share for point in curve], marker=".")
+    upper.set(title="Scales that already had their final value", ylabel="%")
+    lower.plot(samples, [point.growth for point in curve], marker=".")
+    lower.set(title="The most that a range still grew afterwards", ylabel="factor", xlabel="samples measured")
+    lower.xaxis.set_major_locator(MaxNLocator(integer=True))
+    for axes in (upper, lower):
+        axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=100)
