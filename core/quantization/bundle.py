@@ -1,0 +1,84 @@
+"""Assemble a bundle: the FP8 checkpoint, the QUANT_CONFIG files, a model card, and last the manifest."""
+
+from pathlib import Path
+
+from kiln.core.calibration.inc.nodes import Nodes
+from kiln.core.calibration.inc.tree import quant_config_path, relocated_quant_config
+from kiln.core.checkpoint.checkpoint import Checkpoint
+from kiln.core.checkpoint.manifest import Manifest, check_replaceable, damaged_files, is_bundle, read_manifest
+from kiln.core.checkpoint.source import read_json_object
+from kiln.core.files import atomic_folder, folder_sha256
+from kiln.core.numerics.devices import DEVICES
+from kiln.core.progress import Progress, no_progress
+from kiln.core.quantization.inc_files import write_inc_files
+from kiln.core.quantization.scales import Scales
+from kiln.core.quantization.scheme import Scheme
+from kiln.core.quantization.weights import write_checkpoint
+
+
+def holds_build(folder: Path, build_key: str) -> bool:
+    """Whether `folder` already is this very bundle, with every file whole."""
+    if not is_bundle(folder):
+        return False
+    manifest = read_manifest(folder)
+    if manifest.build_key != build_key or damaged_files(folder, manifest):
+        return False
+    # The configs in inc/ name the folder that the bundle was written to.
+    inc, device = folder / "inc", DEVICES[manifest.target]
+    return relocated_quant_config(inc, device) == read_json_object(quant_config_path(inc, device))
+
+
+def write_bundle(
+    folder: Path,
+    checkpoint: Checkpoint,
+    scheme: Scheme,
+    scales: Scales,
+    ranks: list[Nodes],
+    manifest: Manifest,
+    progress: Progress = no_progress,
+) -> None:
+    """`manifest` comes without its file hashes. An earlier bundle in `folder` stays until the new one is whole."""
+    with atomic_folder(folder) as scratch:
+        write_checkpoint(checkpoint, scheme, scales, scratch, progress)
+        provenance = {
+            "model": manifest.source.model,
+            "revision": manifest.source.revision,
+            **manifest.data.model_dump(),
+        }
+        write_inc_files(
+            scratch / "inc",
+            folder / "inc",
+            checkpoint.architecture,
+            scheme,
+            [ranks],
+            manifest.launch.expert_parallel,
+            manifest.data.samples,
+            provenance,
+        )
+        (scratch / "README.md").write_text(_model_card(manifest, scheme), encoding="utf-8")
+        manifest.model_copy(update={"files": folder_sha256(scratch)}).write(scratch)
+        check_replaceable(folder)
+
+
+def _model_card(manifest: Manifest, scheme: Scheme) -> str:
+    source, data, device = manifest.source, manifest.data, scheme.device
+    name = source.model if source.revision else Path(source.model).name
+    measured = f"{data.samples} samples, on {data.measured_on}" if data.samples else "recordings from cards"
+    gaudi2_note = "\nOn Gaudi 2, vLLM needs `VLLM_SCALE_ADJUSTMENT=false` for these weights; `kiln serve` sets it.\n"
+    return f"""---
+library_name: transformers
+tags: [fp8, compressed-tensors, gaudi]
+---
+# {name} in FP8 for {device.label}
+
+| | |
+|---|---|
+| Source | `{name}`{f" at `{source.revision}`" if source.revision else ""} |
+| Scales | `{scheme.scale_method}`; no value exceeds {device.fp8_max:g} |
+| KV cache | {scheme.kv_cache} |
+| Measured from | {measured} |
+
+Check it with `kiln verify FOLDER`. Serve it with `kiln serve FOLDER`; `--dry-run` prints the vLLM command.
+{gaudi2_note if scheme.target == "gaudi2" else ""}
+`manifest.json` says on which backend the bundle was benchmarked, if on any. The source model's licence applies.
+"""

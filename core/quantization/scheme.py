@@ -1,0 +1,88 @@
+"""Which modules become FP8, and how: the recipe's wishes, settled against a model."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from kiln.core.calibration.inc.module_filter import ModuleFilter
+from kiln.core.calibration.rank_nodes import ATTENTION_CLASSES, EXPERTS_CLASS, model_modules
+from kiln.core.checkpoint.architecture import Architecture, Experts, Linear
+from kiln.core.choices import IncOption, KvCache, ScaleMethodName, Target
+from kiln.core.errors import InputError
+from kiln.core.numerics.devices import DEVICES, DeviceProfile
+from kiln.core.numerics.scale_methods import SCALE_METHODS, ScaleMethod
+from kiln.core.recipe import Quantization
+
+
+@dataclass(frozen=True)
+class Scheme:
+    target: Target
+    scale_method: ScaleMethodName
+    kv_cache: KvCache
+    modules: ModuleFilter
+    inc_options: tuple[IncOption, ...] = ()
+
+    @property
+    def device(self) -> DeviceProfile:
+        return DEVICES[self.target]
+
+    @property
+    def method(self) -> ScaleMethod:
+        return SCALE_METHODS[self.scale_method]
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def linears(self, architecture: Architecture) -> list[Linear]:
+        """Those that a bundle holds in FP8. vLLM builds routers unquantized, whatever a checkpoint says."""
+        every = (linear for layer in architecture.layers for linear in layer.linears if linear.kind != "router")
+        return [linear for linear in every if self.modules.selects(linear.node, linear.vllm_class)]
+
+    def experts(self, architecture: Architecture) -> list[Experts]:
+        return [experts for experts in architecture.experts if self.modules.selects(experts.node, EXPERTS_CLASS)]
+
+    def selected_modules(self, architecture: Architecture, expert_ranks: int = 1) -> list[str]:
+        """Those that INC quantizes on the QUANT_CONFIG route."""
+        modules = model_modules(architecture, expert_ranks)
+        return [name for name, class_name in modules.items() if self.modules.selects(name, class_name)]
+
+
+def settle_scheme(wish: Quantization, target: Target, architecture: Architecture) -> Scheme:
+    block_names = architecture.family.block_names if wish.block_names is None else wish.block_names
+    modules = ModuleFilter(wish.allow_names, wish.allow_types, block_names, wish.block_types)
+    known = model_modules(architecture)
+    modules.check(known)
+
+    caches = [modules.selects(name, kind) for name, kind in known.items() if name.endswith((".k_cache", ".v_cache"))]
+    if any(caches) and not all(caches) and wish.kv_cache != "bf16":
+        raise InputError(
+            "The allow and block lists keep only some layers' KV caches in BF16, but vLLM has one cache type for "
+            "all layers. Set kv_cache to bf16, or let the lists select every k_cache and v_cache."
+        )
+    if wish.kv_cache == "fp8" and not all(caches):
+        raise InputError(
+            f"kv_cache is fp8, but the lists block the caches (block_names is {list(block_names)}). "
+            "Set kv_cache to auto, or change quantization.block_names."
+        )
+    # INC has no static cache scales beside dynamic activations, so auto leaves the cache alone there.
+    automatic: KvCache = "fp8" if all(caches) and not SCALE_METHODS[wish.scale_method].dynamic else "bf16"
+    kv_cache = automatic if wish.kv_cache == "auto" else wish.kv_cache
+    if kv_cache == "bf16" and any(caches):
+        # So that both routes agree: with a BF16 cache, attention stays in BF16.
+        modules = replace(
+            modules, block_types=tuple(dict.fromkeys([*modules.block_types, *ATTENTION_CLASSES.values()]))
+        )
+    scheme = Scheme(target, wish.scale_method, kv_cache, modules, (*wish.inc_options, *architecture.family.inc_options))
+    if not scheme.selected_modules(architecture):
+        raise InputError("The allow and block lists leave no module to quantize. Widen them.")
+    return scheme
+
+
+def check_bundle_loads(scheme: Scheme, architecture: Architecture) -> None:
+    """Refuse what stock vLLM or vllm-gaudi would not load."""
+    if not scheme.linears(architecture) and not scheme.experts(architecture):
+        raise InputError("The allow and block lists leave no weight that a bundle can hold in FP8. Widen them.")
+    if scheme.experts(architecture) and scheme.method.per_row != scheme.method.dynamic:
+        raise InputError(
+            f"Stock vLLM cannot load experts quantized by {scheme.scale_method}: it takes per-tensor weights with "
+            "static activations, or per-row weights with dynamic ones. Use maxabs_hw or maxabs_pcs_pow2."
+        )
