@@ -1,0 +1,22 @@
+"""Defaults for the libraries that Kiln uses. What the user has set stays."""
+
+import os
+
+TELEMETRY_OFF = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",  # MLflow does not take DO_NOT_TRACK=1
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+}
+# OpenMP's threads spin for milliseconds at every barrier. Beside a booting server, that slows measuring tenfold.
+SHARED_CORES = {"GOMP_SPINCOUNT": "2000"}
+
+
+def set_library_defaults() -> None:
+    """Call before those libraries are imported. Child processes inherit it."""
+    for name, value in (TELEMETRY_OFF | SHARED_CORES).items():
+        os.environ.setdefault(name, value)

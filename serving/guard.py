@@ -1,0 +1,46 @@
+"""Run a command, and end it with all its descendants once standard input closes.
+
+The pipe closes however Kiln ends, even by SIGKILL, so a server cannot outlive it and keep a card. This file runs
+as a script, with the standard library alone: `python guard.py GRACE_SECONDS COMMAND...`.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+
+POLL_S = 0.05
+
+
+def _has_ended(pid: int) -> bool:
+    """Leaves the child unreaped, so that its id, which names the group, cannot pass to another process."""
+    return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+
+def main(grace_s: float, command: list[str]) -> int:
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda number, _: signals.append(number))
+    try:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
+    except OSError as error:
+        print(f"Error: cannot start {command[0]}: {error.strerror}", file=sys.stderr)
+        return 127
+    while not (signals or _has_ended(child.pid) or select.select([sys.stdin], [], [], POLL_S)[0]):
+        pass
+
+    os.kill(child.pid, signal.SIGTERM)  # the leader alone, which stops its workers in order
+    deadline = time.monotonic() + grace_s
+    while not _has_ended(child.pid) and time.monotonic() < deadline:
+        time.sleep(POLL_S)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGKILL)
+    status = child.wait()
+    return status if status >= 0 else 128 - status
+
+
+if __name__ == "__main__":
+    sys.exit(main(float(sys.argv[1]), sys.argv[2:]))

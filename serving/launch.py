@@ -1,0 +1,71 @@
+"""The command and environment that start vLLM on a model, for each backend."""
+
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kiln.core.checkpoint.architecture import Architecture
+from kiln.core.choices import Backend, KvCache, Target
+from kiln.serving.cpu import settings as cpu_settings
+from kiln.serving.server import LOOPBACK, Launch
+
+GAUDI_BLOCK_SIZE = 128
+GAUDI_STOP_GRACE_S = 60  # workers release their cards one by one
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A model, and how it is to be served."""
+
+    folder: Path
+    name: str  # what clients call it
+    target: Target
+    prepared: bool  # a bundle from Kiln, and not a plain checkpoint
+    kv_cache: KvCache = "bf16"
+    tp: int = 1
+    expert_parallel: bool = False
+    max_model_len: int | None = None
+    cpu_cache_bytes: int = 1 << 30
+    extra_flags: list[str] = field(default_factory=list)
+
+
+def cache_bytes_for(architecture: Architecture, length: int, requests: int) -> int:
+    """A BF16 KV cache for this many requests at once, with room to spare for partly filled blocks."""
+    per_token = 2 * 2 * len(architecture.layers) * architecture.kv_heads * architecture.head_size
+    return per_token * (length + GAUDI_BLOCK_SIZE) * (requests + 1)
+
+
+def build_launch(deployment: Deployment, backend: Backend, port: int) -> Launch:
+    # -P keeps the working folder off the path: a folder there named vllm or kernels would hide the real package.
+    command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", str(deployment.folder)]
+    command += ["--host", LOOPBACK, "--port", str(port), "--served-model-name", deployment.name]
+    command += ["--tensor-parallel-size", str(deployment.tp)]
+    if deployment.expert_parallel:
+        command.append("--enable-expert-parallel")
+    if deployment.max_model_len:
+        command += ["--max-model-len", str(deployment.max_model_len)]
+    # Merely being set, even to nothing, turns Intel's quantizer on.
+    env: dict[str, str | None] = {"QUANT_CONFIG": None}
+
+    if backend == "cpu":
+        command += cpu_settings.server_flags(deployment.cpu_cache_bytes)
+        return Launch(command + deployment.extra_flags, env | cpu_settings.server_environment(deployment.target), port)
+    command += ["--dtype", "bfloat16", "--block-size", str(GAUDI_BLOCK_SIZE)]
+    if deployment.kv_cache == "fp8":
+        command += ["--kv-cache-dtype", "fp8_inc"]
+    env |= _gaudi_environment(deployment)
+    return Launch(command + deployment.extra_flags, env, port, grace_s=GAUDI_STOP_GRACE_S)
+
+
+def _gaudi_environment(deployment: Deployment) -> dict[str, str | None]:
+    env: dict[str, str | None] = {
+        cpu_settings.TARGET_VARIABLE: None,
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # forked workers can hang at exit
+    }
+    if deployment.prepared:
+        # Left on, Gaudi 2 halves weights that already fit. Turned off, Gaudi 3 shrinks the KV scales and clips.
+        env["VLLM_SCALE_ADJUSTMENT"] = "false" if deployment.target == "gaudi2" else None
+        env["HPU_ALIGNED_SCALE"] = None  # would round an aligned scale up to the next one
+    if deployment.tp > 1:
+        env["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"  # lazy mode needs it; other modes ignore it
+    return env
