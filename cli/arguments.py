@@ -1,0 +1,48 @@
+"""What the subcommands' parsers share."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any, TypeAlias, get_args
+
+Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+_RECIPE_PREFIX = "recipe:"
+
+
+def add_command(subparsers: Subparsers, name: str, summary: str, *, json: bool = True) -> argparse.ArgumentParser:
+    parser = subparsers.add_parser(name, help=summary, description=summary)
+    if json:
+        parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    return parser
+
+
+def add_override(
+    parser: argparse.ArgumentParser, flags: str, key: str, kind: Any, summary: str, **options: Any
+) -> None:
+    """A flag that sets the recipe's `key`. `kind` is a Literal of choices, `bool`, or the name shown for its value."""
+    if kind is bool:
+        options |= {"action": "store_true", "default": None}
+    elif choices := get_args(kind):
+        shown = "|".join(choices) if len(choices) <= 4 else "NAME"
+        options |= {"choices": choices, "metavar": shown, "type": str.lower}
+    else:
+        options |= {"metavar": kind, "type": positive if kind == "N" else str}
+    parser.add_argument(*flags.split(), dest=_RECIPE_PREFIX + key, help=summary, **options)
+
+
+def overrides(args: argparse.Namespace) -> dict[str, Any]:
+    given = {key: value for key, value in vars(args).items() if value is not None}
+    return {key.removeprefix(_RECIPE_PREFIX): value for key, value in given.items() if key.startswith(_RECIPE_PREFIX)}
+
+
+def positive(text: str) -> int:
+    if not (text.isascii() and text.isdecimal()) or len(text) > 18 or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
+    return int(text)
+
+
+def path(text: str) -> Path:
+    if not text:  # an unset shell variable, which Path would take for the current folder
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).expanduser()

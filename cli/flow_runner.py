@@ -1,0 +1,79 @@
+"""Run one flow from the terminal, starting a Prefect server for it if there is none."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from kiln.cli.terminal import Terminal
+from kiln.core.recipe import Recipe
+from kiln.tasks.addresses import bypass_proxy_for_loopback
+from kiln.tasks.home import Home, open_home
+from kiln.tasks.prefect_server import prefect_api
+
+if TYPE_CHECKING:
+    from kiln.tasks.plan import Plan
+
+Result = TypeVar("Result")
+RECORDING_TIMEOUT_S = 10
+
+
+@dataclass(frozen=True)
+class FlowSession:
+    home: Home
+    plan: Plan
+    terminal: Terminal
+    wait_for_prefect: Callable[[], None]
+
+    def run(self, flow: Callable[..., Result], *args: Any) -> Result:
+        from kiln.tasks.tracking import mlflow_client
+
+        self.terminal.progress(0, 0, "starting Prefect and MLflow")
+        mlflow_client(self.home)
+        self.wait_for_prefect()
+        flow_runs: list[Any] = []
+        noting = flow.with_options(on_running=[lambda flow, flow_run, state: flow_runs.append(flow_run.id)])  # type: ignore[attr-defined]
+        try:
+            return noting(*args)
+        finally:
+            with suppress(Exception):  # must not hide the flow's own error
+                _wait_until_recorded(flow_runs, self.terminal.stages_seen)
+
+
+@contextmanager
+def flow_session(recipe: Recipe) -> Iterator[FlowSession]:
+    """Import flows inside the block. While the server boots the recipe is planned, so bad input fails at once."""
+    home = open_home()
+    bypass_proxy_for_loopback()
+    # Kiln tells of errors and progress itself. Prefect's own lines, tracebacks included, still reach its UI.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    with redirect_stdout(sys.stderr), Terminal() as terminal, prefect_api(home) as wait_for_prefect:
+        terminal.progress(0, 0, "checking the recipe")
+        from kiln.tasks.plan import make_plan
+
+        yield FlowSession(home, make_plan(recipe), terminal, wait_for_prefect)
+
+
+def _wait_until_recorded(flow_runs: list[Any], stages: int) -> None:
+    """Task states and logs travel in the background, and would be lost if the server stopped now."""
+    from prefect import get_client
+    from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    APILogWorker.drain_all(timeout=RECORDING_TIMEOUT_S)
+    EventsWorker.drain_all(timeout=RECORDING_TIMEOUT_S)
+    deadline = time.monotonic() + RECORDING_TIMEOUT_S
+    with get_client(sync_client=True) as client:
+        while flow_runs and time.monotonic() < deadline:
+            tasks = client.read_task_runs(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=flow_runs)))
+            if sum(bool(task.state and task.state.is_final()) for task in tasks) >= stages:
+                return
+            time.sleep(0.1)

@@ -1,0 +1,86 @@
+"""The `kiln` command. Each subcommand imports what it needs only when it runs, so that help is instant."""
+
+import argparse
+import json
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Sequence
+
+from kiln.cli import calibrate, recipe, run, scales, serve, up, verify
+from kiln.core.errors import KilnError
+from kiln.serving.environment import set_library_defaults
+
+INTERRUPTED = 130
+EPILOG = "Exit status: 0 done, 1 a stage failed, 2 bad input, 3 the gate did not pass."
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kiln",
+        description="FP8 releases for Intel Gaudi: calibrate, quantize, serve with vLLM, benchmark, promote.",
+        epilog=EPILOG,
+    )
+    parser.add_argument("--version", action="store_true", help="print Kiln's version")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for command in (run, calibrate, scales, verify, serve, up, recipe):
+        command.add_parser(subparsers)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = build_parser()
+    passed_on: list[str] = []
+    if arguments[:1] == ["serve"] and "--" in arguments:
+        split = arguments.index("--")
+        arguments, passed_on = arguments[:split], arguments[split + 1 :]
+    args = parser.parse_args(arguments)
+    args.passed_on = passed_on
+    if args.version:
+        from importlib.metadata import version
+
+        print(f"kiln {version('gaudi-kiln')}")
+        return 0
+    if not args.command:
+        parser.print_help(sys.stderr)
+        return 2
+
+    set_library_defaults()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores it
+            signal.signal(number, signal.default_int_handler)
+    try:
+        return int(args.handler(args))
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", INTERRUPTED, args)
+    except KilnError as error:
+        return _fail(f"Error: {error}", error.exit_status, args)
+    except BrokenPipeError:  # as in `kiln recipe | head`
+        return KilnError.exit_status
+    except Exception as error:
+        return _fail(f"Error: {_describe_unexpected(error)}", KilnError.exit_status, args)
+
+
+def _describe_unexpected(error: Exception) -> str:
+    from kiln.tasks.addresses import without_secrets
+
+    if isinstance(error, OSError) and error.strerror:
+        where = f"{error.filename}: " if error.filename else ""
+        return f"{where}{error.strerror}. Put that right and run again; finished stages are kept."
+    summary = without_secrets(f"{type(error).__name__}: {error}").strip().partition("\n")[0][:400]
+    with tempfile.NamedTemporaryFile("w", prefix="kiln-error-", suffix=".log", delete=False) as file:
+        file.write(without_secrets(traceback.format_exc()))
+    return f"{summary}\nKiln did not expect this. The details are in {file.name}."
+
+
+def _fail(message: str, status: int, args: argparse.Namespace) -> int:
+    print(message, file=sys.stderr)
+    if getattr(args, "json", False):
+        print(json.dumps({"error": message.removeprefix("Error: "), "exit_status": status}))
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

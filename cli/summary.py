@@ -1,0 +1,100 @@
+"""What is printed when a flow has ended."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from kiln.core.calibration.inc.tree import quant_config_path
+from kiln.core.numerics.devices import DEVICES
+from kiln.flows.outcome import Outcome
+from kiln.tasks.addresses import find_addresses, without_secrets
+from kiln.tasks.home import Home
+
+Line = tuple[str, str]
+
+
+def show_outcome(outcome: Outcome, home: Home, *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(asdict(outcome), indent=2, default=str))
+        return
+    print(f"\n{_headline(outcome)}")
+    for label, text in (*_figures(outcome), *_products(outcome), *_records(outcome, home)):
+        print(f"  {label:<9} {text}")
+
+
+def _headline(outcome: Outcome) -> str:
+    subject = f"{outcome.model} for {DEVICES[outcome.target].label}"
+    if outcome.verdict:
+        return f"{outcome.verdict.upper()}: {subject}"
+    if outcome.tree:
+        return f"Calibrated {subject}"
+    if outcome.bundle:
+        return f"Prepared {subject}; not benchmarked"
+    return f"Planned {subject}: the recipe fits" if list(outcome.stages) == ["plan"] else f"Measured {subject}"
+
+
+def _figures(outcome: Outcome) -> list[Line]:
+    if not (outcome.figures and outcome.engine):
+        return []
+    quality = outcome.figures.quality
+    lines = [("Gate" if index == 0 else "", reason) for index, reason in enumerate(outcome.reasons)]
+    lines.append(
+        (
+            "Quality",
+            f"perplexity {quality.original_perplexity:.4g} -> {quality.candidate_perplexity:.4g}, "
+            f"top-1 agreement {quality.top1_agreement:.1%}, over {quality.positions:,} tokens",
+        )
+    )
+    caveat = "; not Gaudi figures" if outcome.backend == "cpu" else ""
+    lines.append(("Speed", f"on the {outcome.backend} backend ({outcome.engine.hardware}{caveat})"))
+    for role, speed in (("original", outcome.figures.original), ("FP8", outcome.figures.candidate)):
+        timings = f"first token {speed.ttft_ms:.0f} ms, then {speed.tpot_ms:.1f} ms a token"
+        lines.append(("", f"{role:<9} {timings}, {speed.output_tokens_per_s:.0f} tokens/s in all"))
+    return lines
+
+
+def _products(outcome: Outcome) -> list[Line]:
+    lines = []
+    if outcome.tree:
+        config = shlex.quote(str(quant_config_path(outcome.tree, DEVICES[outcome.target])))
+        lines.append(("Files", f"{outcome.tree}, for {' or '.join(map(str, outcome.card_counts))} card(s)"))
+        lines.append(("Serve", f"QUANT_CONFIG={config} vllm serve {shlex.quote(outcome.model)} --quantization inc ..."))
+    if outcome.bundle:
+        lines.append(("Bundle", str(outcome.bundle)))
+        if outcome.release:
+            lines.append(("Registry", f"{outcome.release.name}, version {outcome.release.version}, is the champion"))
+        elif outcome.verdict:
+            lines.append(("Registry", "not promoted"))
+        address = outcome.release.uri if outcome.release else str(outcome.bundle)
+        lines.append(("Serve", f"{_kiln()} serve {shlex.quote(address)}"))
+    return lines
+
+
+def _records(outcome: Outcome, home: Home) -> list[Line]:
+    addresses = find_addresses(home)
+    lines = []
+    if addresses.prefect_api:
+        lines.append(("Prefect", without_secrets(addresses.prefect_api).rstrip("/").removesuffix("/api")))
+    if addresses.mlflow and addresses.mlflow.startswith("http"):
+        page = f"#/experiments/{outcome.mlflow_experiment_id}/runs/{outcome.mlflow_run_id}"
+        lines.append(("MLflow", f"{without_secrets(addresses.mlflow).rstrip('/')}/{page}"))
+    else:
+        lines.append(("MLflow", f"run {outcome.mlflow_run_id}"))
+    if embedded := [
+        name for name, url in (("Prefect", addresses.prefect_api), ("MLflow", addresses.mlflow)) if not url
+    ]:
+        lines.append(("UIs", f"{_kiln()} up    opens {' and '.join(embedded)}"))
+    return lines
+
+
+def _kiln() -> str:
+    """The command as the user can type it: after `make run`, it is not on the path."""
+    script = Path(sys.argv[0])
+    found = shutil.which("kiln")
+    if script.name != "kiln" or (found and Path(found).samefile(script)):
+        return "kiln"
+    return shlex.quote(os.path.relpath(script) if script.absolute().is_relative_to(Path.cwd()) else str(script))

@@ -1,0 +1,81 @@
+"""A run's progress on standard error: a live line on a terminal, and now and then a plain one in a file."""
+
+import logging
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from kiln.tasks.listener import LISTENER, Listener, StageRecord
+
+PLAIN_INTERVAL_S = 10
+NAME_WIDTH = 11
+
+
+class Terminal(Listener, logging.Handler):
+    """While it is entered, it hears the stages and Kiln's log."""
+
+    def __init__(self) -> None:
+        logging.Handler.__init__(self)
+        self.stages_seen = 0
+        self._console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._bar = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=24),
+            TextColumn("{task.fields[detail]}", markup=False),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            disable=not self._console.is_terminal,
+        )
+        self._stage = "kiln"
+        self._task = self._bar.add_task(self._stage, total=None, detail="")
+        self._last_line_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._token = LISTENER.set(self)
+        logger = logging.getLogger("kiln")
+        logger.addHandler(self)
+        logger.propagate = False
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+        logging.getLogger("kiln").removeHandler(self)
+        LISTENER.reset(self._token)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warns = record.levelno >= logging.WARNING
+        self._print(Text(f"  {'Warning: ' * warns}{record.getMessage()}", "yellow" if warns else "dim"))
+
+    def stage_started(self, name: str) -> None:
+        self._stage = name
+        self.stages_seen += 1
+        self._bar.remove_task(self._task)
+        self._task = self._bar.add_task(name.ljust(NAME_WIDTH), total=None, detail="")
+
+    def progress(self, done: int, total: int, unit: str) -> None:
+        detail = f"{done}/{total} {unit}" if total else unit
+        self._bar.tasks[-1].total = total or None  # update() cannot go back to an unknown total
+        self._bar.update(self._task, completed=min(done, total - 0.001) if total else 0, detail=detail)
+        if not self._console.is_terminal and time.monotonic() - self._last_line_at > PLAIN_INTERVAL_S * bool(total):
+            self._print(Text(f"  {self._stage}: {detail}"))
+
+    def stage_ended(self, name: str, record: StageRecord | None) -> None:
+        self._bar.update(self._task, visible=False)
+        if record is None:
+            self._print(Text.assemble(("x ", "red"), f"{name:<{NAME_WIDTH}} stopped"))
+        else:
+            timing = f"{name:<{NAME_WIDTH}} {record.seconds:6.1f} s"
+            self._print(Text.assemble(("+ ", "green"), timing, ("  reused" * record.cached, "dim")))
+
+    def _print(self, line: Text) -> None:
+        self._console.print(line)
+        self._last_line_at = time.monotonic()

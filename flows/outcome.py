@@ -1,0 +1,45 @@
+"""What a flow returns."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kiln.core.choices import Backend, Target
+from kiln.core.evaluation.gate import Verdict
+from kiln.serving.backends import Engine
+from kiln.tasks.benchmark import Figures
+from kiln.tasks.listener import StageRecord
+from kiln.tasks.plan import Plan
+from kiln.tasks.registry import Release
+from kiln.tasks.run import Run
+
+
+@dataclass
+class Outcome:
+    """Filled in as the stages go. `--json` prints it as it is."""
+
+    model: str
+    target: Target
+    backend: Backend
+    engine: Engine | None
+    mlflow_experiment_id: str
+    mlflow_run_id: str
+    stages: dict[str, StageRecord]
+    bundle: Path | None = None
+    figures: Figures | None = None
+    verdict: Verdict | None = None
+    reasons: list[str] = field(default_factory=list)
+    release: Release | None = None
+    tree: Path | None = None  # this and the next come from the flow `calibrate`
+    card_counts: list[int] = field(default_factory=list)
+
+
+def begin_outcome(run: Run, plan: Plan) -> Outcome:
+    return Outcome(
+        model=plan.source.model,
+        target=plan.scheme.target,
+        backend=plan.backend,
+        engine=plan.engine,
+        mlflow_experiment_id=run.tracker.experiment_id,
+        mlflow_run_id=run.tracker.run_id,
+        stages=run.stages,
+    )

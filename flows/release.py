@@ -1,0 +1,55 @@
+"""The flow `release`: from a checkpoint to a registered FP8 bundle."""
+
+from prefect import flow
+
+from kiln.core.recipe import DEMO, Recipe
+from kiln.flows.outcome import Outcome, begin_outcome
+from kiln.tasks.benchmark import enter_original, serve_and_benchmark
+from kiln.tasks.checkpoint import fetch_checkpoint
+from kiln.tasks.dataset import draw_datasets
+from kiln.tasks.gate import apply_gate
+from kiln.tasks.measure import measure_ranges
+from kiln.tasks.plan import plan_run
+from kiln.tasks.prepare import prepare_bundle, verify_prepared
+from kiln.tasks.recordings import expand_recordings, postprocess_recordings, unify_recordings
+from kiln.tasks.register import register_champion
+from kiln.tasks.run import tracked_run
+from kiln.tasks.scales import choose_scales
+
+
+@flow(name="release", persist_result=False)
+def release(recipe: Recipe = DEMO) -> Outcome:
+    """Calibrate a model, prepare its FP8 weights, benchmark them against the original, and promote them if they hold.
+
+    Args:
+        recipe: Everything that decides the release.
+    """
+    with tracked_run(recipe) as run:
+        plan = plan_run(recipe)
+        outcome = begin_outcome(run, plan)
+        if recipe.until == "plan":
+            return outcome
+
+        model = fetch_checkpoint(plan)
+        datasets = draw_datasets(plan, model)
+        original = enter_original(plan, model, datasets)
+        if plan.recording:
+            recorded = postprocess_recordings(plan)
+            ranges = expand_recordings(plan, recorded, unify_recordings(plan, model, recorded))
+        else:
+            ranges = measure_ranges(plan, model, datasets)
+        if recipe.until == "measure":
+            return outcome
+
+        scales = choose_scales(plan, model, ranges)
+        outcome.bundle = prepare_bundle(plan, model, ranges, scales)
+        bundle = verify_prepared(outcome.bundle)
+        if original is None:  # until prepare
+            return outcome
+
+        outcome.figures = serve_and_benchmark(plan, datasets, original, bundle)
+        decision = apply_gate(plan, bundle, outcome.figures)
+        outcome.verdict, outcome.reasons = decision.verdict, decision.reasons
+        if decision.verdict == "pass":
+            outcome.release = register_champion(plan, bundle)
+        return outcome

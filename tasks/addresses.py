@@ -1,0 +1,93 @@
+"""Which Prefect and MLflow a run uses: the environment's, those of a running `kiln up`, or embedded ones."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+
+import httpx
+from filelock import FileLock, Timeout
+
+from kiln.core.errors import InputError
+from kiln.core.files import write_json
+from kiln.serving.server import LOOPBACK
+from kiln.tasks.home import Home
+
+PREFECT_VARIABLE = "PREFECT_API_URL"
+MLFLOW_VARIABLE = "MLFLOW_TRACKING_URI"
+_ANNOUNCEMENT = "servers.json"
+_ANNOUNCEMENT_LOCK = ".servers.lock"
+
+
+@dataclass(frozen=True)
+class Addresses:
+    """None stands for embedded."""
+
+    prefect_api: str | None = None
+    mlflow: str | None = None
+
+
+def find_addresses(home: Home) -> Addresses:
+    announced = announced_addresses(home)
+    return Addresses(
+        os.environ.get(PREFECT_VARIABLE) or announced.prefect_api, os.environ.get(MLFLOW_VARIABLE) or announced.mlflow
+    )
+
+
+def announced_addresses(home: Home) -> Addresses:
+    """Believed only while their owner holds the lock: after a crash, another program may have the port."""
+    try:
+        with FileLock(home.root / _ANNOUNCEMENT_LOCK, timeout=0):
+            return Addresses()
+    except Timeout:
+        try:
+            return Addresses(**json.loads((home.root / _ANNOUNCEMENT).read_bytes()))
+        except FileNotFoundError:  # still starting
+            return Addresses()
+
+
+@contextmanager
+def sole_announcer(home: Home) -> Iterator[None]:
+    try:
+        held = FileLock(home.root / _ANNOUNCEMENT_LOCK).acquire(timeout=1)
+    except Timeout:
+        raise InputError(f"`kiln up` is already running for {home.root}. Use that one, or stop it first.") from None
+    with held:
+        (home.root / _ANNOUNCEMENT).unlink(missing_ok=True)
+        try:
+            yield
+        finally:
+            (home.root / _ANNOUNCEMENT).unlink(missing_ok=True)
+
+
+def announce(home: Home, addresses: Addresses) -> None:
+    write_json(home.root / _ANNOUNCEMENT, asdict(addresses))
+
+
+def check_reachable(url: str, variable: str) -> None:
+    """Both clients would retry a dead address for minutes. Any answer will do: logging in is their business."""
+    try:
+        httpx.get(f"{url.rstrip('/')}/health", timeout=10)
+    except (httpx.ConnectError, httpx.ConnectTimeout, httpx.UnsupportedProtocol, httpx.InvalidURL) as error:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):  # each client has its own settings for certificates
+            return
+        raise InputError(
+            f"{variable} is {without_secrets(url)}, where no server answers. "
+            f"Start it, or unset {variable} to use the one under KILN_HOME."
+        ) from None
+    except httpx.HTTPError:
+        return
+
+
+def bypass_proxy_for_loopback() -> None:
+    """Gaudi hosts often sit behind a proxy, to which the clients would send even loopback requests."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if listed != "*" and LOOPBACK not in listed:
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{listed},{LOOPBACK}".lstrip(",")
+
+
+def without_secrets(text: str) -> str:
+    """Drops the login from every URL in `text`."""
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)

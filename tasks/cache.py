@@ -1,0 +1,59 @@
+"""Stage outputs, kept by the hash of their inputs. Prefect's own cache would return a path whose files are gone."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from kiln.core.files import atomic_folder, fingerprint, folder_sha256, write_json
+
+log = logging.getLogger(__name__)
+
+CONTENTS = "contents.json"
+KILN_VERSION = version("gaudi-kiln")
+
+
+def input_key(*inputs: Any) -> str:
+    """Another release of Kiln may compute something else from the same inputs, so its version counts as one."""
+    return fingerprint(KILN_VERSION, *inputs)
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+
+    def is_whole(self) -> bool:
+        try:
+            found = folder_sha256(self.folder)
+            found.pop(CONTENTS, None)
+            return bool(json.loads((self.folder / CONTENTS).read_bytes()) == found)
+        except (OSError, ValueError):
+            return False
+
+    def ensure(self, build: Callable[[Path], object]) -> bool:
+        """Have `build` fill an empty folder, unless the entry is whole already. True if it was reused."""
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.folder.with_name(f".{self.folder.name}.building"))
+        try:
+            held = lock.acquire(timeout=0)
+        except Timeout:
+            log.info("Another run is doing the same work. Waiting for its result.")
+            held = lock.acquire()
+        with held:
+            if self.is_whole():
+                return True
+            if self.folder.exists():
+                log.warning("The cached files in %s are damaged, and will be made again.", self.folder)
+            with atomic_folder(self.folder) as scratch:
+                build(scratch)
+                write_json(scratch / CONTENTS, folder_sha256(scratch))
+            return False
+
+
+def cache_entry(cache: Path, kind: str, key: str) -> Entry:
+    return Entry(cache / kind / key[:32])

@@ -1,0 +1,90 @@
+"""Stage `measure`: run the samples through the model, a layer at a time."""
+
+import logging
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+
+from kiln.core.calibration.inc.nodes import Nodes
+from kiln.core.calibration.measure import MeasureSettings, StopRule, measure_to_file
+from kiln.core.calibration.rank_nodes import fill_idle_experts, rank_nodes
+from kiln.core.calibration.report import plot_settling, tokens_per_expert
+from kiln.core.calibration.settling import settling_curve
+from kiln.core.calibration.statistics import Statistics, load_statistics
+from kiln.core.checkpoint.manifest import DataRecord
+from kiln.core.choices import Target
+from kiln.tasks.cache import input_key
+from kiln.tasks.checkpoint import Model
+from kiln.tasks.dataset import Datasets
+from kiln.tasks.plan import Plan
+from kiln.tasks.ranges import Ranges, log_plot, report_ranges
+from kiln.tasks.run import current_run
+from kiln.tasks.stage import stage
+
+log = logging.getLogger(__name__)
+
+STATISTICS_FILE = "statistics.safetensors"
+
+
+@stage("measure")
+def measure_ranges(plan: Plan, model: Model, datasets: Datasets) -> Ranges:
+    run, wish, target, samples = current_run(), plan.recipe.measure, plan.scheme.target, datasets.calibration
+    assert samples, "a plan without calibration data has recordings"
+    stop = StopRule(target, wish.settle_tolerance) if wish.stop_when_settled else None
+    settings = MeasureSettings(plan.device, wish.batch_size, wish.round_samples, stop)
+    # How samples are batched changes no range, and the target matters only in deciding when to stop.
+    key = input_key(model.weights_key, samples.fingerprint(), plan.device, stop and [asdict(stop), wish.round_samples])
+    journal = run.entry("journal", input_key(key, asdict(settings))).folder
+
+    def build(folder: Path) -> None:
+        output = folder / STATISTICS_FILE
+        measure_to_file(model.checkpoint.folder, samples.tokens, settings, journal, output, run.progress)
+
+    entry = run.entry("measure", key)
+    run.cached = entry.ensure(build)
+    run.tracker.artifact(entry.folder / STATISTICS_FILE, "measurements")
+    statistics, _ = load_statistics(entry.folder / STATISTICS_FILE)
+
+    @cache
+    def ranks(size: int) -> list[Nodes]:
+        expert_parallel = plan.recipe.serving.expert_parallel
+        return fill_idle_experts(rank_nodes(plan.architecture, statistics, target, size, expert_parallel))
+
+    data = DataRecord(fingerprint=samples.fingerprint(), samples=statistics.samples, measured_on=statistics.device)
+    ranges = Ranges(key, data, ranks)
+    if statistics.samples < samples.used:
+        log.info("The scales had settled after %d of the %d samples.", statistics.samples, samples.used)
+    run.tracker.tags({"kiln.measured_on": statistics.device})
+    _report_settling(statistics, target, key)
+    _report_experts(statistics)
+    report_ranges(plan, ranges)
+    return ranges
+
+
+def _report_settling(statistics: Statistics, target: Target, key: str) -> None:
+    tracker, curve = current_run().tracker, settling_curve(statistics, target)
+    tracker.metrics({"calibration/samples_measured": statistics.samples})
+    tracker.series(
+        {
+            "settling/final_share": {point.samples: point.final_share for point in curve},
+            "settling/growth": {point.samples: point.growth for point in curve},
+        }
+    )
+    log_plot("settling.png", [key, target], lambda path: plot_settling(curve, path))
+    if halfway := [point for point in curve if 2 * point.samples <= statistics.samples]:
+        share = f"{halfway[-1].final_share:.1%}"
+        log.info("%s of the activation scales had their final value after %d samples.", share, halfway[-1].samples)
+
+
+def _report_experts(statistics: Statistics) -> None:
+    if not (tokens := tokens_per_expert(statistics)):
+        return
+    tracker, counts = current_run().tracker, [count for layer in tokens.values() for count in layer]
+    tracker.client.log_dict(tracker.run_id, tokens, "measurements/tokens_per_expert.json")
+    tracker.metrics({"calibration/idle_experts": counts.count(0), "calibration/fewest_expert_tokens": min(counts)})
+    if 0 in counts:
+        log.warning(
+            "%d of %d experts saw no token, and take the widest range in their layer. More varied data reaches more.",
+            counts.count(0),
+            len(counts),
+        )

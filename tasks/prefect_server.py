@@ -1,0 +1,83 @@
+"""Kiln's own Prefect server, on SQLite under KILN_HOME. Prefect reads its settings on import, so import it later."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from filelock import FileLock
+
+from kiln.serving.server import LOOPBACK, Launch, Server, claim_port
+from kiln.tasks.addresses import PREFECT_VARIABLE, announced_addresses, check_reachable
+from kiln.tasks.home import Home
+
+BOOT_TIMEOUT_S = 300
+_KEPT_LOGS = 20
+
+
+def use_prefect_under(home: Home, api_url: str) -> None:
+    """Point this process, and its children, at a server of Kiln's own."""
+    os.environ.update(
+        {
+            PREFECT_VARIABLE: api_url,
+            "PREFECT_HOME": str(home.prefect),
+            # PREFECT_HOME does not move these.
+            "PREFECT_RESULTS_LOCAL_STORAGE_PATH": str(home.prefect / "storage"),
+            "PREFECT_SERVER_MEMO_STORE_PATH": str(home.prefect / "memo_store.toml"),
+            "PREFECT_UI_STATIC_DIRECTORY": str(home.prefect / "ui"),
+        }
+    )
+    for name in ("PREFECT_PROFILE", "PREFECT_API_KEY"):  # they belong to some other server
+        os.environ.pop(name, None)
+
+
+def start_prefect(home: Home, port: int, *, with_ui: bool) -> Server:
+    """Without the UI there is no scheduler either, so a run from the command line starts no other run."""
+    origin = f"http://{LOOPBACK}:{port}"
+    use_prefect_under(home, f"{origin}/api")
+    command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
+    command += ["--host", LOOPBACK, "--port", str(port), "--log-level", "warning", "--timeout-graceful-shutdown", "2"]
+    env = {
+        "PREFECT_UI_ENABLED": str(with_ui),
+        "PREFECT__SERVER_EPHEMERAL": None if with_ui else "1",
+        "PREFECT__SERVER_FINAL": "1",
+        "PREFECT_API_BLOCKS_REGISTER_ON_START": str(with_ui),
+        "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": None,
+        # The default lets any web page that the user visits start a run.
+        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"{origin},http://localhost:{port}",
+    }
+    for old in sorted(home.logs.glob("prefect-*.log"), key=lambda path: path.stat().st_mtime)[:-_KEPT_LOGS]:
+        old.unlink(missing_ok=True)
+    return Server("Prefect", Launch(command, env, port, "/api/health"), home.logs / f"prefect-{port}.log")
+
+
+def migration_lock(home: Home) -> FileLock:
+    """Held while a server boots: two that migrate one database at once corrupt it."""
+    return FileLock(home.prefect / ".boot.lock")
+
+
+@contextmanager
+def prefect_api(home: Home) -> Iterator[Callable[[], None]]:
+    """Choose the server for one run. If it must be started, it boots while the caller works.
+
+    Yields a function that returns once the server answers.
+    """
+    if url := os.environ.get(PREFECT_VARIABLE):
+        check_reachable(url, PREFECT_VARIABLE)
+        yield lambda: None
+    elif url := announced_addresses(home).prefect_api:
+        use_prefect_under(home, url)
+        yield lambda: None
+    else:
+        with ExitStack() as booting:
+            booting.enter_context(migration_lock(home))
+            with start_prefect(home, claim_port(), with_ui=False) as server:
+
+                def wait() -> None:
+                    server.wait_until_ready(BOOT_TIMEOUT_S)
+                    booting.close()
+
+                try:
+                    yield wait
+                finally:
+                    del os.environ[PREFECT_VARIABLE]

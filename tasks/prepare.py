@@ -1,0 +1,60 @@
+"""Stages `prepare` and `verify`: write the bundle, then check it from its files alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from kiln.core.checkpoint.manifest import MANIFEST, LaunchSettings, Manifest, SourceRecord
+from kiln.core.quantization.bundle import holds_build, write_bundle
+from kiln.core.quantization.verify import verify_bundle
+from kiln.tasks.cache import KILN_VERSION, input_key
+from kiln.tasks.checkpoint import Model
+from kiln.tasks.plan import Plan
+from kiln.tasks.ranges import Ranges
+from kiln.tasks.run import current_run
+from kiln.tasks.scales import ChosenScales
+from kiln.tasks.stage import stage
+
+# The manifest leaves out where the bundle goes and how it is judged: neither changes its files.
+_DECIDING_KEYS = {"format_version", "model", "revision", "data", "measure", "quantization"}
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+
+@stage("prepare")
+def prepare_bundle(plan: Plan, model: Model, ranges: Ranges, chosen: ChosenScales) -> Path:
+    run, recipe = current_run(), plan.recipe
+    source = SourceRecord(model=plan.source.model, revision=plan.source.commit, files=model.digests)
+    launch = LaunchSettings(
+        kv_cache=plan.scheme.kv_cache, tp=recipe.serving.tp, expert_parallel=recipe.serving.expert_parallel
+    )
+    key = input_key(chosen.key, source.model_dump(), launch.model_dump(), recipe.quantization.model_dump())
+    folder = plan.output or run.home.bundles / f"{plan.name}-{key[:12]}"
+    run.cached = holds_build(folder, key)
+    if not run.cached:
+        manifest = Manifest(
+            kiln_version=KILN_VERSION,
+            build_key=key,
+            source=source,
+            recipe=recipe.model_dump(mode="json", include=_DECIDING_KEYS),
+            data=ranges.data,
+            target=plan.scheme.target,
+            launch=launch,
+        )
+        ranks = ranges.ranks(launch.tp)
+        write_bundle(folder, model.checkpoint, plan.scheme, chosen.scales, ranks, manifest, run.progress)
+    run.tracker.artifact(folder / "inc", "measurements/inc")
+    run.tracker.tags({"kiln.bundle": str(folder)})
+    return folder
+
+
+@stage("verify")
+def verify_prepared(folder: Path) -> Bundle:
+    run = current_run()
+    manifest = verify_bundle(folder, run.progress)
+    run.tracker.artifact(folder / MANIFEST)
+    run.tracker.metrics({"bundle/megabytes": sum((folder / name).stat().st_size for name in manifest.files) / 1e6})
+    return Bundle(folder, manifest)

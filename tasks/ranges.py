@@ -1,0 +1,48 @@
+"""The ranges that scales follow from, whether Kiln measured them or cards did, and their report in MLflow."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from kiln.core.calibration.inc.nodes import Nodes
+from kiln.core.calibration.report import clipped_modules, describe_clipping, plot_ranges
+from kiln.core.checkpoint.manifest import DataRecord
+from kiln.tasks.cache import input_key
+from kiln.tasks.plan import Plan
+from kiln.tasks.run import current_run
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Ranges:
+    key: str  # the hash of all that decides them
+    data: DataRecord
+    ranks: Callable[[int], list[Nodes]]  # for a card count, each rank's nodes
+
+    @cached_property
+    def whole(self) -> Nodes:
+        return self.ranks(1)[0]
+
+
+def report_ranges(plan: Plan, ranges: Ranges) -> None:
+    run, scheme = current_run(), plan.scheme
+    selected = set(scheme.selected_modules(plan.architecture))
+    quantized = {name: node for name, node in ranges.whole.items() if name in selected}
+    clipped = clipped_modules(quantized, scheme.method, scheme.device)
+    if clipped:
+        log.warning("%s", describe_clipping(clipped, scheme.device))
+        table = {name: {"largest": largest, "limit": limit} for name, (largest, limit) in clipped.items()}
+        run.tracker.client.log_dict(run.tracker.run_id, table, "measurements/clipped.json")
+    run.tracker.metrics({"calibration/clipped_modules": len(clipped)})
+    log_plot("ranges.png", [ranges.key, scheme.target], lambda path: plot_ranges(ranges.whole, scheme.device, path))
+
+
+def log_plot(name: str, inputs: list[str], draw: Callable[[Path], None]) -> None:
+    """Cached, because drawing takes longer than all the rest of a stage that is reused."""
+    run = current_run()
+    entry = run.entry("plots", input_key(name, inputs))
+    entry.ensure(lambda folder: draw(folder / name))
+    run.tracker.artifact(entry.folder / name, "plots")

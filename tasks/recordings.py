@@ -1,0 +1,64 @@
+"""Stages `postprocess`, `unify` and `expand`: in place of measuring, fit recordings from cards to this release."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from kiln.core.calibration.inc.expand import expand
+from kiln.core.calibration.inc.nodes import Nodes, idle_experts
+from kiln.core.calibration.inc.postprocess import postprocess
+from kiln.core.calibration.inc.unify import unify
+from kiln.core.calibration.rank_nodes import fill_idle_experts
+from kiln.core.calibration.recorded import check_recording, is_expert_parallel, with_current_names
+from kiln.core.checkpoint.manifest import DataRecord
+from kiln.tasks.cache import input_key
+from kiln.tasks.checkpoint import Model
+from kiln.tasks.plan import Plan
+from kiln.tasks.ranges import Ranges, report_ranges
+from kiln.tasks.run import current_run
+from kiln.tasks.stage import stage
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Recorded:
+    folder: Path
+    fingerprint: str
+    ranks: list[Nodes]
+    expert_parallel: bool
+
+
+@stage("postprocess")
+def postprocess_recordings(plan: Plan) -> Recorded:
+    assert plan.recording and plan.recipe.measure.recordings, "the flow calls this only with recordings"
+    folder = Path(plan.recipe.measure.recordings)
+    ranks = [postprocess(with_current_names(nodes, plan.architecture)) for nodes in plan.recording.ranks]
+    return Recorded(folder, plan.recording.fingerprint(), ranks, is_expert_parallel(ranks, plan.architecture, folder))
+
+
+@stage("unify")
+def unify_recordings(plan: Plan, model: Model, recorded: Recorded) -> Nodes:
+    """A bundle has one scale for a whole matrix, however many cards it is later spread over."""
+    whole = unify(recorded.ranks, 1, expert_parallel=recorded.expert_parallel)[0]
+    check_recording(whole, model.checkpoint, plan.scheme.selected_modules(plan.architecture), recorded.folder)
+    if idle := len(idle_experts(whole)):
+        log.warning("%d experts saw no token, and take the widest range in their layer.", idle)
+    return whole
+
+
+@stage("expand")
+def expand_recordings(plan: Plan, recorded: Recorded, whole: Nodes) -> Ranges:
+    expert_parallel = plan.recipe.serving.expert_parallel
+
+    def ranks(size: int) -> list[Nodes]:
+        if len(recorded.ranks) % size == 0 and (size == 1 or recorded.expert_parallel == expert_parallel):
+            return fill_idle_experts(unify(recorded.ranks, size, expert_parallel=recorded.expert_parallel))
+        # The whole model's maxima bound those of any share of it.
+        return fill_idle_experts(expand(whole, size) if expert_parallel else [whole] * size)
+
+    data = DataRecord(fingerprint=recorded.fingerprint, samples=None, measured_on="recordings")
+    ranges = Ranges(input_key(recorded.fingerprint), data, ranks)
+    current_run().tracker.tags({"kiln.measured_on": data.measured_on, "kiln.calibration_data": data.fingerprint})
+    report_ranges(plan, ranges)
+    return ranges

@@ -1,0 +1,28 @@
+"""Stage `register`: make a bundle that passed the gate the champion."""
+
+from kiln.tasks.plan import Plan
+from kiln.tasks.prepare import Bundle
+from kiln.tasks.registry import Release, find_version, is_whole_here, promote
+from kiln.tasks.run import current_run
+from kiln.tasks.stage import stage
+
+
+@stage("register")
+def register_champion(plan: Plan, bundle: Bundle) -> Release:
+    assert plan.engine, "a plan that serves has an engine"
+    run = current_run()
+    client = run.tracker.client
+    tags = {
+        "kiln.build_key": bundle.manifest.build_key,
+        "kiln.target": plan.scheme.target,
+        "kiln.backend": plan.backend,
+        "kiln.engine": plan.engine.software,
+    }
+    champion = find_version(client, plan.name)
+    if champion and tags.items() <= champion.tags.items() and is_whole_here(client, champion):
+        run.cached, release = True, Release(plan.name, int(champion.version))
+    else:
+        run.progress(0, 0, "copying the bundle to the registry")
+        release = promote(run.tracker, plan.name, bundle.folder, tags)
+    run.tracker.tags({"kiln.model_version": release.version})
+    return release

@@ -1,0 +1,34 @@
+"""Stage `scales`: one scale for each weight, input and cache that becomes FP8."""
+
+from dataclasses import dataclass
+
+from kiln.core.quantization.scales import SCALES_FILE, TABLE_FILE, Scales, compute_scales, load_scales
+from kiln.tasks.cache import input_key
+from kiln.tasks.checkpoint import Model
+from kiln.tasks.plan import Plan
+from kiln.tasks.ranges import Ranges
+from kiln.tasks.run import current_run
+from kiln.tasks.stage import stage
+
+
+@dataclass(frozen=True)
+class ChosenScales:
+    key: str
+    scales: Scales
+
+
+@stage("scales")
+def choose_scales(plan: Plan, model: Model, ranges: Ranges) -> ChosenScales:
+    run = current_run()
+    key = input_key(model.weights_key, ranges.key, plan.scheme.as_json())
+    entry = run.entry("scales", key)
+    run.cached = entry.ensure(
+        lambda folder: compute_scales(model.checkpoint, plan.scheme, ranges.whole, run.progress).save(folder)
+    )
+    for name in (SCALES_FILE, TABLE_FILE):
+        run.tracker.artifact(entry.folder / name, "scales")
+    scales = load_scales(entry.folder)
+    run.tracker.metrics(
+        {"scales/count": len(scales.rows), "scales/least_headroom": min(row.headroom for row in scales.rows)}
+    )
+    return ChosenScales(key, scales)
