@@ -88,7 +88,8 @@ def _read_message(turn: Any, number: int) -> dict[str, Any]:
         raise RowError(f"message {number} has {found}. Use system, user, assistant or tool.")
     if not is_turn(turn) and role != "assistant":
         raise RowError(f"message {number} has no 'content'. Put its text under that key.")
-    message = {"role": role, "content": _text_of(fields.get("content", fields.get("value", "")), number)}
+    content = _text_of(fields.get("content", fields.get("value", "")), number)
+    message: dict[str, Any] = {"role": role, "content": content}
     message |= {key: fields[key] for key in PASSED_TO_TEMPLATE if key in fields}
     if calls := fields.get("tool_calls"):
         message["tool_calls"] = [_read_tool_call(call, number) for call in _as_list(calls)]

@@ -35,7 +35,8 @@ def read_json(file: DataFile) -> Records:
 
 def _read_array(scanner: "Scanner", file: DataFile) -> Records:
     """An array holds rows, unless it holds messages: then it is one conversation."""
-    array_place, turns, first = file.line(scanner.line), [], True
+    array_place, first = file.line(scanner.line), True
+    turns: list[Any] = []
     scanner.skip()
     while (start := scanner.peek()) != "]":
         if not start:
