@@ -7,6 +7,7 @@ import pytest
 from kiln.core.calibration.inc.file_names import FileName
 from kiln.core.calibration.inc.folder_steps import expand_folder, postprocess_folder, unify_folder
 from kiln.core.calibration.inc.reading import read_scales
+from kiln.core.errors import InputError
 from support.inc_acceptance import Start, needs_inc, run_inc
 from support.inc_acceptance_model import rank_modules
 
@@ -45,6 +46,8 @@ def test_a_dense_model_on_gaudi2(models, dense_tree, tmp_path):
 
 def test_experts_in_parallel_on_gaudi3(models, moe_tree, tmp_path):
     one, four = tmp_path / "one", tmp_path / "four"
+    with pytest.raises(InputError, match="Add -u"):
+        unify_folder(moe_tree, one, 1, expert_parallel=False)
     unify_folder(moe_tree, one, 1, expert_parallel=True, with_scales=False)
     expand_folder(one, four, 4)
     worlds = [(moe_tree / "maxabs_quant_g3.json", size, moe_tree / "g3") for size in (1, 2)]

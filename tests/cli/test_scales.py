@@ -141,6 +141,15 @@ def test_wrong_use_of_u_is_refused(tmp_path, per_rank, flags, cure):
     assert scales("unify", tmp_path, tmp_path, "-r", 1, *([] if flags else ["-u"])) == 0
 
 
+@pytest.mark.parametrize(("parallel", "flags", "cure"), [(True, [], "Add -u"), (False, ["-u"], "Drop -u")])
+def test_the_provenance_of_kilns_own_tree_settles_the_layout(tmp_path, parallel, flags, cure):
+    put_experts(tmp_path / "g3", (1.0, 2.0), (3.0, 4.0))
+    provenance = {"world_sizes": [2], "source": {"expert_parallel": parallel}}
+    (tmp_path / "kiln_provenance_g3.json").write_text(json.dumps(provenance))
+    with pytest.raises(InputError, match=f"kiln_provenance_g3.json.*{cure}"):
+        scales("unify", tmp_path, tmp_path / "out", "-r", 1, *flags)
+
+
 def test_an_undecidable_layout_is_stated(tmp_path, capsys):
     put_experts(tmp_path, (1.0, 2.0), (3.0, 4.0))
     scales("unify", tmp_path, tmp_path, "-r", 1)

@@ -16,8 +16,10 @@ from kiln.core.calibration.inc.recordings import (
     recorded_device,
     recording_warnings,
 )
+from kiln.core.calibration.inc.tree import stated_expert_layout
 from kiln.core.calibration.inc.unify import expert_layout, merge_ranks, merge_scales, rank_groups
 from kiln.core.errors import InputError
+from kiln.core.numerics.devices import DEVICES
 
 
 @dataclass
@@ -87,7 +89,8 @@ def unify_folder(
             raise InputError(lack)
         report.warnings.append(lack)
     measured = {rank: read_measurements(source, name) for rank, name in names.items()}
-    report.warnings += _check_expert_layout(source, [data.nodes for data in measured.values()], expert_parallel)
+    ranks = [data.nodes for data in measured.values()]
+    report.warnings += _check_expert_layout(source, ranks, measured_size, expert_parallel)
 
     unified = []
     scale_names = {name for name in data_files(source) if name.method and with_scales}
@@ -155,11 +158,14 @@ def _size_to_unify(source: Path, worlds: dict[int, dict[int, FileName]], world_s
     return max(multiples, key=lambda size: (len(worlds[size]) == size, size))
 
 
-def _check_expert_layout(source: Path, ranks: list[Nodes], expert_parallel: bool) -> list[str]:
+def _check_expert_layout(source: Path, ranks: list[Nodes], world_size: int, expert_parallel: bool) -> list[str]:
     experts = max(local_experts(ranks[0]).values(), default=0)
     if not experts:
         return ["-u was given, but these files have no experts. The flag changed nothing."] if expert_parallel else []
-    if layout := expert_layout(ranks):
+    layout, device = expert_layout(ranks), recorded_device(source)
+    if device and not layout:
+        layout = stated_expert_layout(source, DEVICES[device], world_size)
+    if layout:
         found_parallel, evidence = layout
         if found_parallel and not expert_parallel:
             raise InputError(

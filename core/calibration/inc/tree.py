@@ -94,6 +94,15 @@ def relocated_quant_config(inc_folder: Path, device: DeviceProfile) -> dict[str,
     return config | {"dump_stats_path": _dump_stats_path(inc_folder, device, prefix)}
 
 
+def stated_expert_layout(data_folder: Path, device: DeviceProfile, world_size: int) -> tuple[bool, str] | None:
+    """Whether Kiln wrote this world for expert parallelism, and where that is said. None for files from elsewhere."""
+    path = provenance_path(data_folder.resolve().parent, device)
+    match read_json(path, "Restore or remove it.") if path.is_file() else None:
+        case {"world_sizes": list(sizes), "source": {"expert_parallel": bool(parallel)}} if world_size in sizes:
+            return parallel, f"so says {path} (remove it if they were measured again since)"
+    return None
+
+
 def _dump_stats_path(folder: Path, device: DeviceProfile, prefix: str = PREFIX) -> str:
     return str(folder.resolve() / device.folder / prefix)
 
