@@ -40,7 +40,8 @@ def _gaudi_engine(target: Target | None, tp: int) -> Engine:
     label = DEVICES[cards.generation].label
     if target and target != cards.generation:
         raise InputError(
-            f"The target is {target}, but this host has {label} cards. Use --target {cards.generation}, or --backend cpu."
+            f"The target is {target}, but this host has {label} cards. "
+            f"Use --target {cards.generation}, or --backend cpu."
         )
     if tp > cards.count:
         raise InputError(f"Tensor parallel size {tp} needs {tp} cards, and this host shows {cards.count}. Lower --tp.")
