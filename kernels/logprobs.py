@@ -1,4 +1,4 @@
-"""From logits [T, vocabulary], BF16 or float32, to the few numbers a client asks for, with no temporary of that size."""
+"""From logits [T, vocabulary], BF16 or float32, to the few numbers a client asks for, with no large temporary."""
 
 import torch
 from torch import Tensor

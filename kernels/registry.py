@@ -1,14 +1,33 @@
-"""Which build of the native kernels this process runs, and on how many threads. Does not import torch."""
+"""Which build of the native kernels this process runs. Does not import torch."""
 
 import importlib
-import math
 import os
+import platform
+from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from types import ModuleType
 
+from kiln.kernels.cores import thread_budget
+
 VARIANT_VARIABLE = "KILN_KERNELS"
-THREADS_VARIABLE = "KILN_THREADS"
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    variant: str
+    threads: int
+    fallback: str | None  # why this is not the fastest code that Kiln has; None if it is
+
+
+def describe_choice() -> KernelChoice:
+    """For `kiln doctor` and the run's record. Raises ValueError for a bad KILN_KERNELS or KILN_THREADS."""
+    chosen, fastest = variant(), supported_variants()[0]
+    fallback = None
+    if chosen != fastest:
+        fallback = f"{VARIANT_VARIABLE} asks for {chosen}, though this CPU runs {fastest}"
+    elif chosen == "portable":
+        fallback = f"this {platform.machine()} CPU lacks AVX2, FMA or F16C"
+    return KernelChoice(chosen, thread_budget(), fallback)
 
 
 def supported_variants() -> tuple[str, ...]:
@@ -31,26 +50,6 @@ def native() -> ModuleType:
     module = _load(variant())
     module.set_threads(thread_budget())
     return module
-
-
-def thread_budget(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """KILN_THREADS, or the cores that CPU affinity and the container's quota leave to this process."""
-    if requested := os.environ.get(THREADS_VARIABLE):
-        if not requested.isdecimal() or int(requested) < 1:
-            raise ValueError(f"{THREADS_VARIABLE} must be a positive whole number, not {requested!r}")
-        return int(requested)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(cores, _quota_in_cores(cgroup))))
-
-
-def _quota_in_cores(cgroup: Path) -> float:
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, then v1
-        try:
-            quota, period = " ".join((cgroup / name).read_text() for name in files).split()
-        except (OSError, ValueError):
-            continue
-        return int(quota) / int(period) if quota.isdecimal() else math.inf  # no limit reads "max" or -1
-    return math.inf
 
 
 def _load(name: str) -> ModuleType:

@@ -1,5 +1,6 @@
 """The operators between a layer's products. Each takes BF16, computes in float32 and rounds its result once."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
@@ -10,7 +11,11 @@ from torch.nn.functional import gelu, silu
 from kiln.kernels.launch import as_rows, launch
 
 Activation = Literal["silu", "gelu_tanh", "gelu"]
-ACTIVATIONS = {"silu": silu, "gelu_tanh": partial(gelu, approximate="tanh"), "gelu": gelu}  # in the native order
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # in the native order
+    "silu": silu,
+    "gelu_tanh": partial(gelu, approximate="tanh"),
+    "gelu": gelu,
+}
 
 
 def activation_code(activation: str) -> int:

@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from kiln.kernels import registry
+from kiln.kernels import cores, registry
 from kiln.serving.cpu import batch_ops, sampling_ops
 from kiln.serving.cpu.runner import KilnRunner
 
@@ -25,7 +25,7 @@ class KilnWorker(Worker):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         _supply_missing_parts()
-        registry.native().set_threads(max(1, registry.thread_budget() // self.parallel_config.world_size))
+        registry.native().set_threads(max(1, cores.thread_budget() // self.parallel_config.world_size))
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )

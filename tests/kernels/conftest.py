@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kiln.kernels import registry
+from kiln.kernels import cores, registry
 
 
 @pytest.fixture(scope="module", params=registry.supported_variants())
@@ -20,7 +20,7 @@ def variant(request):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(registry.VARIANT_VARIABLE, request.param)
-        patch.setenv(registry.THREADS_VARIABLE, "3")
+        patch.setenv(cores.THREADS_VARIABLE, "3")
         patch.setattr(torch, "empty", poisoned)
         choose_again()
         assert registry.native().__name__.endswith(request.param)
