@@ -33,6 +33,8 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
         ("--batch-size", "measure.batch_size", "N", "the most samples in one forward pass"),
         ("--device", "measure.device", choices.DeviceChoice, "where to measure"),
         ("--tp", "serving.tp", "N", "tensor parallel size"),
+        ("--pp", "serving.pp", "N", "pipeline parallel size"),
+        ("--rank-files", "serving.rank_files", bool, "also write each worker's share of the weights"),
         ("--expert-parallel", "serving.expert_parallel", bool, "give each rank whole experts"),
         ("--backend", "serving.backend", choices.BackendChoice, "where to serve"),
         ("--port", "serving.port", "N", "the candidate's port while it is benchmarked; default: any free one"),

@@ -44,7 +44,7 @@ def _serve(args: argparse.Namespace) -> int:
         print(json.dumps({"command": launch.command, "env": launch.env}, indent=2) if args.json else _as_shell(launch))
         return 0
 
-    find_engine(backend, deployment.target if deployment.prepared else None, deployment.tp)
+    find_engine(backend, deployment.target if deployment.prepared else None, deployment.tp * deployment.pp)
     with Server("vLLM", launch) as server:
         try:
             server.wait_until_ready(float("inf"))

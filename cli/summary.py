@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kiln.core.calibration.inc.tree import quant_config_path
 from kiln.core.numerics.devices import DEVICES
+from kiln.core.quantization.estimate import describe_layouts
 from kiln.flows.outcome import Outcome
 from kiln.tasks.addresses import find_addresses, without_secrets
 from kiln.tasks.home import Home
@@ -22,7 +23,7 @@ def show_outcome(outcome: Outcome, home: Home, *, as_json: bool) -> None:
         print(json.dumps(asdict(outcome), indent=2, default=str))
         return
     print(f"\n{_headline(outcome)}")
-    for label, text in (*_figures(outcome), *_products(outcome), *_records(outcome, home)):
+    for label, text in (*_needs(outcome), *_figures(outcome), *_products(outcome), *_records(outcome, home)):
         print(f"  {label:<9} {text}")
 
 
@@ -34,7 +35,24 @@ def _headline(outcome: Outcome) -> str:
         return f"Calibrated {subject}"
     if outcome.bundle:
         return f"Prepared {subject}; not benchmarked"
-    return f"Planned {subject}: the recipe fits" if list(outcome.stages) == ["plan"] else f"Measured {subject}"
+    return f"Planned {subject}" if list(outcome.stages) == ["plan"] else f"Measured {subject}"
+
+
+def _needs(outcome: Outcome) -> list[Line]:
+    if list(outcome.stages) != ["plan"]:
+        return []
+    needs = outcome.estimate
+    source, bundle, scratch, memory = (
+        f"{size / 1e9:,.1f} GB"
+        for size in (needs.source_bytes, needs.bundle_bytes, needs.scratch_bytes, needs.memory_bytes)
+    )
+    verdict = "it fits on those asked for" if needs.fits else "it does NOT fit on those asked for"
+    return [
+        ("Model", f"{needs.parameters / 1e9:,.2f} billion parameters, {source}"),
+        ("Memory", f"about {memory} to measure and prepare"),
+        ("Disk", f"about {bundle} for the bundle, and {scratch} more under KILN_HOME"),
+        ("Cards", f"at least {needs.cards}; {verdict}. These fit: {describe_layouts(needs)}"),
+    ]
 
 
 def _figures(outcome: Outcome) -> list[Line]:

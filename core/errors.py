@@ -7,6 +7,10 @@ class KilnError(Exception):
     exit_status = 1
 
 
+class WriteError(KilnError):
+    """A file could not be written, most often for lack of room. What was finished is worth keeping."""
+
+
 class InputError(KilnError):
     """A flag, recipe, model or file that the user gave cannot be used."""
 

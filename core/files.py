@@ -4,14 +4,14 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from kiln.core.errors import InputError
+from kiln.core.errors import InputError, WriteError
 
 
 def file_sha256(path: Path) -> str:
@@ -19,11 +19,10 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def folder_sha256(folder: Path) -> dict[str, str]:
-    """The hash of every file under `folder`, by relative path."""
-    return {
-        path.relative_to(folder).as_posix(): file_sha256(path) for path in sorted(folder.rglob("*")) if path.is_file()
-    }
+def folder_sha256(folder: Path, known: Mapping[str, str] | None = None) -> dict[str, str]:
+    """The hash of every file under `folder`, by relative path. Those that are `known` are not read."""
+    paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    return {name: (known or {}).get(name) or file_sha256(path) for name, path in paths.items()}
 
 
 def fingerprint(*values: Any) -> str:
@@ -35,6 +34,8 @@ def check_writable(folder: Path) -> None:
     """Refuse now a folder that could not be created or replaced later. Creates nothing."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give a folder to write into.")
+    if os.path.ismount(folder):
+        raise InputError(f"{folder} is a mount point, which cannot be replaced as a whole. Give a folder inside it.")
     parent = next(parent for parent in folder.absolute().parents if parent.exists())
     if not parent.is_dir():
         raise InputError(f"Cannot create {folder}: {parent} is a file. Choose another folder.")
@@ -60,10 +61,11 @@ def write_json(path: Path, value: Any) -> None:
 
 
 @contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path, *, resumable: bool = False) -> Iterator[Path]:
     """Yield an empty scratch folder that replaces `path` if the block succeeds.
 
     Whatever was at `path` is deleted, so the caller must first check that it is Kiln's to replace.
+    A `resumable` scratch folder keeps what a writer left in it that was killed or ran out of room.
     """
     path = path.resolve()
     scratch, replaced, lock = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "replaced", "lock"))
@@ -78,15 +80,22 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         # Left by a writer that was killed; if that was between the two renames below, `replaced` is the only copy.
         if replaced.exists() and not path.exists():
             replaced.rename(path)
-        for leftover in (scratch, replaced):
+        for leftover in [replaced] if resumable else [replaced, scratch]:
             shutil.rmtree(leftover, ignore_errors=True)
-        scratch.mkdir()
+        scratch.mkdir(exist_ok=True)
+        keep = False
         try:
             yield scratch
             if path.exists():
                 path.rename(replaced)
             scratch.rename(path)
             shutil.rmtree(replaced, ignore_errors=True)
+        except (OSError, WriteError):
+            keep = resumable
+            raise
         finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            if replaced.exists() and not path.exists():  # interrupted between the two renames
+                replaced.rename(path)
+            if not keep:
+                shutil.rmtree(scratch, ignore_errors=True)
             lock.unlink(missing_ok=True)

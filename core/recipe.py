@@ -63,6 +63,8 @@ class Serving(Section):
 
     backend: BackendChoice = Field("auto", description="auto is hpu where a card is found, otherwise cpu.")
     tp: int = Field(1, ge=1, le=1024, description="Tensor parallel size.")
+    pp: int = Field(1, ge=1, le=1024, description="Pipeline parallel size.")
+    rank_files: bool = Field(False, description="Also write each worker's share of the weights, for it alone to read.")
     expert_parallel: bool = Field(False, description="Give each rank whole experts, not a slice of every expert.")
     port: int | None = Field(None, ge=1, le=65535, description="The candidate's port while it is benchmarked.")
     boot_timeout_s: int = Field(3600, ge=1, description="How long a server may take to answer.")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kiln.core.choices import Backend, Target
 from kiln.core.evaluation.gate import Verdict
+from kiln.core.quantization.estimate import Estimate
 from kiln.serving.backends import Engine
 from kiln.tasks.benchmark import Figures
 from kiln.tasks.listener import StageRecord
@@ -24,6 +25,7 @@ class Outcome:
     mlflow_experiment_id: str
     mlflow_run_id: str
     stages: dict[str, StageRecord]
+    estimate: Estimate
     bundle: Path | None = None
     figures: Figures | None = None
     verdict: Verdict | None = None
@@ -42,4 +44,5 @@ def begin_outcome(run: Run, plan: Plan) -> Outcome:
         mlflow_experiment_id=run.tracker.experiment_id,
         mlflow_run_id=run.tracker.run_id,
         stages=run.stages,
+        estimate=plan.estimate,
     )

@@ -28,12 +28,12 @@ def choose_backend(choice: BackendChoice) -> Backend:
     return choice
 
 
-def find_engine(backend: Backend, target: Target | None, tp: int) -> Engine:
+def find_engine(backend: Backend, target: Target | None, workers: int) -> Engine:
     """Refuse now what would otherwise fail minutes into a boot. `target` is None for a plain checkpoint."""
-    return _gaudi_engine(target, tp) if backend == "hpu" else _cpu_engine()
+    return _gaudi_engine(target, workers) if backend == "hpu" else _cpu_engine()
 
 
-def _gaudi_engine(target: Target | None, tp: int) -> Engine:
+def _gaudi_engine(target: Target | None, workers: int) -> Engine:
     cards = find_cards()
     if cards is None:
         raise InputError("The backend is hpu, but no Gaudi was found. Run in Intel's container, or use --backend cpu.")
@@ -43,14 +43,14 @@ def _gaudi_engine(target: Target | None, tp: int) -> Engine:
             f"The target is {target}, but this host has {label} cards. "
             f"Use --target {cards.generation}, or --backend cpu."
         )
-    if tp > cards.count:
-        raise InputError(f"Tensor parallel size {tp} needs {tp} cards, and this host shows {cards.count}. Lower --tp.")
+    if workers > cards.count:
+        raise InputError(f"{workers} cards are needed, and this host shows {cards.count}. Lower --tp or --pp.")
     vllm, plugin = _installed("vllm"), _installed("vllm-gaudi")
     if not (vllm and plugin):
         raise InputError(
             "The backend hpu needs vllm and vllm-gaudi beside Kiln. Install Kiln in Intel's vLLM container."
         )
-    return Engine("hpu", f"vllm {vllm}, vllm-gaudi {plugin}, torch {version('torch')}", f"{tp} x {label}")
+    return Engine("hpu", f"vllm {vllm}, vllm-gaudi {plugin}, torch {version('torch')}", f"{workers} x {label}")
 
 
 def _cpu_engine() -> Engine:

@@ -28,6 +28,8 @@ def describe_model(folder: Path, name: str, tp: int | None, extra_flags: list[st
         prepared=True,
         kv_cache=settings.kv_cache,
         tp=tp or settings.tp,
+        pp=settings.pp,
         expert_parallel=settings.expert_parallel,
+        rank_files=settings.rank_files and tp in (None, settings.tp),
         extra_flags=extra_flags,
     )

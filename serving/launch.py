@@ -1,12 +1,14 @@
 """The command and environment that start vLLM on a model, for each backend."""
 
+import os
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kiln.core.checkpoint.architecture import Architecture
 from kiln.core.choices import Backend, KvCache, Target
 from kiln.serving.cpu import settings as cpu_settings
+from kiln.serving.ranks.entry import LOAD_FORMAT, SWITCH_VARIABLE
 from kiln.serving.server import LOOPBACK, Launch
 
 GAUDI_BLOCK_SIZE = 128
@@ -23,7 +25,9 @@ class Deployment:
     prepared: bool  # a bundle from Kiln, and not a plain checkpoint
     kv_cache: KvCache = "bf16"
     tp: int = 1
+    pp: int = 1
     expert_parallel: bool = False
+    rank_files: bool = False  # each worker reads its own share
     max_model_len: int | None = None
     cpu_cache_bytes: int = 1 << 30
     extra_flags: list[str] = field(default_factory=list)
@@ -40,21 +44,29 @@ def build_launch(deployment: Deployment, backend: Backend, port: int) -> Launch:
     command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", str(deployment.folder)]
     command += ["--host", LOOPBACK, "--port", str(port), "--served-model-name", deployment.name]
     command += ["--tensor-parallel-size", str(deployment.tp)]
+    if deployment.pp > 1:
+        command += ["--pipeline-parallel-size", str(deployment.pp)]
     if deployment.expert_parallel:
         command.append("--enable-expert-parallel")
     if deployment.max_model_len:
         command += ["--max-model-len", str(deployment.max_model_len)]
     # Merely being set, even to nothing, turns Intel's quantizer on.
     env: dict[str, str | None] = {"QUANT_CONFIG": None}
-
     if backend == "cpu":
         command += cpu_settings.server_flags(deployment.cpu_cache_bytes)
-        return Launch(command + deployment.extra_flags, env | cpu_settings.server_environment(deployment.target), port)
-    command += ["--dtype", "bfloat16", "--block-size", str(GAUDI_BLOCK_SIZE)]
-    if deployment.kv_cache == "fp8":
-        command += ["--kv-cache-dtype", "fp8_inc"]
-    env |= _gaudi_environment(deployment)
-    return Launch(command + deployment.extra_flags, env, port, grace_s=GAUDI_STOP_GRACE_S)
+        env |= cpu_settings.server_environment(deployment.target)
+    else:
+        command += ["--dtype", "bfloat16", "--block-size", str(GAUDI_BLOCK_SIZE)]
+        if deployment.kv_cache == "fp8":
+            command += ["--kv-cache-dtype", "fp8_inc"]
+        env |= _gaudi_environment(deployment)
+    if deployment.rank_files:
+        command += ["--load-format", LOAD_FORMAT]
+        env |= {SWITCH_VARIABLE: "1", "VLLM_PP_LAYER_PARTITION": None}  # the files follow vLLM's own partition
+        if allowed := env.get("VLLM_PLUGINS") or os.environ.get("VLLM_PLUGINS"):
+            env["VLLM_PLUGINS"] = f"{allowed},{LOAD_FORMAT}"
+    launch = Launch(command + deployment.extra_flags, env, port)
+    return launch if backend == "cpu" else replace(launch, grace_s=GAUDI_STOP_GRACE_S)
 
 
 def _gaudi_environment(deployment: Deployment) -> dict[str, str | None]:
@@ -66,6 +78,6 @@ def _gaudi_environment(deployment: Deployment) -> dict[str, str | None]:
         # Left on, Gaudi 2 halves weights that already fit. Turned off, Gaudi 3 shrinks the KV scales and clips.
         env["VLLM_SCALE_ADJUSTMENT"] = "false" if deployment.target == "gaudi2" else None
         env["HPU_ALIGNED_SCALE"] = None  # would round an aligned scale up to the next one
-    if deployment.tp > 1:
+    if deployment.tp * deployment.pp > 1:
         env["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"  # lazy mode needs it; other modes ignore it
     return env

@@ -9,11 +9,13 @@ from pathlib import Path
 import psutil
 
 from kiln.core.calibration.datasets.samples import Samples
+from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.errors import KilnError
 from kiln.core.evaluation.client import Completions
 from kiln.core.evaluation.quality import Quality, Scores, compare, score
 from kiln.core.evaluation.speed import Speed, measure_speed
 from kiln.core.files import write_json
+from kiln.core.quantization.weights import write_widened
 from kiln.serving.launch import Deployment, build_launch, cache_bytes_for
 from kiln.serving.server import Server, claim_port
 from kiln.tasks.cache import Entry, input_key
@@ -54,12 +56,19 @@ class Contestant:
             prepared=is_candidate,
             kv_cache=plan.scheme.kv_cache if is_candidate else "bf16",
             tp=serving.tp,
+            pp=serving.pp,
             expert_parallel=serving.expert_parallel,
+            rank_files=is_candidate and serving.rank_files,
             max_model_len=length,
             cpu_cache_bytes=cache_bytes_for(plan.architecture, length, workload.concurrency),
         )
         asked = workload.model_dump(include={"prompt_tokens", "output_tokens", "requests", "concurrency"})
-        layout = [serving.tp, serving.expert_parallel, is_candidate and plan.scheme.target]
+        layout = [
+            serving.tp,
+            serving.pp,
+            serving.expert_parallel,
+            is_candidate and [plan.scheme.target, serving.rank_files],
+        ]
         key = input_key(fingerprint, samples.fingerprint(), asked, layout, asdict(plan.engine))
         self.entry: Entry = run.entry("benchmark", key)
 
@@ -112,13 +121,28 @@ def enter_original(plan: Plan, model: Model, datasets: Datasets) -> Contestant |
     """Boots the original's server now, to load while other stages work, if that takes nothing they need."""
     if datasets.evaluation is None:
         return None
-    checkpoint = model.checkpoint
-    original = Contestant("original", plan, datasets.evaluation, checkpoint.folder, model.weights_key)
+    checkpoint, serving = model.checkpoint, plan.recipe.serving
+    folder = _widened_copy(model) if checkpoint.is_fp8 and plan.backend == "cpu" else checkpoint.folder
+    original = Contestant("original", plan, datasets.evaluation, folder, model.weights_key)
     weights = sum((checkpoint.folder / name).stat().st_size for name in checkpoint.tensors.files)
-    has_room = psutil.virtual_memory().available > 2 * (weights + plan.recipe.serving.tp * SERVER_OVERHEAD_BYTES)
+    has_room = psutil.virtual_memory().available > 2 * (weights + serving.tp * serving.pp * SERVER_OVERHEAD_BYTES)
     if plan.backend == "cpu" and has_room and not original.entry.is_whole():  # on Gaudi, measuring needs a card
         original.boot()
     return original
+
+
+def _widened_copy(model: Model) -> Path:
+    """The CPU backend serves only one of the FP8 formats, so there an FP8 source competes as the BF16 it stands for."""
+
+    def build(folder: Path) -> None:
+        ledger = Ledger(folder, "")
+        write_widened(model.checkpoint, ledger, run.progress)
+        ledger.close()
+
+    run = current_run()
+    entry = run.entry("widened", input_key(model.digests))
+    entry.ensure(build)
+    return entry.folder
 
 
 @stage("benchmark")

@@ -1,6 +1,7 @@
 """Stage `plan`: settle everything that needs no weights, so that a mistake costs seconds."""
 
 import logging
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,20 +9,24 @@ from kiln.core.accelerators import DeviceName, choose_device, find_cards
 from kiln.core.calibration.datasets.sources import Source, resolve_source
 from kiln.core.calibration.inc.recordings import Recording, read_recording
 from kiln.core.checkpoint.architecture import Architecture
-from kiln.core.checkpoint.checkpoint import source_architecture
+from kiln.core.checkpoint.checkpoint import QUANTIZATION, Checkpoint, source_architecture
 from kiln.core.checkpoint.manifest import check_replaceable
 from kiln.core.checkpoint.source import ModelSource, locate_model
 from kiln.core.choices import Backend, Target
 from kiln.core.errors import InputError
 from kiln.core.files import check_writable
+from kiln.core.quantization.estimate import Estimate, describe_layouts, estimate_release
 from kiln.core.quantization.scheme import Scheme, check_bundle_loads, settle_scheme
 from kiln.core.recipe import Recipe, model_slug
+from kiln.kernels.registry import describe_choice
 from kiln.serving.backends import Engine, choose_backend, find_engine
 from kiln.serving.server import claim_port
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
 
 log = logging.getLogger(__name__)
+
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class Plan:
     evaluation: Source | None  # None, like `engine`, if the run stops before serving
     engine: Engine | None
     output: Path | None
+    estimate: Estimate
 
 
 @stage("plan")
@@ -47,6 +53,10 @@ def plan_run(recipe: Recipe) -> Plan:
     for key, value in plan.recipe.flat().items():
         if value != asked[key]:
             log.info("%s is lowered to %s: the model has %d positions.", key, value, plan.architecture.max_positions)
+    _warn_of_shortages(plan)
+    kernels = describe_choice()
+    if kernels.fallback:
+        log.warning("%s", kernels.fallback)
     current_run().tracker.tags(
         {
             "kiln.name": plan.name,
@@ -54,6 +64,8 @@ def plan_run(recipe: Recipe) -> Plan:
             "kiln.family": plan.architecture.config.model_type,
             "kiln.target": plan.scheme.target,
             "kiln.kv_cache": plan.scheme.kv_cache,
+            "kiln.kernels": kernels.variant,
+            "kiln.kernels_fallback": kernels.fallback or "no",
         }
     )
     return plan
@@ -61,9 +73,9 @@ def plan_run(recipe: Recipe) -> Plan:
 
 def make_plan(recipe: Recipe) -> Plan:
     """Changes nothing, so the command line also calls it while Prefect is still starting."""
-    serves = recipe.until is None
-    if serves and recipe.serving.port:
-        claim_port(recipe.serving.port)
+    serves, serving = recipe.until is None, recipe.serving
+    if serves and serving.port:
+        claim_port(serving.port)
     output = Path(recipe.output).expanduser().resolve() if recipe.output else None
     if output and recipe.until != "measure":
         check_replaceable(output)
@@ -74,15 +86,24 @@ def make_plan(recipe: Recipe) -> Plan:
     data = None if recording else resolve_source(recipe.data.source)
     evaluation = resolve_source(recipe.benchmark.source) if serves else None
 
-    architecture = source_architecture(source.read_config())
-    architecture.check_parallel_size(recipe.serving.tp, recipe.serving.expert_parallel)
+    raw_config = source.read_config()
+    architecture = source_architecture(raw_config)
+    _check_folder(source, recipe, output)
+    architecture.check_parallel_size(serving.tp, serving.expert_parallel, serving.pp)
     target = _choose_target(recipe.target, recording)
     scheme = settle_scheme(recipe.quantization, target, architecture)
     if recipe.until != "measure":
         check_bundle_loads(scheme, architecture)
-    backend = choose_backend(recipe.serving.backend)
+    backend = choose_backend(serving.backend)
+    recipe = _fit_lengths(recipe, architecture.max_positions)
+    estimate = estimate_release(recipe, architecture, scheme, bool(raw_config.get(QUANTIZATION)))
+    if serves and backend == "hpu" and not estimate.original_fits:
+        raise InputError(
+            f"The benchmark serves the original too, which does not fit on {serving.tp * serving.pp} "
+            f"{scheme.device.label} card(s). Raise --tp or --pp, or stop with --until prepare."
+        )
     return Plan(
-        recipe=_fit_lengths(recipe, architecture.max_positions),
+        recipe=recipe,
         name=recipe.name or f"{model_slug(source.model)}-{target}",
         source=source,
         architecture=architecture,
@@ -92,9 +113,35 @@ def make_plan(recipe: Recipe) -> Plan:
         data=data,
         recording=recording,
         evaluation=evaluation,
-        engine=find_engine(backend, target, recipe.serving.tp) if serves else None,
+        engine=find_engine(backend, target, serving.tp * serving.pp) if serves else None,
         output=output,
+        estimate=estimate,
     )
+
+
+def _check_folder(source: ModelSource, recipe: Recipe, output: Path | None) -> None:
+    """A local model's headers are read now. A plan alone can be made from config.json, before the weights arrive."""
+    if source.commit:
+        return
+    folder = Path(source.model)
+    if output and folder.is_relative_to(output):
+        raise InputError(f"The output {output} holds the model itself. Choose another folder.")
+    if recipe.until != "plan" or any(path.suffix in WEIGHT_SUFFIXES for path in folder.iterdir()):
+        Checkpoint(folder)
+
+
+def _warn_of_shortages(plan: Plan) -> None:
+    estimate, serving, home = plan.estimate, plan.recipe.serving, current_run().home.root
+    if not estimate.fits:
+        cards = f"{serving.tp * serving.pp} {plan.scheme.device.label} card(s)"
+        log.warning("The FP8 model does not fit on %s. These fit: %s.", cards, describe_layouts(estimate))
+    if plan.recipe.until == "measure":
+        return
+    needs = [(home, estimate.scratch_bytes), (plan.output or home, estimate.bundle_bytes)]
+    for folder, needed in needs if plan.output else [(home, sum(size for _, size in needs))]:
+        free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+        if needed > free:
+            log.warning("%s needs about %.1f GB, and %.1f GB are free there.", folder, needed / 1e9, free / 1e9)
 
 
 def _choose_target(wanted: Target | None, recording: Recording | None) -> Target:

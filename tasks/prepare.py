@@ -28,9 +28,8 @@ class Bundle:
 def prepare_bundle(plan: Plan, model: Model, ranges: Ranges, chosen: ChosenScales) -> Path:
     run, recipe = current_run(), plan.recipe
     source = SourceRecord(model=plan.source.model, revision=plan.source.commit, files=model.digests)
-    launch = LaunchSettings(
-        kv_cache=plan.scheme.kv_cache, tp=recipe.serving.tp, expert_parallel=recipe.serving.expert_parallel
-    )
+    layout = recipe.serving.model_dump(include={"tp", "pp", "expert_parallel", "rank_files"})
+    launch = LaunchSettings(kv_cache=plan.scheme.kv_cache, **layout)
     key = input_key(chosen.key, source.model_dump(), launch.model_dump(), recipe.quantization.model_dump())
     folder = plan.output or run.home.bundles / f"{plan.name}-{key[:12]}"
     run.cached = holds_build(folder, key)

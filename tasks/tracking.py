@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
+import mlflow
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
@@ -33,6 +34,7 @@ def mlflow_client(home: Home) -> MlflowClient:
         check_reachable(uri, MLFLOW_VARIABLE)
     try:
         with FileLock(home.mlflow / ".migration.lock"):  # the first use creates the tables
+            _set_global_address(uri)
             client = MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
             client.search_registered_models(max_results=1)
     except Exception as error:  # MLflow passes on whatever its database driver raises
@@ -41,6 +43,14 @@ def mlflow_client(home: Home) -> MlflowClient:
             f"MLflow cannot use {without_secrets(uri)}: {detail} Check the store, {MLFLOW_VARIABLE} and the login."
         ) from None
     return client
+
+
+def _set_global_address(uri: str) -> None:
+    """A registry on a database looks models up through MLflow's global address, not through the client's."""
+    named_by_user = MLFLOW_VARIABLE in os.environ
+    mlflow.set_tracking_uri(uri)
+    if not named_by_user:  # MLflow exports it, and Kiln would then take its own store for the user's server
+        os.environ.pop(MLFLOW_VARIABLE, None)
 
 
 class Tracker:

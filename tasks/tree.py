@@ -14,8 +14,8 @@ from kiln.tasks.stage import stage
 def write_calibration_tree(plan: Plan, model: Model, ranges: Ranges, folder: Path, sizes: list[int]) -> list[int]:
     """Returns the card counts that the tree now serves."""
     expert_parallel = plan.recipe.serving.expert_parallel
-    provenance = {"model": plan.source.model, "revision": plan.source.commit, "weights": model.weights_key}
-    provenance |= ranges.data.model_dump() | {"expert_parallel": expert_parallel}
+    origin = {"model": plan.source.model, "revision": plan.source.commit, "weights": model.weights_key}
+    provenance = origin | ranges.data.model_dump() | {"expert_parallel": expert_parallel}
     written = update_tree(
         folder, plan.architecture, plan.scheme, ranges.ranks, sizes, expert_parallel, ranges.data.samples, provenance
     )

@@ -13,6 +13,7 @@ from kiln.core.calibration.attention import IMPLEMENTATION, AttentionTensors, Pa
 from kiln.core.calibration.experts import RoutedExperts
 from kiln.core.checkpoint.architecture import EMBEDDING, FINAL_NORM, Layer
 from kiln.core.checkpoint.checkpoint import Checkpoint
+from kiln.core.checkpoint.finite import finite
 from kiln.core.errors import InputError
 
 
@@ -68,7 +69,8 @@ class LayerwiseModel:
                 f"The tokenizer in {self.checkpoint.folder} must be the model's own."
             )
         # Only the rows in use are widened: the whole table can be larger than a layer.
-        self._model.embed_tokens.weight = nn.Parameter(table[tokens].to(self.device, self.dtype), requires_grad=False)
+        rows = finite(table[tokens], f"{EMBEDDING}.weight").to(self.device, self.dtype)
+        self._model.embed_tokens.weight = nn.Parameter(rows, requires_grad=False)
         positions = torch.cat([torch.arange(len(sample)) for sample in samples])
         self._calls.clear()
         self._model(
@@ -110,6 +112,8 @@ class LayerwiseModel:
                 raise InputError(
                     f"{stored_name(name)} has shape {list(tensor.shape)}, but config.json implies {list(empty.shape)}."
                 )
+            if tensor.ndim == 1:  # matrices are checked where their maxima are taken
+                finite(tensor, stored_name(name))
             state[name] = tensor.to(self.device, self.dtype)
         module.load_state_dict(state, assign=True)
         return module.requires_grad_(False)

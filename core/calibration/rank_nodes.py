@@ -7,6 +7,7 @@ from torch import Tensor
 from kiln.core.calibration.inc.nodes import FUSED_ATTENTION, Node, Nodes, is_moe_op
 from kiln.core.calibration.statistics import Statistics
 from kiln.core.checkpoint.architecture import HEAD, Architecture, Experts, Layer, Linear
+from kiln.core.checkpoint.rank_shares import VOCABULARY_PADDING
 from kiln.core.choices import Target
 
 ATTENTION_CLASSES = {
@@ -20,7 +21,6 @@ ATTENTION_CLASSES = {
     FUSED_ATTENTION: "ModuleFusedSDPA",
 }
 EXPERTS_CLASS = "VllmMixtureOfExpertsOp"
-VOCABULARY_PADDING = 64  # vLLM pads the head to a multiple of this before it splits the rows
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class _Rank:
 
 def model_modules(architecture: Architecture, expert_ranks: int = 1) -> dict[str, str]:
     """Name -> class of every module that INC could quantize on one rank, when `expert_ranks` share the experts."""
-    modules = {}
+    modules: dict[str, str] = {}
     for layer in architecture.layers:
         modules |= {linear.node: linear.vllm_class for linear in layer.linears}
         modules |= {f"{layer.attention_node}.{leaf}": name for leaf, name in ATTENTION_CLASSES.items()}

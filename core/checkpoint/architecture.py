@@ -103,7 +103,10 @@ class Architecture:
             and (self.kv_heads % size == 0 or size % self.kv_heads == 0)
         ]
 
-    def check_parallel_size(self, size: int, expert_parallel: bool) -> None:
+    def check_parallel_size(self, size: int, expert_parallel: bool, stages: int = 1) -> None:
+        if stages > len(self.layers):
+            depth = len(self.layers)
+            raise InputError(f"{depth} layers cannot fill {stages} pipeline stages. The sizes that fit: 1 to {depth}.")
         if expert_parallel and not self.experts:
             raise InputError("Expert parallelism was asked for, but this model has no experts. Turn it off.")
         if size not in (sizes := self.parallel_sizes(expert_parallel)):
@@ -127,7 +130,8 @@ class Architecture:
             return Layer(name, attention + self._mlp(name, "mlp", self.config.intermediate_size), None)
 
         count = getattr(self.config, "num_local_experts", None) or self.config.num_experts
-        linears = (*attention, self._router(name, moe, "gate", moe.router, moe.router_module, count))
+        router = self._router(name, moe, "gate", moe.router, moe.router_module, count)
+        linears: tuple[Linear, ...] = (*attention, router)
         if moe.shared_expert:
             gate = "shared_expert_gate"
             linears += self._mlp(name, f"{moe.block}.shared_expert", self.config.shared_expert_intermediate_size)

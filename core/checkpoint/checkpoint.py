@@ -7,25 +7,29 @@ import torch
 from torch import Tensor
 
 from kiln.core.checkpoint.architecture import EMBEDDING, HEAD, Architecture, Experts, Linear
+from kiln.core.checkpoint.fp8_source import WidenedTensors, check_source_quantization
 from kiln.core.checkpoint.source import COMPANION_FILES, read_json_object
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.errors import InputError
 
+QUANTIZATION = "quantization_config"
 SOURCE_DTYPES = ("BF16", "F16", "F32")
 
 
 def source_architecture(raw_config: dict[str, Any]) -> Architecture:
-    if quantization := raw_config.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-        raise InputError(f"The model is already quantized ({method}). Give its BF16, FP16 or FP32 original.")
-    return Architecture(raw_config)
+    """Of the model as Kiln reads it: an FP8 source counts as BF16."""
+    if quantization := raw_config.get(QUANTIZATION):
+        check_source_quantization(quantization)
+    return Architecture({key: value for key, value in raw_config.items() if key != QUANTIZATION})
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.architecture = source_architecture(read_json_object(folder / "config.json"))
-        self.tensors = TensorFiles(folder)
+        raw_config = read_json_object(folder / "config.json")
+        self.architecture = source_architecture(raw_config)
+        self.is_fp8 = bool(raw_config.get(QUANTIZATION))
+        self.tensors = WidenedTensors(folder, raw_config[QUANTIZATION]) if self.is_fp8 else TensorFiles(folder)
         self._check_shapes()
 
     @property
@@ -90,7 +94,10 @@ class Checkpoint:
         infos = [self.tensors.describe(name) for name in names]
         for name, info in zip(names, infos, strict=True):
             if info.dtype not in SOURCE_DTYPES:
-                raise InputError(f"{name} is stored as {info.dtype}. Give the model's BF16, FP16 or FP32 original.")
+                raise InputError(
+                    f"{name} is stored as {info.dtype}, which config.json does not explain. "
+                    "Give the model's BF16, FP16 or FP32 original."
+                )
         if any(info.shape[1:] != shape[1:] for info in infos) or sum(info.shape[0] for info in infos) != shape[0]:
             found = " + ".join(str(list(info.shape)) for info in infos)
             raise InputError(

@@ -36,6 +36,8 @@ class LaunchSettings(Record):
     kv_cache: KvCache
     tp: int
     expert_parallel: bool
+    pp: int = 1
+    rank_files: bool = False  # `ranks/` holds each worker's share, for these very sizes
 
 
 class Verification(Record):

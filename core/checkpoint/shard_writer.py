@@ -1,16 +1,32 @@
-"""Write tensors as they come, in shards small enough to hold in memory."""
+"""Write a checkpoint's tensors in shards small enough to hold in memory."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.checkpoint.source import WEIGHTS_INDEX
-from kiln.core.errors import KilnError
+from kiln.core.errors import WriteError
 from kiln.core.files import write_json
+from kiln.core.progress import Progress, no_progress
 
 SHARD_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Tensors that go into one shard. They are made only if that shard is not written yet."""
+
+    sizes: dict[str, int]  # name -> bytes
+    make: Callable[[], dict[str, Tensor]]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.sizes.values())
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
@@ -18,48 +34,37 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str
     try:
         save_file(tensors, path, metadata=metadata)
     except SafetensorError as error:
-        raise KilnError(f"Cannot write {path}: {error}. Check that the disk has room.") from None
+        raise WriteError(f"Cannot write {path}: {error}. Make room on the disk and run again.") from None
     # safetensors may write through a private temporary file, and vLLM often runs as another user.
     path.chmod(path.parent.stat().st_mode & 0o666)
 
 
-class ShardWriter:
-    def __init__(self, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
-        self._folder = folder
-        self._shard_bytes = shard_bytes
-        self._pending: dict[str, Tensor] = {}
-        self._pending_bytes = 0
-        self._total_bytes = 0
-        self._shards: list[list[str]] = []
+def write_shards(pieces: Sequence[Piece], folder: Path, ledger: Ledger, progress: Progress = no_progress) -> None:
+    shards, total = _fill_shards(pieces), sum(len(piece.sizes) for piece in pieces)
+    weight_map: dict[str, str] = {}
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
+        if not ledger.has(folder / file):
+            tensors: dict[str, Tensor] = {}
+            for piece in shard:
+                progress(len(weight_map) + len(tensors), total, "tensors")
+                tensors |= {name: tensor.contiguous() for name, tensor in piece.make().items()}
+            save_tensors(tensors, folder / file, {"format": "pt"})
+            ledger.add(folder / file)
+        weight_map |= {name: file for piece in shard for name in piece.sizes}
+    if len(shards) > 1:
+        total_size = sum(piece.nbytes for piece in pieces)
+        write_json(folder / WEIGHTS_INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
 
-    def add(self, tensors: dict[str, Tensor]) -> None:
-        """These go into one shard."""
-        size = sum(tensor.nbytes for tensor in tensors.values())
-        if self._pending and self._pending_bytes + size > self._shard_bytes:
-            self._flush()
-        self._pending |= {name: tensor.contiguous() for name, tensor in tensors.items()}
-        self._pending_bytes += size
-        self._total_bytes += size
 
-    def finish(self) -> None:
-        """Give the shards their usual names, which hold the count, and write the index."""
-        self._flush()
-        count = len(self._shards)
-        if count == 1:
-            self._scratch(0).rename(self._folder / "model.safetensors")
-            return
-        weight_map: dict[str, str] = {}
-        for index, names in enumerate(self._shards):
-            file = f"model-{index + 1:05d}-of-{count:05d}.safetensors"
-            self._scratch(index).rename(self._folder / file)
-            weight_map |= dict.fromkeys(names, file)
-        index_file = {"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map}
-        write_json(self._folder / WEIGHTS_INDEX, index_file)
-
-    def _flush(self) -> None:
-        save_tensors(self._pending, self._scratch(len(self._shards)), {"format": "pt"})
-        self._shards.append(list(self._pending))
-        self._pending, self._pending_bytes = {}, 0
-
-    def _scratch(self, index: int) -> Path:
-        return self._folder / f"shard-{index}"
+def _fill_shards(pieces: Sequence[Piece]) -> list[list[Piece]]:
+    shards: list[list[Piece]] = [[]]
+    filled = 0
+    for piece in pieces:
+        if filled and filled + piece.nbytes > SHARD_BYTES:
+            shards.append([])
+            filled = 0
+        shards[-1].append(piece)
+        filled += piece.nbytes
+    return shards

@@ -1,5 +1,6 @@
 """Find a checkpoint, in a folder or on the hub, and pin it to a revision."""
 
+import glob
 import json
 import re
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from kiln.core.errors import InputError
 from kiln.core.text import read_text
 
 MAX_JSON_BYTES = 64 << 20
+SINGLE_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 # Copied into a bundle as they are.
 TOKENIZER_FILES = (
@@ -57,11 +59,15 @@ class ModelSource:
         """The local folder, downloading only what Kiln reads."""
         if self.commit is None:
             return Path(self.model)
-        wanted = ["config.json", WEIGHTS_INDEX, "model*.safetensors", *COMPANION_FILES]
+        folder = self._download(["config.json", SINGLE_FILE, WEIGHTS_INDEX, *COMPANION_FILES])
+        shards = sorted(set(read_weight_map(folder).values()))
+        return self._download([glob.escape(shard) for shard in shards]) if shards else folder
+
+    def _download(self, patterns: list[str]) -> Path:
         try:
-            return Path(snapshot_download(self.model, revision=self.commit, allow_patterns=wanted))
+            return Path(snapshot_download(self.model, revision=self.commit, allow_patterns=patterns))
         except (HfHubHTTPError, *_UNREACHABLE) as error:
-            raise _hub_error(self.model, self.commit, error) from None
+            raise _hub_error(self.model, str(self.commit), error) from None
 
 
 def locate_model(model: str, revision: str | None = None) -> ModelSource:
@@ -103,6 +109,25 @@ def _hub_error(model: str, revision: str, error: Exception) -> InputError:
         f"The model {model} is not a folder, and the hub does not offer it at revision {revision}. "
         "Check the spelling; for a private or gated model, set HF_TOKEN."
     )
+
+
+def read_weight_map(folder: Path) -> dict[str, str]:
+    """Tensor -> shard. Empty for a checkpoint in a single file."""
+    if (folder / SINGLE_FILE).exists():
+        return {}
+    index = folder / WEIGHTS_INDEX
+    if not index.exists():
+        raise InputError(
+            f"{folder} has neither {SINGLE_FILE} nor {WEIGHTS_INDEX}. Kiln does not load pickled weights (.bin, .pt), "
+            "which can run code. If you trust them, convert them to safetensors with transformers' save_pretrained."
+        )
+    weight_map = read_json_object(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise InputError(f"{index} has no weight_map. Restore the file from its source.")
+    for file in weight_map.values():
+        if not isinstance(file, str) or Path(file).name != file or file in ("", "..") or "\0" in file:
+            raise InputError(f"{index} names {file!r}, which is not a file in its own folder. Fetch it again.")
+    return weight_map
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Read the tensors of a safetensors checkpoint one at a time."""
 
+import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +11,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from kiln.core.checkpoint.source import WEIGHTS_INDEX, read_json_object
+from kiln.core.checkpoint.source import SINGLE_FILE, read_weight_map
 from kiln.core.errors import InputError
 
 
@@ -19,19 +21,28 @@ class TensorInfo:
     dtype: str  # as safetensors spells it: BF16, F8_E4M3
     shape: tuple[int, ...]
 
+    @property
+    def nbytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype)  # BOOL has no number
+        return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
+
 
 class TensorFiles:
     """Opens a file for each read. Its pages leave the process's memory when the tensor is dropped."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.files = _weight_files(folder)
+        weight_map = read_weight_map(folder)
+        self.files = sorted(set(weight_map.values())) or [SINGLE_FILE]
         self.info: dict[str, TensorInfo] = {}
         for file in self.files:
             with self._open(file) as opened:
                 for name in opened.keys():  # noqa: SIM118  (not a dict)
                     header = opened.get_slice(name)
-                    self.info[name] = TensorInfo(file, header.get_dtype(), tuple(header.get_shape()))
+                    if name not in self.info or weight_map.get(name) == file:  # the index decides between two copies
+                        self.info[name] = TensorInfo(file, header.get_dtype(), tuple(header.get_shape()))
+        for name in sorted(weight_map.keys() - self.info.keys()):
+            raise InputError(f"{folder / weight_map[name]} lacks {name}, which the index puts there. Fetch it again.")
 
     def describe(self, name: str) -> TensorInfo:
         if name not in self.info:
@@ -57,21 +68,3 @@ class TensorFiles:
                 f"{self.folder / file} cannot be read as safetensors ({error}). "
                 "It may be cut short, or a Git LFS pointer: fetch it again."
             ) from None
-
-
-def _weight_files(folder: Path) -> list[str]:
-    if (folder / "model.safetensors").exists():
-        return ["model.safetensors"]
-    index = folder / WEIGHTS_INDEX
-    if not index.exists():
-        raise InputError(
-            f"{folder} has neither model.safetensors nor {WEIGHTS_INDEX}. Kiln does not load pickled weights "
-            "(.bin, .pt); convert them with transformers' save_pretrained."
-        )
-    weight_map = read_json_object(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise InputError(f"{index} has no weight_map. Restore the file from its source.")
-    for file in weight_map.values():
-        if not isinstance(file, str) or Path(file).name != file:
-            raise InputError(f"{index} names {file!r}, which is not a file in its own folder. Fetch it again.")
-    return sorted(set(weight_map.values()))

@@ -11,6 +11,7 @@ class DeviceProfile:
     label: str  # for people
     habana_name: str  # as habana_frameworks and INC spell it
     folder: str  # in the calibration tree
+    memory_bytes: int
     fp8_max: float
     aligned_exponents: range  # the card folds these powers of two into the exponent bias
 
@@ -27,6 +28,10 @@ class DeviceProfile:
 
 DEVICES: dict[Target, DeviceProfile] = {
     # Gaudi 2 reserves the top exponent for infinity and NaN, so it ends at 240 where OCP's E4M3 ends at 448.
-    "gaudi2": DeviceProfile("gaudi2", "Gaudi 2", "GAUDI2", "g2", fp8_max=240.0, aligned_exponents=range(-8, 5, 4)),
-    "gaudi3": DeviceProfile("gaudi3", "Gaudi 3", "GAUDI3", "g3", fp8_max=448.0, aligned_exponents=range(-55, 8)),
+    "gaudi2": DeviceProfile(
+        "gaudi2", "Gaudi 2", "GAUDI2", "g2", 96 * 10**9, fp8_max=240.0, aligned_exponents=range(-8, 5, 4)
+    ),
+    "gaudi3": DeviceProfile(
+        "gaudi3", "Gaudi 3", "GAUDI3", "g3", 128 * 10**9, fp8_max=448.0, aligned_exponents=range(-55, 8)
+    ),
 }

@@ -5,15 +5,18 @@ from pathlib import Path
 from kiln.core.calibration.inc.nodes import Nodes
 from kiln.core.calibration.inc.tree import quant_config_path, relocated_quant_config
 from kiln.core.checkpoint.checkpoint import Checkpoint
+from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.checkpoint.manifest import Manifest, check_replaceable, damaged_files, is_bundle, read_manifest
+from kiln.core.checkpoint.rank_files import write_rank_files
+from kiln.core.checkpoint.rank_shares import Layout
 from kiln.core.checkpoint.source import read_json_object
-from kiln.core.files import atomic_folder, folder_sha256
+from kiln.core.files import atomic_folder
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.progress import Progress, no_progress
 from kiln.core.quantization.inc_files import write_inc_files
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
-from kiln.core.quantization.weights import write_checkpoint
+from kiln.core.quantization.weights import Overrides, write_checkpoint
 
 
 def holds_build(folder: Path, build_key: str) -> bool:
@@ -36,10 +39,16 @@ def write_bundle(
     ranks: list[Nodes],
     manifest: Manifest,
     progress: Progress = no_progress,
+    overrides: Overrides | None = None,
 ) -> None:
     """`manifest` comes without its file hashes. An earlier bundle in `folder` stays until the new one is whole."""
-    with atomic_folder(folder) as scratch:
-        write_checkpoint(checkpoint, scheme, scales, scratch, progress)
+    check_replaceable(folder)
+    with atomic_folder(folder, resumable=True) as scratch:
+        ledger, launch = Ledger(scratch, manifest.build_key), manifest.launch
+        write_checkpoint(checkpoint, scheme, scales, overrides or {}, ledger, progress)
+        if launch.rank_files:
+            layout = Layout(launch.tp, launch.pp, launch.expert_parallel)
+            write_rank_files(checkpoint.architecture, layout, ledger, progress)
         provenance = {
             "model": manifest.source.model,
             "revision": manifest.source.revision,
@@ -51,12 +60,13 @@ def write_bundle(
             checkpoint.architecture,
             scheme,
             [ranks],
-            manifest.launch.expert_parallel,
+            launch.expert_parallel,
             manifest.data.samples,
             provenance,
         )
         (scratch / "README.md").write_text(_model_card(manifest, scheme), encoding="utf-8")
-        manifest.model_copy(update={"files": folder_sha256(scratch)}).write(scratch)
+        manifest.model_copy(update={"files": ledger.digests()}).write(scratch)
+        ledger.close()
         check_replaceable(folder)
 
 

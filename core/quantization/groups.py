@@ -19,6 +19,7 @@ class Group:
     node: str
     members: tuple[str, ...]
     rows: tuple[int, ...]  # of each member
+    columns: int
     read: Callable[[], Tensor]  # the fused weight
     input_maxabs: Callable[[Nodes], float]
 
@@ -28,7 +29,7 @@ def fused_groups(checkpoint: Checkpoint, scheme: Scheme) -> list[Group]:
     for linear in scheme.linears(checkpoint.architecture):
         rows = tuple(checkpoint.tensors.describe(f"{member}.weight").shape[0] for member in linear.members)
         read = partial(checkpoint.fused_weight, linear)
-        groups.append(Group(linear.node, linear.members, rows, read, partial(_input, linear.node)))
+        groups.append(Group(linear.node, linear.members, rows, linear.shape[1], read, partial(_input, linear.node)))
     for experts in scheme.experts(checkpoint.architecture):
         groups += _expert_groups(checkpoint, experts)
     return groups
@@ -41,6 +42,7 @@ def _expert_groups(checkpoint: Checkpoint, experts: Experts) -> Iterator[Group]:
             f"{experts.node}.w13_list.{expert}",
             (gate, up),
             (experts.width, experts.width),
+            checkpoint.architecture.hidden,
             partial(checkpoint.expert_gate_up, experts, expert),
             partial(_input, experts.node),
         )
@@ -48,6 +50,7 @@ def _expert_groups(checkpoint: Checkpoint, experts: Experts) -> Iterator[Group]:
             f"{experts.node}.w2_list.{expert}",
             (down,),
             (checkpoint.architecture.hidden,),
+            experts.width,
             partial(checkpoint.expert_down, experts, expert),
             partial(_expert_inner, experts.node, expert),
         )

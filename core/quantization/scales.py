@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kiln.core.calibration.inc.nodes import FUSED_ATTENTION, Nodes
 from kiln.core.checkpoint.checkpoint import Checkpoint
+from kiln.core.checkpoint.finite import finite
 from kiln.core.checkpoint.shard_writer import save_tensors
 from kiln.core.errors import InputError
 from kiln.core.formats import check_format_version
@@ -73,10 +74,8 @@ def compute_scales(checkpoint: Checkpoint, scheme: Scheme, nodes: Nodes, progres
     groups = fused_groups(checkpoint, scheme)
     for done, group in enumerate(groups):
         progress(done, len(groups), "matrices")
-        weight = group.read()
+        weight = finite(group.read(), " or ".join(f"{member}.weight" for member in group.members))
         maxabs = tensor_maxabs(weight)
-        if not maxabs < torch.inf:
-            raise InputError(f"{' or '.join(group.members)} holds NaN or infinity. Fetch the checkpoint again.")
         weight_scale = method.weight_scale(weight, device)
         note(group.node, "weight", maxabs, float(weight_scale.max()))
         parts = weight_scale.split(list(group.rows)) if method.per_row else [weight_scale] * len(group.members)

@@ -1,52 +1,94 @@
 """Write a checkpoint's weights in FP8, one matrix at a time."""
 
 import shutil
-from pathlib import Path
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
 
-from kiln.core.checkpoint.architecture import HEAD
+import torch
+from torch import Tensor
+
+from kiln.core.checkpoint.architecture import EMBEDDING, HEAD
 from kiln.core.checkpoint.checkpoint import Checkpoint, expert_tensors
-from kiln.core.checkpoint.shard_writer import ShardWriter
+from kiln.core.checkpoint.finite import finite
+from kiln.core.checkpoint.ledger import Ledger
+from kiln.core.checkpoint.shard_writer import Piece, write_shards
 from kiln.core.files import write_json
 from kiln.core.progress import Progress, no_progress
 from kiln.core.quantization.checkpoint_config import bundle_config
-from kiln.core.quantization.groups import fused_groups
+from kiln.core.quantization.groups import Group, fused_groups
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
 from kiln.kernels.fp8 import to_fp8
 
+Overrides = Mapping[str, Tensor]  # tensors by their names in the bundle, to be stored in place of the usual ones
+
 
 def write_checkpoint(
-    checkpoint: Checkpoint, scheme: Scheme, scales: Scales, folder: Path, progress: Progress = no_progress
+    checkpoint: Checkpoint,
+    scheme: Scheme,
+    scales: Scales,
+    overrides: Overrides,
+    ledger: Ledger,
+    progress: Progress = no_progress,
 ) -> None:
     """Everything that vLLM loads. A tensor that is not converted is copied as it is, known to the model or not."""
     architecture = checkpoint.architecture
-    groups = fused_groups(checkpoint, scheme)
-    replaced = {f"{member}.weight" for group in groups for member in group.members}
-    replaced |= {name for experts in scheme.experts(architecture) for name in expert_tensors(experts)}
-    if architecture.tied:
-        replaced.add(f"{HEAD}.weight")
-    copied = sorted(checkpoint.tensors.info.keys() - replaced - scales.tensors.keys())
+    stored = ChainMap(overrides, scales.tensors)  # type: ignore[arg-type]  # it is only read
+    pieces = []
+    for group in fused_groups(checkpoint, scheme):
+        # Scales go beside their weight, for loaders that take one shard at a time.
+        names = [f"{member}.{leaf}" for member in group.members for leaf in ("weight_scale", "input_scale")]
+        sizes = {name: scales.tensors[name].nbytes for name in names if name in scales.tensors}
+        sizes |= {
+            f"{member}.weight": rows * group.columns for member, rows in zip(group.members, group.rows, strict=True)
+        }
+        pieces.append(Piece(sizes, partial(_convert, group, list(sizes), stored, scheme.device.fp8_max)))
 
-    writer = ShardWriter(folder)
-    unwritten = dict(scales.tensors)
-    total = len(groups) + len(copied)
-    for done, group in enumerate(groups):
-        progress(done, total, "tensors")
-        for member, weight in zip(group.members, group.read().split(list(group.rows)), strict=True):
-            # Beside their weight, for loaders that take one shard at a time.
-            tensors = {name: unwritten.pop(name) for name in _scale_names(member) if name in unwritten}
-            tensors[f"{member}.weight"] = to_fp8(weight, tensors[f"{member}.weight_scale"], scheme.device.fp8_max)
-            writer.add(tensors)
-    writer.add(unwritten)
-    for done, name in enumerate(copied, len(groups)):
-        progress(done, total, "tensors")
-        writer.add({name: checkpoint.tensors.read(name)})
-    writer.finish()
+    placed = {name for piece in pieces for name in piece.sizes}
+    cache_scales = {name: scale.nbytes for name, scale in scales.tensors.items() if name not in placed}
+    pieces.append(Piece(cache_scales, lambda: {name: stored[name] for name in cache_scales}))
+    placed |= {*cache_scales, *(name for experts in scheme.experts(architecture) for name in expert_tensors(experts))}
+    if _head_is_duplicate(checkpoint):
+        placed.add(f"{HEAD}.weight")
+    pieces += _copies(checkpoint, checkpoint.tensors.info.keys() - placed, overrides)
+    _write_files(checkpoint, pieces, bundle_config(architecture, scheme), ledger, progress)
 
-    write_json(folder / "config.json", bundle_config(architecture, scheme))
+
+def write_widened(checkpoint: Checkpoint, ledger: Ledger, progress: Progress = no_progress) -> None:
+    """An FP8 source as a plain BF16 checkpoint."""
+    pieces = _copies(checkpoint, checkpoint.tensors.info, {})
+    _write_files(checkpoint, pieces, checkpoint.architecture.raw_config, ledger, progress)
+
+
+def _write_files(
+    checkpoint: Checkpoint, pieces: list[Piece], config: dict[str, Any], ledger: Ledger, progress: Progress
+) -> None:
+    write_shards(pieces, ledger.folder, ledger, progress)
+    write_json(ledger.folder / "config.json", config)
     for name in checkpoint.companions:
-        shutil.copyfile(checkpoint.folder / name, folder / name)
+        shutil.copyfile(checkpoint.folder / name, ledger.folder / name)
 
 
-def _scale_names(member: str) -> tuple[str, str]:
-    return f"{member}.weight_scale", f"{member}.input_scale"
+def _convert(group: Group, names: list[str], stored: Overrides, limit: float) -> dict[str, Tensor]:
+    tensors = {name: stored[name] for name in names if name in stored}
+    if len(tensors) < len(names):
+        for member, weight in zip(group.members, group.read().split(list(group.rows)), strict=True):
+            if f"{member}.weight" not in tensors:
+                tensors[f"{member}.weight"] = to_fp8(weight, tensors[f"{member}.weight_scale"], limit)
+    return tensors
+
+
+def _copies(checkpoint: Checkpoint, names: Iterable[str], overrides: Overrides) -> list[Piece]:
+    def read(name: str) -> dict[str, Tensor]:
+        return {name: finite(overrides[name] if name in overrides else checkpoint.tensors.read(name), name)}
+
+    return [Piece({name: checkpoint.tensors.info[name].nbytes}, partial(read, name)) for name in sorted(names)]
+
+
+def _head_is_duplicate(checkpoint: Checkpoint) -> bool:
+    head, tensors = f"{HEAD}.weight", checkpoint.tensors
+    if not checkpoint.architecture.tied or head not in tensors.info:
+        return False
+    return torch.equal(tensors.read(head), tensors.read(f"{EMBEDDING}.weight"))

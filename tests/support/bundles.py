@@ -1,0 +1,60 @@
+"""Bundles made with the plain functions of `core`, for tests that need one without Prefect and MLflow."""
+
+import random
+import tempfile
+from pathlib import Path
+
+from kiln.core.calibration.measure import MeasureSettings, measure
+from kiln.core.calibration.rank_nodes import fill_idle_experts, rank_nodes
+from kiln.core.checkpoint.checkpoint import Checkpoint
+from kiln.core.checkpoint.manifest import DataRecord, LaunchSettings, Manifest, SourceRecord
+from kiln.core.quantization.bundle import write_bundle
+from kiln.core.quantization.scales import compute_scales
+from kiln.core.quantization.scheme import settle_scheme
+from kiln.core.recipe import Quantization
+
+
+def random_samples(lengths=(40, 17, 64, 33), seed=0):
+    generator = random.Random(seed)
+    return [[0, *(generator.randrange(2, 258) for _ in range(length - 1))] for length in lengths]
+
+
+def measure_samples(checkpoint, samples=None, **settings):
+    with tempfile.TemporaryDirectory() as journal:
+        return measure(checkpoint, samples or random_samples(), MeasureSettings(**settings), Path(journal) / "journal")
+
+
+def make_bundle(
+    source,
+    folder,
+    target="gaudi2",
+    tp=1,
+    expert_parallel=False,
+    samples=None,
+    progress=None,
+    pp=1,
+    rank_files=False,
+    **wishes,
+):
+    """`wishes` are the recipe's `quantization` keys. Weights are rounded to nearest."""
+    checkpoint, wish = Checkpoint(source), Quantization(**({"preset": "intel"} | wishes))
+    scheme = settle_scheme(wish, target, checkpoint.architecture)
+    statistics = measure_samples(checkpoint, samples)
+
+    def ranks(size):
+        return fill_idle_experts(rank_nodes(checkpoint.architecture, statistics, target, size, expert_parallel))
+
+    manifest = Manifest(
+        kiln_version="0",
+        build_key="key",
+        source=SourceRecord(model=source.name, revision=None, files={}),
+        recipe={"quantization": wish.model_dump(mode="json")},
+        data=DataRecord(fingerprint="random", samples=statistics.samples, measured_on="cpu"),
+        target=target,
+        launch=LaunchSettings(
+            kv_cache=scheme.kv_cache, tp=tp, pp=pp, expert_parallel=expert_parallel, rank_files=rank_files
+        ),
+    )
+    scales = compute_scales(checkpoint, scheme, ranks(1)[0])
+    write_bundle(folder, checkpoint, scheme, scales, ranks(tp), manifest, progress or (lambda *_: None))
+    return folder
