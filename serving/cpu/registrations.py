@@ -1,5 +1,6 @@
 """Everything the plugin changes in vLLM before a model is built. Runs once in every process of a server."""
 
+import torch
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.models import registry
@@ -13,5 +14,7 @@ def register_all() -> None:
     UnquantizedFusedMoEMethod.register_oot(Bf16Experts)
     # vLLM now runs Llama through transformers. Its own class is the one on a Gaudi, and fuses more.
     registry.ModelRegistry.register_model("LlamaForCausalLM", "vllm.model_executor.models.llama:LlamaForCausalLM")
+    registry.ModelRegistry.register_model("GraniteMoeForCausalLM", "kiln.serving.cpu.granite_moe:GraniteMoeForCausalLM")
     # A new model class is inspected in a subprocess, lest it initialise CUDA. That imports all of vLLM once more.
     registry._run_in_subprocess = lambda inspect: inspect()
+    torch.accelerator.empty_host_cache = lambda: None  # called at shutdown, and raises without an accelerator

@@ -25,7 +25,9 @@ class KilnWorker(Worker):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         _supply_missing_parts()
-        registry.native().set_threads(max(1, cores.thread_budget() // self.parallel_config.world_size))
+        threads = max(1, cores.thread_budget() // self.parallel_config.world_size)
+        registry.native().set_threads(threads)
+        logger.info("Kiln runs its %s kernels on %d threads", registry.variant(), threads)
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
@@ -49,7 +51,6 @@ def _supply_missing_parts() -> None:
     sampler.compute_topk_scores = sampling_ops.with_native_scores(logprob.compute_topk_scores)
     logprob.compute_topk_scores = sampler.compute_topk_scores
     worker_utils._allocate_kv_cache_buffer = _untouched_zeros
-    torch.accelerator.empty_host_cache = lambda: None  # called at shutdown, and raises without an accelerator
 
 
 def _untouched_zeros(size: int, device: torch.device) -> torch.Tensor:

@@ -1,0 +1,73 @@
+"""Imports vLLM once, then forks for each job, since importing takes longer than loading and running a tiny model.
+
+Each line of standard input names a folder that holds `job.json`. The fork leaves `answers.pickle` and `log` there, and
+its exit status goes to standard output.
+"""
+
+import gc
+import json
+import os
+import pickle
+import sys
+import traceback
+from pathlib import Path
+
+REPLIES = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)  # vLLM logs to standard output
+
+
+def describe(request):
+    (answer,) = request.outputs
+
+    def by_token(positions):
+        return [{token: entry.logprob for token, entry in position.items()} for position in positions if position]
+
+    return {
+        "prompt": request.prompt_token_ids,
+        "tokens": list(answer.token_ids),
+        "logprobs": by_token(answer.logprobs or []),
+        "prompt_logprobs": by_token(request.prompt_logprobs or []),
+        "cached_tokens": request.num_cached_tokens,
+    }
+
+
+def run(folder):
+    job = json.loads((folder / "job.json").read_text())
+    os.environ.update(job["env"])
+    engine = LLM(**job["engine"])
+    answers = []
+    for requests in job["rounds"]:
+        prompts = [{"prompt_token_ids": request.pop("prompt")} for request in requests]
+        outputs = engine.generate(prompts, [SamplingParams(**request) for request in requests], use_tqdm=False)
+        answers.append([describe(output) for output in outputs])
+    (folder / "answers.pickle").write_bytes(pickle.dumps(answers))
+    engine.llm_engine.engine_core.shutdown()
+
+
+def run_in_fork(folder):
+    if child := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    status = 1
+    try:
+        run(folder)
+        status = 0
+    except Exception:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        os._exit(status)
+
+
+if __name__ == "__main__":
+    import vllm.model_executor.models.transformers
+    from vllm import LLM, SamplingParams
+
+    import kiln.serving.cpu.worker  # noqa: F401
+
+    vllm.plugins.load_general_plugins()
+    gc.freeze()  # vLLM collects garbage several times while it starts
+    for line in sys.stdin:
+        print(run_in_fork(Path(line.rstrip("\n"))), file=REPLIES, flush=True)

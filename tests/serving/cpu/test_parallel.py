@@ -1,0 +1,32 @@
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"tensor_parallel_size": 2}),
+        ("qwen2_moe", {"tensor_parallel_size": 2}),
+        ("granitemoe", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "enable_expert_parallel": True}),
+    ],
+    ids=["tensor", "tensor within experts", "tensor, pipeline and expert"],
+)
+def test_a_split_original_matches_transformers(serve, models, family, options):
+    served = serve(models.original(family), **options)
+    assert served.error_against(models.reference(family)) < 0.02
+    assert served.replayed
+
+
+@pytest.mark.parametrize("expert_parallel", [False, True])
+def test_a_split_bundle_differs_by_fp8_rounding_alone(serve, models, expert_parallel):
+    bundle = models.bundle("qwen3_moe", tp=2, expert_parallel=expert_parallel)
+    served = serve(bundle, tensor_parallel_size=2, enable_expert_parallel=expert_parallel)
+    assert 0.02 < served.error_against(models.reference("qwen3_moe")) < 0.2
+    assert served.replayed
+
+
+def test_a_pipeline_changes_no_bit(serve, models):
+    whole, split = (serve(models.bundle("llama"), pipeline_parallel_size=stages) for stages in (1, 2))
+    assert split.logprobs().equal(whole.logprobs())
+    assert split.replayed
