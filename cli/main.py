@@ -8,7 +8,7 @@ import tempfile
 import traceback
 from collections.abc import Sequence
 
-from kiln.cli import calibrate, recipe, run, scales, serve, up, verify
+from kiln.cli import calibrate, doctor, recipe, run, scales, serve, up, verify
 from kiln.core.errors import KilnError
 from kiln.serving.environment import set_library_defaults
 
@@ -24,7 +24,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="store_true", help="print Kiln's version")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
-    for command in (run, calibrate, scales, verify, serve, up, recipe):
+    for command in (run, calibrate, scales, verify, serve, up, recipe, doctor):
         command.add_parser(subparsers)
     return parser
 

@@ -1,6 +1,5 @@
 """Where vLLM runs: on Gaudi cards, or on this CPU through Kiln's plugin."""
 
-import os
 import platform
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
@@ -9,6 +8,7 @@ from kiln.core.accelerators import find_cards
 from kiln.core.choices import Backend, BackendChoice, Target
 from kiln.core.errors import InputError
 from kiln.core.numerics.devices import DEVICES
+from kiln.kernels.registry import KernelChoice, describe_choice
 
 CPU_VLLM_VERSION = "0.35.0"
 
@@ -45,7 +45,7 @@ def _gaudi_engine(target: Target | None, workers: int) -> Engine:
         )
     if workers > cards.count:
         raise InputError(f"{workers} cards are needed, and this host shows {cards.count}. Lower --tp or --pp.")
-    vllm, plugin = _installed("vllm"), _installed("vllm-gaudi")
+    vllm, plugin = installed_version("vllm"), installed_version("vllm-gaudi")
     if not (vllm and plugin):
         raise InputError(
             "The backend hpu needs vllm and vllm-gaudi beside Kiln. Install Kiln in Intel's vLLM container."
@@ -54,19 +54,26 @@ def _gaudi_engine(target: Target | None, workers: int) -> Engine:
 
 
 def _cpu_engine() -> Engine:
-    from kiln.kernels.registry import variant
-
-    vllm = _installed("vllm")
+    vllm = installed_version("vllm")
     if vllm is None or vllm.partition("+")[0] != CPU_VLLM_VERSION:
         raise InputError(
             f"The backend cpu needs vLLM {CPU_VLLM_VERSION}, and {f'{vllm} is' if vllm else 'none is'} installed. "
             "Install Kiln with its cpu extra, or stop before serving with --until prepare."
         )
-    software = f"vllm {vllm}, kiln {version('gaudi-kiln')} ({variant()} kernels), torch {version('torch')}"
-    return Engine("cpu", software, f"{len(os.sched_getaffinity(0))} {platform.machine()} cores")
+    choice = kernel_choice()
+    kernels = f"{choice.variant} kernels{', a fallback' if choice.fallback else ''}"
+    software = f"vllm {vllm}, kiln {version('gaudi-kiln')} ({kernels}), torch {version('torch')}"
+    return Engine("cpu", software, f"{choice.threads} {platform.machine()} cores")
 
 
-def _installed(distribution: str) -> str | None:
+def kernel_choice() -> KernelChoice:
+    try:
+        return describe_choice()
+    except (ValueError, ImportError) as error:
+        raise InputError(f"{error}.") from None
+
+
+def installed_version(distribution: str) -> str | None:
     try:
         return version(distribution)
     except PackageNotFoundError:
