@@ -8,7 +8,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 run: install
 	$(BIN)/kiln run $(ARGS)
 
-test: install
+test: install .venv/gaudi-pins
 	$(BIN)/pytest $(ARGS)
 
 # mypy and import-linter need a real folder named `kiln`; the editable install only maps names.
@@ -33,6 +33,10 @@ install: .venv/.kiln
 .venv/.kiln: .venv/.dependencies pyproject.toml setup.py $(wildcard kernels/csrc/*)
 	$(PIP) install --quiet --no-deps --no-build-isolation --editable .
 	@touch $@
+
+# Bundles must parse with the compressed-tensors that Gaudi's vLLM pins, which is older than ours.
+.venv/gaudi-pins: | .venv/.dependencies
+	$(PIP) install --quiet --no-deps --target $@ compressed-tensors==0.17.0
 
 lock:
 	infra/lock

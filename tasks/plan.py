@@ -56,7 +56,7 @@ def plan_run(recipe: Recipe) -> Plan:
     _warn_of_shortages(plan)
     kernels = describe_choice()
     if kernels.fallback:
-        log.warning("%s", kernels.fallback)
+        log.warning("The kernels run on a fallback: %s.", kernels.fallback)
     current_run().tracker.tags(
         {
             "kiln.name": plan.name,

@@ -1,10 +1,11 @@
 """Stages `prepare` and `verify`: write the bundle, then check it from its files alone."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 from kiln.core.checkpoint.manifest import MANIFEST, LaunchSettings, Manifest, SourceRecord
-from kiln.core.quantization.bundle import holds_build, write_bundle
+from kiln.core.quantization.bundle import UNSTACKED_EXPERTS, holds_build, write_bundle
 from kiln.core.quantization.verify import verify_bundle
 from kiln.tasks.cache import KILN_VERSION, input_key
 from kiln.tasks.checkpoint import Model
@@ -13,6 +14,8 @@ from kiln.tasks.ranges import Ranges
 from kiln.tasks.run import current_run
 from kiln.tasks.scales import ChosenScales
 from kiln.tasks.stage import stage
+
+log = logging.getLogger(__name__)
 
 # The manifest leaves out where the bundle goes and how it is judged: neither changes its files.
 _DECIDING_KEYS = {"format_version", "model", "revision", "data", "measure", "quantization"}
@@ -32,9 +35,13 @@ def prepare_bundle(plan: Plan, model: Model, ranges: Ranges, chosen: ChosenScale
     launch = LaunchSettings(kv_cache=plan.scheme.kv_cache, **layout)
     key = input_key(chosen.key, source.model_dump(), launch.model_dump(), recipe.quantization.model_dump())
     folder = plan.output or run.home.bundles / f"{plan.name}-{key[:12]}"
+    unstacked = plan.scheme.unstacks_experts(plan.architecture)
+    if unstacked:
+        log.warning("%s", UNSTACKED_EXPERTS)
     run.cached = holds_build(folder, key)
     if not run.cached:
         manifest = Manifest(
+            loaded_by=("vllm-gaudi", "kiln") if unstacked else ("vllm", "vllm-gaudi"),
             kiln_version=KILN_VERSION,
             build_key=key,
             source=source,

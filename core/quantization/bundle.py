@@ -4,6 +4,7 @@ from pathlib import Path
 
 from kiln.core.calibration.inc.nodes import Nodes
 from kiln.core.calibration.inc.tree import quant_config_path, relocated_quant_config
+from kiln.core.checkpoint.architecture import Architecture
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.checkpoint.manifest import Manifest, check_replaceable, damaged_files, is_bundle, read_manifest
@@ -17,6 +18,12 @@ from kiln.core.quantization.inc_files import write_inc_files
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.quantization.weights import Overrides, write_checkpoint
+
+UNSTACKED_EXPERTS = (
+    "Granite's FP8 experts are named for Gaudi's vLLM 0.26, and stock vLLM 0.35 skips them without a word. "
+    "Serve this bundle with vllm-gaudi or `kiln serve`. In transformers, load it inside "
+    "`with kiln.core.quantization.transformers_support.granite_experts():`."
+)
 
 
 def holds_build(folder: Path, build_key: str) -> bool:
@@ -64,17 +71,18 @@ def write_bundle(
             manifest.data.samples,
             provenance,
         )
-        (scratch / "README.md").write_text(_model_card(manifest, scheme), encoding="utf-8")
+        (scratch / "README.md").write_text(_model_card(manifest, scheme, checkpoint.architecture), encoding="utf-8")
         manifest.model_copy(update={"files": ledger.digests()}).write(scratch)
         ledger.close()
         check_replaceable(folder)
 
 
-def _model_card(manifest: Manifest, scheme: Scheme) -> str:
+def _model_card(manifest: Manifest, scheme: Scheme, architecture: Architecture) -> str:
     source, data, device = manifest.source, manifest.data, scheme.device
     name = source.model if source.revision else Path(source.model).name
     measured = f"{data.samples} samples, on {data.measured_on}" if data.samples else "recordings from cards"
     gaudi2_note = "\nOn Gaudi 2, vLLM needs `VLLM_SCALE_ADJUSTMENT=false` for these weights; `kiln serve` sets it.\n"
+    caveat = f"\n{UNSTACKED_EXPERTS}\n" if scheme.unstacks_experts(architecture) else ""
     return f"""---
 library_name: transformers
 tags: [fp8, compressed-tensors, gaudi]
@@ -84,11 +92,12 @@ tags: [fp8, compressed-tensors, gaudi]
 | | |
 |---|---|
 | Source | `{name}`{f" at `{source.revision}`" if source.revision else ""} |
+| Preset | `{manifest.recipe["quantization"]["preset"]}` |
 | Scales | `{scheme.scale_method}`; no value exceeds {device.fp8_max:g} |
 | KV cache | {scheme.kv_cache} |
 | Measured from | {measured} |
 
 Check it with `kiln verify FOLDER`. Serve it with `kiln serve FOLDER`; `--dry-run` prints the vLLM command.
-{gaudi2_note if scheme.target == "gaudi2" else ""}
+{gaudi2_note if scheme.target == "gaudi2" else ""}{caveat}
 `manifest.json` says on which backend the bundle was benchmarked, if on any. The source model's licence applies.
 """

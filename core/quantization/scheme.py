@@ -40,6 +40,10 @@ class Scheme:
     def experts(self, architecture: Architecture) -> list[Experts]:
         return [experts for experts in architecture.experts if self.modules.selects(experts.node, EXPERTS_CLASS)]
 
+    def unstacks_experts(self, architecture: Architecture) -> bool:
+        """Whether experts that the source stacks in one tensor are stored one by one, each with its scales."""
+        return any(experts.names.stacked for experts in self.experts(architecture))
+
     def selected_modules(self, architecture: Architecture, expert_ranks: int = 1) -> list[str]:
         """Those that INC quantizes on the QUANT_CONFIG route."""
         modules = model_modules(architecture, expert_ranks)

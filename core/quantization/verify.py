@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kiln.core.checkpoint.architecture import Architecture
+from kiln.core.checkpoint.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
 from kiln.core.checkpoint.manifest import Manifest, damaged_files, describe_problems, read_manifest
 from kiln.core.checkpoint.source import read_json_object
 from kiln.core.checkpoint.tensors import TensorFiles
@@ -34,6 +34,8 @@ def find_problems(bundle: Path, progress: Progress = no_progress) -> list[str]:
     architecture = Architecture(config)
     inspector = _Inspector(TensorFiles(bundle), manifest, quantization)
 
+    ends = [EMBEDDING, FINAL_NORM, *[HEAD] * (not architecture.tied)]
+    problems += [f"{name}.weight is missing" for name in ends if f"{name}.weight" not in inspector.tensors.info]
     groups = [linear.members for layer in architecture.layers for linear in layer.linears]
     for experts in architecture.experts:
         if not any(pattern.replace("\\", "").startswith(f"re:{experts.block}.") for pattern in quantization["ignore"]):

@@ -1,11 +1,14 @@
 """Bundles made with the plain functions of `core`, for tests that need one without Prefect and MLflow."""
 
+import os
 import random
+import signal
 import tempfile
 from pathlib import Path
 
 from kiln.core.calibration.measure import MeasureSettings, measure
 from kiln.core.calibration.rank_nodes import fill_idle_experts, rank_nodes
+from kiln.core.checkpoint import shard_writer
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.manifest import DataRecord, LaunchSettings, Manifest, SourceRecord
 from kiln.core.quantization.bundle import write_bundle
@@ -58,3 +61,9 @@ def make_bundle(
     scales = compute_scales(checkpoint, scheme, ranks(1)[0])
     write_bundle(folder, checkpoint, scheme, scales, ranks(tp), manifest, progress or (lambda *_: None))
     return folder
+
+
+def make_until_killed(source, folder, shard_bytes, tensors):
+    """For a child process, which kills itself once it has made this many tensors."""
+    shard_writer.SHARD_BYTES = shard_bytes
+    make_bundle(source, folder, progress=lambda done, *_: done > tensors and os.kill(os.getpid(), signal.SIGKILL))

@@ -39,6 +39,17 @@ FAMILIES = {
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "attention_multiplier": 0.125},
 }
 
+LLAMA_405B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 16384,
+    "intermediate_size": 53248,
+    "num_hidden_layers": 126,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+
 
 def tiny_tokenizer(chat_template=CHAT_TEMPLATE):
     """One token per byte. Like Llama's, it adds a BOS, and so does its chat template."""

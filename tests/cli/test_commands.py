@@ -1,0 +1,171 @@
+"""`kiln` as a user types it: a process of its own, outside the repository, with nothing configured."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import httpx
+import psutil
+import pytest
+from mlflow import MlflowClient
+
+from kiln.cli.main import main
+from kiln.serving.server import LOOPBACK, claim_port
+from support.processes import survivors
+from support.tiny_models import LLAMA_405B
+
+KILN = Path(sys.executable).with_name("kiln")
+RECIPE = """
+name: tiny
+data: {samples: 4, max_tokens: 64}
+benchmark: {samples: 4, max_tokens: 64, prompt_tokens: 8, output_tokens: 4, requests: 2, concurrency: 2}
+gate: {max_perplexity_ratio: 1.1, min_top1_agreement: 0.5}
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, tiny_source):
+    folder = tmp_path_factory.mktemp("a user's folder")
+    (folder / "recipe.yaml").write_text(f"model: {tiny_source()}{RECIPE}")
+    return folder
+
+
+@contextmanager
+def started(folder, *arguments, **variables):
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("PREFECT_", "MLFLOW_"))}
+    env |= {"KILN_HOME": str(folder / "home"), **variables}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([KILN, *map(str, arguments)], cwd=folder, env=env, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def kiln(folder, *arguments, status=0, **variables):
+    with started(folder, *arguments, **variables) as process:
+        output, errors = process.communicate(timeout=900)
+    assert process.returncode == status and "Traceback" not in errors, errors
+    return output
+
+
+def interrupt(process):
+    """Ctrl-C. Returns the standard error, once Kiln and all that it had started have ended."""
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(signal.SIGINT)
+    _, errors = process.communicate(timeout=120)
+    assert children and survivors(children, timeout_s=2) == []
+    return errors
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys; from kiln.cli.main import build_parser; build_parser().format_help(); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, check=True).stdout
+    assert not {"torch", "prefect", "mlflow", "pydantic", "numpy", "transformers"} & set(loaded.split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model", "no/such/folder"], "The model no/such/folder was not found"),
+        (["--data", "missing.jsonl"], "missing.jsonl"),
+        (["--tp", "3"], "sizes that fit: 1, 2, 4"),
+        (["--port", "BUSY"], "Address already in use"),
+        (["--output", "."], "is not a bundle"),
+    ],
+)
+def test_bad_input_gives_one_message(folder, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(folder)
+    with mock.patch.dict(os.environ, KILN_HOME=str(folder / "home")), socket.create_server((LOOPBACK, 0)) as holder:
+        arguments = [str(holder.getsockname()[1]) if word == "BUSY" else word for word in arguments]
+        assert main(["run", "recipe.yaml", "--json", *arguments]) == 2
+    captured = capsys.readouterr()
+    assert captured.err.count("Error: ") == 1 and "Traceback" not in captured.err
+    assert message in json.loads(captured.out)["error"]
+
+
+@pytest.mark.slow
+def test_ctrl_c_leaves_no_server_no_bundle_and_a_failed_run(folder):
+    with started(
+        folder, "run", "recipe.yaml", "--name", "stopped", "--samples", "48", "--output", "stopped"
+    ) as process:
+        while not list(folder.glob("home/logs/*/original.log")):
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.02)
+        errors = interrupt(process)
+    assert process.returncode == 130 and errors.endswith("Interrupted.\n") and "Traceback" not in errors
+    assert not list(folder.glob("*stopped*"))
+    client = MlflowClient(f"sqlite:///{folder}/home/mlflow/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("kiln").experiment_id], "params.name = 'stopped'")
+    assert run.info.status == "FAILED"
+
+
+@pytest.mark.slow
+def test_a_release_is_made_served_and_shown(folder):
+    summary = kiln(folder, "run", "recipe.yaml", "--output", "bundle")
+    for words in (
+        "PASS",
+        "not Gaudi figures",
+        str(folder / "bundle"),
+        "serve models:/tiny@champion",
+        "Prefect and MLflow",
+    ):
+        assert words in summary
+
+    with started(folder, "serve", "models:/tiny@champion", "--port", claim_port(), "--json") as server:
+        url = json.loads(server.stdout.readline())["url"]
+        request = {
+            "model": "tiny",
+            "messages": [{"role": "user", "content": "Hello"}],
+            "max_tokens": 3,
+            "ignore_eos": True,
+        }
+        answer = httpx.post(f"{url}/chat/completions", json=request, timeout=120, trust_env=False).json()
+        assert answer["usage"]["completion_tokens"] == 3
+        interrupt(server)
+
+    with started(folder, "up", "--prefect-port", claim_port(), "--mlflow-port", claim_port(), "--json") as up:
+        pages = json.loads(up.stdout.readline())
+        assert all(
+            "<html" in httpx.get(page, follow_redirects=True, trust_env=False).text.lower() for page in pages.values()
+        )
+
+        # The same two servers, now as someone else's that the environment names.
+        (folder / "strict.yaml").write_text(
+            (folder / "recipe.yaml").read_text().replace("agreement: 0.5", "agreement: 1")
+        )
+        servers = {"PREFECT_API_URL": f"{pages['prefect']}/api", "MLFLOW_TRACKING_URI": pages["mlflow"]}
+        refused = json.loads(kiln(folder, "run", "strict.yaml", "--json", status=3, **servers))
+        assert refused["verdict"] == "fail" and refused["stages"]["benchmark"]["cached"]
+        flow_run = MlflowClient(pages["mlflow"]).get_run(refused["mlflow_run_id"]).data.tags["prefect.flow_run_id"]
+        assert (
+            httpx.get(f"{pages['prefect']}/api/flow_runs/{flow_run}", trust_env=False).json()["state_type"]
+            == "COMPLETED"
+        )
+        assert "Traceback" not in interrupt(up)
+
+
+@pytest.mark.slow
+def test_a_405b_model_is_planned_from_its_config(folder):
+    (folder / "large").mkdir()
+    (folder / "large" / "config.json").write_text(json.dumps(LLAMA_405B))
+    summary = kiln(folder, "run", "--model", "large", "--until", "plan", "--tp", "4")
+    assert "405.85 billion parameters" in summary and "does NOT fit" in summary and "--tp 8" in summary
+
+
+@pytest.mark.slow
+def test_calibrate_takes_the_flags_of_intels_script(folder, tiny_source):
+    (folder / "texts.csv").write_text("System_Prompt;Question\nBe brief.;What is FP8?\nBe kind.;Why is the sky blue?\n")
+    model = tiny_source("mixtral")
+    kiln(
+        folder, "calibrate", "-m", model, "-d", "texts.csv", "-o", "inc", "-b", 2, "-l", 2, "-t", 4, "-r", 2, "-u", "-e"
+    )
+    nodes = json.loads((folder / "inc" / model.name / "g2" / "inc_output_hooks_maxabs_1_2.json").read_text())["Nodes"]
+    assert sum(".w2_list." in name for name in nodes) == 2 * 2  # two layers, and half of four experts

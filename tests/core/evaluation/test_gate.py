@@ -1,0 +1,39 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kiln.core.evaluation.gate import decide
+from kiln.core.evaluation.quality import Quality, Scores, compare
+from kiln.core.recipe import Gate
+
+LIMITS = Gate(max_perplexity_ratio=1.05, min_top1_agreement=0.9)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "agreement", "broken"),
+    [
+        (1.05, 0.9, []),
+        (1.06, 0.95, ["perplexity ratio is 1.06, but must be at most 1.05"]),
+        (0.9, 0.5, ["top-1 agreement is 0.5, but must be at least 0.9"]),
+        (math.nan, 0.95, ["perplexity ratio is nan, but must be at most 1.05"]),
+    ],
+)
+def test_a_failure_names_each_figure_and_its_limit(ratio, agreement, broken):
+    decision = decide(Quality(100, 10, 10 * ratio, ratio, agreement), LIMITS)
+    assert decision.verdict == ("fail" if broken else "pass")
+    assert decision.reasons == broken if broken else len(decision.reasons) == 2
+
+
+def test_quality_by_hand():
+    quality = compare(Scores([math.log(1 / 2), math.log(1 / 8)], [5, 6]), Scores([math.log(1 / 6)] * 2, [5, 7]))
+    assert (quality.original_perplexity, quality.perplexity_ratio) == pytest.approx((4, 1.5))
+    assert quality.top1_agreement == 0.5
+
+
+@given(st.lists(st.tuples(st.floats(-9999, 0), st.floats(-9999, 0)), min_size=1))
+def test_figures_stay_finite_however_bad_the_model(pairs):
+    original, candidate = (Scores(list(column), [0] * len(pairs)) for column in zip(*pairs, strict=True))
+    assert math.isfinite(compare(original, candidate).perplexity_ratio)
+    assert compare(original, original).perplexity_ratio == 1

@@ -1,0 +1,102 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kiln.cli.main import main
+from kiln.core.errors import InputError
+from kiln.core.recipe import DEMO, Data
+from kiln.core.recipe_file import load_recipe
+
+CLEAN = "model: org/modèle\nrevision: 0123\ntarget: gaudi3\ndata:\n  samples: 8\n  max_tokens: 64\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, overrides=None):
+        (tmp_path / "recipe.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_recipe(tmp_path / "recipe.yaml", overrides)
+
+    return load
+
+
+def test_only_a_recipe_without_a_model_is_the_demo():
+    assert load_recipe() == DEMO
+    assert load_recipe(None, {"data.samples": 4}).gate == DEMO.gate
+    assert load_recipe(None, {"model": "org/other"}).data == Data()
+
+
+def test_flags_override_the_file(load):
+    recipe = load(CLEAN, {"data.samples": 2})
+    assert (recipe.data.samples, recipe.data.max_tokens, recipe.revision) == (2, 64, "0123")
+    assert load(CLEAN, {"model": "org/other"}).revision is None
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        "---\n# our recipe\n\n" + CLEAN.replace("\n", "  \n\n"),
+        CLEAN.replace("target: gaudi3", "Target: Gaudi3").replace("max_tokens", "max-tokens"),
+        json.dumps(
+            {"model": "org/modèle", "revision": "0123", "target": "gaudi3", "data": {"samples": 8, "max_tokens": 64}},
+            indent="\t",
+        ),
+    ],
+)
+def test_a_recipe_as_people_save_it_is_the_clean_one(load, saved):
+    assert load(saved) == load(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "  sampels: 3\n", r"line 7: unknown key 'data\.sampels'\. Did you mean 'data\.samples'"),
+        (CLEAN + "tp: 2\n", r"line 7: .*Did you mean 'serving\.tp'"),
+        (CLEAN + "target: gaudi2\n", "line 7: 'target' is given twice"),
+        (CLEAN.replace("8", "-8"), r"line 5: data\.samples cannot be '-8'"),
+        (CLEAN.replace("gaudi3", "h100"), "line 3: target cannot be 'h100'"),
+        (CLEAN.replace("  samples", "\tsamples"), "line 5: not valid YAML"),
+        (CLEAN + "format_version: 2\n", "Upgrade Kiln"),
+        ("data: texts.jsonl\n", "'data' is a section"),
+        ("", "not a recipe"),
+    ],
+)
+def test_a_slip_is_named_with_its_line(load, content, message):
+    with pytest.raises(InputError, match=message):
+        load(content)
+
+
+def test_data_beside_the_recipe_is_found_from_any_folder(load, tmp_path):
+    (tmp_path / "texts.csv").touch()
+    assert load("data:\n  source: texts.csv#column=a\n").data.source == f"{tmp_path}/texts.csv#column=a"
+
+
+def test_a_quant_config_is_a_recipe(load):
+    config = {"method": "HOOKS", "mode": "QUANTIZE", "scale_method": "MAXABS_POW2", "blocklist": {"names": ["lm_head"]}}
+    wish = load(json.dumps(config)).quantization
+    assert (wish.preset, wish.scale_method, wish.block_names) == ("intel", "maxabs_pow2", ("lm_head",))
+
+
+def test_the_printed_recipe_reads_back_the_same(load, capsys):
+    assert main(["recipe", "--model", "org/a: b", "--tp", "2"]) == 0
+    assert load(capsys.readouterr().out) == load_recipe(None, {"model": "org/a: b", "serving.tp": 2})
+
+
+@given(
+    st.lists(
+        st.sampled_from(
+            [*CLEAN.split(" "), "\n", "  ", "[", "]", "{", "&a ", "*a", "- ", "!!set ", "? ", "format_version: "]
+        )
+    )
+)
+def test_any_text_gives_a_recipe_or_a_message(tmp_path_factory, words):
+    path = tmp_path_factory.getbasetemp() / "any.yaml"
+    path.write_text("".join(words))
+    try:
+        assert load_recipe(path).model
+    except InputError as error:
+        assert str(path) in str(error)

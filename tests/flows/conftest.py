@@ -1,0 +1,80 @@
+"""One real Prefect server and one real MLflow store for all flow tests. The flows run in this process."""
+
+import json
+import os
+import random
+from unittest import mock
+
+import pytest
+
+from kiln.core.recipe_file import load_recipe
+from kiln.serving.environment import set_library_defaults
+from kiln.tasks.home import open_home
+from kiln.tasks.prefect_server import prefect_api
+
+# Enough for a tiny model. Its random logits lie close together, so FP8 changes the top one often.
+QUICK = {
+    "quantization.preset": "intel",
+    "data.samples": 4,
+    "data.max_tokens": 64,
+    "benchmark.samples": 4,
+    "benchmark.max_tokens": 64,
+    "benchmark.prompt_tokens": 8,
+    "benchmark.output_tokens": 4,
+    "benchmark.requests": 2,
+    "benchmark.concurrency": 2,
+    "gate.max_perplexity_ratio": 1.1,
+    "gate.min_top1_agreement": 0.5,
+}
+
+
+@pytest.fixture(scope="package")
+def home(tmp_path_factory):
+    with mock.patch.dict(os.environ, KILN_HOME=str(tmp_path_factory.mktemp("home"))):
+        for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
+            os.environ.pop(name, None)
+        set_library_defaults()
+        with prefect_api(open_home()) as wait:
+            from prefect.events.worker import EventsWorker
+            from prefect.logging.handlers import APILogWorker
+            from prefect.settings import PREFECT_API_URL, temporary_settings
+
+            wait()
+            with temporary_settings({PREFECT_API_URL: os.environ["PREFECT_API_URL"]}):
+                yield open_home()
+                APILogWorker.drain_all()
+                EventsWorker.drain_all()
+
+
+@pytest.fixture(scope="package")
+def mlflow(home):
+    from kiln.tasks.tracking import mlflow_client
+
+    return mlflow_client(home)
+
+
+@pytest.fixture(scope="package")
+def recipe_for(tiny_source):
+    """Keywords are the recipe's keys, with `__` for the dot."""
+
+    def recipe_for(model=None, **keys):
+        keys = {key.replace("__", "."): value for key, value in keys.items()}
+        return load_recipe(None, QUICK | {"model": str(model or tiny_source())} | keys)
+
+    return recipe_for
+
+
+@pytest.fixture(scope="package")
+def run_release(home, recipe_for):
+    from kiln.flows.release import release
+
+    return lambda *args, **keys: release(recipe_for(*args, **keys))
+
+
+@pytest.fixture
+def texts(tmp_path, request):
+    """A file of texts that no other test has, so that nothing measured on it is cached."""
+    generator, path = random.Random(request.node.name), tmp_path / "texts.jsonl"
+    rows = ({"text": "".join(generator.choices("abcdefgh ij,.", k=80))} for _ in range(8))
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

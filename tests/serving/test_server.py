@@ -1,0 +1,69 @@
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from kiln.core.errors import InputError, KilnError
+from kiln.serving.server import LOOPBACK, Launch, Server, claim_port
+from support.processes import survivors
+
+# Ignores SIGTERM, as does the worker that it starts.
+STUBBORN = """
+import os, signal, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if worker := os.fork():
+    print(os.getpid(), worker, flush=True)
+time.sleep(300)
+"""
+
+
+def start(script, log):
+    return Server("The server", Launch([sys.executable, "-c", script], {}, claim_port(), grace_s=0.3), log)
+
+
+def logged_processes(log):
+    deadline = time.monotonic() + 60
+    while not (log.exists() and log.read_text().endswith("\n")) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    processes = [psutil.Process(int(pid)) for pid in log.read_text().split()]
+    assert len(processes) == 2
+    return processes
+
+
+def test_a_server_that_dies_while_booting_is_reported_with_its_cause(tmp_path):
+    script = "print('ValueError: too few cards'); raise RuntimeError('Engine core initialization failed')"
+    with start(script, tmp_path / "log") as server, pytest.raises(KilnError, match=r"status 1.*too few cards"):
+        server.wait_until_ready(60)
+
+
+def test_a_server_that_hangs_and_ignores_sigterm_is_ended_with_its_workers(tmp_path):
+    with start(STUBBORN, tmp_path / "log") as server:
+        processes = logged_processes(tmp_path / "log")
+        with pytest.raises(KilnError, match="did not answer within"):
+            server.wait_until_ready(0.2)
+    assert survivors(processes) == []
+
+
+def test_nothing_outlives_a_kiln_that_is_killed(tmp_path):
+    owner_script = (
+        "import sys, time, pathlib; from kiln.serving.server import *\n"
+        "launch = Launch([sys.executable, '-c', sys.argv[1]], {}, 1, grace_s=0.3)\n"
+        "server = Server('', launch, pathlib.Path(sys.argv[2]))\n"
+        "time.sleep(300)"
+    )
+    with subprocess.Popen([sys.executable, "-P", "-c", owner_script, STUBBORN, tmp_path / "log"]) as owner:
+        try:
+            processes = logged_processes(tmp_path / "log")
+        finally:
+            owner.kill()
+    assert survivors(processes) == []
+
+
+def test_a_busy_port_is_named():
+    with socket.create_server((LOOPBACK, 0)) as holder:
+        port = holder.getsockname()[1]
+        with pytest.raises(InputError, match=f"Port {port} .* choose another port"):
+            claim_port(port)
