@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-POLL_S = 0.25
+POLL_S = 0.5
 KILN = [sys.executable, "-P", "-m", "kiln.cli.main"]
 
 

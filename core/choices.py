@@ -3,7 +3,8 @@
 from typing import Literal
 
 Target = Literal["gaudi2", "gaudi3"]
-Preset = Literal["intel"]
+Preset = Literal["tuned", "dynamic", "intel"]
+Effort = Literal["standard", "thorough"]
 KvCache = Literal["fp8", "bf16"]
 Backend = Literal["hpu", "cpu"]
 BackendChoice = Literal["auto", "hpu", "cpu"]

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,28 @@ from filelock import FileLock, Timeout
 
 from kiln.core.errors import InputError, WriteError
 
+HASHING_THREADS = 4
+
 
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def files_sha256(paths: Mapping[str, Path]) -> dict[str, str]:
+    """Under the same names. Several at a time: one thread hashes more slowly than a disk reads."""
+    with ThreadPoolExecutor(HASHING_THREADS) as pool:
+        return dict(zip(paths, pool.map(file_sha256, paths.values()), strict=True))
+
+
 def folder_sha256(folder: Path, known: Mapping[str, str] | None = None) -> dict[str, str]:
     """The hash of every file under `folder`, by relative path. Those that are `known` are not read."""
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
-    return {name: (known or {}).get(name) or file_sha256(path) for name, path in paths.items()}
+    digests = {
+        **(known or {}),
+        **files_sha256({name: path for name, path in paths.items() if name not in (known or {})}),
+    }
+    return {name: digests[name] for name in paths}
 
 
 def fingerprint(*values: Any) -> str:

@@ -6,7 +6,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-from kiln.core.choices import BackendChoice, DeviceChoice, IncOption, KvCache, Preset, ScaleMethodName, Target, Until
+from kiln.core.choices import (
+    BackendChoice,
+    DeviceChoice,
+    Effort,
+    IncOption,
+    KvCache,
+    Preset,
+    ScaleMethodName,
+    Target,
+    Until,
+)
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
 MAX_SAMPLES = 100_000
@@ -44,8 +54,18 @@ class Measuring(Section):
 class Quantization(Section):
     """What becomes FP8, and with which scales."""
 
-    preset: Preset = Field("intel", description="intel: static scales, weights rounded to nearest.")
-    scale_method: ScaleMethodName = Field("maxabs_hw", description="One of Intel Neural Compressor's methods.")
+    preset: Preset = Field(
+        "tuned",
+        description="tuned: static scales, rounding that preserves the output. dynamic: the same, with row and "
+        "token scales. intel: static scales, rounding to nearest.",
+    )
+    scale_method: ScaleMethodName | None = Field(
+        None, description="One of Intel Neural Compressor's. Unset: maxabs_pcs_pow2 for dynamic, otherwise maxabs_hw."
+    )
+    effort: Effort = Field("standard", description="thorough tunes on more text, and takes several times as long.")
+    sensitivity: bool = Field(False, description="Rank layers by the damage that FP8 does. A budget below implies it.")
+    keep_share: float | None = Field(None, ge=0, lt=1, description="Keep the worst weights in BF16, up to this share.")
+    max_kl: float | None = Field(None, gt=0, description="Keep the worst in BF16 until the estimated KL is this low.")
     kv_cache: Literal["auto", KvCache] = Field("auto", description="auto is fp8 unless the lists below block it.")
     allow_names: tuple[Text, ...] = Field((), description="Regular expressions: quantize only these vLLM modules.")
     allow_types: tuple[Text, ...] = Field((), description="Class names: quantize only these vLLM modules.")
@@ -56,6 +76,14 @@ class Quantization(Section):
     inc_options: tuple[IncOption, ...] = Field(
         (), description="Run-time switches for the QUANT_CONFIG that is written."
     )
+
+    @property
+    def chosen_method(self) -> ScaleMethodName:
+        return self.scale_method or ("maxabs_pcs_pow2" if self.preset == "dynamic" else "maxabs_hw")
+
+    @property
+    def ranks_layers(self) -> bool:
+        return self.sensitivity or self.keep_share is not None or self.max_kl is not None
 
 
 class Serving(Section):

@@ -29,6 +29,7 @@ CHOICES = (
     "measure.device",
     "quantization.preset",
     "quantization.scale_method",
+    "quantization.effort",
     "quantization.kv_cache",
     "serving.backend",
 )

@@ -15,6 +15,8 @@ from kiln.tasks.recordings import expand_recordings, postprocess_recordings, uni
 from kiln.tasks.register import register_champion
 from kiln.tasks.run import tracked_run
 from kiln.tasks.scales import choose_scales
+from kiln.tasks.sensitivity import spare_sensitive_layers
+from kiln.tasks.tune import tune_rounding
 
 
 @flow(name="release", persist_result=False)
@@ -41,7 +43,12 @@ def release(recipe: Recipe = DEMO) -> Outcome:
         if recipe.until == "measure":
             return outcome
 
+        wish = plan.recipe.quantization
+        if wish.ranks_layers:
+            plan = spare_sensitive_layers(plan, model, datasets, ranges)
         scales = choose_scales(plan, model, ranges)
+        if wish.preset != "intel":
+            scales = tune_rounding(plan, model, datasets, ranges, scales)
         outcome.bundle = prepare_bundle(plan, model, ranges, scales)
         bundle = verify_prepared(outcome.bundle)
         if original is None:  # until prepare

@@ -13,7 +13,7 @@ TELEMETRY_OFF = {
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
 }
 # OpenMP's threads spin for milliseconds at every barrier. Beside a booting server, that slows measuring tenfold.
-SHARED_CORES = {"GOMP_SPINCOUNT": "2000"}
+SHARED_CORES = {"GOMP_SPINCOUNT": "10000"}
 
 
 def set_library_defaults() -> None:

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -35,16 +36,18 @@ class Entry:
         except (OSError, ValueError):
             return False
 
-    def ensure(self, build: Callable[[Path], object]) -> bool:
-        """Have `build` fill an empty folder, unless the entry is whole already. True if it was reused."""
+    def locked(self) -> AbstractContextManager[object]:
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.folder.with_name(f".{self.folder.name}.building"))
         try:
-            held = lock.acquire(timeout=0)
+            return lock.acquire(timeout=0)
         except Timeout:
             log.info("Another run is doing the same work. Waiting for its result.")
-            held = lock.acquire()
-        with held:
+            return lock.acquire()
+
+    def ensure(self, build: Callable[[Path], object]) -> bool:
+        """Have `build` fill an empty folder, unless the entry is whole already. True if it was reused."""
+        with self.locked():
             if self.is_whole():
                 return True
             if self.folder.exists():

@@ -51,7 +51,7 @@ def measure_ranges(plan: Plan, model: Model, datasets: Datasets) -> Ranges:
         return fill_idle_experts(rank_nodes(plan.architecture, statistics, target, size, expert_parallel))
 
     data = DataRecord(fingerprint=samples.fingerprint(), samples=statistics.samples, measured_on=statistics.device)
-    ranges = Ranges(key, data, ranks)
+    ranges = Ranges(key, data, ranks, statistics.maxima)
     if statistics.samples < samples.used:
         log.info("The scales had settled after %d of the %d samples.", statistics.samples, samples.used)
     run.tracker.tags({"kiln.measured_on": statistics.device})

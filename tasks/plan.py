@@ -17,7 +17,7 @@ from kiln.core.errors import InputError
 from kiln.core.files import check_writable
 from kiln.core.quantization.estimate import Estimate, describe_layouts, estimate_release
 from kiln.core.quantization.scheme import Scheme, check_bundle_loads, settle_scheme
-from kiln.core.recipe import Recipe, model_slug
+from kiln.core.recipe import Data, Recipe, model_slug
 from kiln.kernels.registry import describe_choice
 from kiln.serving.backends import Engine, choose_backend, find_engine
 from kiln.serving.server import claim_port
@@ -31,14 +31,14 @@ WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
 @dataclass(frozen=True)
 class Plan:
-    recipe: Recipe  # with its lengths fitted to the model
+    recipe: Recipe  # with its lengths fitted to the model, and its preset to the data
     name: str
     source: ModelSource
     architecture: Architecture
     scheme: Scheme
     backend: Backend
     device: DeviceName  # for measuring
-    data: Source | None  # None with recordings
+    data: Source | None  # None if recordings are all that the preset needs
     recording: Recording | None
     evaluation: Source | None  # None, like `engine`, if the run stops before serving
     engine: Engine | None
@@ -51,7 +51,9 @@ def plan_run(recipe: Recipe) -> Plan:
     plan = make_plan(recipe)
     asked = recipe.flat()
     for key, value in plan.recipe.flat().items():
-        if value != asked[key]:
+        if value != asked[key] and key == "quantization.preset":
+            log.info("Recordings with no data beside them imply the preset intel.")
+        elif value != asked[key]:
             log.info("%s is lowered to %s: the model has %d positions.", key, value, plan.architecture.max_positions)
     _warn_of_shortages(plan)
     kernels = describe_choice()
@@ -63,6 +65,8 @@ def plan_run(recipe: Recipe) -> Plan:
             "kiln.commit": plan.source.commit,
             "kiln.family": plan.architecture.config.model_type,
             "kiln.target": plan.scheme.target,
+            "kiln.preset": plan.recipe.quantization.preset,
+            "kiln.scale_method": plan.scheme.scale_method,
             "kiln.kv_cache": plan.scheme.kv_cache,
             "kiln.kernels": kernels.variant,
             "kiln.kernels_fallback": kernels.fallback or "no",
@@ -83,7 +87,12 @@ def make_plan(recipe: Recipe) -> Plan:
 
     source = locate_model(recipe.model, recipe.revision)
     recording = read_recording(Path(recipe.measure.recordings).expanduser()) if recipe.measure.recordings else None
-    data = None if recording else resolve_source(recipe.data.source)
+    wish = recipe.quantization
+    if recording and recipe.data.source == Data().source and wish.preset == "tuned":
+        wish = wish.model_copy(update={"preset": "intel"})
+        recipe = recipe.model_copy(update={"quantization": wish})
+    needs_text = not recording or wish.preset != "intel" or wish.ranks_layers
+    data = resolve_source(recipe.data.source) if needs_text else None
     evaluation = resolve_source(recipe.benchmark.source) if serves else None
 
     raw_config = source.read_config()
@@ -91,7 +100,7 @@ def make_plan(recipe: Recipe) -> Plan:
     _check_folder(source, recipe, output)
     architecture.check_parallel_size(serving.tp, serving.expert_parallel, serving.pp)
     target = _choose_target(recipe.target, recording)
-    scheme = settle_scheme(recipe.quantization, target, architecture)
+    scheme = settle_scheme(wish, target, architecture)
     if recipe.until != "measure":
         check_bundle_loads(scheme, architecture)
     backend = choose_backend(serving.backend)

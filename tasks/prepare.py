@@ -48,10 +48,13 @@ def prepare_bundle(plan: Plan, model: Model, ranges: Ranges, chosen: ChosenScale
             recipe=recipe.model_dump(mode="json", include=_DECIDING_KEYS),
             data=ranges.data,
             target=plan.scheme.target,
+            scale_method=plan.scheme.scale_method,
             launch=launch,
         )
         ranks = ranges.ranks(launch.tp)
-        write_bundle(folder, model.checkpoint, plan.scheme, chosen.scales, ranks, manifest, run.progress)
+        write_bundle(
+            folder, model.checkpoint, plan.scheme, chosen.scales, ranks, manifest, run.progress, chosen.overrides
+        )
     run.tracker.artifact(folder / "inc", "measurements/inc")
     run.tracker.tags({"kiln.bundle": str(folder)})
     return folder

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from torch import Tensor
+
 from kiln.core.calibration.inc.nodes import Nodes
 from kiln.core.calibration.report import clipped_modules, describe_clipping, plot_ranges
 from kiln.core.checkpoint.manifest import DataRecord
@@ -21,6 +23,7 @@ class Ranges:
     key: str  # the hash of all that decides them
     data: DataRecord
     ranks: Callable[[int], list[Nodes]]  # for a card count, each rank's nodes
+    maxima: dict[str, Tensor] | None = None  # by channel; cards do not record those
 
     @cached_property
     def whole(self) -> Nodes:

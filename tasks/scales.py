@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kiln.core.quantization.scales import SCALES_FILE, TABLE_FILE, Scales, compute_scales, load_scales
+from kiln.core.quantization.weights import Overrides
 from kiln.tasks.cache import input_key
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.plan import Plan
@@ -15,6 +16,7 @@ from kiln.tasks.stage import stage
 class ChosenScales:
     key: str
     scales: Scales
+    overrides: Overrides | None = None  # from tuning, which `key` then covers too
 
 
 @stage("scales")

@@ -59,7 +59,7 @@ def packed_attention(
             grouped = (q[:, first:last] * scaling).reshape(kv_heads, -1, size)
             scores = torch.bmm(grouped, k[:, oldest:last].mT).view(heads, rows, -1)
             if softcap:
-                scores = scores.div_(softcap).tanh_().mul_(softcap)
+                scores = (scores / softcap).tanh() * softcap  # not in place: tuning takes gradients through this
             scores[:, :, -rows:] += future[:rows, :rows]
             if sliding_window and last - oldest > sliding_window:
                 scores += torch.full_like(scores[0], -torch.inf).tril(first - oldest - sliding_window)

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from kiln.core.accelerators import DeviceName, open_device
+from kiln.core.allocator import reuse_freed_memory
 from kiln.core.calibration.journal import Journal
 from kiln.core.calibration.layerwise import Batch, LayerwiseModel
 from kiln.core.calibration.observers import LayerObserver
@@ -80,6 +81,7 @@ def measure(
     progress: Progress = no_progress,
 ) -> Statistics:
     """Resumes from `journal_folder`, which must belong to this very checkpoint, samples and settings."""
+    reuse_freed_memory()
     model = LayerwiseModel(checkpoint, open_device(settings.device))
     journal = Journal(journal_folder)
     statistics, first_step = journal.resume()

@@ -1,6 +1,6 @@
 """Record one decoder layer's ranges while batches pass through it."""
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from kiln.kernels.maxabs import column_maxabs
 
 # Up to one host's cards, each rank's partial product is measured. Beyond that it is bounded from the channel maxima.
 EXACT_PARTIALS_UP_TO = 8
+PARTIAL_TOKENS = 512
 
 
 def maxabs(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:
@@ -80,18 +81,23 @@ class LayerObserver:
     def _row_product(self, linear: Linear, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
         """The usual product, summed from the slices that tensor-parallel ranks would hold."""
         flat = inputs.flatten(0, -2)
-        partials: dict[int, Tensor] = {}  # size -> [size, tokens, out]
+        # On a CPU, a few tokens at a time keep every rank's product in the cache.
+        chunks = flat.split(PARTIAL_TOKENS) if flat.is_cpu else [flat]
+        output = torch.cat([self._sum_of_partials(linear.node, weight, chunk) for chunk in chunks])
+        output = output.view(*inputs.shape[:-1], -1)
+        return output if bias is None else output + bias
+
+    def _sum_of_partials(self, node: str, weight: Tensor, inputs: Tensor) -> Tensor:
+        partials: dict[int, list[Tensor]] = {}  # size -> each rank's [tokens, out]
         for size in (size for size in reversed(self._sizes) if size <= EXACT_PARTIALS_UP_TO):
             if finer := min((known for known in partials if known % size == 0), default=None):
-                partials[size] = partials[finer].unflatten(0, (size, -1)).sum(1)
+                step = finer // size
+                partials[size] = [reduce(torch.add, partials[finer][at : at + step]) for at in range(0, finer, step)]
             else:
-                partials[size] = flat.new_empty(size, len(flat), len(weight))
-                for out, x, w in zip(partials[size], flat.chunk(size, 1), weight.chunk(size, 1), strict=True):
-                    torch.mm(x, w.T, out=out)
-            by_rank = torch.stack([column_maxabs(product).max() for product in partials[size]])
-            self._statistics.raise_to(f"{linear.node}/partial.{size}", by_rank)
-        output = partials[1].view(*inputs.shape[:-1], -1)
-        return output if bias is None else output + bias
+                partials[size] = [x @ w.T for x, w in zip(inputs.chunk(size, 1), weight.chunk(size, 1), strict=True)]
+            by_rank = torch.stack([column_maxabs(product) for product in partials[size]]).amax(1)
+            self._statistics.raise_to(f"{node}/partial.{size}", by_rank)
+        return partials[1][0]
 
     def _see_expert(self, expert: int, inner: Tensor) -> None:
         self._inner[expert] = torch.maximum(self._inner[expert], column_maxabs(inner))

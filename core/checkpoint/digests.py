@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from kiln.core.files import atomic_file, file_sha256, fingerprint
+from kiln.core.files import HASHING_THREADS, atomic_file, files_sha256, fingerprint
 from kiln.core.progress import Progress, no_progress
 
 SHA256_HEX_DIGITS = 64
@@ -13,17 +13,21 @@ def hash_files(
     folder: Path, names: Sequence[str], memory: Path, progress: Progress = no_progress
 ) -> tuple[dict[str, str], bool]:
     """The hash of each file, and whether all of them were remembered."""
-    digests, all_remembered = {}, True
-    for done, name in enumerate(names):
-        path = (folder / name).resolve()
-        stat = path.stat()
-        # Any write moves ctime, and no tool can set it back as `touch` does mtime.
-        note = memory / fingerprint(str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        digest = note.read_text(errors="replace") if note.is_file() else ""
-        if len(digest) != SHA256_HEX_DIGITS:
-            progress(done, len(names), "files hashed")
-            digest, all_remembered = file_sha256(path), False
-            with atomic_file(note) as scratch:
+    notes = {name: memory / _identity((folder / name).resolve()) for name in names}
+    digests = {name: note.read_text(errors="replace") if note.is_file() else "" for name, note in notes.items()}
+    unknown = [name for name, digest in digests.items() if len(digest) != SHA256_HEX_DIGITS]
+    for done in range(0, len(unknown), HASHING_THREADS):
+        progress(done, len(unknown), "files hashed")
+        for name, digest in files_sha256(
+            {name: folder / name for name in unknown[done : done + HASHING_THREADS]}
+        ).items():
+            digests[name] = digest
+            with atomic_file(notes[name]) as scratch:
                 scratch.write_text(digest)
-        digests[name] = digest
-    return digests, all_remembered
+    return digests, not unknown
+
+
+def _identity(path: Path) -> str:
+    """Any write moves ctime, and no tool can set it back as `touch` does mtime."""
+    stat = path.stat()
+    return fingerprint(str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)

@@ -71,17 +71,17 @@ class WidenedTensors(TensorFiles):
                 del self.info[name]
             elif info.dtype in FP8_DTYPES and leaf == "weight":
                 self._scale_of[name] = self._find_scale(name)
-                self.info[name] = replace(info, dtype="BF16")
+                self.info[name] = replace(info, dtype="BF16", nbytes=2 * info.nbytes)
         for scale in self._scale_of.values():
             del self.info[scale]
 
     def read(self, name: str) -> Tensor:
         if name not in self._scale_of:
-            return super().read(name)
+            return self._stored.read(name)
         return self.read_rows(name, 0, self.info[name].shape[0])
 
     def read_rows(self, name: str, start: int, stop: int) -> Tensor:
-        codes = super().read_rows(name, start, stop)
+        codes = self._stored.read_rows(name, start, stop)
         if name not in self._scale_of:
             return codes
         shape = self.info[name].shape

@@ -6,9 +6,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from kiln.core.checkpoint.source import read_json_object
-from kiln.core.choices import Backend, KvCache, Target
+from kiln.core.choices import Backend, KvCache, ScaleMethodName, Target
 from kiln.core.errors import InputError
-from kiln.core.files import file_sha256, fingerprint, write_json
+from kiln.core.files import files_sha256, fingerprint, write_json
 from kiln.core.formats import check_format_version
 
 MANIFEST = "manifest.json"
@@ -58,6 +58,7 @@ class Manifest(Record):
     recipe: dict[str, Any]
     data: DataRecord
     target: Target
+    scale_method: ScaleMethodName
     launch: LaunchSettings
     verification: Verification | None = None
     files: dict[str, str] = {}  # relative path -> sha256
@@ -97,11 +98,12 @@ def read_manifest(bundle: Path) -> Manifest:
 def damaged_files(bundle: Path, manifest: Manifest) -> list[str]:
     """One sentence for each file that is missing, changed, or would be loaded without being listed."""
     present = {path.relative_to(bundle).as_posix() for path in bundle.rglob("*") if path.is_file()}
+    found = files_sha256({name: bundle / name for name in manifest.files if name in present})
     problems = []
     for name, digest in manifest.files.items():
         if name not in present:
             problems.append(f"{name} is missing")
-        elif file_sha256(bundle / name) != digest:
+        elif found[name] != digest:
             problems.append(f"{name} does not match its hash")
     strays = sorted(name for name in present - manifest.files.keys() if name.endswith(".safetensors"))
     return problems + [f"{name} is not in the manifest" for name in strays]

@@ -1,6 +1,7 @@
 """Write a checkpoint's tensors in shards small enough to hold in memory."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,12 +10,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from kiln.core.checkpoint.ledger import Ledger
-from kiln.core.checkpoint.source import WEIGHTS_INDEX
+from kiln.core.checkpoint.source import SINGLE_FILE, WEIGHTS_INDEX
 from kiln.core.errors import WriteError
 from kiln.core.files import write_json
 from kiln.core.progress import Progress, no_progress
 
-SHARD_BYTES = 256 << 20
+SHARD_BYTES = 192 << 20
 
 
 @dataclass(frozen=True)
@@ -43,16 +44,24 @@ def write_shards(pieces: Sequence[Piece], folder: Path, ledger: Ledger, progress
     shards, total = _fill_shards(pieces), sum(len(piece.sizes) for piece in pieces)
     weight_map: dict[str, str] = {}
     folder.mkdir(parents=True, exist_ok=True)
-    for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
-        if not ledger.has(folder / file):
-            tensors: dict[str, Tensor] = {}
-            for piece in shard:
-                progress(len(weight_map) + len(tensors), total, "tensors")
-                tensors |= {name: tensor.contiguous() for name, tensor in piece.make().items()}
-            save_tensors(tensors, folder / file, {"format": "pt"})
-            ledger.add(folder / file)
-        weight_map |= {name: file for piece in shard for name in piece.sizes}
+
+    def store(tensors: dict[str, Tensor], path: Path) -> None:
+        save_tensors(tensors, path, {"format": "pt"})
+        ledger.add(path)
+
+    with ThreadPoolExecutor(1) as disk:  # one shard is written and hashed while the next is made
+        storing = disk.submit(lambda: None)
+        for number, shard in enumerate(shards, 1):
+            file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else SINGLE_FILE
+            if not ledger.has(folder / file):
+                tensors: dict[str, Tensor] = {}
+                for piece in shard:
+                    progress(len(weight_map) + len(tensors), total, "tensors")
+                    tensors |= {name: tensor.contiguous() for name, tensor in piece.make().items()}
+                storing.result()
+                storing = disk.submit(store, tensors, folder / file)
+            weight_map |= {name: file for piece in shard for name in piece.sizes}
+        storing.result()
     if len(shards) > 1:
         total_size = sum(piece.nbytes for piece in pieces)
         write_json(folder / WEIGHTS_INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})

@@ -1,18 +1,19 @@
 """Read the tensors of a safetensors checkpoint one at a time."""
 
-import math
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kiln.core.checkpoint.source import SINGLE_FILE, read_weight_map
 from kiln.core.errors import InputError
+
+# Others are left to the library.
+_MAPPED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
+_LENGTH_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -20,15 +21,15 @@ class TensorInfo:
     file: str
     dtype: str  # as safetensors spells it: BF16, F8_E4M3
     shape: tuple[int, ...]
-
-    @property
-    def nbytes(self) -> int:
-        bits = re.search(r"\d+", self.dtype)  # BOOL has no number
-        return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
+    offset: int  # of its bytes in the file
+    nbytes: int
 
 
 class TensorFiles:
-    """Opens a file for each read. Its pages leave the process's memory when the tensor is dropped."""
+    """Maps a file anew for each read, so that its pages leave the process's memory when the tensor is dropped.
+
+    The library would parse the header each time, which for a shard with thousands of experts takes milliseconds.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -36,11 +37,9 @@ class TensorFiles:
         self.files = sorted(set(weight_map.values())) or [SINGLE_FILE]
         self.info: dict[str, TensorInfo] = {}
         for file in self.files:
-            with self._open(file) as opened:
-                for name in opened.keys():  # noqa: SIM118  (not a dict)
-                    header = opened.get_slice(name)
-                    if name not in self.info or weight_map.get(name) == file:  # the index decides between two copies
-                        self.info[name] = TensorInfo(file, header.get_dtype(), tuple(header.get_shape()))
+            for name, info in self._read_header(file).items():
+                if name not in self.info or weight_map.get(name) == file:  # the index decides between two copies
+                    self.info[name] = info
         for name in sorted(weight_map.keys() - self.info.keys()):
             raise InputError(f"{folder / weight_map[name]} lacks {name}, which the index puts there. Fetch it again.")
 
@@ -50,21 +49,39 @@ class TensorFiles:
         return self.info[name]
 
     def read(self, name: str) -> Tensor:
-        with self._open(self.describe(name).file) as opened:
-            return opened.get_tensor(name)
+        info = self.describe(name)
+        path, dtype = self.folder / info.file, _MAPPED_DTYPES.get(info.dtype)
+        try:
+            if dtype is None or not info.nbytes or info.offset % dtype.itemsize:
+                with safe_open(path, framework="pt") as opened:
+                    return opened.get_tensor(name)
+            mapped = torch.from_file(str(path), False, info.offset + info.nbytes, dtype=torch.uint8, device="cpu")
+        except (SafetensorError, OSError, RuntimeError) as error:
+            raise _unreadable(path, error) from None
+        return mapped[info.offset :].view(dtype).view(info.shape)
 
     def read_rows(self, name: str, start: int, stop: int) -> Tensor:
-        info = self.describe(name)
-        with self._open(info.file) as opened:
-            return opened.get_slice(name)[start : min(stop, info.shape[0])]
+        return self.read(name)[start:stop]
 
-    @contextmanager
-    def _open(self, file: str) -> Iterator[Any]:
+    def _read_header(self, file: str) -> dict[str, TensorInfo]:
+        path = self.folder / file
         try:
-            with safe_open(self.folder / file, framework="pt") as opened:
-                yield opened
+            with safe_open(path, framework="pt") as checked, path.open("rb") as raw:  # the library checks every span
+                length = int.from_bytes(raw.read(_LENGTH_BYTES), "little")
+                header, names = json.loads(raw.read(length)), checked.keys()
         except (SafetensorError, OSError) as error:
-            raise InputError(
-                f"{self.folder / file} cannot be read as safetensors ({error}). "
-                "It may be cut short, or a Git LFS pointer: fetch it again."
-            ) from None
+            raise _unreadable(path, error) from None
+        infos = {}
+        for name in names:
+            entry = header[name]
+            begin, end = entry["data_offsets"]
+            infos[name] = TensorInfo(
+                file, entry["dtype"], tuple(entry["shape"]), _LENGTH_BYTES + length + begin, end - begin
+            )
+        return infos
+
+
+def _unreadable(path: Path, error: Exception) -> InputError:
+    return InputError(
+        f"{path} cannot be read as safetensors ({error}). It may be cut short, or a Git LFS pointer: fetch it again."
+    )

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from kiln.core.allocator import reuse_freed_memory
 from kiln.core.calibration.inc.nodes import Nodes
 from kiln.core.calibration.inc.tree import quant_config_path, relocated_quant_config
 from kiln.core.checkpoint.architecture import Architecture
@@ -50,6 +51,7 @@ def write_bundle(
 ) -> None:
     """`manifest` comes without its file hashes. An earlier bundle in `folder` stays until the new one is whole."""
     check_replaceable(folder)
+    reuse_freed_memory()
     with atomic_folder(folder, resumable=True) as scratch:
         ledger, launch = Ledger(scratch, manifest.build_key), manifest.launch
         write_checkpoint(checkpoint, scheme, scales, overrides or {}, ledger, progress)

@@ -19,6 +19,7 @@ from kiln.core.numerics.tensor_scales import tensor_maxabs
 from kiln.core.progress import Progress, no_progress
 from kiln.core.quantization.groups import fused_groups
 from kiln.core.quantization.scheme import Scheme
+from kiln.kernels.maxabs import column_maxabs
 
 FORMAT_VERSION = 1
 SCALES_FILE = "scales.safetensors"
@@ -74,9 +75,10 @@ def compute_scales(checkpoint: Checkpoint, scheme: Scheme, nodes: Nodes, progres
     groups = fused_groups(checkpoint, scheme)
     for done, group in enumerate(groups):
         progress(done, len(groups), "matrices")
-        weight = finite(group.read(), " or ".join(f"{member}.weight" for member in group.members))
-        maxabs = tensor_maxabs(weight)
-        weight_scale = method.weight_scale(weight, device)
+        weight = group.read()
+        by_column = finite(column_maxabs(weight), " or ".join(f"{member}.weight" for member in group.members))
+        maxabs = tensor_maxabs(by_column)
+        weight_scale = method.weight_scale(weight if method.per_row or method.search else by_column, device)
         note(group.node, "weight", maxabs, float(weight_scale.max()))
         parts = weight_scale.split(list(group.rows)) if method.per_row else [weight_scale] * len(group.members)
         scales.tensors |= {

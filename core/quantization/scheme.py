@@ -51,6 +51,11 @@ class Scheme:
 
 
 def settle_scheme(wish: Quantization, target: Target, architecture: Architecture) -> Scheme:
+    method = wish.chosen_method
+    if wish.preset == "dynamic" and not SCALE_METHODS[method].dynamic:
+        raise InputError(
+            f"The preset dynamic needs per-token scales, and {method} has static ones. Drop one of the two."
+        )
     block_names = architecture.family.block_names if wish.block_names is None else wish.block_names
     modules = ModuleFilter(wish.allow_names, wish.allow_types, block_names, wish.block_types)
     known = model_modules(architecture)
@@ -68,14 +73,14 @@ def settle_scheme(wish: Quantization, target: Target, architecture: Architecture
             "Set kv_cache to auto, or change quantization.block_names."
         )
     # INC has no static cache scales beside dynamic activations, so auto leaves the cache alone there.
-    automatic: KvCache = "fp8" if all(caches) and not SCALE_METHODS[wish.scale_method].dynamic else "bf16"
+    automatic: KvCache = "fp8" if all(caches) and not SCALE_METHODS[method].dynamic else "bf16"
     kv_cache = automatic if wish.kv_cache == "auto" else wish.kv_cache
     if kv_cache == "bf16" and any(caches):
         # So that both routes agree: with a BF16 cache, attention stays in BF16.
         modules = replace(
             modules, block_types=tuple(dict.fromkeys([*modules.block_types, *ATTENTION_CLASSES.values()]))
         )
-    scheme = Scheme(target, wish.scale_method, kv_cache, modules, (*wish.inc_options, *architecture.family.inc_options))
+    scheme = Scheme(target, method, kv_cache, modules, (*wish.inc_options, *architecture.family.inc_options))
     if not scheme.selected_modules(architecture):
         raise InputError("The allow and block lists leave no module to quantize. Widen them.")
     return scheme

@@ -56,7 +56,7 @@ class _Inspector:
     def __init__(self, tensors: TensorFiles, manifest: Manifest, quantization: dict[str, Any]) -> None:
         self.tensors = tensors
         self.device = DEVICES[manifest.target]
-        self.method = SCALE_METHODS[manifest.recipe["quantization"]["scale_method"]]
+        self.method = SCALE_METHODS[manifest.scale_method]
         self.ignored = set(quantization["ignore"])
         self.largest_code = int(torch.tensor(self.device.fp8_max).to(torch.float8_e4m3fn).view(torch.uint8))
 

@@ -17,12 +17,24 @@ from support.gaudi import gaudi_host
 
 pytestmark = pytest.mark.slow
 
-STAGES = ["plan", "checkpoint", "dataset", "measure", "scales", "prepare", "verify", "benchmark", "gate", "register"]
+STAGES = [
+    "plan",
+    "checkpoint",
+    "dataset",
+    "measure",
+    "scales",
+    "tune",
+    "prepare",
+    "verify",
+    "benchmark",
+    "gate",
+    "register",
+]
 
 
 @pytest.fixture(scope="module")
 def first(run_release):
-    return run_release(name="tiny")
+    return run_release(name="tiny", quantization__preset="tuned")
 
 
 def artifacts(mlflow, run_id):
@@ -70,7 +82,7 @@ def test_prefect_tracks_one_task_for_each_stage(first, mlflow):
 
 
 def test_a_rerun_boots_no_server_and_adds_no_version(first, run_release):
-    again = run_release(name="tiny")
+    again = run_release(name="tiny", quantization__preset="tuned")
     assert [name for name, stage in again.stages.items() if not stage.cached] == ["plan", "verify", "gate"]
     assert (again.release, again.figures) == (first.release, first.figures)
 

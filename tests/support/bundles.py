@@ -54,6 +54,7 @@ def make_bundle(
         recipe={"quantization": wish.model_dump(mode="json")},
         data=DataRecord(fingerprint="random", samples=statistics.samples, measured_on="cpu"),
         target=target,
+        scale_method=scheme.scale_method,
         launch=LaunchSettings(
             kv_cache=scheme.kv_cache, tp=tp, pp=pp, expert_parallel=expert_parallel, rank_files=rank_files
         ),

@@ -1,0 +1,14 @@
+"""Have glibc reuse large blocks, instead of asking the kernel for fresh pages for every tensor."""
+
+import ctypes
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+REUSED_BLOCK_BYTES = 32 << 20  # the most that glibc allows
+KEPT_FREE_BYTES = 256 << 20
+
+
+def reuse_freed_memory() -> None:
+    """For the rest of the process. Page faults otherwise take a fifth of a small model's forward pass."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, REUSED_BLOCK_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, KEPT_FREE_BYTES)

@@ -1,0 +1,57 @@
+"""Stage `tune`: round the weights so that the model's output changes least."""
+
+import logging
+from dataclasses import asdict, replace
+
+from kiln.core.quantization.fidelity.overrides import REPORT_FILE, Overrides
+from kiln.core.quantization.fidelity.report import TuneReport
+from kiln.core.quantization.fidelity.settings import TuneSettings
+from kiln.core.quantization.fidelity.tune import tune_weights
+from kiln.tasks.cache import input_key
+from kiln.tasks.checkpoint import Model
+from kiln.tasks.dataset import Datasets
+from kiln.tasks.plan import Plan
+from kiln.tasks.ranges import Ranges
+from kiln.tasks.run import current_run
+from kiln.tasks.scales import ChosenScales
+from kiln.tasks.stage import stage
+
+log = logging.getLogger(__name__)
+
+
+@stage("tune")
+def tune_rounding(plan: Plan, model: Model, datasets: Datasets, ranges: Ranges, chosen: ChosenScales) -> ChosenScales:
+    run, samples = current_run(), datasets.calibration
+    assert samples, "a plan that tunes has calibration data"
+    settings = TuneSettings(plan.device, plan.recipe.quantization.effort)
+    key = input_key(chosen.key, model.tokenizer_key, samples.fingerprint(), asdict(settings))
+    entry = run.entry("tune", key)
+
+    def progress(done: int, total: int, unit: str) -> None:
+        run.cached = False
+        run.progress(done, total, unit)
+
+    # Tuning checks its own files, and keeps each finished layer even after Ctrl-C.
+    with entry.locked():
+        run.cached = True
+        entry.folder.mkdir(exist_ok=True)
+        arguments = (model.checkpoint, plan.scheme, chosen.scales, samples.tokens, settings, entry.folder, progress)
+        report = tune_weights(*arguments, maxima=ranges.maxima)
+    overrides = Overrides(entry.folder)
+    run.tracker.artifact(entry.folder / REPORT_FILE, "tuning")
+    _report(report, overrides, chosen)
+    return replace(chosen, key=key, overrides=overrides)
+
+
+def _report(report: TuneReport, overrides: Overrides, chosen: ChosenScales) -> None:
+    tracker = current_run().tracker
+    single = (name for name, scale in chosen.scales.tensors.items() if name in overrides and scale.numel() == 1)
+    pairs = {name: (float(chosen.scales.tensors[name]), float(overrides[name])) for name in single}
+    moved = {name: {"measured": before, "stored": after} for name, (before, after) in pairs.items() if before != after}
+    tracker.client.log_dict(tracker.run_id, moved, "scales/moved_by_tuning.json")
+    tracker.metrics({"tuning/error_ratio": report.error_ratio, "tuning/fallbacks": len(report.fallbacks)})
+    tracker.series({"tuning/layer_error_ratio": dict(enumerate(layer.error_ratio for layer in report.layers))})
+    log.info(
+        "On held-out text the matrices' error is %.2f of plain rounding's; %d are left at plain rounding.",
+        *(report.error_ratio, len(report.fallbacks)),
+    )
