@@ -37,6 +37,8 @@ class Home:
 
 def open_home() -> Home:
     home = Home(Path(os.environ.get(HOME_VARIABLE) or "~/.kiln").expanduser().resolve())
+    if "?" in str(home.root):
+        raise InputError(f"A database address cannot hold the ? in {home.root}. Set {HOME_VARIABLE} to another folder.")
     try:
         # Private, because the cache holds the tokens of users' data.
         home.root.mkdir(mode=0o700, parents=True, exist_ok=True)

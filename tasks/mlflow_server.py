@@ -1,14 +1,13 @@
 """Kiln's own MLflow store, on SQLite under KILN_HOME, and the server that shows it."""
 
 import sys
-from urllib.parse import quote
 
 from kiln.serving.server import LOOPBACK, Launch, Server
 from kiln.tasks.home import Home
 
 
 def database_uri(home: Home) -> str:
-    return f"sqlite:///{quote(str(home.mlflow / 'mlflow.db'))}"
+    return f"sqlite:///{home.mlflow / 'mlflow.db'}"  # not quoted: SQLAlchemy 2.0 takes the path as it stands
 
 
 def artifact_root(home: Home) -> str:
