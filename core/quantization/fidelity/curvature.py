@@ -17,7 +17,7 @@ _BANDS = 4  # of the symmetric product, only the bands on and above the diagonal
 
 
 def second_moment(seen: Seen) -> Tensor:
-    """[K, K]: the weighted mean of x x', with a trace of 1."""
+    """[K, K]: the sum of x x', each token weighted as `token_weights` says."""
     width = seen.values.shape[1]
     moment = torch.zeros(width, width, device=seen.values.device)
     band = -(-width // _BANDS)
@@ -26,8 +26,7 @@ def second_moment(seen: Seen) -> Tensor:
         values *= token_weights(values, emphasis).sqrt()
         for start in range(0, width, band):
             moment[start : start + band, start:] += values[:, start : start + band].T @ values[:, start:]
-    moment = moment.triu() + moment.triu(1).T
-    return moment / (moment.diagonal().sum() + 1e-30)
+    return moment.triu() + moment.triu(1).T
 
 
 def input_curvature(seen: Seen, prior: Tensor | None = None) -> Tensor:
@@ -37,10 +36,10 @@ def input_curvature(seen: Seen, prior: Tensor | None = None) -> Tensor:
     follows the median channel: outliers inflate the mean a hundredfold in one layer and not at all in the next.
     `prior` is a moment from more tokens, such as those of all experts, and counts as one token for each channel.
     """
-    moment, scarcity = second_moment(seen), seen.values.shape[1] / len(seen)
+    moment, scarcity = _with_unit_trace(second_moment(seen)), seen.values.shape[1] / len(seen)
     if prior is not None:
         scarcity /= 1 + scarcity
-        moment = torch.lerp(moment, prior, scarcity)
+        moment = torch.lerp(moment, _with_unit_trace(prior), scarcity)
     diagonal = moment.diagonal()
     diagonal += (0.02 + 0.5 * scarcity) * diagonal + (0.1 + scarcity) * diagonal.median() + 1e-6 / len(diagonal)
     return moment
@@ -94,6 +93,10 @@ def head_curvature(model: LayerwiseModel, texts: Sequence[Text]) -> Tensor:
 
 class _AttentionDone(Exception):
     """Spares the rest of the layer."""
+
+
+def _with_unit_trace(moment: Tensor) -> Tensor:
+    return moment / (moment.diagonal().sum() + 1e-30)
 
 
 def _damped(blocks: Tensor, share: float) -> Tensor:

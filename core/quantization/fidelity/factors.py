@@ -41,8 +41,10 @@ def static_form(seen: Seen, ranges: Tensor, cost: Tensor, floors: Tensor, scale:
     places = torch.exp2(-torch.arange(PLACES, device=values.device) / PLACES)[:, None, None]
     channels = values[:, leading] * form.factors[leading]
     errors = through_fp8(channels * places, form.scale, scheme.device.fp8_max).div_(places).sub_(channels)
+    choices = places[:, 0] * form.factors[leading]  # [places, leading]
+    damage = errors.square_().mul_(weights).sum(1).masked_fill_(choices < floors[leading], torch.inf)
     factors = form.factors.clone()
-    factors[leading] *= places.flatten()[errors.square_().mul_(weights).sum(1).argmin(0)]
+    factors[leading] = choices.gather(0, damage.argmin(0, keepdim=True))[0]
     return InputForm(factors, form.scale)
 
 

@@ -1,13 +1,13 @@
 """Tune one fused matrix, and keep the result only if it beats rounding to nearest on all held-out text."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from kiln.core.quantization.fidelity.capture import Seen, token_weights
-from kiln.core.quantization.fidelity.curvature import input_curvature
+from kiln.core.quantization.fidelity.curvature import input_curvature, second_moment
 from kiln.core.quantization.fidelity.factors import InputForm, dynamic_form, static_form
 from kiln.core.quantization.fidelity.grid import through_fp8
 from kiln.core.quantization.fidelity.rounding import round_weight
@@ -63,7 +63,7 @@ def group_scales(group: Group, tensors: Mapping[str, Tensor]) -> tuple[Tensor, f
 
 def tune_matrix(matrix: Matrix, evidence: Evidence, producer: Producer | None, scheme: Scheme, budget: Budget) -> Tuned:
     weight, limit, outputs = matrix.weight, scheme.device.fp8_max, evidence.outputs
-    cost = _weighed_squares(weight, outputs).sum(0)  # [K]: of a squared error in each input channel
+    cost = (weight * _weighed(weight, outputs)).sum(0)  # [K]: of a squared error in each input channel
 
     def activation_errors(form: InputForm) -> dict[str, float]:
         return {name: _activation_error(seen, form, cost, limit) for name, seen in evidence.held_out.items()}
@@ -83,11 +83,10 @@ def tune_matrix(matrix: Matrix, evidence: Evidence, producer: Producer | None, s
 
     nearest_error = through_fp8(weight, matrix.weight_scale, limit).sub_(weight)
     tuned_error = (values * weight_scale).mul_(form.factors).sub_(weight)
-    ratios = {
-        name: (after[name] + _weight_error(seen, tuned_error, outputs) + 1e-30)
-        / (before[name] + _weight_error(seen, nearest_error, outputs) + 1e-30)
-        for name, seen in evidence.held_out.items()
-    }
+    ratios = {}
+    for name, seen in evidence.held_out.items():
+        nearest, tuned = _weight_errors(seen, (nearest_error, tuned_error), outputs)
+        ratios[name] = (after[name] + tuned + 1e-30) / (before[name] + nearest + 1e-30)
     return Tuned(values, weight_scale, form, ratios)
 
 
@@ -108,26 +107,26 @@ def _propose_form(matrix: Matrix, seen: Seen, producer: Producer, cost: Tensor, 
     else:
         # A column grows as its channel shrinks, and must not force a scale under which the other weights underflow.
         limit, typical = scheme.device.fp8_max, float(matrix.weight.square().mean().sqrt())
-        roomiest = scheme.method.weight_scale_from_maxabs(typical * limit / 4, scheme.device)
-        room = limit * max(roomiest, float(matrix.weight_scale.max()))
+        roomiest = scheme.method.weight_scale_from_maxabs(typical * limit / 2, scheme.device)
+        room = 0.95 * limit * max(roomiest, float(matrix.weight_scale.max()))
         floors = torch.maximum(producer.floors, matrix.weight.abs().amax(0) / room)
         form = static_form(seen, producer.ranges, cost, floors, matrix.input_scale, scheme)
     return InputForm(producer.nearest(form.factors), form.scale)
 
 
-def _weighed_squares(errors: Tensor, outputs: Tensor | None) -> Tensor:
-    """[N, any] -> the same shape; a column sums to e' G e."""
-    if outputs is None:
-        return errors.square()
-    return (outputs @ errors.unflatten(0, (len(outputs), -1))).flatten(0, 1).mul_(errors)
+def _weighed(errors: Tensor, outputs: Tensor | None) -> Tensor:
+    """G times [N, any]."""
+    return errors if outputs is None else (outputs @ errors.unflatten(0, (len(outputs), -1))).flatten(0, 1)
 
 
-def _weight_error(seen: Seen, error: Tensor, outputs: Tensor | None) -> float:
-    total = 0.0
-    for stored, emphasis in seen.chunks():
-        values = stored.float()
-        total += float(_weighed_squares(error @ values.T, outputs).sum(0) @ token_weights(values, emphasis)[:, 0])
-    return total
+def _weight_errors(seen: Seen, errors: Sequence[Tensor], outputs: Tensor | None) -> list[float]:
+    if len(seen) > 1.5 * seen.values.shape[1]:  # then it is cheaper to sum over the tokens first
+        moment = second_moment(seen)
+        return [float((error @ moment).mul_(_weighed(error, outputs)).sum()) for error in errors]
+    values = seen.values.float()
+    values *= token_weights(values, seen.emphasis).sqrt()
+    effects = (error @ values.T for error in errors)
+    return [float((effect * _weighed(effect, outputs)).sum()) for effect in effects]
 
 
 def _activation_error(seen: Seen, form: InputForm, cost: Tensor, limit: float) -> float:

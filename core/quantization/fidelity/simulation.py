@@ -1,7 +1,7 @@
 """A bundle's arithmetic in plain torch: what its matrices compute, and how far that moves the model's output."""
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kiln.core.calibration.layerwise import LayerwiseModel
-from kiln.core.checkpoint.architecture import Experts, Layer
+from kiln.core.checkpoint.architecture import Layer
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.quantization.fidelity.grid import through_fp8
 from kiln.core.quantization.fidelity.logits import HEAD_TOKENS, Head
@@ -20,15 +20,19 @@ from kiln.core.quantization.groups import fused_groups
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
 
+Twin = Callable[..., Tensor]  # takes a module's arguments, and gives float32
+
 
 @dataclass(frozen=True)
 class Fp8Matrix:
     weight: Tensor  # float32 [N, K], with its scale applied
     input_scale: float | None
     limit: float
+    bias: Tensor | None = None
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return through_fp8(inputs, self.input_scale, self.limit) @ self.weight.T
+        outputs = through_fp8(inputs, self.input_scale, self.limit) @ self.weight.T
+        return outputs if self.bias is None else outputs + self.bias
 
 
 class Fp8Model:
@@ -37,15 +41,37 @@ class Fp8Model:
     def __init__(
         self, checkpoint: Checkpoint, scheme: Scheme, scales: Scales, overrides: Mapping[str, Tensor] | None = None
     ) -> None:
-        self.groups = {group.node: group for group in fused_groups(checkpoint, scheme)}
+        self._groups = {group.node: group for group in fused_groups(checkpoint, scheme)}
         self._limit = scheme.device.fp8_max
         self._tensors = ChainMap(overrides or {}, scales.tensors)  # type: ignore[arg-type]  # it is only read
 
-    def holds_experts(self, experts: Experts | None) -> bool:
-        return experts is not None and f"{experts.node}.w2_list.0" in self.groups
+    def twins(self, layer: Layer, module: nn.Module, device: torch.device) -> Iterator[tuple[str, nn.Module, Twin]]:
+        """For each part of a loaded layer that becomes FP8: its vLLM node, the part, and the same in FP8."""
+        for linear in (linear for linear in layer.linears if linear.node in self._groups):
+            fused = self._matrix(linear.node, device)
+            for member, rows in zip(
+                linear.members, fused.weight.split(list(self._groups[linear.node].rows)), strict=True
+            ):
+                part: Any = module.get_submodule(member.removeprefix(f"{layer.name}."))
+                yield linear.node, part, replace(fused, weight=rows, bias=part.bias)
+        if (experts := layer.experts) and f"{experts.node}.w2_list.0" in self._groups:
+            routed: Any = module.get_submodule(f"{experts.names.module}.experts")
+            gate_ups, downs = (
+                [self._matrix(f"{experts.node}.{matrices}.{expert}", device) for expert in range(experts.count)]
+                for matrices in ("w13_list", "w2_list")
+            )
+            yield experts.node, routed, partial(_mix_experts, gate_ups, downs, routed.activation)
 
-    def matrix(self, node: str, device: torch.device) -> Fp8Matrix:
-        group = self.groups[node]
+    def convert(self, layer: Layer, module: nn.Module, device: torch.device) -> None:
+        """Turn a loaded layer of the original into the bundle's."""
+        for name, parameter in module.named_parameters():
+            if parameter.ndim == 1 and f"{layer.name}.{name}" in self._tensors:
+                parameter.data = self._tensors[f"{layer.name}.{name}"].to(device, parameter.dtype)
+        for _, part, twin in self.twins(layer, module, device):
+            part.forward = partial(_in_type_of_input, twin)
+
+    def _matrix(self, node: str, device: torch.device) -> Fp8Matrix:
+        group = self._groups[node]
         scale, input_scale = group_scales(group, self._tensors)
         names = [f"{member}.weight" for member in group.members]
         if names[0] in self._tensors:
@@ -53,42 +79,6 @@ class Fp8Model:
         else:
             weight = through_fp8(group.read().to(device), scale.to(device), self._limit)
         return Fp8Matrix(weight, input_scale, self._limit)
-
-    def experts(
-        self, experts: Experts, activation: Callable[[Tensor], Tensor], device: torch.device
-    ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-        """A function like `RoutedExperts`."""
-        lists = ("w13_list", "w2_list")
-        pairs = [
-            [self.matrix(f"{experts.node}.{name}.{expert}", device) for name in lists]
-            for expert in range(experts.count)
-        ]
-
-        def mix(hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-            output, chosen = torch.zeros_like(hidden, dtype=torch.float32), chosen.cpu()
-            for expert, (gate_up, down) in enumerate(pairs):
-                tokens, choices = (chosen == expert).nonzero().to(device).unbind(1)
-                gate, up = gate_up(hidden[tokens]).chunk(2, dim=-1)
-                output.index_add_(0, tokens, down(activation(gate) * up) * shares[tokens, choices][:, None])
-            return output.to(hidden.dtype)
-
-        return mix
-
-    def convert(self, layer: Layer, module: nn.Module, device: torch.device) -> None:
-        """Turn a loaded layer of the original into the bundle's."""
-        for name, parameter in module.named_parameters():
-            if parameter.ndim == 1 and f"{layer.name}.{name}" in self._tensors:
-                parameter.data = self._tensors[f"{layer.name}.{name}"].to(device, parameter.dtype)
-        for linear in (linear for linear in layer.linears if linear.node in self.groups):
-            fused = self.matrix(linear.node, device)
-            for member, rows in zip(
-                linear.members, fused.weight.split(list(self.groups[linear.node].rows)), strict=True
-            ):
-                part: Any = module.get_submodule(member.removeprefix(f"{layer.name}."))
-                part.forward = partial(_with_bias, replace(fused, weight=rows), part.bias)
-        if layer.experts and self.holds_experts(layer.experts):
-            routed: Any = module.get_submodule(f"{layer.experts.names.module}.experts")
-            routed.forward = self.experts(layer.experts, routed.activation, device)
 
 
 @torch.no_grad()
@@ -116,6 +106,16 @@ def token_divergences(model: LayerwiseModel, original: Tensor, candidates: Seque
     return torch.cat(columns, 1).cpu()
 
 
-def _with_bias(matrix: Fp8Matrix, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    outputs = matrix(inputs)
-    return (outputs if bias is None else outputs + bias).to(inputs.dtype)
+def _mix_experts(
+    gate_ups: list[Fp8Matrix], downs: list[Fp8Matrix], activation: Twin, hidden: Tensor, chosen: Tensor, shares: Tensor
+) -> Tensor:
+    output, chosen = torch.zeros_like(hidden, dtype=torch.float32), chosen.cpu()
+    for expert, (gate_up, down) in enumerate(zip(gate_ups, downs, strict=True)):
+        tokens, choices = (chosen == expert).nonzero().to(hidden.device).unbind(1)
+        gate, up = gate_up(hidden[tokens]).chunk(2, dim=-1)
+        output.index_add_(0, tokens, down(activation(gate) * up) * shares[tokens, choices][:, None])
+    return output
+
+
+def _in_type_of_input(twin: Twin, *arguments: Tensor) -> Tensor:
+    return twin(*arguments).to(arguments[0].dtype)

@@ -14,6 +14,7 @@ from kiln.core.errors import InputError
 Text = Sequence[int]
 
 BATCH_TOKENS = 2048  # also the longest text: a gradient through attention holds all of a text's scores
+FIRST_BATCH_TOKENS = 768  # attention's curvature is taken from the first batch, and needs no more
 FEWEST_TEXTS = 16  # so that a few long samples do not take the whole budget
 OWN_HELD_OUT = slice(1, None, 10)
 PACKAGED_HELD_OUT = slice(3, None, 6)  # the file is sorted by kind, so this takes from every kind
@@ -68,7 +69,8 @@ def count_tokens(texts: Sequence[Text]) -> int:
 def in_batches(texts: Sequence[Text]) -> list[list[Text]]:
     batches: list[list[Text]] = []
     for text in texts:
-        if not batches or count_tokens(batches[-1]) + len(text) > BATCH_TOKENS:
+        held = count_tokens(batches[-1]) if batches else BATCH_TOKENS
+        if held + len(text) > BATCH_TOKENS or (len(batches) == 1 and held >= FIRST_BATCH_TOKENS):
             batches.append([])
         batches[-1].append(text)
     return batches

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kiln.core.accelerators import open_device
+from kiln.core.allocator import reuse_freed_memory
 from kiln.core.calibration.layerwise import Batch, LayerwiseModel
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.errors import InputError
@@ -73,6 +74,7 @@ def _tune(
     reports = store.finished_layers(depth)
 
     if missing := [index for index in range(depth) if index not in reports]:
+        reuse_freed_memory()
         store.begin()
         model = LayerwiseModel(checkpoint, open_device(settings.device))
         groups = {group.node: group for group in fused_groups(checkpoint, scheme)}
