@@ -55,8 +55,10 @@ class PackedWeight:
         return (*buffers, self.outputs, self.limit or 0)
 
     def rows(self, ids: Tensor) -> Tensor:
-        """Unscaled rows of the first matrix, so that a tied embedding needs no copy of its own."""
-        return self.panels[0, ids // PANEL, :, ids % PANEL]
+        """[...] -> [..., K], from an unscaled BF16 matrix, so that a tied embedding needs no copy of its own."""
+        out = torch.empty(*ids.shape, self.panels.shape[2], dtype=torch.bfloat16)
+        launch("gather_rows", as_rows(out), ids.flatten().contiguous(), self.panels[0], self.outputs)
+        return out
 
 
 def pack(weight: Weight, *, in_place: bool = False) -> PackedWeight:

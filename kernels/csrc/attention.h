@@ -39,9 +39,15 @@ struct Attention {
     return page<T>(block_table.at<int>(queries.request)[position / block_size()], queries.kv_head, position % block_size());
   }
 
-  Floats read(const Array& x, Index token, Index head, Index d, float scale) const {
-    Floats value = load(x.at<Bf16>(token, head) + d, head_size() - d);
-    return limit ? round_to_fp8(value * (1 / scale), limit) : value;
+  // Calls take(d, count, values) along one head of q, k or v, rounded if the cache is FP8.
+  template <class Take>
+  [[gnu::flatten]] void read(const Array& x, Index token, Index head, float scale, const Take take) const {
+    const Bf16* from = x.at<Bf16>(token, head);
+    const float inverse = 1 / scale, largest = limit;
+    for_each_vector(head_size(), [&](Index d, Index count) {
+      const Floats value = load(from + d, count);
+      take(d, count, largest ? round_to_fp8(value * inverse, largest) : value);
+    });
   }
 
   template <class T>
@@ -49,34 +55,39 @@ struct Attention {
     const Index slot = *slots.at<Index>(token), size = head_size();
     if (slot < 0) return;
     for (Index head = 0; head < kv_heads(); ++head) {
-      T* values = page<T>(slot / block_size(), head, slot % block_size());
-      T* keys = values + kPage * size + slot % kPage;
-      for (Index d = 0; d < size; d += kLanes) {
-        store(values + slot % kPage * size + d, read(v, token, head, d, v_scale), size - d);
+      T* const start = page<T>(slot / block_size(), head, slot % block_size());
+      T *const values = start + slot % kPage * size, *const keys = start + kPage * size + slot % kPage;
+      read(v, token, head, v_scale, [values](Index d, Index count, Floats x) { store(values + d, x, count); });
+      read(k, token, head, k_scale, [keys](Index d, Index count, Floats x) {
         T key[kLanes];
-        store(key, read(k, token, head, d, k_scale));
-        for (Index i = 0; i < std::min<Index>(kLanes, size - d); ++i) keys[(d + i) * kPage] = key[i];
-      }
+        store(key, x);
+#pragma GCC unroll 16
+        for (Index i = 0; i < count; ++i) keys[(d + i) * kPage] = key[i];
+      });
     }
   }
 
   // Turns one row's products into softmax weights, of which [from, to) are visible, and updates its running maximum
-  // and sum. Returns the factor by which the row's earlier output shrinks.
-  float soften(float* scores, Index count, int from, int to, float factor, float& peak, float& total) const {
-    Floats peaks = splat(peak), sum{};
-    for (int j = 0; j < count; j += kLanes) {
-      Floats score = load(scores + j) * factor;
-      if (soft_cap) score = soft_cap * hyperbolic_tangent(score * (1 / soft_cap));
-      if (j < from || j + kLanes > to) {
-        const Ints key = lane_numbers() + j;
-        score = ((key >= from) & (key < to)) ? score : splat(-kInfinity);
-      }
-      peaks = larger(peaks, score);
-      store(scores + j, score);
+  // and sum. Returns the factor by which the row's earlier output shrinks. Maxima are kept in powers of two.
+  [[gnu::flatten]] float soften(float* scores, int count, int from, int to, float factor, float& peak, float& total) const {
+    if (const float cap = soft_cap) {
+      for (int j = 0; j < count; j += kLanes) store(scores + j, hyperbolic_tangent(load(scores + j) * (factor / cap)));
+      factor = cap;
     }
-    const float highest = max_of(peaks), shrink = highest == peak ? 1 : std::exp(peak - highest);
-    for (Index j = 0; j < count; j += kLanes) {
-      Floats weight = exponential(load(scores + j) - highest);
+    factor *= kLog2E;
+    auto hide = [&](int j) {
+      const Ints key = lane_numbers() + j;
+      store(scores + j, ((key >= from) & (key < to)) ? load(scores + j) : splat(-kInfinity));
+    };
+    for (int j = 0; j < std::min(from, count); j += kLanes) hide(j);
+    for (int j = std::max(to, 0) / kLanes * kLanes; j < count; j += kLanes) hide(j);
+
+    Floats peaks = splat(-kInfinity), sum{};
+    for (int j = 0; j < count; j += kLanes) peaks = larger(peaks, load(scores + j));
+    const float highest = std::max(peak, max_of(peaks) * factor);
+    const float shrink = highest == peak ? 1 : power_of_two(splat(peak - highest))[0];
+    for (int j = 0; j < count; j += kLanes) {
+      const Floats weight = power_of_two(load(scores + j) * factor - highest);
       sum += weight;
       store(scores + j, weight);
     }
@@ -97,9 +108,9 @@ struct Attention {
     std::fill_n(sums, rows * width, 0.0f);
     for (Index r = 0; r < rows; ++r) {
       const Index token = queries.first_token + r / heads, head = queries.kv_head * heads + r % heads;
-      for (Index d = 0; d < size; d += kLanes)
-        store(left + (d / kChunk * rows + r) * kChunk + d % kChunk, read(q, token, head, d, q_scale));
-      peaks[r] = sinks ? *sinks.at<float>(head) : std::numeric_limits<float>::lowest();
+      read(q, token, head, q_scale,
+           [=](std::size_t d, Index, Floats x) { store(left + (d / kChunk * rows + r) * kChunk + d % kChunk, x); });
+      peaks[r] = sinks ? *sinks.at<float>(head) * kLog2E : std::numeric_limits<float>::lowest();
       totals[r] = sinks ? 1 : 0;
     }
 
@@ -116,7 +127,7 @@ struct Attention {
       }
       for (Index r = 0; r < rows; ++r) {
         const Index position = queries.first_position + r / heads;
-        const float shrink = soften(scores + r * kChunk, stop - first_page, int(first_visible(position) - first_page),
+        const float shrink = soften(scores + r * kChunk, int(stop - first_page), int(first_visible(position) - first_page),
                                     int(std::min(position + 1, stop) - first_page), factor, peaks[r], totals[r]);
         for (Index d = 0; shrink != 1 && d < width; d += kLanes) store(sums + r * width + d, load(sums + r * width + d) * shrink);
       }
@@ -134,7 +145,7 @@ struct Attention {
     for (Index r = 0; r < rows; ++r) {
       Bf16* to = out.at<Bf16>(queries.first_token + r / heads, queries.kv_head * heads + r % heads);
       const float scale = v_scale * kWideningFactor<T> / totals[r];
-      for (Index d = 0; d < size; d += kLanes) store(to + d, load(sums + r * width + d) * scale, size - d);
+      for_each_vector(size, [&](Index d, Index count) { store(to + d, load(sums + r * width + d) * scale, count); });
     }
   }
 
@@ -192,7 +203,7 @@ inline Work bind_attention(Arguments& arguments) {
   a.cache.expect({a.cache.shape[0], a.kv_heads(), a.block_size(), 2 * size});
   require(a.cache.stride[2] == 2 * size * (fp8 ? 1 : 2), "each head of a cache block must be contiguous");
   require(fp8 == (a.limit != 0), "an FP8 cache needs scales, and a BF16 cache takes none");
-  require(a.q_scale > 0 && a.k_scale > 0 && a.v_scale > 0 && a.soft_cap >= 0, "scales and the soft cap must be positive");
+  require(a.softmax_scale > 0 && a.q_scale > 0 && a.k_scale > 0 && a.v_scale > 0 && a.soft_cap >= 0, "scales and the soft cap must be positive");
   a.out.expect({tokens, heads, size});
   a.k.expect({tokens, a.kv_heads(), size});
   a.v.expect({tokens, a.kv_heads(), size});

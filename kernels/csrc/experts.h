@@ -62,7 +62,8 @@ inline Work bind_experts(Arguments& arguments) {
     const Array projected = bf16_matrix(memory, rows, 2 * inner);
     for_each_row(rows, hidden, [&](Index row) {
       const Grouping::Row source = grouping.rows[row];
-      inputs.fill(row, gate_up, source.expert, [&](Index k) { return x.get(source.token, k, hidden); });
+      const Bf16* token = x.at<Bf16>(source.token);
+      inputs.fill(row, gate_up, source.expert, [token](Index k, Index count) { return load(token + k, count); });
     });
     multiply(grouping.spans, inputs, gate_up, {}, projected);
 
@@ -70,8 +71,8 @@ inline Work bind_experts(Arguments& arguments) {
     const Activations activated(rows, inner);
     const Array results = bf16_matrix(memory, rows, hidden);
     for_each_row(rows, 2 * inner, [&](Index row) {
-      activated.fill(row, down, grouping.rows[row].expert,
-                     [&](Index k) { return round_to_bf16(gated(gate, projected, row, k, inner)); });
+      const Gated gated{gate, projected.at<Bf16>(row), inner};
+      activated.fill(row, down, grouping.rows[row].expert, [gated](Index k, Index count) { return round_to_bf16(gated(k, count)); });
     });
     multiply(grouping.spans, activated, down, {}, results);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arguments.h"
+#include "stream.h"
 #include "threads.h"
 #include "tile.h"
 
@@ -43,24 +44,27 @@ struct Activations {
     scales = values + rows * round_up(depth, kChunk);
   }
 
-  float* at(Index row, Index k) const { return values + (k / kChunk * rows + row) * kChunk + k % kChunk; }
+  float* at(std::size_t row, std::size_t k) const { return values + (k / kChunk * rows + row) * kChunk + k % kChunk; }
 
-  // `read(k)` gives the row's values from k on, zero past its end.
+  // `read(k, count)` gives a vector of the row from k on, zero past `count`.
   template <class Read>
-  void fill(Index row, const Weights& weights, Index matrix, const Read& read) const {
+  [[gnu::flatten]] void fill(Index row, const Weights& weights, Index matrix, const Read read) const {
+    const Activations self = *this;
     const Index depth = weights.depth();
     const float limit = weights.limit;
-    Floats peak{};
-    for (Index k = 0; k < depth; k += kLanes) {
-      Floats x = read(k);
-      peak = larger(peak, magnitude(x));
-      store(at(row, k), x);
+    if (weights.input_scales && limit) {
+      const float inverse = 1 / (scales[row] = *weights.input_scales.at<float>(matrix));
+      for_each_vector(depth, [&](Index k, Index count) { store(self.at(row, k), round_to_fp8(read(k, count) * inverse, limit)); });
+      return;
     }
-    scales[row] = 1;
-    if (limit == 0) return;
-    scales[row] = weights.input_scales ? *weights.input_scales.at<float>(matrix) : (max_of(peak) + 1e-8f) / limit;
-    const float inverse = 1 / scales[row];
-    for (Index k = 0; k < depth; k += kLanes) store(at(row, k), round_to_fp8(load(at(row, k)) * inverse, limit));
+    Floats peak{};
+    for_each_vector(depth, [&](Index k, Index count) {
+      const Floats x = read(k, count);
+      peak = larger(peak, magnitude(x));
+      store(self.at(row, k), x);
+    });
+    const float inverse = 1 / (scales[row] = limit ? (max_of(peak) + 1e-8f) / limit : 1);
+    for (Index k = 0; limit && k < depth; k += kLanes) store(self.at(row, k), round_to_fp8(load(self.at(row, k)) * inverse, limit));
   }
 };
 
@@ -74,54 +78,75 @@ struct Block : Span {
   Index first_panel, panels;
 };
 
+// Scales a block's sums, [panels, rows, kPanel], and writes them out. `scales` is per column, or null.
+[[gnu::flatten]] inline void finish_block(const Block block, const float* sums, const float* row_scales, float factor,
+                                          const float* scales, const float* bias, const Array out) {
+  const Index first = block.first_panel * kPanel, width = std::min(out.shape[1] - first, block.panels * kPanel);
+  for (Index r = 0; r < block.rows; ++r) {
+    const float row_scale = row_scales[block.first_row + r] * factor;
+    for_each_vector(width, [&](std::size_t n, Index count) {
+      Floats y = load(sums + (n / kPanel * block.rows + r) * kPanel + n % kPanel) * row_scale;
+      if (scales) y *= load(scales + first + n);
+      if (bias) y += load(bias + first + n, count);
+      out.put(block.first_row + r, first + n, first + n + count, y);
+    });
+  }
+}
+
 template <class T>
 void multiply_block(const Block& block, const Activations& x, const Weights& weights, const Array& bias,
                     const Array& out) {
   static thread_local Scratch<float> scratch;
   const Index depth = weights.depth(), area = block.rows * kPanel;
-  float* const sums = scratch.reserve((block.panels + 1) * area);
-  float* const partial = sums + block.panels * area;
-  const bool scale_per_chunk = weights.scales.shape[1] > 1;
+  const bool scale_per_chunk = weights.scales.shape[1] > 1, streamed = block.rows <= kStreamRows;
+  float* const sums = scratch.reserve(2 * block.panels * area);
+  float* const products = scale_per_chunk ? sums + block.panels * area : sums;
 
-  for (Index k = 0; k < depth; k += kChunk) {
-    for (Index p = 0; p < block.panels; ++p) {
-      const T* right = weights.values.at<T>(block.matrix, block.first_panel + p) + k * kPanel;
-      float* total = sums + p * area;
-      multiply_panel(block.rows, Tile<T>{x.at(block.first_row, k), right, kPanel, std::min(kChunk, depth - k),
-                                         scale_per_chunk ? partial : total, kPanel, k > 0 && !scale_per_chunk,
-                                         right + kChunk * kPanel});
-      if (!scale_per_chunk) continue;
+  const Index step = streamed && !scale_per_chunk ? depth : kChunk;
+  for (Index k = 0; k < depth; k += step) {
+    const Index count = std::min(step, depth - k), panel_stride = depth * kPanel;
+    const float* left = x.at(block.first_row, k);
+    const T* right = weights.values.at<T>(block.matrix, block.first_panel) + k * kPanel;
+    if (streamed) {
+      const Stream<T> stream{left, x.rows * kChunk, right, panel_stride, count, depth - k, products};
+      multiply_stream(block.rows, block.panels, stream, weights.limit != 0);
+    } else {
+      for (Index p = 0; p < block.panels; ++p, right += panel_stride)
+        multiply_panel(block.rows, Tile<T>{left, right, kPanel, count, products + p * area, kPanel,
+                                           k > 0 && !scale_per_chunk, right + kChunk * kPanel});
+    }
+    for (Index p = 0; scale_per_chunk && p < block.panels; ++p) {
       const float* scales = weights.scales.at<float>(block.matrix, k / kChunk) + (block.first_panel + p) * kPanel;
-      for (Index i = 0; i < area; i += kLanes)
-        store(total + i, load(partial + i) * load(scales + i % kPanel) + (k ? load(total + i) : Floats{}));
+      for (std::size_t i = p * area, end = i + area; i < end; i += kLanes)
+        store(sums + i, load(products + i) * load(scales + i % kPanel) + (k ? load(sums + i) : Floats{}));
     }
   }
-
-  const Index first = block.first_panel * kPanel, end = std::min(weights.columns, first + block.panels * kPanel);
   const float* scales = weights.scales && !scale_per_chunk ? weights.scales.at<float>(block.matrix) : nullptr;
-  for (Index r = 0; r < block.rows; ++r) {
-    const float row_scale = x.scales[block.first_row + r] * kWideningFactor<T>;
-    for (Index n = first; n < end; n += kLanes) {
-      Floats y = load(sums + (n - first) / kPanel * area + r * kPanel + n % kPanel) * row_scale;
-      if (scales) y *= load(scales + n);
-      if (bias) y += load(bias.at<float>(n), end - n);
-      out.put(block.first_row + r, n, end, y);
-    }
-  }
+  finish_block(block, sums, x.scales, kWideningFactor<T>, scales, bias ? bias.at<float>() : nullptr, out);
+}
+
+// A dozen rows wait on memory, so they read one panel straight through. Many rows reuse each chunk across panels.
+inline Index panels_per_block(Index rows, Index panels) {
+  if (rows <= kStreamRows) return stream_panels(rows);
+  return rows <= 32 ? 1 : std::clamp<Index>(panels / (4 * Pool::threads), 1, 4);
 }
 
 inline void multiply(const std::vector<Span>& spans, const Activations& x, const Weights& weights, const Array& bias,
                      const Array& out) {
   constexpr Index kBlockRows = 264;  // a chunk of these rows is 132 KiB, and stays in L2
+  const Index panels = weights.panels();
   std::vector<Block> blocks;
+  blocks.reserve(panels);
   for (const Span& span : spans) {
-    // Few rows wait on memory, so they read one panel straight through. Many rows reuse each chunk across panels.
-    const Index width = span.rows <= 32 ? 1 : std::clamp<Index>(weights.panels() / (4 * Pool::threads), 1, 4);
     const Index parts = ceil_div(span.rows, kBlockRows);
     for (Index part = 0; part < parts; ++part) {
-      const Index first = span.rows * part / parts, end = span.rows * (part + 1) / parts;
-      for (Index panel = 0; panel < weights.panels(); panel += width)
-        blocks.push_back({{span.matrix, span.first_row + first, end - first}, panel, std::min(width, weights.panels() - panel)});
+      const Index first = span.rows * part / parts, rows = span.rows * (part + 1) / parts - first;
+      const Index pieces = std::min(panels, round_up(ceil_div(panels, panels_per_block(rows, panels)), Pool::threads));
+      for (Index piece = 0, panel = 0; piece < pieces; ++piece) {
+        const Index end = panels * (piece + 1) / pieces;
+        blocks.push_back({{span.matrix, span.first_row + first, rows}, panel, end - panel});
+        panel = end;
+      }
     }
   }
   auto* kernel = weights.values.type == kFp8 ? multiply_block<Fp8> : multiply_block<Bf16>;
@@ -139,8 +164,28 @@ inline Work bind_linear(Arguments& arguments) {
   bias.expect({weights.columns});
   return [=] {
     Activations inputs(rows, depth);
-    for_each_row(rows, depth, [&](Index row) { inputs.fill(row, weights, 0, [&](Index k) { return x.get(row, k, depth); }); });
+    for_each_row(rows, depth, [&](Index row) {
+      inputs.fill(row, weights, 0, [x, row](Index k, Index count) { return x.get(row, k, k + count); });
+    });
     multiply({{0, 0, rows}}, inputs, weights, bias, out);
+  };
+}
+
+// Rows of a packed BF16 matrix, so that a tied embedding needs no copy of its own.
+inline Work bind_gather_rows(Arguments& arguments) {
+  Array out = arguments.array("out", kBf16, 2, kWrite), ids = arguments.array("ids", kInt32 | kInt64, 1);
+  Array panels = arguments.array("weight", kBf16, 3, kDense);
+  const Index known = arguments.count("rows"), tokens = ids.shape[0], depth = panels.shape[1];
+  panels.expect({ceil_div(known, kPanel), depth, kPanel});
+  out.expect({tokens, depth});
+  return [=] {
+    auto id = [&](Index t) { return ids.type == kInt32 ? Index(*ids.at<int>(t)) : *ids.at<Index>(t); };
+    for (Index t = 0; t < tokens; ++t) require(id(t) >= 0 && id(t) < known, "a token id is outside the embedding");
+    for_each_row(tokens, 8 * depth, [&](Index t) {
+      const Bf16* from = panels.at<Bf16>(id(t) / kPanel) + id(t) % kPanel;
+      Bf16* to = out.at<Bf16>(t);
+      for (Index k = 0; k < depth; ++k) to[k] = from[k * kPanel];
+    });
   };
 }
 

@@ -81,6 +81,15 @@ inline PyObject* set_threads(PyObject*, PyObject* tuple) {
   });
 }
 
+inline PyObject* worker_ids(PyObject*, PyObject*) {
+  return translating_errors([] {
+    const std::vector<long> ids = Pool::instance().worker_ids();
+    PyObject* list = PyList_New(ids.size());
+    for (std::size_t i = 0; list && i < ids.size(); ++i) PyList_SetItem(list, i, PyLong_FromLong(ids[i]));
+    return list;
+  });
+}
+
 // Fastest first. The compiler's checks include whether the operating system saves the wide registers.
 inline PyObject* supported_variants(PyObject*, PyObject*) {
 #if defined(__x86_64__)
@@ -102,6 +111,7 @@ inline PyObject* create_module(const char* name) {
       {"column_maxabs", bind_call<bind_column_maxabs>, METH_VARARGS, nullptr},
       {"experts", bind_call<bind_experts>, METH_VARARGS, nullptr},
       {"gated_activation", bind_call<bind_gated_activation>, METH_VARARGS, nullptr},
+      {"gather_rows", bind_call<bind_gather_rows>, METH_VARARGS, nullptr},
       {"linear", bind_call<bind_linear>, METH_VARARGS, nullptr},
       {"rms_norm", bind_call<bind_rms_norm>, METH_VARARGS, nullptr},
       {"rotate", bind_call<bind_rotate>, METH_VARARGS, nullptr},
@@ -111,6 +121,7 @@ inline PyObject* create_module(const char* name) {
       {"top_tokens", bind_call<bind_top_tokens>, METH_VARARGS, nullptr},
       {"set_threads", set_threads, METH_VARARGS, nullptr},
       {"supported_variants", supported_variants, METH_NOARGS, nullptr},
+      {"worker_ids", worker_ids, METH_NOARGS, nullptr},
       {},
   };
   static PyModuleDef definition{PyModuleDef_HEAD_INIT, name, nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};

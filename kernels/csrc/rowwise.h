@@ -6,6 +6,22 @@
 
 namespace kiln {
 
+// With a `residual`, the norm is of x + residual, and `total` takes that sum.
+[[gnu::flatten]] inline void normalize(Bf16* out, Bf16* total, const Bf16* x, const Bf16* residual, const Array weight,
+                                       float epsilon, float offset) {
+  const Index width = weight.shape[0];
+  if (residual) {
+    for_each_vector(width, [&](Index k, Index count) { store(total + k, load(x + k, count) + load(residual + k, count), count); });
+    x = total;
+  }
+  Floats squares{};
+  for_each_vector(width, [&](Index k, Index count) { squares += load(x + k, count) * load(x + k, count); });
+  const float inverse = 1 / std::sqrt(sum_of(squares) / width + epsilon);
+  for_each_vector(width, [&](Index k, Index count) {
+    store(out + k, load(x + k, count) * inverse * (weight.get(0, k, k + count) + offset), count);
+  });
+}
+
 inline Work bind_rms_norm(Arguments& arguments) {
   Array out = arguments.array("out", kBf16, 2, kWrite), total = arguments.array("total", kBf16, 2, kWrite | kOptional);
   Array x = arguments.array("x", kBf16, 2), residual = arguments.array("residual", kBf16, 2, kOptional);
@@ -17,16 +33,8 @@ inline Work bind_rms_norm(Arguments& arguments) {
   weight.expect({width});
   return [=] {
     for_each_row(rows, width, [&](Index row) {
-      Floats squares{};
-      for (Index k = 0; k < width; k += kLanes) {
-        Floats value = x.get(row, k, width);
-        if (residual) total.put(row, k, width, value = round_to_bf16(value + residual.get(row, k, width)));
-        squares += value * value;
-      }
-      const float inverse = 1 / std::sqrt(sum_of(squares) / width + epsilon);
-      const Array& source = residual ? total : x;
-      for (Index k = 0; k < width; k += kLanes)
-        out.put(row, k, width, source.get(row, k, width) * inverse * (weight.get(0, k, width) + offset));
+      normalize(out.at<Bf16>(row), total.at<Bf16>(row), x.at<Bf16>(row), residual ? residual.at<Bf16>(row) : nullptr,
+                weight, epsilon, offset);
     });
   };
 }
@@ -62,19 +70,24 @@ inline Gate read_gate(Arguments& arguments) {
   return Gate(gate);
 }
 
-// activation(gate) * up from column k of a row that holds `width` gates, then as many ups.
-inline Floats gated(Gate gate, const Array& x, Index row, Index k, Index width) {
-  Floats g = x.get(row, k, width), open;
-  if (gate == Gate::kSilu) {
-    open = sigmoid(g);
-  } else if (gate == Gate::kGeluTanh) {
-    open = sigmoid(1.59576912f * (g + 0.044715f * g * g * g));  // (1 + tanh(u)) / 2 = sigmoid(2u)
-  } else {
-    open = g * -0.70710678f;
-    for (int i = 0; i < kLanes; ++i) open[i] = 0.5f * std::erfc(open[i]);
+// activation(gate) * up, from a row that holds `width` gates, then as many ups.
+struct Gated {
+  Gate gate;
+  const Bf16* row;
+  Index width;
+
+  Floats operator()(Index k, Index count) const {
+    Floats g = load(row + k, count), open;
+    if (gate == Gate::kGelu) {
+      open = g * -0.70710678f;
+      for (int i = 0; i < kLanes; ++i) open[i] = 0.5f * std::erfc(open[i]);
+    } else {
+      // (1 + tanh(u)) / 2 = sigmoid(2u)
+      open = sigmoid(gate == Gate::kSilu ? g : 1.59576912f * (g + 0.044715f * g * g * g));
+    }
+    return g * open * load(row + width + k, count);
   }
-  return g * open * x.get(row, width + k, 2 * width);
-}
+};
 
 inline Work bind_gated_activation(Arguments& arguments) {
   Array out = arguments.array("out", kBf16, 2, kWrite), x = arguments.array("x", kBf16, 2);
@@ -83,7 +96,9 @@ inline Work bind_gated_activation(Arguments& arguments) {
   x.expect({rows, 2 * width});
   return [=] {
     for_each_row(rows, 2 * width, [&](Index row) {
-      for (Index k = 0; k < width; k += kLanes) out.put(row, k, width, gated(gate, x, row, k, width));
+      const Gated gated{gate, x.at<Bf16>(row), width};
+      Bf16* const to = out.at<Bf16>(row);
+      for_each_vector(width, [&](Index k, Index count) { store(to + k, gated(k, count), count); });
     });
   };
 }

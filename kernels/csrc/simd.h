@@ -101,8 +101,18 @@ inline Floats round_to_fp8(Floats x, float limit) {
 
 inline void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
 
+// Every lane of `x` fits in 16 bits.
+inline auto to_halves(Words x) {
+#if defined(KILN_AVX2)
+  return _mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+#else
+  return __builtin_convertvector(x, Halves);
+#endif
+}
+
 inline void store(Bf16* to, Floats x) {
-  Halves narrow = __builtin_convertvector(Words(round_to_bf16(x)) >> 16, Halves);
+  const Words bits = Words(x), high = bits >> 16;
+  const auto narrow = to_halves(x == x ? (bits + 0x7FFF + (high & 1)) >> 16 : Words{} + 0x7FC0);
   std::memcpy(to, &narrow, sizeof narrow);
 }
 
@@ -112,8 +122,13 @@ inline void store(Fp8* to, Floats x) {
   Words subnormal = Words(size + 0x1p14f) & 7;
   Words code = size < 0x1p-6f ? subnormal : (Words(size) >> 20) - (120 << 3);
   code = size == size ? code : Words{} + 0x7F;
-  Bytes narrow = __builtin_convertvector(code | ((Words(x) >> 24) & 0x80), Bytes);
-  std::memcpy(to, &narrow, sizeof narrow);
+  code |= (Words(x) >> 24) & 0x80;
+#if defined(KILN_AVX2)
+  const __m128i halves = to_halves(code), narrow = _mm_packus_epi16(halves, halves);
+#else
+  const Bytes narrow = __builtin_convertvector(code, Bytes);
+#endif
+  std::memcpy(to, &narrow, kLanes);
 }
 
 // The first `count` values, for the end of a row. Missing lanes read as zero.
@@ -131,6 +146,15 @@ inline void store(T* to, Floats x, Index count) {
   T padded[kLanes];
   store(padded, x);
   std::memcpy(to, padded, count * sizeof(T));
+}
+
+// Calls body(k, count) along a row. Inlined twice, so that the whole vectors pay nothing for the short one at the end.
+// Bodies should read local copies: a store may alias anything else, which is then loaded again for every vector.
+template <class Body>
+[[gnu::always_inline, gnu::flatten]] inline void for_each_vector(Index length, const Body& body) {
+  Index k = 0;
+  for (; k + kLanes <= length; k += kLanes) body(k, kLanes);
+  if (k < length) body(k, length - k);
 }
 
 struct Pair {
@@ -179,16 +203,19 @@ inline Pair load_pair(const Fp8* from) {
 }
 #endif
 
-// e^x to about 2e-7 relative; zero below -87, where float32 turns subnormal, and capped at e^88.
-inline Floats exponential(Floats x) {
-  Floats bounded = x > 88.0f ? splat(88.0f) : x < -87.0f ? splat(-87.0f) : x;
-  Floats shifted = bounded * 1.44269504f + 0x1.8p23f;  // the low bits now hold round(x / ln 2)
-  Floats whole = shifted - 0x1.8p23f;
-  Floats r = bounded - whole * 0.693359375f + whole * 2.12194440e-4f;
-  Floats series = splat(1.0f / 720);
-  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
-  return x < -87.0f ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x for x up to 127, to about 2e-7 relative; zero below -125, where float32 is about to turn subnormal.
+inline Floats power_of_two(Floats x) {
+  const Floats shifted = x + (0x1.8p23f + 127);  // the low bits now hold the exponent of the result
+  const Floats r = x - (shifted - (0x1.8p23f + 127));
+  Floats series = r * 1.54035304e-4f + 1.33335581e-3f;  // the terms are ln(2)^n / n!
+  series = ((((series * r + 9.61812911e-3f) * r + 5.55041087e-2f) * r + 2.40226507e-1f) * r + 6.93147181e-1f) * r + 1.0f;
+  return x < -125.0f ? Floats{} : series * Floats(Words(shifted) << 23);
 }
+
+// Capped at e^88.
+inline Floats exponential(Floats x) { return power_of_two((x > 88.0f ? splat(88.0f) : x) * kLog2E); }
 
 inline Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
 inline Floats hyperbolic_tangent(Floats x) { return 2.0f * sigmoid(2.0f * x) - 1.0f; }

@@ -6,6 +6,8 @@
 #pragma once
 
 #include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
@@ -30,6 +32,14 @@ inline void relax() {
 #endif
 }
 
+inline long native_thread_id() {
+#if defined(__linux__)
+  return syscall(SYS_gettid);
+#else
+  return -1;
+#endif
+}
+
 class Pool {
  public:
   static inline std::atomic<int> threads{1};
@@ -48,7 +58,7 @@ class Pool {
       for (Index task = 0; task < tasks; ++task) body(task);
       return;
     }
-    for (; started_ < width; ++started_) std::thread(&Pool::serve, this, started_).detach();
+    start_workers(width);
     body_ = &body;
     invoke_ = [](const void* body, Index task) { (*static_cast<const Body*>(body))(task); };
     unfinished_ = tasks;
@@ -64,7 +74,26 @@ class Pool {
     if (out_of_memory_.exchange(false)) throw std::bad_alloc();
   }
 
+  // The operating system's ids of the workers, so that they can be bound to cores. Empty where it has none.
+  std::vector<long> worker_ids() {
+    std::lock_guard<std::mutex> in_use(in_use_);
+    start_workers(threads);
+    return ids_;
+  }
+
  private:
+  void start_workers(int width) {
+    for (; started_ < width; ++started_) {
+      std::atomic<long> id{0};
+      std::thread([this, self = started_, &id] {
+        id = native_thread_id();
+        serve(self);
+      }).detach();
+      while (id == 0) std::this_thread::yield();
+      if (id > 0) ids_.push_back(id);
+    }
+  }
+
   struct alignas(128) Run {
     std::atomic<std::uint64_t> bounds{0};  // first task << 32 | one past the last
   };
@@ -111,6 +140,7 @@ class Pool {
   alignas(128) std::atomic<Index> unfinished_{0};
   std::atomic<bool> out_of_memory_{false};
   int started_ = 1;
+  std::vector<long> ids_;
   std::mutex in_use_, sleep_;
   std::condition_variable wake_;
 };

@@ -42,7 +42,7 @@ void multiply_tile(const Tile<T>& tile, float* kept) {
         sums[r][v] = tile.resume ? load(tile.sums + r * tile.sums_stride + column + v * kLanes) : Floats{};
     const float* left = tile.left;
     const T *right = tile.right + column, *next = tile.next;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (Index k = 0; k < depth; ++k, right += right_stride) {
       if constexpr (sizeof(T) < 4) __builtin_prefetch(next + k * kPanel, 0, 2);
 #pragma GCC unroll 4

@@ -39,6 +39,7 @@ def valid_calls():
         "column_maxabs": (torch.ones(13), bf16(3, 13)),
         "experts": (bf16(3, 13), bf16(3, 13), *choices, *stack(2, 10, 13), *stack(2, 13, 5), 0),
         "gated_activation": (bf16(3, 13), bf16(3, 26), 1),
+        "gather_rows": (bf16(3, 13), int32([0, 36, 5]), bf16(2, 13, 32), 37),
         "linear": (bf16(3, 37), bf16(3, 13), *stack(1, 37, 13), torch.ones(37)),
         "rms_norm": (bf16(3, 13), bf16(3, 13), bf16(3, 13), bf16(3, 13), bf16(13), 0.1, 1.0),
         "rotate": (bf16(3, 2, 10), torch.tensor([0, 4, 2]), torch.ones(5, 10)),
@@ -70,7 +71,7 @@ def spoiled(argument):
 
 def test_no_operator_is_left_out():
     exported = {name for name in dir(registry.native()) if not name.startswith("_")}
-    assert exported - {"set_threads", "supported_variants"} == set(valid_calls())
+    assert exported - {"set_threads", "supported_variants", "worker_ids"} == set(valid_calls())
 
 
 @pytest.mark.parametrize("name", valid_calls())

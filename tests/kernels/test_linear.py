@@ -51,14 +51,24 @@ def test_a_token_does_not_depend_on_its_batch_or_the_threads(scheme):
     assert_float32_close(whole, reference_linear(x, weight, dtype=torch.float32), 300)
     assert torch.equal(linear(x, packed), whole.bfloat16())
     registry.native().set_threads(1)
-    parts = [linear(part, packed, dtype=torch.float32) for part in x.split([1, 2, 5, 16, 507])]
+    parts = [linear(part, packed, dtype=torch.float32) for part in x.split([1, 2, 3, 5, 16, 504])]
     registry.native().set_threads(3)
     assert torch.equal(torch.cat(parts), whole)
 
 
-def test_every_fp8_code_widens_exactly():
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 20])
+@pytest.mark.parametrize("limit", [None, 448.0])
+@pytest.mark.parametrize("subnormals_are_zero", [False, True])
+def test_every_fp8_code_widens_exactly(tokens, limit, subnormals_are_zero):
     codes = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8).view(FP8)
-    assert torch.equal(linear(torch.ones(1, 1), pack(Weight(codes[:, None])))[0], codes.float())
+    values = torch.stack([codes, codes.view(torch.uint8).roll(1).view(FP8)], dim=1)
+    weight = pack(Weight(values, torch.ones(1, 1), limit, torch.ones(1)))
+    torch.set_flush_denormal(subnormals_are_zero)
+    try:
+        for x in torch.tensor([[448, 0], [0, 2**-9]]):
+            assert torch.equal(linear(x.repeat(tokens, 1), weight)[-1], values.float() @ x)
+    finally:
+        torch.set_flush_denormal(False)
 
 
 @pytest.mark.parametrize("static", [True, False])
