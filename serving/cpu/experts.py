@@ -11,8 +11,9 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 )
 
 from kiln.kernels.experts import mix_experts
-from kiln.kernels.linear import Weight, pack
+from kiln.kernels.linear import Weight
 from kiln.kernels.rowwise import ACTIVATIONS
+from kiln.serving.cpu.memory import pack_for_serving
 from kiln.serving.cpu.scales import loaded_scale
 from kiln.serving.cpu.target import fp8_limit
 
@@ -34,7 +35,7 @@ class _NativeExperts:
             raise ValueError(
                 "Kiln's CPU backend serves experts gated by SiLU or GELU, unbiased and weighted at the output"
             )
-        self.gate_up, self.down = (pack(stack, in_place=True) for stack in self.stacks(layer))
+        self.gate_up, self.down = map(pack_for_serving, self.stacks(layer))
         self.local_ids = None if layer.expert_map is None else layer.expert_map.int()
         del layer.w13_weight, layer.w2_weight
 

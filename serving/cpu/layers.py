@@ -1,5 +1,6 @@
 """Points the layers of a loaded model at the native operators. Those without one keep vLLM's torch code."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +17,10 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
 
 from kiln.kernels import rowwise
-from kiln.kernels.linear import PackedWeight, Weight, linear, pack
+from kiln.kernels.linear import PackedWeight, Weight, linear
 from kiln.kernels.routing import Routing, route
 from kiln.kernels.split_product import SplitProduct
+from kiln.serving.cpu.memory import pack_for_serving
 from kiln.serving.cpu.settings import SPLIT_ROUTER_VARIABLE, switched_on
 
 
@@ -52,12 +54,17 @@ def _pack_bf16_weights(modules: list[Any]) -> None:
         and isinstance(layer.quant_method, UnquantizedLinearMethod | UnquantizedEmbeddingMethod)
         and layer.weight.dtype == torch.bfloat16
     ]
-    weights = {layer.weight.data_ptr(): layer.weight.data for layer in layers}  # a tied head appears twice
-    methods = {address: _PackedBf16(pack(Weight(weight), in_place=True)) for address, weight in weights.items()}
+    sharing = defaultdict(list)  # a tied head and its embedding
     for layer in layers:
-        layer.quant_method = methods[layer.weight.data_ptr()]
-        # Some models read the dtype. One that read the values would now fail, instead of computing with panels.
-        layer.weight = nn.Parameter(layer.weight.new_empty(0), requires_grad=False)
+        sharing[layer.weight.data_ptr()].append(layer)
+    for group in sharing.values():
+        method = _PackedBf16(pack_for_serving(Weight(group[0].weight.data)))
+        for layer in group:
+            layer.quant_method = method
+            # Some models read the dtype. One that read the values would now fail, instead of computing with panels.
+            layer.weight.data = layer.weight.new_empty(0)
+            if type(layer) is VocabParallelEmbedding and layer.tp_size == 1:
+                layer.forward = method.packed.rows  # takes the ids as they are, with no call into torch
 
 
 def _norm(layer: Any) -> None:

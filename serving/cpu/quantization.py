@@ -19,8 +19,9 @@ from vllm.model_executor.layers.quantization.compressed_tensors.schemes import C
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.model_executor.parameter import BlockQuantScaleParameter, ChannelQuantScaleParameter, PerTensorScaleParameter
 
-from kiln.kernels.linear import BLOCK, Weight, linear, pack
+from kiln.kernels.linear import BLOCK, Weight, linear
 from kiln.serving.cpu.experts import Bf16Experts, Fp8Experts
+from kiln.serving.cpu.memory import pack_for_serving
 from kiln.serving.cpu.scales import loaded_scale
 from kiln.serving.cpu.target import fp8_limit
 
@@ -97,7 +98,7 @@ class Fp8Linear(CompressedTensorsScheme):
         input_scale = (
             loaded_scale(layer.input_scale, f"{layer.prefix}.input_scale").max() if self.static_inputs else None
         )
-        self.packed = pack(Weight(layer.weight.data, scale, fp8_limit(), input_scale), in_place=True)
+        self.packed = pack_for_serving(Weight(layer.weight.data, scale, fp8_limit(), input_scale))
         del layer.weight
 
     def apply_weights(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.v1.outputs import LogprobsTensors
 
 from kiln.kernels.logprobs import score_tokens, top_tokens
 
@@ -30,6 +29,26 @@ def gumbel_sample_cpu(
         scores = logits[index].float().numpy() / (temperature[index] if apply_temperature else 1)
         sampled[index] = int((scores - np.log(generator.standard_exponential(len(scores)))).argmax())
     return sampled
+
+
+def keep_top_k_top_p(logits: Tensor, top_k: Tensor | None, top_p: Tensor | None, **_: bool) -> Tensor:
+    """Masks float32 logits in place. vLLM sorts with indices in torch, which takes as long as a small model's step."""
+    if top_k is None and top_p is None:
+        return logits
+    logits, vocabulary = logits.float(), logits.shape[1]
+    for index, row in enumerate(logits.numpy()):
+        k, p = vocabulary if top_k is None else int(top_k[index]), 1.0 if top_p is None else float(top_p[index])
+        if k >= vocabulary and p >= 1:
+            continue
+        ranked = np.sort(row)[::-1]
+        count = int(np.count_nonzero(row >= ranked[min(k, vocabulary) - 1]))  # as in vLLM, ties with the k-th stay
+        if p < 1:
+            mass = np.exp(ranked[:count] - ranked[0]).cumsum(dtype=np.float64)
+            count = min(count, int(np.searchsorted(mass, p * mass[-1])) + 1)
+        lowest = ranked[count - 1]
+        surplus_ties = np.flatnonzero(row == lowest)[count - np.count_nonzero(row > lowest) :]
+        row[row < lowest] = row[surplus_ties] = -np.inf
+    return logits
 
 
 def apply_logit_bias_cpu(
@@ -62,10 +81,11 @@ def apply_logit_bias_cpu(
                 scores[stops] = kept
 
 
-def with_native_scores(general: Callable[..., LogprobsTensors]) -> Callable[..., LogprobsTensors]:
+def with_native_scores(general: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps vLLM's compute_topk_scores, which makes several float32 copies of [tokens, vocabulary]."""
+    from vllm.v1.outputs import LogprobsTensors
 
-    def compute(logits: Tensor, count: int, chosen: Tensor, starts: Any = None, **options: Any) -> LogprobsTensors:
+    def compute(logits: Tensor, count: int, chosen: Tensor, starts: Any = None, **options: Any) -> Any:
         if starts is not None or options.get("max_per_req_token_ids") or options.get("logits_mode"):
             return general(logits, count, chosen, starts, **options)
         top = top_tokens(logits, count) if count <= MOST_NATIVE_LOGPROBS else logits.topk(count).indices

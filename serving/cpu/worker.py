@@ -1,7 +1,7 @@
 """The process that holds one rank of the model."""
 
-import mmap
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  (stubs torch's streams and events, so it precedes the worker)
@@ -14,9 +14,12 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from kiln.kernels import cores, registry
+from kiln.kernels import registry
 from kiln.serving.cpu import batch_ops, sampling_ops
+from kiln.serving.cpu.memory import untouched_zeros
+from kiln.serving.cpu.placement import Placement, bind_threads, plan_placement
 from kiln.serving.cpu.runner import KilnRunner
+from kiln.serving.cpu.settings import BIND_VARIABLE, switched_on
 
 logger = init_logger("vllm.kiln")  # only loggers under `vllm` reach the server's log
 
@@ -25,15 +28,24 @@ class KilnWorker(Worker):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         _supply_missing_parts()
-        threads = max(1, cores.thread_budget() // self.parallel_config.world_size)
-        registry.native().set_threads(threads)
-        logger.info("Kiln runs its %s kernels on %d threads", registry.variant(), threads)
+        may_bind = switched_on(BIND_VARIABLE, default=True) and self.parallel_config.data_parallel_size == 1
+        placement = plan_placement(self.local_rank, self.parallel_config.local_world_size, may_bind)
+        self._pending_placement: Placement | None = placement
+        registry.native().set_threads(placement.threads)
+        logger.info("Kiln runs its %s kernels on %s", registry.variant(), placement)
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
         set_random_seed(self.model_config.seed)
         init_workspace_manager(self.device)
         self.model_runner = KilnRunner(self.vllm_config, self.device)
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        # Not sooner: threads that vLLM starts while it boots would inherit this one's single CPU.
+        if placement := self._pending_placement:
+            self._pending_placement = None
+            bind_threads(placement, registry.native().worker_ids())
+        return super().execute_model(scheduler_output)
 
     def determine_available_memory(self) -> int:
         return self.cache_config.kv_cache_memory_bytes
@@ -50,9 +62,5 @@ def _supply_missing_parts() -> None:
         setattr(_cpu_ops, operator.__name__, operator)
     sampler.compute_topk_scores = sampling_ops.with_native_scores(logprob.compute_topk_scores)
     logprob.compute_topk_scores = sampler.compute_topk_scores
-    worker_utils._allocate_kv_cache_buffer = _untouched_zeros
-
-
-def _untouched_zeros(size: int, device: torch.device) -> torch.Tensor:
-    """A cache takes up memory only as its blocks come into use."""
-    return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.int8)
+    worker_utils._allocate_kv_cache_buffer = untouched_zeros
+    sampler.apply_top_k_top_p = sampling_ops.keep_top_k_top_p

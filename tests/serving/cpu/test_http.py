@@ -1,5 +1,6 @@
 """One real server, started as `kiln serve` starts it."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -9,6 +10,7 @@ import pytest
 
 from kiln.core.evaluation.client import Completions
 from kiln.kernels.registry import variant
+from kiln.serving.cpu.placement import plan_placement
 from kiln.serving.deployments import describe_model
 from kiln.serving.environment import TELEMETRY_OFF
 from kiln.serving.launch import build_launch
@@ -95,6 +97,19 @@ def test_chat_obeys_a_grammar(server):
 
 def test_the_log_names_the_kernels(server):
     assert f"{variant()} kernels" in server.log.read_text()
+
+
+def test_compute_threads_are_bound_and_http_keeps_off_the_first(server, client):
+    placement = plan_placement(0, 1, may_bind=True)
+    if len(placement.compute) < 2:
+        pytest.skip("nothing is bound on one core, or under a CPU quota")
+    client.complete(PROMPT, **ANSWER)
+    (front_end,) = psutil.Process(server._guard.pid).children()
+    engine = max(front_end.children(), key=lambda process: process.num_threads())
+    bound = [os.sched_getaffinity(thread.id) for thread in engine.threads()]
+    assert os.sched_getaffinity(engine.pid) == {placement.compute[0]}
+    assert all({cpu} in bound for cpu in placement.compute)
+    assert all(os.sched_getaffinity(thread.id) == set(placement.others) for thread in front_end.threads())
 
 
 def test_everything_listens_on_loopback(server):
