@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kiln.cli.terminal import Terminal
@@ -35,6 +36,9 @@ class FlowSession:
 
         self.terminal.progress(0, 0, "starting Prefect and MLflow")
         mlflow_client(self.home)
+        if self.plan.recipe.until != "plan":  # seconds of imports that the stages need, while Prefect boots
+            for name in ("transformers.modeling_utils", "transformers.modeling_layers", "matplotlib.figure"):
+                import_module(name)
         self.wait_for_prefect()
         flow_runs: list[Any] = []
         noting = flow.with_options(on_running=[lambda flow, flow_run, state: flow_runs.append(flow_run.id)])  # type: ignore[attr-defined]

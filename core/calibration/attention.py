@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 IMPLEMENTATION = "kiln_packed"
-QUERY_BLOCK = 128  # bounds the scores to [heads, 128, keys] and skips most of the masked half
+QUERY_BLOCK = 64  # bounds the scores to [heads, 64, keys] and skips most of the masked half
 
 
 @dataclass(frozen=True)

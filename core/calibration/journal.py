@@ -20,7 +20,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._state = folder / "statistics.safetensors"
-        self._checksums: list[int] = []
+        self._checksums: dict[int, int] = {}  # by batch
 
     def resume(self) -> tuple[Statistics, int]:
         """The statistics so far and the next step; empty and 0 if nothing whole was left."""
@@ -41,13 +41,14 @@ class Journal:
     def write(self, step: int, batch: int, hidden: Tensor) -> None:
         path = self._batch_file(step, batch)
         save_tensors({"hidden": hidden.cpu().contiguous()}, path, {"format": "pt"})
-        self._checksums.append(_checksum(path))
+        self._checksums[batch] = _checksum(path)
 
     def commit(self, step: int, statistics: Statistics) -> None:
-        note = {"step": step, "checksums": self._checksums, "statistics": _tables_checksum(statistics)}
+        checksums = [self._checksums[batch] for batch in range(len(self._checksums))]
+        note = {"step": step, "checksums": checksums, "statistics": _tables_checksum(statistics)}
         with atomic_file(self._state) as scratch:
             statistics.save(scratch, note)
-        self._checksums = []
+        self._checksums = {}
         for path in self._folder.glob(f"step{step - 1}-*"):
             path.unlink()
 

@@ -1,6 +1,7 @@
 """Run transformers' own decoder layers with one layer's weights in memory at a time."""
 
 import copy
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,7 @@ class LayerwiseModel:
                 trust_remote_code=False,
             ).eval()
         self._fill_buffers()
+        self._embedding = threading.Lock()
         self._empty_layers = list(self._model.layers)
         self._calls: list[tuple[Tensor, dict[str, Any]]] = []
         self._model.layers = nn.ModuleList(_Recorder(self._calls, layer) for layer in self._empty_layers)
@@ -70,18 +72,17 @@ class LayerwiseModel:
             )
         # Only the rows in use are widened: the whole table can be larger than a layer.
         rows = finite(table[tokens], f"{EMBEDDING}.weight").to(self.device, self.dtype)
-        self._model.embed_tokens.weight = nn.Parameter(rows, requires_grad=False)
-        positions = torch.cat([torch.arange(len(sample)) for sample in samples])
-        self._calls.clear()
-        self._model(
-            input_ids=renumbered[None].to(self.device), position_ids=positions[None].to(self.device), use_cache=False
-        )
-        return Batch(tuple(map(len, samples)), [arguments for _, arguments in self._calls]), self._calls[0][0]
+        positions = torch.cat([torch.arange(len(sample)) for sample in samples])[None].to(self.device)
+        with self._embedding:
+            self._model.embed_tokens.weight = nn.Parameter(rows, requires_grad=False)
+            self._calls.clear()
+            self._model(input_ids=renumbered[None].to(self.device), position_ids=positions, use_cache=False)
+            return Batch(tuple(map(len, samples)), [arguments for _, arguments in self._calls]), self._calls[0][0]
 
     def load_layer(self, index: int) -> nn.Module:
         """A new module with the layer's weights. Dropping it frees them."""
         layer = self.checkpoint.architecture.layers[index]
-        module = copy.deepcopy(self._empty_layers[index])
+        module = copy.deepcopy(self._empty_layers[index], {id(self._model.config): self._model.config})
         if experts := layer.experts:
             block = module.get_submodule(experts.names.module)
             if not hasattr(block, "experts"):
@@ -93,6 +94,12 @@ class LayerwiseModel:
             ]
             block.experts = RoutedExperts(weights, block.experts.act_fn)
         return self._load(module, lambda name: _stored_name(layer, name))
+
+    def twin(self, module: nn.Module) -> nn.Module:
+        """A layer that shares `module`'s weights, and can take hooks of its own."""
+        shared = [self._model.config, *module.parameters(), *module.buffers()]
+        shared += [part.weights for part in module.modules() if isinstance(part, RoutedExperts)]
+        return copy.deepcopy(module, {id(item): item for item in shared})
 
     @staticmethod
     def run_layer(

@@ -1,6 +1,7 @@
 """Measure a model's ranges: samples go through in rounds, and within a round one layer is resident at a time."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +10,9 @@ import torch
 from kiln.core.accelerators import DeviceName, open_device
 from kiln.core.allocator import reuse_freed_memory
 from kiln.core.calibration.journal import Journal
+from kiln.core.calibration.lanes import in_lanes
 from kiln.core.calibration.layerwise import Batch, LayerwiseModel
-from kiln.core.calibration.observers import LayerObserver
+from kiln.core.calibration.observers import LayerObserver, bound_wide_partials, note_history
 from kiln.core.calibration.settling import share_moved_since
 from kiln.core.calibration.statistics import Statistics
 from kiln.core.calibration.weight_ranges import record_head_weights, record_layer_weights
@@ -131,18 +133,28 @@ def _measure_layer(
     architecture = model.checkpoint.architecture
     index = step % len(architecture.layers)
     layer, module = architecture.layers[index], model.load_layer(index)
-    observer = LayerObserver(architecture, layer, module, statistics)
-    for position, batch in enumerate(batches):
+    sizes = sorted({*architecture.parallel_sizes(False), *architecture.parallel_sizes(True)})
+    is_last = layer is architecture.layers[-1]
+
+    def measure_batch(position: int) -> Statistics:
+        seen, twin = Statistics(), model.twin(module)
+        observer = LayerObserver(layer, twin, sizes, seen)
         hidden = journal.read(step - 1, position).to(model.device) if index else model.embed(groups[position])[1]
-        hidden = model.run_layer(module, index, batch, hidden, observer.see_attention)
-        observer.end_batch()
-        if layer is not architecture.layers[-1]:
+        hidden = model.run_layer(twin, index, batches[position], hidden, observer.see_attention)
+        if is_last:
+            seen.raise_to(f"{HEAD}/input", column_maxabs(model.final_norm(hidden)[0]))
+        else:
             journal.write(step, position, hidden)
-            continue
-        statistics.raise_to(f"{HEAD}/input", column_maxabs(model.final_norm(hidden)[0]))
-        statistics.samples_after_batch.append(statistics.samples + len(batch.lengths))
-        statistics.tokens += sum(batch.lengths)
-    observer.finish()
+        return seen
+
+    with closing(in_lanes(measure_batch, len(batches), model.device)) as results:
+        for batch, seen in zip(batches, results, strict=True):
+            statistics.merge(seen)
+            note_history(layer, statistics)
+            if is_last:
+                statistics.samples_after_batch.append(statistics.samples + len(batch.lengths))
+                statistics.tokens += sum(batch.lengths)
+    bound_wide_partials(layer, module, sizes, statistics)
 
     for key, values in statistics.maxima.items():
         if key.startswith((f"{layer.name}.", HEAD)) and not values.isfinite().all():

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from kiln.core.calibration.attention import AttentionTensors
 from kiln.core.calibration.statistics import Statistics
-from kiln.core.checkpoint.architecture import Architecture, Experts, Layer, Linear
+from kiln.core.checkpoint.architecture import Experts, Layer, Linear
 from kiln.kernels.maxabs import column_maxabs
 
 # Up to one host's cards, each rank's partial product is measured. Beyond that it is bounded from the channel maxima.
@@ -21,19 +21,17 @@ def maxabs(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:
 
 
 class LayerObserver:
-    """Hooks itself into `module`, which is not meant to be used again afterwards."""
+    """Watches one batch. Hooks itself into `module`, which is not meant to be used again afterwards."""
 
-    def __init__(self, architecture: Architecture, layer: Layer, module: nn.Module, statistics: Statistics) -> None:
+    def __init__(self, layer: Layer, module: nn.Module, sizes: list[int], statistics: Statistics) -> None:
+        """`sizes` are the tensor parallel sizes that the model allows, in order."""
         self._layer = layer
         self._statistics = statistics
-        self._sizes = sorted({*architecture.parallel_sizes(False), *architecture.parallel_sizes(True)})
-        self._row_weights: dict[str, Tensor] = {}
-        self._rows: list[Tensor] = []
+        self._sizes = sizes
         for linear in layer.linears:
             target: Any = module.get_submodule(linear.module)
             target.register_forward_pre_hook(partial(self._see_input, linear.node))
             if linear.kind == "row":
-                self._row_weights[linear.node] = target.weight
                 target.forward = partial(self._row_product, linear, target.weight, target.bias)
         if experts := layer.experts:
             routed: Any = module.get_submodule(f"{experts.names.module}.experts")
@@ -53,27 +51,6 @@ class LayerObserver:
         }
         for quantity, values in by_head.items():
             self._statistics.raise_to(f"{self._layer.attention_node}/{quantity}", values)
-
-    def end_batch(self) -> None:
-        """Note the range behind each of the layer's activation scales, as it stands now."""
-        maxima = self._statistics.maxima
-        keys = [f"{linear.node}/input" for linear in self._layer.linears]
-        keys += [f"{self._layer.attention_node}/{quantity}" for quantity in "qkv"]
-        ranges = torch.stack([maxima[key].max() for key in keys])
-        if self._layer.experts:
-            ranges = torch.cat([ranges, maxima[f"{self._layer.experts.node}/inner"].amax(1)])
-        self._rows.append(ranges.cpu()[None])
-
-    def finish(self) -> None:
-        history = self._statistics.history
-        earlier = [history[self._layer.name]] if self._layer.name in history else []
-        history[self._layer.name] = torch.cat(earlier + self._rows)
-        for node, weight in self._row_weights.items():
-            inputs = self._statistics.maxima[f"{node}/input"].to(weight.dtype)
-            for size in (size for size in self._sizes if size > EXACT_PARTIALS_UP_TO):
-                shares = zip(weight.chunk(size, 1), inputs.chunk(size), strict=True)
-                bounds = torch.stack([(columns.abs() @ ranges).max() for columns, ranges in shares])
-                self._statistics.raise_to(f"{node}/partial.{size}", bounds)
 
     def _see_input(self, node: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         self._statistics.raise_to(f"{node}/input", column_maxabs(arguments[0].flatten(0, -2)))
@@ -106,3 +83,25 @@ class LayerObserver:
         self._statistics.raise_to(f"{experts.node}/inner", self._inner.clone())
         self._statistics.raise_to(f"{experts.node}/output", column_maxabs(output).amax(0, keepdim=True))
         self._statistics.add(f"{experts.node}/tokens", arguments[1].flatten().cpu().bincount(minlength=experts.count))
+
+
+def note_history(layer: Layer, statistics: Statistics) -> None:
+    """After a batch: the range behind each of the layer's activation scales, as it stands now."""
+    maxima = statistics.maxima
+    keys = [f"{linear.node}/input" for linear in layer.linears]
+    keys += [f"{layer.attention_node}/{quantity}" for quantity in "qkv"]
+    ranges = torch.stack([maxima[key].max() for key in keys])
+    if layer.experts:
+        ranges = torch.cat([ranges, maxima[f"{layer.experts.node}/inner"].amax(1)])
+    earlier = [statistics.history[layer.name]] if layer.name in statistics.history else []
+    statistics.history[layer.name] = torch.cat([*earlier, ranges.cpu()[None]])
+
+
+def bound_wide_partials(layer: Layer, module: nn.Module, sizes: list[int], statistics: Statistics) -> None:
+    for linear in (linear for linear in layer.linears if linear.kind == "row"):
+        weight = module.get_parameter(f"{linear.module}.weight")
+        inputs = statistics.maxima[f"{linear.node}/input"].to(weight.dtype)
+        for size in (size for size in sizes if size > EXACT_PARTIALS_UP_TO):
+            shares = zip(weight.chunk(size, 1), inputs.chunk(size), strict=True)
+            bounds = torch.stack([(columns.abs() @ ranges).max() for columns, ranges in shares])
+            statistics.raise_to(f"{linear.node}/partial.{size}", bounds)

@@ -40,6 +40,12 @@ class Statistics:
     def add(self, key: str, values: Tensor) -> None:
         self.counts[key] = values + self.counts.get(key, 0)
 
+    def merge(self, other: "Statistics") -> None:
+        for key, values in other.maxima.items():
+            self.raise_to(key, values)
+        for key, values in other.counts.items():
+            self.add(key, values)
+
     def save(self, path: Path, note: Any = None) -> None:
         tensors = {
             f"{table}:{key}": values.cpu().contiguous()
