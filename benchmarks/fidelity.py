@@ -33,12 +33,12 @@ from kiln.core.calibration.statistics import Statistics, load_statistics
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.checkpoint.source import locate_model
-from kiln.core.choices import ScaleMethodName
+from kiln.core.choices import Effort, ScaleMethodName
 from kiln.core.errors import InputError, KilnError
 from kiln.core.quantization.fidelity.overrides import REPORT_FILE, Overrides
 from kiln.core.quantization.fidelity.ranking import choose_kept, load_sensitivity, plot_sensitivity
 from kiln.core.quantization.fidelity.sensitivity import measure_sensitivity
-from kiln.core.quantization.fidelity.settings import Effort, TuneSettings
+from kiln.core.quantization.fidelity.settings import TuneSettings
 from kiln.core.quantization.fidelity.simulation import Fp8Model, last_hidden, token_divergences
 from kiln.core.quantization.fidelity.tune import tune_weights
 from kiln.core.quantization.scales import Scales, compute_scales

@@ -1,11 +1,9 @@
 """How much work tuning may do. Free of heavy imports."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from kiln.core.accelerators import DeviceName
-
-Effort = Literal["standard", "thorough"]
+from kiln.core.choices import Effort
 
 
 @dataclass(frozen=True)
