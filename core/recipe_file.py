@@ -3,6 +3,7 @@
 import difflib
 import logging
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,8 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         return _from_quant_config(config, path), {}
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs; YAML may not
+    # Text pasted from a web page has no-break spaces where YAML needs plain ones.
+    text = re.sub(r"(?m)^[ \xa0]+|(?<=[:-])\xa0", lambda spaces: " " * len(spaces[0]), text)
     try:
         values, origins = _parse_yaml(text, path)
     except (yaml.YAMLError, RecursionError, ValueError) as error:

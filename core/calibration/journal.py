@@ -2,6 +2,7 @@
 
 import shutil
 import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -21,6 +22,8 @@ class Journal:
         self._folder = folder
         self._state = folder / "statistics.safetensors"
         self._checksums: dict[int, int] = {}  # by batch
+        self._writer = ThreadPoolExecutor(1)
+        self._committing: Future[None] | None = None
 
     def resume(self) -> tuple[Statistics, int]:
         """The statistics so far and the next step; empty and 0 if nothing whole was left."""
@@ -44,16 +47,29 @@ class Journal:
         self._checksums[batch] = _checksum(path)
 
     def commit(self, step: int, statistics: Statistics) -> None:
+        """Returns at once: the state is written while the next layer loads."""
         checksums = [self._checksums[batch] for batch in range(len(self._checksums))]
-        note = {"step": step, "checksums": checksums, "statistics": _tables_checksum(statistics)}
-        with atomic_file(self._state) as scratch:
-            statistics.save(scratch, note)
         self._checksums = {}
-        for path in self._folder.glob(f"step{step - 1}-*"):
-            path.unlink()
+        self._wait()
+        self._committing = self._writer.submit(self._write_state, step, statistics.snapshot(), checksums)
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self._wait()
 
     def discard(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _wait(self) -> None:
+        if self._committing:
+            self._committing.result()
+
+    def _write_state(self, step: int, statistics: Statistics, checksums: list[int]) -> None:
+        note = {"step": step, "checksums": checksums, "statistics": _tables_checksum(statistics)}
+        with atomic_file(self._state) as scratch:
+            statistics.save(scratch, note)
+        for path in self._folder.glob(f"step{step - 1}-*"):
+            path.unlink()
 
     def _batch_file(self, step: int, batch: int) -> Path:
         return self._folder / f"step{step}-batch{batch}.safetensors"

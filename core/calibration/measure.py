@@ -85,7 +85,14 @@ def measure(
     """Resumes from `journal_folder`, which must belong to this very checkpoint, samples and settings."""
     reuse_freed_memory()
     model = LayerwiseModel(checkpoint, open_device(settings.device))
-    journal = Journal(journal_folder)
+    with closing(Journal(journal_folder)) as journal:
+        return _measure_rounds(model, samples, settings, journal, progress).snapshot()
+
+
+def _measure_rounds(
+    model: LayerwiseModel, samples: Sequence[Sample], settings: MeasureSettings, journal: Journal, progress: Progress
+) -> Statistics:
+    checkpoint = model.checkpoint
     statistics, first_step = journal.resume()
     statistics.device = settings.device
     if first_step == 0:
@@ -107,7 +114,6 @@ def measure(
         just_ended = first_step <= (number + 1) * depth
         if stop and start and just_ended and share_moved_since(statistics, stop.target, start) <= stop.tolerance:
             break
-    statistics.maxima = {key: values.cpu() for key, values in statistics.maxima.items()}
     return statistics
 
 

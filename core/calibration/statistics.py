@@ -46,6 +46,12 @@ class Statistics:
         for key, values in other.counts.items():
             self.add(key, values)
 
+    def snapshot(self) -> "Statistics":
+        """On the CPU. Tensors are replaced and never changed, so those that are there already need no copy."""
+        maxima = {key: values.cpu() for key, values in self.maxima.items()}
+        tables = maxima, dict(self.counts), dict(self.history)
+        return Statistics(*tables, list(self.samples_after_batch), self.tokens, self.device)
+
     def save(self, path: Path, note: Any = None) -> None:
         tensors = {
             f"{table}:{key}": values.cpu().contiguous()

@@ -38,6 +38,7 @@ def test_flags_override_the_file(load):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace(" ", "\xa0"),
         CLEAN.replace("\n", "\r\n"),
         "---\n# our recipe\n\n" + CLEAN.replace("\n", "  \n\n"),
         CLEAN.replace("target: gaudi3", "Target: Gaudi3").replace("max_tokens", "max-tokens"),
