@@ -37,7 +37,11 @@ struct InOrder {
       wide[v] = pair.low, wide[v + 1] = pair.high;
     }
   }
-  static int column(int vector, int lane) { return vector * kLanes + lane; }
+
+  static void write(float* to, const Floats* sums) {
+#pragma GCC unroll 8
+    for (int v = 0; v < kPanelVectors; ++v) store(to + v * kLanes, sums[v]);
+  }
 };
 
 #if defined(KILN_AVX2)
@@ -56,7 +60,18 @@ struct ByShifting {
       wide[back] = Floats(Words(Ints(First ? words << 8 * back : words) >> 4) & 0x87F00000);
     }
   }
-  static int column(int vector, int lane) { return 4 * lane + 3 - vector; }
+
+  // Lane i of vector v holds column 4 * i + 3 - v, so this is a transposition.
+  static void write(float* to, const Floats* sums) {
+    const __m256 a = _mm256_unpacklo_ps(sums[3], sums[2]), b = _mm256_unpacklo_ps(sums[1], sums[0]);
+    const __m256 c = _mm256_unpackhi_ps(sums[3], sums[2]), d = _mm256_unpackhi_ps(sums[1], sums[0]);
+    const __m256 lanes04 = _mm256_shuffle_ps(a, b, 0x44), lanes15 = _mm256_shuffle_ps(a, b, 0xEE);
+    const __m256 lanes26 = _mm256_shuffle_ps(c, d, 0x44), lanes37 = _mm256_shuffle_ps(c, d, 0xEE);
+    store(to, _mm256_permute2f128_ps(lanes04, lanes15, 0x20));
+    store(to + 8, _mm256_permute2f128_ps(lanes26, lanes37, 0x20));
+    store(to + 16, _mm256_permute2f128_ps(lanes04, lanes15, 0x31));
+    store(to + 24, _mm256_permute2f128_ps(lanes26, lanes37, 0x31));
+  }
 
   // FP8's subnormals become float32's. Zen multiplies those at full speed; others take a hundred cycles.
   static bool usable() {
@@ -100,13 +115,8 @@ template <class Widening, int Rows, int Panels, class T>
     for (; k < count; ++k) step(std::false_type(), k, far);
   }
 
-  float lanes[Panels * Rows][kPanelVectors][kLanes];
-#pragma GCC unroll 24
-  for (int i = 0; i < Panels * Rows * kPanelVectors; ++i)
-    store(lanes[i / kPanelVectors][i % kPanelVectors], sums[i / kPanelVectors / Rows][i / kPanelVectors % Rows][i % kPanelVectors]);
-  for (int i = 0; i < Panels * Rows; ++i)
-#pragma GCC unroll 32
-    for (int j = 0; j < kPanel; ++j) stream.sums[i * kPanel + Widening::column(j / kLanes, j % kLanes)] = lanes[i][j / kLanes][j % kLanes];
+#pragma GCC unroll 9
+  for (int i = 0; i < Panels * Rows; ++i) Widening::write(stream.sums + i * kPanel, sums[i / Rows][i % Rows]);
 }
 
 // Finds the instance for `rows` and `panels` by counting down from the largest.

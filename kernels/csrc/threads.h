@@ -150,12 +150,13 @@ void parallel_for(Index tasks, const Body& body) {
   Pool::instance().run(tasks, body);
 }
 
-// Rows go out in batches of about 8,000 values: less is not worth another core's cache misses.
+// Rows go out in equal batches of up to about 8,000 values: less is not worth another core's cache misses.
 template <class Body>
 void for_each_row(Index rows, Index row_length, const Body& body) {
-  Index batch = ceil_div(8192, std::max<Index>(row_length, 1));
-  parallel_for(ceil_div(rows, batch), [&](Index task) {
-    for (Index row = task * batch; row < std::min(rows, (task + 1) * batch); ++row) body(row);
+  const Index needed = ceil_div(rows * row_length, 8192);
+  const Index tasks = std::min(rows, needed > Pool::threads ? round_up(needed, Pool::threads) : std::max<Index>(needed, 1));
+  parallel_for(tasks, [&](Index task) {
+    for (Index row = rows * task / tasks, end = rows * (task + 1) / tasks; row < end; ++row) body(row);
   });
 }
 
