@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.logger import init_logger
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 from vllm.model_executor.layers.fused_moe.runner import moe_runner
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -22,6 +24,8 @@ from kiln.kernels.routing import Routing, route
 from kiln.kernels.split_product import SplitProduct
 from kiln.serving.cpu.memory import pack_for_serving
 from kiln.serving.cpu.settings import SPLIT_ROUTER_VARIABLE, switched_on
+
+logger = init_logger("vllm.kiln")
 
 
 def install_operators(model: nn.Module) -> None:
@@ -103,6 +107,7 @@ def _gelu(layer: Any) -> None:
 
 def _router_product(layer: Any) -> None:
     if layer.weight.dtype == torch.float32 and layer.bias is None and switched_on(SPLIT_ROUTER_VARIABLE, default=False):
+        logger.info_once("Float32 routers use the split product")
         product = SplitProduct(layer.weight.data)
         layer.forward = lambda x: layer._return(product(x))
 
@@ -110,10 +115,26 @@ def _router_product(layer: Any) -> None:
 def _sparse_block(layer: Any) -> None:
     # vLLM hides the block inside one torch operator, where a recording would not see its steps.
     layer._forward_entry = moe_runner._moe_forward_shared if layer.shared_experts else moe_runner._moe_forward
-    router = layer.router
+    if routing := _describe_routing(layer.router):
+        layer.router._compute_routing = lambda hidden_states, logits, *_, **__: route(logits, routing)
+
+
+def _describe_routing(router: Any) -> Routing | None:
+    """None for a router that does more than the native one can."""
     if isinstance(router, FusedTopKRouter):
-        routing = Routing(router.top_k, router.scoring_func, router.renormalize)
-        router._compute_routing = lambda hidden_states, logits, *_, **__: route(logits, routing)
+        return Routing(router.top_k, router.scoring_func, router.renormalize)
+    if not isinstance(router, GroupedTopKRouter) or router.scoring_func not in ("softmax", "sigmoid"):
+        return None
+    bias = router.e_score_correction_bias
+    return Routing(
+        router.top_k,
+        router.scoring_func,
+        router.renormalize,
+        None if bias is None else bias.data.float(),
+        router.num_expert_group,
+        router.topk_group,
+        router.routed_scaling_factor,
+    )
 
 
 _INSTALLERS: dict[Any, Callable[[Any], None]] = {

@@ -108,8 +108,8 @@ class Models:
         self._new_folder = tmp_path_factory.mktemp
         self.original, self.bundle = cache(self._original), cache(self._bundle)
 
-    def _original(self, family):
-        folder = save_tiny_model(self._new_folder(family), family)
+    def _original(self, family, **config):
+        folder = save_tiny_model(self._new_folder(family), family, **config)
         # Fresh norms are all alike and fresh biases zero, which would hide one that is misplaced or left out.
         self.edit(folder, lambda _, tensor: tensor + 0.2 * torch.randn_like(tensor) if tensor.ndim == 1 else tensor)
         return folder
@@ -117,9 +117,12 @@ class Models:
     def _bundle(self, family, **options):
         return make_bundle(self.original(family), self._new_folder(family) / "bundle", **options)
 
-    def reference(self, family):
+    def reference(self, family, **config):
         return AutoModelForCausalLM.from_pretrained(
-            self.original(family), dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+            self.original(family, **config),
+            dtype=torch.float32,
+            attn_implementation="eager",
+            experts_implementation="eager",
         )
 
     @staticmethod

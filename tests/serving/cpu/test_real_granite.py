@@ -1,0 +1,35 @@
+"""The real Granite MoE in FP8. It is 2.7 GB, so this runs only where the hub's cache already holds it."""
+
+from pathlib import Path
+
+import pytest
+from huggingface_hub import try_to_load_from_cache
+from transformers import AutoTokenizer
+
+from support.bundles import make_bundle
+
+pytestmark = pytest.mark.slow
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+CALIBRATION = (
+    "Rivers carry sand to the sea, where waves pile it into long beaches.\n\ndef area(r):\n    return 3.14 * r**2"
+)
+ANSWERS = {
+    "The capital of France is Paris, and the capital of Italy is": " Rome",
+    "Monday, Tuesday, Wednesday, Thursday,": " Friday, Saturday",
+    "1, 2, 3, 4, 5, 6,": " 7, 8, 9, 10",
+}
+
+
+def test_it_still_knows_its_facts(serve, tmp_path):
+    weights = try_to_load_from_cache(MODEL, "model.safetensors")
+    if not isinstance(weights, str):
+        pytest.skip(f"run `hf download {MODEL}` first")
+    source = Path(weights).parent
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    bundle = make_bundle(source, tmp_path / "bundle", samples=[tokenizer.encode(CALIBRATION)])
+    served = serve(bundle, [{"prompt": tokenizer.encode(text), "max_tokens": 14, "temperature": 0} for text in ANSWERS])
+    for file in bundle.glob("*.safetensors"):
+        file.unlink()  # pytest keeps its last few temporary folders
+    for answer, expected in zip(served.rounds[0], ANSWERS.values(), strict=True):
+        assert tokenizer.decode(answer["tokens"]).startswith(expected)
+    assert served.replayed and "Fp8Experts" in served.log
