@@ -36,7 +36,7 @@ from kiln.core.quantization.fidelity.texts import Text, count_tokens, in_batches
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
 
-# A token costs about five times what it does in measuring, so an eighth of them keeps this the cheaper stage.
+# A token takes about five times the arithmetic that it does in measuring, hence the small share.
 TOKEN_SHARE, LEAST_TOKENS, MOST_TOKENS = 1 / 8, 4096, 16_384
 
 
