@@ -68,10 +68,14 @@ def _locate(model: str, download: bool) -> tuple[str, Path]:
         bypass_proxy_for_loopback()
         return fetch_bundle(open_home(), model)
 
+    from kiln.core.checkpoint.manifest import MANIFEST, is_bundle, read_manifest
     from kiln.core.checkpoint.source import locate_model
 
     source = locate_model(model)
-    return model, source.fetch() if download else source.config_path().parent
+    folder = source.download(["config.json", MANIFEST])
+    if not download:
+        return model, folder
+    return model, source.download(list(read_manifest(folder).files)) if is_bundle(folder) else source.fetch()
 
 
 def _as_shell(launch: Launch) -> str:

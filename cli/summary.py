@@ -47,11 +47,13 @@ def _needs(outcome: Outcome) -> list[Line]:
         for size in (needs.source_bytes, needs.bundle_bytes, needs.scratch_bytes, needs.memory_bytes)
     )
     verdict = "it fits on those asked for" if needs.fits else "it does NOT fit on those asked for"
+    original = [("", "the original does NOT fit on them, and a benchmark on Gaudi serves it there too")]
     return [
         ("Model", f"{needs.parameters / 1e9:,.2f} billion parameters, {source}"),
         ("Memory", f"about {memory} to measure and prepare"),
         ("Disk", f"about {bundle} for the bundle, and {scratch} more under KILN_HOME"),
         ("Cards", f"at least {needs.cards}; {verdict}. These fit: {describe_layouts(needs)}"),
+        *(original if needs.fits and not needs.original_fits else []),
     ]
 
 

@@ -47,6 +47,8 @@ def check_writable(folder: Path) -> None:
     """Refuse now a folder that could not be created or replaced later. Creates nothing."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give a folder to write into.")
+    if Path.cwd().is_relative_to(folder.resolve()):
+        raise InputError(f"{folder} is replaced as a whole, so it cannot hold the working folder. Give one below that.")
     if os.path.ismount(folder):
         raise InputError(f"{folder} is a mount point, which cannot be replaced as a whole. Give a folder inside it.")
     parent = next(parent for parent in folder.absolute().parents if parent.exists())

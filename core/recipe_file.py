@@ -125,7 +125,12 @@ def _parse_yaml(text: str, path: Path) -> tuple[dict[str, Any], dict[str, str]]:
                 if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
                     raise InputError(f"{where}: '{key}' takes a value or a list of values, with nothing nested in it.")
                 values[key] = [item.value for item in node.value]
-            elif not node.tag.endswith(":null"):
+            elif node.tag.endswith(":null"):
+                if key == "model":  # as an unset template variable leaves it; the demo would run
+                    raise InputError(f"{where}: 'model' has no value. Name a model, or remove the line.")
+                if key not in (*KNOWN_KEYS, *SECTIONS):
+                    raise InputError(f"{where}: {_unknown_key(key)}")
+            else:
                 # Left as typed: YAML would read the revision 0123 as octal, and the column `no` as false.
                 values[key] = int(node.value) if key == "format_version" else node.value
 

@@ -14,7 +14,7 @@ def describe_model(folder: Path, name: str, tp: int | None, extra_flags: list[st
         # Only the cpu backend reads the target, and Gaudi 3's range is that of FP8 checkpoints made elsewhere.
         return Deployment(folder, name, "gaudi3", prepared=False, tp=tp or 1, extra_flags=extra_flags)
     manifest = read_manifest(folder)
-    if check_files and (problems := damaged_files(folder, manifest)):
+    if check_files and (problems := damaged_files(folder, manifest, served_only=True)):
         raise KilnError(describe_problems(folder, problems))
     settings = manifest.launch
     if tp and tp != settings.tp:

@@ -89,5 +89,5 @@ def bypass_proxy_for_loopback() -> None:
 
 
 def without_secrets(text: str) -> str:
-    """Drops the login from every URL in `text`."""
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+    """Drops the login and the query, which can hold one too, from every URL in `text`."""
+    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"(?<=://)\S*@", "", text))

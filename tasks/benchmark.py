@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -77,6 +77,7 @@ class Contestant:
         if self._server is None:
             run = current_run()
             launch = build_launch(self._deployment, self._plan.backend, claim_port(self._port))
+            launch = replace(launch, env={**launch.env, "VLLM_API_KEY": None})  # that is for the user's own servers
             server = Server(f"vLLM with the {self.role}", launch, run.logs / f"{self.role}.log")
             self._server = run.resources.enter_context(server)
         return self._server

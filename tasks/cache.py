@@ -5,13 +5,15 @@ import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from kiln.core.files import atomic_folder, fingerprint, folder_sha256, write_json
+from kiln.core import files
+from kiln.core.files import atomic_folder, file_sha256, fingerprint, folder_sha256, write_json
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +22,14 @@ KILN_VERSION = version("gaudi-kiln")
 
 
 def input_key(*inputs: Any) -> str:
-    """Another release of Kiln may compute something else from the same inputs, so its version counts as one."""
-    return fingerprint(KILN_VERSION, *inputs)
+    """Other code may compute something else from the same inputs, so it counts as one."""
+    return fingerprint(KILN_VERSION, _core_fingerprint(), *inputs)
+
+
+@cache
+def _core_fingerprint() -> str:
+    """In a clone, the code changes under one version number."""
+    return fingerprint([file_sha256(path) for path in sorted(Path(files.__file__).parent.rglob("*.py"))])
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,7 @@ class Entry:
         try:
             return lock.acquire(timeout=0)
         except Timeout:
-            log.info("Another run is doing the same work. Waiting for its result.")
+            log.info("Another run is working on the same files. Waiting for it.")
             return lock.acquire()
 
     def ensure(self, build: Callable[[Path], object]) -> bool:

@@ -40,8 +40,8 @@ class Plan:
     device: DeviceName  # for measuring
     data: Source | None  # None if recordings are all that the preset needs
     recording: Recording | None
-    evaluation: Source | None  # None, like `engine`, if the run stops before serving
-    engine: Engine | None
+    evaluation: Source | None  # None if the run stops at measure or prepare
+    engine: Engine | None  # None if it stops before serving
     output: Path | None
     estimate: Estimate
 
@@ -93,7 +93,7 @@ def make_plan(recipe: Recipe) -> Plan:
         recipe = recipe.model_copy(update={"quantization": wish})
     needs_text = not recording or wish.preset != "intel" or wish.ranks_layers
     data = resolve_source(recipe.data.source) if needs_text else None
-    evaluation = resolve_source(recipe.benchmark.source) if serves else None
+    evaluation = resolve_source(recipe.benchmark.source) if recipe.until in (None, "plan") else None
 
     raw_config = source.read_config()
     architecture = source_architecture(raw_config)

@@ -1,10 +1,13 @@
 """Stages `prepare` and `verify`: write the bundle, then check it from its files alone."""
 
 import logging
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from kiln.core.checkpoint.manifest import MANIFEST, LaunchSettings, Manifest, SourceRecord
+from kiln.core.checkpoint.manifest import MANIFEST, LaunchSettings, Manifest, SourceRecord, read_manifest
+from kiln.core.errors import InputError
+from kiln.core.files import fingerprint
 from kiln.core.quantization.bundle import UNSTACKED_EXPERTS, holds_build, write_bundle
 from kiln.core.quantization.verify import verify_bundle
 from kiln.tasks.cache import KILN_VERSION, input_key
@@ -35,6 +38,10 @@ def prepare_bundle(plan: Plan, model: Model, ranges: Ranges, chosen: ChosenScale
     launch = LaunchSettings(kv_cache=plan.scheme.kv_cache, **layout)
     key = input_key(chosen.key, source.model_dump(), launch.model_dump(), recipe.quantization.model_dump())
     folder = plan.output or run.home.bundles / f"{plan.name}-{key[:12]}"
+    # Until the run ends, lest another replace the bundle between its benchmark and its promotion.
+    run.resources.enter_context(run.entry("in-use", fingerprint(str(folder))).locked())
+    if not plan.output:
+        _drop_if_unreadable(folder)
     unstacked = plan.scheme.unstacks_experts(plan.architecture)
     if unstacked:
         log.warning("%s", UNSTACKED_EXPERTS)
@@ -58,6 +65,14 @@ def prepare_bundle(plan: Plan, model: Model, ranges: Ranges, chosen: ChosenScale
     run.tracker.artifact(folder / "inc", "measurements/inc")
     run.tracker.tags({"kiln.bundle": str(folder)})
     return folder
+
+
+def _drop_if_unreadable(folder: Path) -> None:
+    """For a folder under KILN_HOME, which is Kiln's own even without a manifest to prove it."""
+    try:
+        read_manifest(folder)
+    except InputError:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @stage("verify")

@@ -42,7 +42,7 @@ def tokens_per_expert(statistics: Statistics) -> dict[str, list[int]]:
 
 def plot_ranges(nodes: Nodes, device: DeviceProfile, path: Path) -> None:
     from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator, NullFormatter
+    from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
     inputs: dict[str, dict[int, float]] = defaultdict(dict)
     weights: dict[str, dict[int, float]] = defaultdict(dict)
@@ -66,6 +66,7 @@ def plot_ranges(nodes: Nodes, device: DeviceProfile, path: Path) -> None:
         for label, by_layer in series.items():
             axes.plot(list(by_layer), list(by_layer.values()), marker=".", color=colours[label], label=label)
         axes.set(yscale="log", title=title, ylabel="largest magnitude")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kiln.core.checkpoint.architecture import EMBEDDING, HEAD, Architecture, Experts, Linear
 from kiln.core.checkpoint.fp8_source import WidenedTensors, check_source_quantization
-from kiln.core.checkpoint.source import COMPANION_FILES, read_json_object
+from kiln.core.checkpoint.source import CHAT_TEMPLATES, COMPANION_FILES, read_json_object
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.errors import InputError
 
@@ -34,7 +34,8 @@ class Checkpoint:
 
     @property
     def companions(self) -> list[str]:
-        return [name for name in COMPANION_FILES if (self.folder / name).is_file()]
+        templates = sorted(path.relative_to(self.folder).as_posix() for path in self.folder.glob(CHAT_TEMPLATES))
+        return [name for name in (*COMPANION_FILES, *templates) if (self.folder / name).is_file()]
 
     @property
     def files(self) -> list[str]:

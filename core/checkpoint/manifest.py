@@ -14,6 +14,7 @@ from kiln.core.formats import check_format_version
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 PROBLEMS_SHOWN = 5
+LOADED_SUFFIXES = (".safetensors", ".json", ".jinja", ".bin", ".py")
 
 
 class Record(BaseModel):
@@ -62,6 +63,7 @@ class Manifest(Record):
     launch: LaunchSettings
     verification: Verification | None = None
     files: dict[str, str] = {}  # relative path -> sha256
+    checksum: str = ""  # of the fields before `files`, which no other hash covers
 
     @property
     def model_fingerprint(self) -> str:
@@ -69,11 +71,14 @@ class Manifest(Record):
         return fingerprint({name: digest for name, digest in self.files.items() if _is_loaded(name)})
 
     def write(self, bundle: Path) -> None:
-        write_json(bundle / MANIFEST, self.model_dump(mode="json"))
+        write_json(bundle / MANIFEST, self.model_dump(mode="json") | {"checksum": self.own_checksum()})
+
+    def own_checksum(self) -> str:
+        return fingerprint(self.model_dump(mode="json", exclude={"files", "checksum"}, exclude_defaults=True))
 
 
 def _is_loaded(name: str) -> bool:
-    return "/" not in name and name != "README.md"
+    return not name.startswith(("inc/", "ranks/", "README.md"))
 
 
 def is_bundle(folder: Path) -> bool:
@@ -86,27 +91,40 @@ def read_manifest(bundle: Path) -> Manifest:
     path = bundle / MANIFEST
     if not is_bundle(bundle):
         raise InputError(f"{bundle} is not a bundle: it has no {MANIFEST} from Kiln. `kiln run --output` writes one.")
-    document = read_json_object(path)
+    cure = f"Delete {bundle}, and prepare it again."
+    try:
+        document = read_json_object(path)
+    except InputError:
+        raise InputError(f"{path} is damaged. {cure}") from None
     check_format_version(document.get("format_version"), FORMAT_VERSION, path)
     try:
         return Manifest.model_validate(document)
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"]))
-        raise InputError(f"{path} is damaged at '{field}'. Prepare the bundle again.") from None
+        raise InputError(f"{path} is damaged at '{field}'. {cure}") from None
 
 
-def damaged_files(bundle: Path, manifest: Manifest) -> list[str]:
-    """One sentence for each file that is missing, changed, or would be loaded without being listed."""
-    present = {path.relative_to(bundle).as_posix() for path in bundle.rglob("*") if path.is_file()}
-    found = files_sha256({name: bundle / name for name in manifest.files if name in present})
-    problems = []
-    for name, digest in manifest.files.items():
+def damaged_files(bundle: Path, manifest: Manifest, *, served_only: bool = False) -> list[str]:
+    """One sentence for each file that is missing, changed, or might be loaded without being listed.
+
+    `served_only` passes over the model card and `inc/`, whose configs users edit.
+    """
+    present = _files_in(bundle)
+    listed = [name for name in manifest.files if not (served_only and name.startswith(("inc/", "README.md")))]
+    found = files_sha256({name: bundle / name for name in listed if name in present})
+    problems = [] if manifest.checksum == manifest.own_checksum() else [f"{MANIFEST} does not match its checksum"]
+    for name in listed:
         if name not in present:
             problems.append(f"{name} is missing")
-        elif found[name] != digest:
+        elif found[name] != manifest.files[name]:
             problems.append(f"{name} does not match its hash")
-    strays = sorted(name for name in present - manifest.files.keys() if name.endswith(".safetensors"))
+    unlisted = sorted(present - {MANIFEST, *manifest.files})
+    strays = [name for name in unlisted if name.endswith(LOADED_SUFFIXES) and not name.startswith("inc/")]
     return problems + [f"{name} is not in the manifest" for name in strays]
+
+
+def _files_in(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir() or path.is_symlink()}
 
 
 def describe_problems(bundle: Path, problems: list[str]) -> str:
@@ -120,8 +138,7 @@ def check_replaceable(folder: Path) -> None:
         return
     if not is_bundle(folder):
         raise InputError(f"{folder} exists and is not a bundle, so Kiln will not replace it. Choose a new folder.")
-    ours = {MANIFEST, *(name.partition("/")[0] for name in read_manifest(folder).files)}
-    if others := sorted(path.name for path in folder.iterdir() if path.name not in ours):
+    if others := sorted(_files_in(folder) - {MANIFEST, *read_manifest(folder).files}):
         raise InputError(
             f"{folder} holds {others[0]}, which is not part of the bundle. Move it, or choose a new folder."
         )

@@ -31,7 +31,16 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-COMPANION_FILES = (*TOKENIZER_FILES, "generation_config.json", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
+COMPANION_FILES = (
+    *TOKENIZER_FILES,
+    "generation_config.json",
+    "LICENSE",
+    "LICENSE.txt",
+    "LICENSE.md",
+    "NOTICE",
+    "USE_POLICY.md",
+)
+CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -59,15 +68,18 @@ class ModelSource:
         """The local folder, downloading only what Kiln reads."""
         if self.commit is None:
             return Path(self.model)
-        folder = self._download(["config.json", SINGLE_FILE, WEIGHTS_INDEX, *COMPANION_FILES])
+        folder = self.download(["config.json", SINGLE_FILE, WEIGHTS_INDEX, *COMPANION_FILES, CHAT_TEMPLATES])
         shards = sorted(set(read_weight_map(folder).values()))
-        return self._download([glob.escape(shard) for shard in shards]) if shards else folder
+        return self.download([glob.escape(shard) for shard in shards]) if shards else folder
 
-    def _download(self, patterns: list[str]) -> Path:
+    def download(self, patterns: list[str]) -> Path:
+        """The local folder, with those of these files that exist."""
+        if self.commit is None:
+            return Path(self.model)
         try:
             return Path(snapshot_download(self.model, revision=self.commit, allow_patterns=patterns))
         except (HfHubHTTPError, *_UNREACHABLE) as error:
-            raise _hub_error(self.model, str(self.commit), error) from None
+            raise _hub_error(self.model, self.commit, error) from None
 
 
 def locate_model(model: str, revision: str | None = None) -> ModelSource:

@@ -68,6 +68,7 @@ def _write_files(
     write_shards(pieces, ledger.folder, ledger, progress)
     write_json(ledger.folder / "config.json", config)
     for name in checkpoint.companions:
+        (ledger.folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(checkpoint.folder / name, ledger.folder / name)
 
 

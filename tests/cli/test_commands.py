@@ -79,6 +79,7 @@ def test_help_imports_nothing_heavy():
         (["--tp", "3"], "sizes that fit: 1, 2, 4"),
         (["--port", "BUSY"], "Address already in use"),
         (["--output", "."], "is not a bundle"),
+        (["--until", "plan", "--eval-data", "missing.csv"], "missing.csv"),
     ],
 )
 def test_bad_input_gives_one_message(folder, monkeypatch, capsys, arguments, message):

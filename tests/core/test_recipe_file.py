@@ -63,6 +63,8 @@ def test_a_recipe_as_people_save_it_is_the_clean_one(load, saved):
         (CLEAN.replace("  samples", "\tsamples"), "line 5: not valid YAML"),
         (CLEAN + "format_version: 2\n", "Upgrade Kiln"),
         ("data: texts.jsonl\n", "'data' is a section"),
+        ("model:\n", "'model' has no value"),
+        ("modle:\n", "Did you mean 'model'"),
         ("", "not a recipe"),
     ],
 )

@@ -46,3 +46,11 @@ def test_damaged_files(rerun, home, tmp_path):
         path.write_bytes(path.read_bytes()[:-1] + b"\x7e")
     assert rerun() == ["measure", "prepare"]
     assert folder_sha256(tmp_path / "bundle") == whole
+
+
+def test_a_damaged_manifest_under_kiln_home(run_release):
+    manifest = run_release(until="prepare").bundle / "manifest.json"
+    whole = manifest.read_bytes()
+    manifest.write_bytes(whole[: len(whole) // 2])
+    assert not run_release(until="prepare").stages["prepare"].cached
+    assert manifest.read_bytes() == whole

@@ -56,6 +56,8 @@ def test_what_need_not_change_stays_as_it_was(tmp_path, dtype):
         tensors["vision.ids"], tensors["flag"], tensors["nothing"] = torch.arange(4), torch.tensor(True), torch.ones(0)
     with editing_json(source / "config.json") as config:
         config["team_note"] = {"kept": "ü"}
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates" / "tools.jinja").write_text("{{ tools }}")
     bundle = make_bundle(source, tmp_path / "bundle", block_names=("layers.1.mlp",))
 
     stored = all_tensors(bundle)
@@ -64,7 +66,12 @@ def test_what_need_not_change_stays_as_it_was(tmp_path, dtype):
     written = json.loads((bundle / "config.json").read_text())
     assert "model.layers.1.mlp.up_proj" in written.pop("quantization_config")["ignore"]
     assert written == config
-    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"):
+    for name in (
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "generation_config.json",
+        "additional_chat_templates/tools.jinja",
+    ):
         assert (bundle / name).read_bytes() == (source / name).read_bytes()
 
 
@@ -99,10 +106,10 @@ def test_a_moved_bundle_is_sound_and_is_the_same_model(tiny_source, tmp_path):
     assert read_manifest(moved).model_fingerprint == read_manifest(elsewhere).model_fingerprint
 
 
-@pytest.mark.parametrize("inside_a_bundle", [False, True])
-def test_a_folder_with_the_users_files_is_never_replaced(tiny_source, tmp_path, inside_a_bundle):
-    folder = make_bundle(tiny_source(), tmp_path / "out") if inside_a_bundle else tmp_path
-    (folder / "notes.txt").write_text("mine")
+@pytest.mark.parametrize(("is_bundle", "name"), [(False, "notes.txt"), (True, "notes.txt"), (True, "inc/g2/card.json")])
+def test_a_folder_with_the_users_files_is_never_replaced(tiny_source, tmp_path, is_bundle, name):
+    folder = make_bundle(tiny_source(), tmp_path / "out") if is_bundle else tmp_path
+    (folder / name).write_text("mine")
     before = folder_sha256(folder)
     with pytest.raises(InputError, match=r"[Cc]hoose a new folder"):
         make_bundle(tiny_source(), folder)

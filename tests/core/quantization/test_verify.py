@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from kiln.cli.main import main
+from kiln.core.errors import KilnError
+from kiln.serving.deployments import describe_model
 from support.bundles import make_bundle
 from support.edits import editing_json, editing_tensors, reseal
 
@@ -33,6 +35,21 @@ def test_a_flipped_bit_is_found(bundle, problems, name):
     content[len(content) // 2] ^= 1
     (bundle / name).write_bytes(content)
     assert problems() == f"{name} does not match its hash"
+
+
+def test_a_flipped_bit_in_the_manifest_is_found(bundle, problems):
+    with editing_json(bundle / "manifest.json") as manifest:
+        manifest["target"] = "gaudi3"
+    assert problems() == "manifest.json does not match its checksum"
+
+
+def test_an_edited_quant_config_does_not_stop_serving(bundle):
+    with editing_json(bundle / "inc" / "maxabs_quant_g2.json") as config:
+        config["dump_stats_path"] = "/moved/g2/inc_output"
+    assert describe_model(bundle, "model", None, [], check_files=True).prepared
+    (bundle / "added_tokens.json").write_text("{}")
+    with pytest.raises(KilnError, match=r"added_tokens\.json is not in the manifest"):
+        describe_model(bundle, "model", None, [], check_files=True)
 
 
 def test_a_missing_file_and_a_stray_shard_are_found(bundle, problems):
