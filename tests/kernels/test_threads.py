@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -34,6 +35,7 @@ def test_a_forked_child_starts_workers_of_its_own(product):
 
     def check():
         assert product() == expected and not inherited & set(registry.native().worker_ids())
+        os._exit(0)  # skips the exit hooks of libraries that other tests loaded, which fail in a child
 
     child = multiprocessing.get_context("fork").Process(target=check, daemon=True)
     child.start()
