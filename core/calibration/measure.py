@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from kiln.core.accelerators import DeviceName, open_device
-from kiln.core.allocator import reuse_freed_memory
+from kiln.core.allocator import return_freed_memory, reuse_freed_memory
 from kiln.core.calibration.journal import Journal
 from kiln.core.calibration.lanes import in_lanes
 from kiln.core.calibration.layerwise import Batch, LayerwiseModel
@@ -16,7 +16,7 @@ from kiln.core.calibration.observers import LayerObserver, bound_wide_partials, 
 from kiln.core.calibration.settling import share_moved_since
 from kiln.core.calibration.statistics import Statistics
 from kiln.core.calibration.weight_ranges import record_head_weights, record_layer_weights
-from kiln.core.checkpoint.architecture import HEAD
+from kiln.core.checkpoint.architecture import HEAD, Architecture
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.choices import Target
 from kiln.core.errors import KilnError
@@ -26,8 +26,9 @@ from kiln.kernels.maxabs import column_maxabs
 
 Sample = Sequence[int]
 
-# Tokens in one forward pass. A CPU is no faster with more, and needs more memory.
-BATCH_TOKENS: dict[DeviceName, int] = {"cpu": 2048, "cuda": 16384, "hpu": 16384}
+CARD_BATCH_TOKENS = 16_384
+# A CPU is no faster with more tokens than the first. A wide model gets fewer, so that a tensor holds about the last.
+CPU_MOST_TOKENS, CPU_LEAST_TOKENS, CPU_BATCH_VALUES = 2048, 512, 1 << 23
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ def _measure_and_save(
 ) -> None:
     measure(Checkpoint(checkpoint), samples, settings, journal, progress).save(output)
     Journal(journal).discard()
+    return_freed_memory()
 
 
 @torch.no_grad()
@@ -99,10 +101,11 @@ def _measure_rounds(
         record_head_weights(checkpoint, statistics)
 
     depth = len(checkpoint.architecture.layers)
+    most_tokens = batch_tokens(checkpoint.architecture, settings.device)
     starts = range(0, len(samples), settings.round_samples)
     for number, start in enumerate(starts):
         steps = range(max(first_step, number * depth), (number + 1) * depth)
-        groups = list(_pack(samples[start : start + settings.round_samples], settings))
+        groups = list(_pack(samples[start : start + settings.round_samples], settings, most_tokens))
         batches = [model.embed(group)[0] for group in groups] if steps else []
         for step in steps:
             progress(step, len(starts) * depth, "layers")
@@ -117,10 +120,18 @@ def _measure_rounds(
     return statistics
 
 
-def _pack(samples: Sequence[Sample], settings: MeasureSettings) -> Iterator[list[Sample]]:
+def batch_tokens(architecture: Architecture, device: DeviceName) -> int:
+    """The most in one forward pass, unless one sample is longer."""
+    if device != "cpu":
+        return CARD_BATCH_TOKENS
+    widest = max(max(linear.shape) for layer in architecture.layers for linear in layer.linears)
+    return max(min(CPU_MOST_TOKENS, CPU_BATCH_VALUES // widest), CPU_LEAST_TOKENS)
+
+
+def _pack(samples: Sequence[Sample], settings: MeasureSettings, most_tokens: int) -> Iterator[list[Sample]]:
     group: list[Sample] = []
     for sample in samples:
-        too_long = sum(map(len, group)) + len(sample) > BATCH_TOKENS[settings.device]
+        too_long = sum(map(len, group)) + len(sample) > most_tokens
         if group and (too_long or len(group) == settings.batch_size):
             yield group
             group = []

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from kiln.core.calibration.measure import BATCH_TOKENS
+from kiln.core.calibration.lanes import MOST_LANES
+from kiln.core.calibration.measure import batch_tokens
 from kiln.core.checkpoint.architecture import Architecture, Experts, Layer
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.recipe import Recipe
@@ -88,8 +89,8 @@ def _layer_size(layer: Layer, architecture: Architecture) -> int:
 
 
 def _working_bytes(architecture: Architecture, layer_size: int, tuned: bool) -> int:
-    """One layer in float32, one batch's widest activations, and for tuning that layer's second moments."""
+    """One layer in float32, its batches' widest activations, and for tuning that layer's second moments."""
     linears = architecture.layers[-1].linears
     widest = max(max(linear.shape) for linear in linears)
     moments = 3 * sum(linear.shape[1] ** 2 for linear in linears) if tuned else 0
-    return 4 * (layer_size + 3 * BATCH_TOKENS["cpu"] * widest + moments)
+    return 4 * (layer_size + 3 * MOST_LANES * batch_tokens(architecture, "cpu") * widest + moments)
