@@ -70,6 +70,11 @@ def test_batches_and_rounds_change_no_range(tiny_source, settings):
     assert_same(measure_samples(checkpoint, SAMPLES, **settings), measure_samples(checkpoint, SAMPLES))
 
 
+def test_many_batches_side_by_side_give_the_ranges_of_one(tiny_source):
+    checkpoint, samples = Checkpoint(tiny_source("qwen2_moe")), random_samples(range(20, 29))
+    assert_same(measure_samples(checkpoint, samples, batch_size=1), measure_samples(checkpoint, samples))
+
+
 def test_every_routed_token_is_counted_once_for_each_of_its_experts(tiny_source):
     statistics = measure_samples(Checkpoint(tiny_source("granitemoe")), SAMPLES)
     assert statistics.tokens == sum(map(len, SAMPLES))
