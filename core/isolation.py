@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 import traceback
@@ -13,6 +14,18 @@ from kiln.core.errors import KilnError
 from kiln.core.progress import Progress
 
 Result = TypeVar("Result")
+
+
+def run_for_device(device: str, work: Callable[..., Result], arguments: tuple[Any, ...], progress: Progress) -> Result:
+    """Work on an accelerator runs in a child process, so that the card is free again when vLLM wants it."""
+    if device == "cpu":
+        return work(*arguments, progress=progress)
+    # multiprocessing would share each tensor through a file descriptor, and a large MoE has more scales than those.
+    return run_isolated(_unpack_and_run, work, pickle.dumps(arguments), progress=progress)
+
+
+def _unpack_and_run(work: Callable[..., Result], arguments: bytes, progress: Progress) -> Result:
+    return work(*pickle.loads(arguments), progress=progress)
 
 
 def run_isolated(function: Callable[..., Result], *args: Any, progress: Progress | None = None) -> Result:

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,7 +77,7 @@ class Server:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def wait_until_ready(self, timeout_s: float, waiting: Callable[[], None] = lambda: None) -> None:
+    def wait_until_ready(self, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
         with httpx.Client(base_url=self.launch.url, timeout=5, trust_env=False) as http:
             while True:
@@ -89,7 +89,6 @@ class Server:
                     pass
                 if time.monotonic() > deadline:
                     raise KilnError(f"{self.name} did not answer within {timeout_s:g} s.{self._see_log()}")
-                waiting()
                 time.sleep(POLL_S)
 
     def check_alive(self) -> None:

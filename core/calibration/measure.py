@@ -20,7 +20,7 @@ from kiln.core.checkpoint.architecture import HEAD, Architecture
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.choices import Target
 from kiln.core.errors import KilnError
-from kiln.core.isolation import run_isolated
+from kiln.core.isolation import run_for_device
 from kiln.core.progress import Progress, no_progress
 from kiln.kernels.maxabs import column_maxabs
 
@@ -55,12 +55,7 @@ def measure_to_file(
     output: Path,
     progress: Progress = no_progress,
 ) -> None:
-    """On an accelerator this runs in a child process, so that the card is free again when vLLM wants it."""
-    arguments = (checkpoint, samples, settings, journal, output)
-    if settings.device == "cpu":
-        _measure_and_save(*arguments, progress=progress)
-    else:
-        run_isolated(_measure_and_save, *arguments, progress=progress)
+    run_for_device(settings.device, _measure_and_save, (checkpoint, samples, settings, journal, output), progress)
 
 
 def _measure_and_save(

@@ -26,9 +26,9 @@ from kiln.core.checkpoint.architecture import Layer
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.shard_writer import save_tensors
 from kiln.core.errors import KilnError
+from kiln.core.isolation import run_for_device
 from kiln.core.progress import Progress, no_progress
 from kiln.core.quantization.fidelity.grid import through_fp8
-from kiln.core.quantization.fidelity.launch import run_for_device
 from kiln.core.quantization.fidelity.logits import HEAD_TOKENS, Head
 from kiln.core.quantization.fidelity.ranking import KV_CACHE, Damage, Sensitivity
 from kiln.core.quantization.fidelity.simulation import Fp8Model

@@ -16,10 +16,10 @@ from kiln.core.calibration.layerwise import Batch, LayerwiseModel
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.errors import InputError
 from kiln.core.files import fingerprint
+from kiln.core.isolation import run_for_device
 from kiln.core.progress import Progress, no_progress
 from kiln.core.quantization.fidelity.capture import LayerInputs
 from kiln.core.quantization.fidelity.curvature import attention_curvature, head_curvature
-from kiln.core.quantization.fidelity.launch import run_for_device
 from kiln.core.quantization.fidelity.layer import Job, LayerTuner
 from kiln.core.quantization.fidelity.overrides import TuningFolder
 from kiln.core.quantization.fidelity.report import LayerReport, TuneReport

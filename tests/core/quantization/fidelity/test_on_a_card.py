@@ -9,8 +9,8 @@ import pytest
 
 import support
 from kiln.core.accelerators import choose_device
+from kiln.core.isolation import run_for_device
 from kiln.core.quantization.fidelity import tune
-from kiln.core.quantization.fidelity.launch import run_for_device
 from kiln.core.quantization.fidelity.ranking import load_sensitivity
 from kiln.core.quantization.fidelity.sensitivity import measure_sensitivity
 from kiln.core.quantization.fidelity.settings import TuneSettings
