@@ -38,6 +38,8 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
         ("--device", "measure.device", choices.DeviceChoice, "where to measure"),
         ("--tp", "serving.tp", "N", "tensor parallel size"),
         ("--pp", "serving.pp", "N", "pipeline parallel size"),
+        ("--dp", "serving.dp", "N", "data parallel size"),
+        ("--workers", "workers", "N", "split measuring and preparing over this many Ray workers"),
         ("--rank-files", "serving.rank_files", bool, "also write each worker's share of the weights"),
         ("--expert-parallel", "serving.expert_parallel", bool, "give each rank whole experts"),
         ("--backend", "serving.backend", choices.BackendChoice, "where to serve"),

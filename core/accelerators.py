@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Literal
 
 from kiln.core.choices import DeviceChoice, Target
 from kiln.core.errors import InputError
+from kiln.core.hl_smi import list_modules
 from kiln.core.isolation import run_isolated
 
 if TYPE_CHECKING:
     import torch
 
 DeviceName = Literal["hpu", "cuda", "cpu"]
-GENERATIONS: dict[str, Target] = {"GAUDI2": "gaudi2", "GAUDI3": "gaudi3"}
+GENERATIONS: dict[str, Target] = {"GAUDI2": "gaudi2", "HL-22": "gaudi2", "GAUDI3": "gaudi3", "HL-3": "gaudi3"}
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,13 @@ class Cards:
 
 @cache
 def find_cards() -> Cards | None:
-    """The Gaudi cards of this host. Asked in a child process, because asking takes hold of a card."""
-    if find_spec("habana_frameworks") is None:
+    """The Gaudi cards that this process may use. hl-smi also serves where vLLM has an environment of its own."""
+    if (modules := list_modules()) is not None:
+        name, count = modules[0].name if modules else "", len(modules)
+    elif find_spec("habana_frameworks"):
+        name, count = run_isolated(_ask_driver)  # in a child, because asking takes hold of a card
+    else:
         return None
-    name, count = run_isolated(_ask_driver)
     if count == 0:
         return None
     for prefix, generation in GENERATIONS.items():
@@ -46,7 +50,7 @@ def _ask_driver() -> tuple[str, int]:
 
 
 def choose_device(choice: DeviceChoice) -> DeviceName:
-    if choice in ("auto", "hpu") and find_cards():
+    if choice in ("auto", "hpu") and find_spec("habana_frameworks") and find_cards():
         return "hpu"
     if choice in ("auto", "cuda"):
         import torch

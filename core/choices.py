@@ -10,6 +10,9 @@ Backend = Literal["hpu", "cpu"]
 BackendChoice = Literal["auto", "hpu", "cpu"]
 DeviceChoice = Literal["auto", "hpu", "cuda", "cpu"]
 Until = Literal["plan", "measure", "prepare"]
+Profile = Literal["full", "quick"]
+Route = Literal["prepared", "inc"]
+Verdict = Literal["pass", "fail", "inconclusive"]
 IncOption = Literal["const_scales", "use_qdq", "recalc_scales", "ignore_modules_wo_measures"]
 # What each puts into a QUANT_CONFIG.
 INC_OPTIONS: dict[IncOption, tuple[str, str | bool]] = {

@@ -1,24 +1,30 @@
 """The recipe: one frozen model behind the flags, the YAML file, the run form, cache keys and MLflow params."""
 
 import re
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from kiln.core.choices import (
+    Backend,
     BackendChoice,
     DeviceChoice,
     Effort,
     IncOption,
     KvCache,
     Preset,
+    Profile,
     ScaleMethodName,
     Target,
     Until,
 )
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
+# Not a path: lm-eval would load a YAML file there, which can name code.
+TaskName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$")]
+Concurrency = Annotated[int, Field(ge=1, le=512)]
 MAX_SAMPLES = 100_000
 MAX_TOKENS = 131_072
 
@@ -92,10 +98,21 @@ class Serving(Section):
     backend: BackendChoice = Field("auto", description="auto is hpu where a card is found, otherwise cpu.")
     tp: int = Field(1, ge=1, le=1024, description="Tensor parallel size.")
     pp: int = Field(1, ge=1, le=1024, description="Pipeline parallel size.")
+    dp: int = Field(1, ge=1, le=1024, description="Data parallel size: copies of the model, each on its own cards.")
     rank_files: bool = Field(False, description="Also write each worker's share of the weights, for it alone to read.")
     expert_parallel: bool = Field(False, description="Give each rank whole experts, not a slice of every expert.")
     port: int | None = Field(None, ge=1, le=65535, description="The candidate's port while it is benchmarked.")
-    boot_timeout_s: int = Field(3600, ge=1, description="How long a server may take to answer.")
+    boot_timeout_s: int = Field(900, ge=1, description="How long a booting server may go without progress.")
+    max_model_len: int | None = Field(None, ge=16, le=1 << 20, description="The served limit, in tokens of context.")
+    max_num_seqs: int | None = Field(None, ge=1, le=4096, description="The most requests that vLLM runs at once.")
+    buckets: Text | None = Field(
+        None, description="On Gaudi: a bucket file, or `derive` for one made from the data. Unset: the plugin's own."
+    )
+    extra_flags: tuple[Text, ...] = Field((), description="More arguments for vLLM, such as --enforce-eager.")
+
+    @property
+    def cards(self) -> int:
+        return self.tp * self.pp * self.dp
 
 
 class Benchmark(Section):
@@ -105,10 +122,27 @@ class Benchmark(Section):
     column: Text | None = Field(None, description="The column that holds the text, if Kiln cannot tell.")
     samples: int = Field(64, ge=1, le=MAX_SAMPLES, description="How many rows to score.")
     max_tokens: int = Field(1024, ge=2, le=MAX_TOKENS, description="Longer samples are cut to this many tokens.")
-    prompt_tokens: int = Field(512, ge=1, le=MAX_TOKENS, description="Speed: tokens in each prompt.")
-    output_tokens: int = Field(128, ge=2, le=MAX_TOKENS, description="Speed: tokens generated for each prompt.")
-    requests: int = Field(32, ge=1, le=MAX_SAMPLES, description="Speed: how many prompts.")
-    concurrency: int = Field(8, ge=1, le=512, description="Speed: requests in flight at once.")
+    fresh_source: Text | None = Field(None, description="A second held-out set, such as new traffic, judged apart.")
+    long_samples: int = Field(4, ge=0, le=256, description="Samples joined to fill the served limit.")
+    long_tokens: int = Field(4096, ge=16, le=1 << 20, description="That limit, if serving.max_model_len is unset.")
+    continuations: int = Field(64, ge=1, le=MAX_SAMPLES, description="How many samples are continued greedily.")
+    continuation_tokens: int = Field(64, ge=2, le=4096, description="The length of each continuation.")
+    top_logprobs: int = Field(10, ge=1, le=20, description="How many likeliest tokens the KL is computed from.")
+    tasks: tuple[TaskName, ...] = Field((), description="lm-eval tasks, such as gsm8k.")
+    task_data: Text | None = Field(None, description="A local file of the one task's problems. Unset: the hub's.")
+    task_examples: Text | None = Field(None, description="A local file of few-shot examples. Unset: task_data.")
+    task_shots: int = Field(5, ge=0, le=64, description="Examples before each problem.")
+    task_limit: int | None = Field(None, ge=1, description="The most problems of each task. Unset: all.")
+    profile: Profile = Field("full", description="Speed: full has three workloads, quick the mixed one alone.")
+    prompt_tokens: int = Field(512, ge=1, le=MAX_TOKENS, description="Speed: tokens in each mixed prompt.")
+    output_tokens: int = Field(128, ge=2, le=MAX_TOKENS, description="Speed: tokens generated for each of those.")
+    requests: int = Field(32, ge=1, le=MAX_SAMPLES, description="Speed: prompts a repeat, at the top concurrency.")
+    concurrency: Concurrency = Field(8, description="Speed: the most requests in flight at once.")
+    lower_concurrencies: tuple[Concurrency, ...] | None = Field(
+        None, description="Speed: other levels. Unset: 1 and half the top in the full profile, none in the quick."
+    )
+    repeats: int = Field(3, ge=2, le=100, description="Speed: how often each workload is timed.")
+    reuse: bool = Field(True, description="Take the candidate's results from the cache, if nothing has changed.")
 
 
 class Gate(Section):
@@ -118,6 +152,39 @@ class Gate(Section):
     min_top1_agreement: float = Field(
         0.90, ge=0, le=1, description="Share of positions where both models would choose the same token."
     )
+    max_kl: float | None = Field(
+        None, gt=0, description="KL from the original, in nats. Unset: the logarithm of max_perplexity_ratio."
+    )
+    max_kl_by_length: float | None = Field(
+        None, gt=0, description="The same in each band of context lengths, and while decoding. Unset: twice max_kl."
+    )
+    min_greedy_agreement: float | None = Field(
+        None, ge=0, le=1, description="Share of decoding steps that stay on the original's path. Unset: as top-1."
+    )
+    max_task_drop: float = Field(0.03, ge=0, le=1, description="The fall in a task's score, from 0 to 1.")
+    max_champion_perplexity_ratio: float | None = Field(
+        None,
+        gt=0,
+        description="Candidate's perplexity over the champion's. Unset: half of max_perplexity_ratio's room.",
+    )
+    max_champion_kl_ratio: float = Field(1.5, gt=0, description="Candidate's KL over the champion's.")
+    max_slowdown: float = Field(1.10, gt=0, description="Time for the same requests, over the champion's.")
+    require_backend: Backend | None = Field(None, description="Promote only what passed on this backend.")
+
+
+class Schedule(Section):
+    """When `kiln up` recalibrates, on what, and how much drift is a reason for a new release."""
+
+    cron: Text | None = Field(None, description="As in `0 3 * * 1`: Mondays at three.")
+    timezone: Text = Field("UTC", description="An IANA name, such as Europe/Berlin.")
+    traffic: Text | None = Field(None, description="A folder, or an s3:// prefix, of request logs.")
+    window_hours: float = Field(168, gt=0, le=1e6, description="How far back requests count as fresh.")
+    drift_samples: int = Field(64, ge=1, le=MAX_SAMPLES, description="The most requests that drift is measured on.")
+    min_requests: int = Field(16, ge=2, description="With fewer fresh requests, drift is not judged.")
+    max_clip_share: float = Field(1e-5, ge=0, le=1, description="Share of one module's values that newly clip.")
+    max_underflow_share: float = Field(0.05, ge=0, le=1, description="Share that newly round to zero.")
+    max_expert_shift: float = Field(0.25, ge=0, le=1, description="Share of a layer's tokens that changed experts.")
+    log_text: bool = Field(False, description="Let samples of traffic reach MLflow, Prefect and the log.")
 
 
 class Recipe(Section):
@@ -132,12 +199,17 @@ class Recipe(Section):
     target: Target | None = Field(None, description="Unset: the card that is found, otherwise gaudi2.")
     output: Text | None = Field(None, description="The bundle's folder. Unset: under KILN_HOME.")
     until: Until | None = Field(None, description="Stop after this stage.")
+    workers: int = Field(1, ge=1, le=1024, description="Above 1, measuring and preparing are split over Ray.")
+    hand_over: Text | None = Field(
+        None, description="A deployment, such as promote/gaudi, that benchmarks and promotes the bundle on other hosts."
+    )
     data: Data = Data()
     measure: Measuring = Measuring()
     quantization: Quantization = Quantization()
     serving: Serving = Serving()
     benchmark: Benchmark = Benchmark()
     gate: Gate = Gate()
+    schedule: Schedule = Schedule()
 
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted key, as in `data.samples`."""
@@ -145,6 +217,19 @@ class Recipe(Section):
         for key, value in self.model_dump(mode="json").items():
             values |= {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
         return values
+
+
+def changed(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
+    """With other values under these dotted keys."""
+    return Recipe.model_validate(nest(recipe.flat() | dict(values)))
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, _, field = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[field] = value
+    return nested
 
 
 def model_slug(model: str) -> str:
@@ -157,6 +242,18 @@ DEMO = Recipe(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
     revision="12fd25f77366fa6b3b4b768ec3050bf629380bac",
     data=Data(samples=32, max_tokens=512),
-    benchmark=Benchmark(samples=16, max_tokens=256, prompt_tokens=64, output_tokens=32, requests=8, concurrency=4),
-    gate=Gate(max_perplexity_ratio=1.15, min_top1_agreement=0.80),
+    benchmark=Benchmark(
+        samples=16,
+        max_tokens=256,
+        long_samples=2,
+        long_tokens=1024,
+        continuations=12,
+        continuation_tokens=24,
+        profile="quick",
+        prompt_tokens=64,
+        output_tokens=32,
+        requests=8,
+        concurrency=4,
+    ),
+    gate=Gate(max_perplexity_ratio=1.15, min_top1_agreement=0.80, max_kl=0.06),
 )

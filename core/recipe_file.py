@@ -15,7 +15,7 @@ from kiln.core.calibration.datasets.options import split_options
 from kiln.core.calibration.inc.quant_config import QuantConfig, quant_config_in
 from kiln.core.choices import INC_OPTIONS
 from kiln.core.errors import InputError
-from kiln.core.recipe import DEMO, Recipe
+from kiln.core.recipe import DEMO, Recipe, nest
 from kiln.core.text import read_text
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,17 @@ log = logging.getLogger(__name__)
 MAX_RECIPE_BYTES = 1 << 20
 KNOWN_KEYS = tuple(DEMO.flat())
 SECTIONS = {key.partition(".")[0] for key in KNOWN_KEYS if "." in key}
-INPUT_PATHS = ("model", "data.source", "benchmark.source", "measure.recordings")
+INPUT_PATHS = (
+    "model",
+    "data.source",
+    "measure.recordings",
+    "serving.buckets",
+    "benchmark.source",
+    "benchmark.fresh_source",
+    "benchmark.task_data",
+    "benchmark.task_examples",
+    "schedule.traffic",
+)
 CHOICES = (
     "target",
     "until",
@@ -33,6 +43,8 @@ CHOICES = (
     "quantization.effort",
     "quantization.kv_cache",
     "serving.backend",
+    "benchmark.profile",
+    "gate.require_backend",
 )
 
 
@@ -46,12 +58,8 @@ def load_recipe(path: Path | None = None, overrides: Mapping[str, Any] | None = 
     for key in given.keys() - set(KNOWN_KEYS):
         raise InputError(f"{origins.get(key, 'Recipe')}: {_unknown_key(key)}")
 
-    nested: dict[str, Any] = {}
-    for key, value in (given if "model" in given else DEMO.flat() | given).items():
-        section, _, field = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[field] = value
     try:
-        return Recipe.model_validate(nested)
+        return Recipe.model_validate(nest(given if "model" in given else DEMO.flat() | given))
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(part for part in first["loc"] if isinstance(part, str))

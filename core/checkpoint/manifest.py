@@ -39,6 +39,9 @@ class LaunchSettings(Record):
     expert_parallel: bool
     pp: int = 1
     rank_files: bool = False  # `ranks/` holds each worker's share, for these very sizes
+    dp: int = 1
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
 
 
 class Verification(Record):
