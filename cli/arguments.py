@@ -20,15 +20,23 @@ def add_command(subparsers: Subparsers, name: str, summary: str, *, json: bool =
 def add_override(
     parser: argparse.ArgumentParser, flags: str, key: str, kind: Any, summary: str, **options: Any
 ) -> None:
-    """A flag that sets the recipe's `key`. `kind` is a Literal of choices, `bool`, or the name shown for its value."""
+    """A flag that sets the recipe's `key`. `kind` is a Literal of choices, `bool`, `names`, or a name for the value."""
     if kind is bool:
         options |= {"action": "store_true", "default": None}
     elif choices := get_args(kind):
         shown = "|".join(choices) if len(choices) <= 4 else "NAME"
         options |= {"choices": choices, "metavar": shown, "type": str.lower}
+    elif kind is names:
+        options |= {"metavar": "A,B", "type": names}
     else:
         options |= {"metavar": kind, "type": positive if kind == "N" else str}
     parser.add_argument(*flags.split(), dest=_RECIPE_PREFIX + key, help=summary, **options)
+
+
+def add_vllm_python(parser: argparse.ArgumentParser) -> None:
+    """It belongs to the host and names a program, so it travels in the environment and never in a recipe."""
+    summary = "the python of vLLM's environment, if not Kiln's own; or set KILN_VLLM_PYTHON"
+    parser.add_argument("--vllm-python", metavar="PYTHON", help=summary)
 
 
 def overrides(args: argparse.Namespace) -> dict[str, Any]:
@@ -40,6 +48,10 @@ def positive(text: str) -> int:
     if not (text.isascii() and text.isdecimal()) or len(text) > 18 or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
     return int(text)
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def path(text: str) -> Path:

@@ -7,7 +7,7 @@ import platform
 from pathlib import Path
 from typing import Any
 
-from kiln.cli.arguments import Subparsers, add_command
+from kiln.cli.arguments import Subparsers, add_command, add_vllm_python
 from kiln.core.errors import InputError, KilnError
 
 DISTRIBUTIONS = ("gaudi-kiln", "torch", "transformers", "vllm", "vllm-gaudi", "habana-torch-plugin")
@@ -17,6 +17,7 @@ FEATURES = ("avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"
 
 def add_parser(subparsers: Subparsers) -> None:
     parser = add_command(subparsers, "doctor", "show versions, cards, CPU features and the kernels in use")
+    add_vllm_python(parser)
     parser.set_defaults(handler=_doctor)
 
 
@@ -35,28 +36,39 @@ def _examine() -> dict[str, Any]:
     from dataclasses import asdict
 
     from kiln.core.accelerators import find_cards
+    from kiln.core.card_locks import card_use
     from kiln.serving import backends
+    from kiln.serving.engine_python import engine_versions
 
     problems: list[str] = []
-    kernels = cards = backend = None
+    warnings: list[str] = []
+    versions = {name: backends.installed_version(name) for name in DISTRIBUTIONS}
+    kernels = cards = use = backend = None
     try:
         kernels = asdict(backends.kernel_choice())
     except InputError as error:
         problems.append(str(error))
     try:
+        versions |= {name: version for name, version in engine_versions().items() if name != "gaudi-kiln"}
         cards = find_cards()
+        use = card_use() if cards else None
         backend = backends.choose_backend("auto")
         backends.find_engine(backend, None, 1)
+        warnings += backends.engine_warnings(backend)
     except InputError as error:
         problems.append(str(error))
-    versions = {name: backends.installed_version(name) for name in DISTRIBUTIONS}
+    if use and use.busy:
+        held = f"Another program holds module(s) {', '.join(map(str, use.busy))}: `hl-smi` names it."
+        (warnings if use.free or use.locked else problems).append(held)
     return {
         "versions": {"python": platform.python_version(), **versions},
         "cards": asdict(cards) if cards else None,
+        "modules": asdict(use) if use else None,
         "backend": backend,
         "cpu": _cpu(),
         "kernels": kernels,
         "problems": list(dict.fromkeys(problems)),
+        "warnings": warnings,
     }
 
 
@@ -82,7 +94,9 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, str]]:
         ("CPU", " ".join([cpu["architecture"], *cpu["features"]])),
         ("Cores", f"{cpu['allowed']} allowed, " + (f"a quota of {cpu['quota']:g}" if cpu["quota"] else "no quota")),
     ]
+    rows += [(f"Modules {state}", ", ".join(map(str, ids))) for state, ids in (report["modules"] or {}).items() if ids]
     if kernels:
         standing = f"a fallback: {kernels['fallback']}" if kernels["fallback"] else "the fastest for this CPU"
         rows += [("Kernels", f"{kernels['variant']} ({standing})"), ("Threads", str(kernels["threads"]))]
+    rows += [("Warning", warning) for warning in report["warnings"]]
     return rows + [("Problem", problem) for problem in report["problems"]]

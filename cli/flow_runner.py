@@ -50,8 +50,11 @@ class FlowSession:
 
 
 @contextmanager
-def flow_session(recipe: Recipe) -> Iterator[FlowSession]:
-    """Import flows inside the block. While the server boots the recipe is planned, so bad input fails at once."""
+def flow_session(recipe: Recipe | Callable[[], Recipe]) -> Iterator[FlowSession]:
+    """Import flows inside the block. While the server boots the recipe is planned, so bad input fails at once.
+
+    A recipe that cannot be made without importing Prefect is given as a function.
+    """
     home = open_home()
     bypass_proxy_for_loopback()
     # Kiln tells of errors and progress itself. Prefect's own lines, tracebacks included, still reach its UI.
@@ -62,7 +65,7 @@ def flow_session(recipe: Recipe) -> Iterator[FlowSession]:
         terminal.progress(0, 0, "checking the recipe")
         from kiln.tasks.plan import make_plan
 
-        yield FlowSession(home, make_plan(recipe), terminal, wait_for_prefect)
+        yield FlowSession(home, make_plan(recipe() if callable(recipe) else recipe), terminal, wait_for_prefect)
 
 
 def _wait_until_recorded(flow_runs: list[Any], stages: int) -> None:
@@ -78,6 +81,6 @@ def _wait_until_recorded(flow_runs: list[Any], stages: int) -> None:
     with get_client(sync_client=True) as client:
         while flow_runs and time.monotonic() < deadline:
             tasks = client.read_task_runs(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=flow_runs)))
-            if sum(bool(task.state and task.state.is_final()) for task in tasks) >= stages:
+            if len(tasks) >= stages and all(task.state and task.state.is_final() for task in tasks):
                 return
             time.sleep(0.1)

@@ -2,13 +2,14 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 import tempfile
 import traceback
 from collections.abc import Sequence
 
-from kiln.cli import calibrate, doctor, recipe, run, scales, serve, up, verify
+from kiln.cli import bench, buckets, calibrate, doctor, promote, recipe, run, scales, serve, up, verify
 from kiln.core.errors import KilnError
 from kiln.serving.environment import set_library_defaults
 
@@ -24,7 +25,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="store_true", help="print Kiln's version")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
-    for command in (run, calibrate, scales, verify, serve, up, recipe, doctor):
+    for command in (run, calibrate, scales, verify, serve, buckets, bench, promote, up, recipe, doctor):
         command.add_parser(subparsers)
     return parser
 
@@ -48,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
 
     set_library_defaults()
+    if getattr(args, "vllm_python", None):
+        os.environ["KILN_VLLM_PYTHON"] = args.vllm_python
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores it
             signal.signal(number, signal.default_int_handler)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from kiln.cli.arguments import Subparsers, add_command, add_override, overrides, path
+from kiln.cli.arguments import Subparsers, add_command, add_override, add_vllm_python, names, overrides, path
 from kiln.core import choices
 
 GATE_NOT_PASSED = 3
@@ -12,6 +12,7 @@ def add_parser(subparsers: Subparsers) -> None:
     parser = add_command(subparsers, "run", "take a checkpoint to a benchmarked, registered FP8 release")
     parser.epilog = "With no model named, the demo runs: SmolLM2-135M-Instruct. `kiln recipe` prints every setting."
     add_recipe_arguments(parser)
+    add_vllm_python(parser)
     parser.set_defaults(handler=_run)
 
 
@@ -22,7 +23,6 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
         ("--revision", "revision", "REV", "the hub model's branch, tag or commit"),
         ("--name", "name", "NAME", "the name in the model registry"),
         ("--data", "data.source", "DATA", "calibration text: a file, a folder or a dataset id"),
-        ("--eval-data", "benchmark.source", "DATA", "held-out text for the benchmarks"),
         ("--measurements", "measure.recordings", "DIR", "measurements from cards, used in place of measuring"),
         ("--target", "target", choices.Target, "default: the card that is found, otherwise gaudi2"),
         ("--preset", "quantization.preset", choices.Preset, "how weights are rounded; default: tuned"),
@@ -44,10 +44,29 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
         ("--expert-parallel", "serving.expert_parallel", bool, "give each rank whole experts"),
         ("--backend", "serving.backend", choices.BackendChoice, "where to serve"),
         ("--port", "serving.port", "N", "the candidate's port while it is benchmarked; default: any free one"),
+        ("--max-model-len", "serving.max_model_len", "N", "the served limit, up to which quality is judged"),
+        ("--buckets", "serving.buckets", "FILE", "on Gaudi: a bucket file, or `derive`"),
+        ("--require-backend", "gate.require_backend", choices.Backend, "promote only what passed there"),
         ("--output", "output", "DIR", "the bundle's folder; default: under KILN_HOME"),
         ("--until", "until", choices.Until, "stop after this stage"),
     ):
         add_override(parser, flag, key, kind, summary)
+    add_benchmark_arguments(parser)
+
+
+def add_benchmark_arguments(parser: argparse.ArgumentParser) -> None:
+    add_override(parser, "--eval-data", "benchmark.source", "DATA", "held-out text for the benchmarks")
+    add_override(parser, "--profile", "benchmark.profile", choices.Profile, "three speed workloads, or the mixed alone")
+    add_override(
+        parser, "--tasks", "benchmark.tasks", names, "lm-eval tasks; default: gsm8k", nargs="?", const=["gsm8k"]
+    )
+    add_override(parser, "--task-data", "benchmark.task_data", "FILE", "the task's problems, in place of the hub's")
+    add_override(parser, "--task-examples", "benchmark.task_examples", "FILE", "its few-shot examples")
+    add_override(parser, "--task-limit", "benchmark.task_limit", "N", "the most problems of each task")
+
+
+def exit_status(verdict: str | None) -> int:
+    return 0 if verdict in (None, "pass") else GATE_NOT_PASSED
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -63,4 +82,4 @@ def _run(args: argparse.Namespace) -> int:
     from kiln.cli.summary import show_outcome
 
     show_outcome(outcome, session.home, as_json=args.json)
-    return 0 if outcome.verdict in (None, "pass") else GATE_NOT_PASSED
+    return exit_status(outcome.verdict)

@@ -7,13 +7,16 @@ import json
 import shlex
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from kiln.cli.arguments import Subparsers, add_command, positive
-from kiln.core.choices import BackendChoice
+from kiln.cli.arguments import Subparsers, add_command, add_vllm_python, path, positive
+from kiln.core.choices import Backend, BackendChoice, Route, Target
+from kiln.core.errors import InputError
 
 if TYPE_CHECKING:
+    from kiln.serving.launch import Deployment
     from kiln.serving.server import Launch
 
 
@@ -24,30 +27,50 @@ def add_parser(subparsers: Subparsers) -> None:
     parser.add_argument("--backend", choices=get_args(BackendChoice), default="auto", help="where to serve")
     parser.add_argument("--port", type=positive, default=8000, metavar="N", help="on loopback (default: 8000)")
     parser.add_argument("--tp", type=positive, metavar="N", help="tensor parallel size (default: the bundle's)")
+    parser.add_argument("--pp", type=positive, metavar="N", help="pipeline parallel size (default: the bundle's)")
+    parser.add_argument("--dp", type=positive, metavar="N", help="data parallel size (default: the bundle's)")
+    parser.add_argument("--expert-parallel", action=argparse.BooleanOptionalAction, help="default: as in the bundle")
+    parser.add_argument(
+        "--route", choices=get_args(Route), default="prepared", help="inc serves a bundle's original with QUANT_CONFIG"
+    )
+    parser.add_argument("--original", metavar="MODEL", help="for that route, where the original is, if it has moved")
+    parser.add_argument("--quant-config", type=path, metavar="FILE", help="serve a plain checkpoint through INC")
+    parser.add_argument("--buckets", type=path, metavar="FILE", help="on Gaudi, a file from `kiln buckets`")
+    parser.add_argument(
+        "--boot-timeout", type=positive, default=900, metavar="S", help="seconds without progress (default: 900)"
+    )
+    add_vllm_python(parser)
     parser.add_argument("--dry-run", action="store_true", help="print the command and environment, and stop")
     parser.set_defaults(handler=_serve)
 
 
 def _serve(args: argparse.Namespace) -> int:
-    from kiln.serving.backends import choose_backend, find_engine
-    from kiln.serving.deployments import describe_model
+    from kiln.cli.terminal import plain_log
+    from kiln.serving.backends import choose_backend, engine_warnings, find_engine
+    from kiln.serving.boot import boot_vllm, settle_launch
+    from kiln.serving.deployments import weights_identity
+    from kiln.serving.flags import count_cards
     from kiln.serving.launch import build_launch
-    from kiln.serving.server import Server, claim_port
+    from kiln.serving.server import claim_port
+    from kiln.tasks.home import open_home
 
+    plain_log()
     if not args.dry_run:
         claim_port(args.port)
-    name, folder = _locate(args.model, download=not args.dry_run)
-    deployment = describe_model(folder, name, args.tp, args.passed_on, check_files=not args.dry_run)
-    backend = choose_backend(args.backend)
-    launch = build_launch(deployment, backend, args.port)
+    backend, cache = choose_backend(args.backend), open_home().cache
+    deployment, target = _describe(args, backend, cache)
+    name, launch, weights = deployment.name, build_launch(deployment, backend, args.port), weights_identity(deployment)
     if args.dry_run:
+        launch = settle_launch(launch, backend, cache, weights)
         print(json.dumps({"command": launch.command, "env": launch.env}, indent=2) if args.json else _as_shell(launch))
         return 0
 
-    find_engine(backend, deployment.target if deployment.prepared else None, deployment.tp * deployment.pp)
-    with Server("vLLM", launch) as server:
+    find_engine(backend, target, count_cards(launch.command))
+    for warning in engine_warnings(backend):
+        print(f"Warning: {warning}", file=sys.stderr)
+    with boot_vllm("vLLM", launch, backend, cache, weights, None) as server:
         try:
-            server.wait_until_ready(float("inf"))
+            server.wait_until_ready(stall_s=args.boot_timeout)
             print(f"Serving {name} at {launch.url}/v1 on the {backend} backend. Ctrl-C stops it.", file=sys.stderr)
             if args.json:
                 print(json.dumps({"url": f"{launch.url}/v1", "model": name, "backend": backend}), flush=True)
@@ -56,6 +79,40 @@ def _serve(args: argparse.Namespace) -> int:
                 time.sleep(0.5)
         except KeyboardInterrupt:
             return 0
+
+
+def _describe(args: argparse.Namespace, backend: Backend, cache: Path) -> tuple[Deployment, Target | None]:
+    """With the generation that the cards must have, if it matters."""
+    from kiln.core.checkpoint.manifest import read_manifest
+    from kiln.core.checkpoint.source import locate_model
+    from kiln.serving.buckets.bucket_file import clean_copy
+    from kiln.serving.deployments import describe_model, resized
+
+    uses_inc = args.route == "inc" or args.quant_config
+    if backend == "cpu" and (uses_inc or args.buckets):
+        raise InputError("INC and buckets need the backend hpu. Leave them out, or add --backend hpu --dry-run.")
+    name, folder = _locate(args.model, download=not args.dry_run)
+    deployment = describe_model(folder, name, None, args.passed_on, check_files=not (args.dry_run or uses_inc))
+    deployment = resized(deployment, args.tp, args.pp, args.dp, args.expert_parallel)
+    target = deployment.target if deployment.prepared else None
+    if uses_inc:
+        from kiln.serving.inc_route import bundle_quant_config, through_inc
+
+        config = args.quant_config
+        if deployment.prepared:
+            manifest = read_manifest(folder)
+            named = (args.original,) if args.original else (manifest.source.model, manifest.source.revision)
+            source, config = locate_model(*named), config or bundle_quant_config(folder, manifest, cache)
+            folder = source.config_path().parent if args.dry_run else source.fetch()
+        elif not config:
+            raise InputError(f"{args.model} is not a bundle, so the route inc needs --quant-config FILE.")
+        deployment = through_inc(deployment, folder, config)
+    if args.buckets:
+        buckets, limits = clean_copy(args.buckets, cache)
+        deployment = replace(deployment, buckets=buckets, bucket_limits=limits)
+        if limits:  # they override the manifest's
+            deployment = replace(deployment, max_model_len=None, max_num_seqs=None)
+    return deployment, target
 
 
 def _locate(model: str, download: bool) -> tuple[str, Path]:

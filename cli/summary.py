@@ -60,15 +60,18 @@ def _needs(outcome: Outcome) -> list[Line]:
 def _figures(outcome: Outcome) -> list[Line]:
     if not (outcome.figures and outcome.engine):
         return []
-    quality = outcome.figures.quality
-    lines = [("Gate" if index == 0 else "", reason) for index, reason in enumerate(outcome.reasons)]
-    lines.append(
-        (
-            "Quality",
-            f"perplexity {quality.original_perplexity:.4g} -> {quality.candidate_perplexity:.4g}, "
-            f"top-1 agreement {quality.top1_agreement:.1%}, over {quality.positions:,} tokens",
+    lines = [
+        (label if index == 0 else "", text)
+        for label, texts in (
+            ("Gate", outcome.reasons),
+            ("Cause", outcome.causes),
+            ("Notes", outcome.figures.findings.notes),
         )
-    )
+        for index, text in enumerate(texts)
+    ]
+    if quality := outcome.figures.quality:
+        perplexity = f"perplexity {quality.original_perplexity:.4g} -> {quality.candidate_perplexity:.4g}"
+        lines.append(("Quality", f"{perplexity}, over {quality.positions:,} tokens"))
     caveat = "; not Gaudi figures" if outcome.backend == "cpu" else ""
     lines.append(("Speed", f"on the {outcome.backend} backend ({outcome.engine.hardware}{caveat})"))
     for role, speed in (("original", outcome.figures.original), ("FP8", outcome.figures.candidate)):
@@ -83,6 +86,10 @@ def _products(outcome: Outcome) -> list[Line]:
         config = shlex.quote(str(quant_config_path(outcome.tree, DEVICES[outcome.target])))
         lines.append(("Files", f"{outcome.tree}, for {' or '.join(map(str, outcome.card_counts))} card(s)"))
         lines.append(("Serve", f"QUANT_CONFIG={config} vllm serve {shlex.quote(outcome.model)} --quantization inc ..."))
+    if outcome.report:
+        lines.append(("Report", str(outcome.report)))
+    if outcome.handed_over_to:
+        lines.append(("Next", f"the flow run {outcome.handed_over_to} benchmarks and promotes it"))
     if outcome.bundle:
         lines.append(("Bundle", str(outcome.bundle)))
         if outcome.release:
@@ -100,8 +107,7 @@ def _records(outcome: Outcome, home: Home) -> list[Line]:
     if addresses.prefect_api:
         lines.append(("Prefect", without_secrets(addresses.prefect_api).rstrip("/").removesuffix("/api")))
     if addresses.mlflow and addresses.mlflow.startswith("http"):
-        page = f"#/experiments/{outcome.mlflow_experiment_id}/runs/{outcome.mlflow_run_id}"
-        lines.append(("MLflow", f"{without_secrets(addresses.mlflow).rstrip('/')}/{page}"))
+        lines.append(("MLflow", str(addresses.mlflow_page(outcome.mlflow_experiment_id, outcome.mlflow_run_id))))
     else:
         lines.append(("MLflow", f"run {outcome.mlflow_run_id}"))
     if embedded := [

@@ -14,6 +14,19 @@ PLAIN_INTERVAL_S = 10
 NAME_WIDTH = 11
 
 
+def plain_log() -> None:
+    """For commands without stages: Kiln's log, on standard error."""
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("kiln").setLevel(logging.INFO)
+
+
+def print_table(title: str, columns: list[str], rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(columns, *rows, strict=True)]
+    print(f"\n{title}")
+    for row in (columns, *rows):
+        print("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
 class Terminal(Listener, logging.Handler):
     """While it is entered, it hears the stages and Kiln's log."""
 

@@ -58,6 +58,13 @@ def check_writable(folder: Path) -> None:
         raise InputError(f"Cannot write to {parent}: permission denied. Choose another folder.")
 
 
+def check_file_writable(path: Path) -> None:
+    """Refuse now a file that could not be written after long work."""
+    parent = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+        raise InputError(f"Cannot write the file {path}. Give a file's name, in a folder that you can write to.")
+
+
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` if the block succeeds."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
 
 from kiln.core.choices import (
     Backend,
@@ -27,6 +27,10 @@ TaskName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{
 Concurrency = Annotated[int, Field(ge=1, le=512)]
 MAX_SAMPLES = 100_000
 MAX_TOKENS = 131_072
+_KILNS_OWN_FLAGS = (
+    *("--host", "--port", "--served-model-name", "--api-key", "--hf-token", "--max-model-len", "--max-num-seqs"),
+    *("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp"),
+)
 
 
 class Section(BaseModel):
@@ -109,6 +113,15 @@ class Serving(Section):
         None, description="On Gaudi: a bucket file, or `derive` for one made from the data. Unset: the plugin's own."
     )
     extra_flags: tuple[Text, ...] = Field((), description="More arguments for vLLM, such as --enforce-eager.")
+
+    @field_validator("extra_flags")
+    @classmethod
+    def _split_and_check(cls, flags: tuple[str, ...]) -> tuple[str, ...]:
+        """A row may hold a flag with its value. Keys would be recorded with the run."""
+        words = tuple(word for row in flags for word in (row.split(None, 1) if row.startswith("-") else [row]))
+        if own := [word for word in words if word.partition("=")[0].replace("_", "-") in _KILNS_OWN_FLAGS]:
+            raise ValueError(f"{own[0].partition('=')[0]} has a key of its own, is set by Kiln, or holds a secret")
+        return words
 
     @property
     def cards(self) -> int:

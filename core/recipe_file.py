@@ -48,8 +48,8 @@ CHOICES = (
 )
 
 
-def load_recipe(path: Path | None = None, overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """`overrides` has dotted keys. With no model named anywhere, the demo recipe supplies the rest."""
+def load_recipe(path: Path | None = None, overrides: Mapping[str, Any] | None = None, default: Recipe = DEMO) -> Recipe:
+    """`overrides` has dotted keys. With no model named anywhere, the `default` recipe supplies the rest."""
     from_file, origins = _read_file(path) if path else ({}, {})
     overrides = dict(overrides or {})
     if "model" in overrides and overrides["model"] != from_file.get("model", overrides["model"]):
@@ -59,13 +59,15 @@ def load_recipe(path: Path | None = None, overrides: Mapping[str, Any] | None = 
         raise InputError(f"{origins.get(key, 'Recipe')}: {_unknown_key(key)}")
 
     try:
-        return Recipe.model_validate(nest(given if "model" in given else DEMO.flat() | given))
+        return Recipe.model_validate(nest(given if "model" in given else default.flat() | given))
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(part for part in first["loc"] if isinstance(part, str))
         origin = "Flag" if key in overrides else origins.get(key, "Recipe")
         if key == "format_version":
             raise InputError(f"{origin}: this Kiln reads recipe format 1 only. Upgrade Kiln.") from None
+        if first["type"] == "value_error":  # the value is not repeated: it may hold a secret
+            raise InputError(f"{origin}: {key}: {first['ctx']['error']}.") from None
         raise InputError(f"{origin}: {key} cannot be {first['input']!r}. {first['msg']}.") from None
 
 

@@ -33,6 +33,9 @@ class Outcome:
     release: Release | None = None
     tree: Path | None = None  # this and the next come from the flow `calibrate`
     card_counts: list[int] = field(default_factory=list)
+    causes: list[str] = field(default_factory=list)
+    report: Path | None = None
+    handed_over_to: str | None = None  # the id of a flow run
 
 
 def begin_outcome(run: Run, plan: Plan) -> Outcome:

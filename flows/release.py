@@ -3,16 +3,17 @@
 from prefect import flow
 
 from kiln.core.recipe import DEMO, Recipe
+from kiln.flows.judging import judge_and_promote
 from kiln.flows.outcome import Outcome, begin_outcome
-from kiln.tasks.benchmark import enter_original, serve_and_benchmark
+from kiln.tasks.benchmark import enter_original
 from kiln.tasks.checkpoint import fetch_checkpoint
 from kiln.tasks.dataset import draw_datasets
-from kiln.tasks.gate import apply_gate
+from kiln.tasks.form import without_demo_leftovers
 from kiln.tasks.measure import measure_ranges
 from kiln.tasks.plan import plan_run
 from kiln.tasks.prepare import prepare_bundle, verify_prepared
 from kiln.tasks.recordings import expand_recordings, postprocess_recordings, unify_recordings
-from kiln.tasks.register import register_champion
+from kiln.tasks.register import hand_over
 from kiln.tasks.run import tracked_run
 from kiln.tasks.scales import choose_scales
 from kiln.tasks.sensitivity import spare_sensitive_layers
@@ -26,6 +27,7 @@ def release(recipe: Recipe = DEMO) -> Outcome:
     Args:
         recipe: Everything that decides the release.
     """
+    recipe = without_demo_leftovers(recipe)
     with tracked_run(recipe) as run:
         plan = plan_run(recipe)
         outcome = begin_outcome(run, plan)
@@ -51,12 +53,8 @@ def release(recipe: Recipe = DEMO) -> Outcome:
             scales = tune_rounding(plan, model, datasets, ranges, scales)
         outcome.bundle = prepare_bundle(plan, model, ranges, scales)
         bundle = verify_prepared(outcome.bundle)
-        if original is None:  # until prepare
-            return outcome
-
-        outcome.figures = serve_and_benchmark(plan, datasets, original, bundle)
-        decision = apply_gate(plan, bundle, outcome.figures)
-        outcome.verdict, outcome.reasons = decision.verdict, decision.reasons
-        if decision.verdict == "pass":
-            outcome.release = register_champion(plan, bundle)
+        if original:
+            judge_and_promote(outcome, plan, datasets, original, bundle)
+        elif recipe.hand_over and not recipe.until:
+            outcome.handed_over_to = hand_over(plan, bundle)
         return outcome

@@ -2,20 +2,24 @@
 
 import platform
 from dataclasses import dataclass
-from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 
 from kiln.core.accelerators import find_cards
 from kiln.core.choices import Backend, BackendChoice, Target
 from kiln.core.errors import InputError
+from kiln.core.hl_smi import list_modules
 from kiln.core.numerics.devices import DEVICES
 from kiln.kernels.registry import KernelChoice, describe_choice
+from kiln.serving.compatibility import Stack, check_stack
+from kiln.serving.engine_python import PYTHON_VARIABLE, engine_versions
+from kiln.serving.engine_python import installed_version as installed_version
 
 CPU_VLLM_VERSION = "0.35.0"
 
 
 @dataclass(frozen=True)
 class Engine:
-    """What a benchmark ran on. Figures from different engines are not comparable."""
+    """What a benchmark ran on. Speeds on other hardware are not comparable."""
 
     backend: Backend
     software: str
@@ -45,25 +49,50 @@ def _gaudi_engine(target: Target | None, workers: int) -> Engine:
         )
     if workers > cards.count:
         raise InputError(f"{workers} cards are needed, and this host shows {cards.count}. Lower --tp or --pp.")
-    vllm, plugin = installed_version("vllm"), installed_version("vllm-gaudi")
-    if not (vllm and plugin):
+    stack = gaudi_stack()
+    if problems := [finding.text for finding in check_stack(stack) if finding.fatal]:
+        raise InputError(" ".join(problems))
+    software = f"vllm {stack.vllm}, vllm-gaudi {stack.plugin}, torch {stack.torch}"
+    software += f", Gaudi software {stack.gaudi_software}" * bool(stack.gaudi_software)
+    return Engine("hpu", software + f", driver {stack.driver}" * bool(stack.driver), f"{workers} x {label}")
+
+
+def gaudi_stack() -> Stack:
+    versions, modules = engine_versions(), list_modules()
+    if not ((vllm := versions["vllm"]) and (plugin := versions["vllm-gaudi"])):
         raise InputError(
-            "The backend hpu needs vllm and vllm-gaudi beside Kiln. Install Kiln in Intel's vLLM container."
+            "The backend hpu needs vllm and vllm-gaudi. Install Kiln in Intel's vLLM container, "
+            f"or set {PYTHON_VARIABLE} to the python that has them."
         )
-    return Engine("hpu", f"vllm {vllm}, vllm-gaudi {plugin}, torch {version('torch')}", f"{workers} x {label}")
+    driver = modules[0].driver if modules else None
+    return Stack(plugin, vllm, versions["habana-torch-plugin"], versions["torch"], driver)
+
+
+def engine_warnings(backend: Backend) -> list[str]:
+    findings = check_stack(gaudi_stack()) if backend == "hpu" else []
+    return [finding.text for finding in findings if not finding.fatal]
 
 
 def _cpu_engine() -> Engine:
-    vllm = installed_version("vllm")
+    versions = engine_versions()
+    vllm = versions["vllm"]
     if vllm is None or vllm.partition("+")[0] != CPU_VLLM_VERSION:
         raise InputError(
             f"The backend cpu needs vLLM {CPU_VLLM_VERSION}, and {f'{vllm} is' if vllm else 'none is'} installed. "
             "Install Kiln with its cpu extra, or stop before serving with --until prepare."
         )
+    if not versions["gaudi-kiln"]:
+        raise InputError(f"The backend cpu is a plugin of Kiln's. Install Kiln where {PYTHON_VARIABLE} points too.")
     choice = kernel_choice()
     kernels = f"{choice.variant} kernels{', a fallback' if choice.fallback else ''}"
-    software = f"vllm {vllm}, kiln {version('gaudi-kiln')} ({kernels}), torch {version('torch')}"
-    return Engine("cpu", software, f"{choice.threads} {platform.machine()} cores")
+    software = f"vllm {vllm}, kiln {versions['gaudi-kiln']} ({kernels}), torch {versions['torch']}"
+    return Engine("cpu", software, f"{choice.threads} {_processor()} cores")
+
+
+def _processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
 
 
 def kernel_choice() -> KernelChoice:
@@ -71,10 +100,3 @@ def kernel_choice() -> KernelChoice:
         return describe_choice()
     except (ValueError, ImportError) as error:
         raise InputError(f"{error}.") from None
-
-
-def installed_version(distribution: str) -> str | None:
-    try:
-        return version(distribution)
-    except PackageNotFoundError:
-        return None

@@ -1,35 +1,73 @@
 """How to serve a folder: a bundle says so in its manifest, and a plain checkpoint gets defaults."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from kiln.core.checkpoint.architecture import Architecture
-from kiln.core.checkpoint.manifest import damaged_files, describe_problems, is_bundle, read_manifest
+from kiln.core.checkpoint.manifest import Manifest, damaged_files, describe_problems, is_bundle, read_manifest
 from kiln.core.checkpoint.source import read_json_object
 from kiln.core.errors import KilnError
+from kiln.core.files import fingerprint
 from kiln.serving.launch import Deployment
 
 
 def describe_model(folder: Path, name: str, tp: int | None, extra_flags: list[str], *, check_files: bool) -> Deployment:
     if not is_bundle(folder):
-        # Only the cpu backend reads the target, and Gaudi 3's range is that of FP8 checkpoints made elsewhere.
-        return Deployment(folder, name, "gaudi3", prepared=False, tp=tp or 1, extra_flags=extra_flags)
+        return _describe_checkpoint(folder, name, tp or 1, extra_flags)
     manifest = read_manifest(folder)
     if check_files and (problems := damaged_files(folder, manifest, served_only=True)):
         raise KilnError(describe_problems(folder, problems))
-    settings = manifest.launch
-    if tp and tp != settings.tp:
-        config = read_json_object(folder / "config.json")
+    return resized(describe_bundle(folder, manifest, name, extra_flags), tp=tp)
+
+
+def describe_bundle(folder: Path, manifest: Manifest, name: str, extra_flags: list[str]) -> Deployment:
+    settings = manifest.launch.model_dump()
+    return Deployment(folder, name, manifest.target, prepared=True, extra_flags=extra_flags, **settings)
+
+
+def resized(
+    deployment: Deployment,
+    tp: int | None = None,
+    pp: int | None = None,
+    dp: int | None = None,
+    expert_parallel: bool | None = None,
+) -> Deployment:
+    """None leaves a size as it is."""
+    before = (deployment.tp, deployment.pp, deployment.expert_parallel)
+    tp, pp = tp or deployment.tp, pp or deployment.pp
+    expert_parallel = deployment.expert_parallel if expert_parallel is None else expert_parallel
+    same_shares = (tp, pp, expert_parallel) == before
+    if deployment.prepared and not same_shares:
+        config = read_json_object(deployment.folder / "config.json")
         config.pop("quantization_config", None)
-        Architecture(config).check_parallel_size(tp, settings.expert_parallel)
+        Architecture(config).check_parallel_size(tp, expert_parallel, pp)
+    dp = dp or deployment.dp
+    rank_files = deployment.rank_files and same_shares and dp == deployment.dp
+    return replace(deployment, tp=tp, pp=pp, dp=dp, expert_parallel=expert_parallel, rank_files=rank_files)
+
+
+def weights_identity(deployment: Deployment) -> str:
+    """Changes when what vLLM would load does. Files without a manifest are known by their size and time."""
+    if is_bundle(deployment.folder):
+        return read_manifest(deployment.folder).model_fingerprint
+    files = sorted(path for path in deployment.folder.iterdir() if path.is_file())
+    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    return fingerprint(stamps, deployment.inc and deployment.inc.measurements)
+
+
+def _describe_checkpoint(folder: Path, name: str, tp: int, extra_flags: list[str]) -> Deployment:
+    config = read_json_object(folder / "config.json")
+    quantization = config.get("quantization_config")
+    method = str(quantization.get("quant_method")).lower() if isinstance(quantization, dict) else None
+    fp8_cache = isinstance(quantization, dict) and bool(quantization.get("kv_cache_scheme"))
+    # Only the cpu backend reads the target, and Gaudi 3's range is that of FP8 checkpoints made elsewhere.
     return Deployment(
         folder,
         name,
-        manifest.target,
-        prepared=True,
-        kv_cache=settings.kv_cache,
-        tp=tp or settings.tp,
-        pp=settings.pp,
-        expert_parallel=settings.expert_parallel,
-        rank_files=settings.rank_files and tp in (None, settings.tp),
+        "gaudi3",
+        prepared=False,
+        kv_cache="fp8" if fp8_cache else "bf16",
+        tp=tp,
         extra_flags=extra_flags,
+        quantized_by=method,
     )

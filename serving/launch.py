@@ -7,12 +7,24 @@ from pathlib import Path
 
 from kiln.core.checkpoint.architecture import Architecture
 from kiln.core.choices import Backend, KvCache, Target
+from kiln.serving.buckets.bucket_file import limit_flags
+from kiln.serving.buckets.shapes import Limits
 from kiln.serving.cpu import settings as cpu_settings
+from kiln.serving.engine_python import vllm_python
 from kiln.serving.ranks.entry import LOAD_FORMAT, SWITCH_VARIABLE
 from kiln.serving.server import LOOPBACK, Launch
 
 GAUDI_BLOCK_SIZE = 128
 GAUDI_STOP_GRACE_S = 60  # workers release their cards one by one
+# vllm-gaudi's own classes for these are used only when they are asked for. It finds FP8 and MXFP4 by itself.
+GAUDI_METHODS = {"awq": "awq_hpu", "gptq": "gptq_hpu"}
+
+
+@dataclass(frozen=True)
+class IncSettings:
+    quant_config: Path
+    static_per_row: bool
+    measurements: str  # their hash
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,12 @@ class Deployment:
     max_model_len: int | None = None
     cpu_cache_bytes: int = 1 << 30
     extra_flags: list[str] = field(default_factory=list)
+    dp: int = 1
+    max_num_seqs: int | None = None
+    quantized_by: str | None = None  # the quant_method of a checkpoint made elsewhere
+    inc: IncSettings | None = None
+    buckets: Path | None = None
+    bucket_limits: Limits | None = None  # what that file was made for
 
 
 def cache_bytes_for(architecture: Architecture, length: int, requests: int) -> int:
@@ -41,25 +59,31 @@ def cache_bytes_for(architecture: Architecture, length: int, requests: int) -> i
 
 def build_launch(deployment: Deployment, backend: Backend, port: int) -> Launch:
     # -P keeps the working folder off the path: a folder there named vllm or kernels would hide the real package.
-    command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", str(deployment.folder)]
+    python = vllm_python()
+    program = ["-P"] * (python == sys.executable) + ["-m", "vllm.entrypoints.cli.main"]  # Python 3.10 has no -P
+    command = [python, *program, "serve", str(deployment.folder)]
     command += ["--host", LOOPBACK, "--port", str(port), "--served-model-name", deployment.name]
     command += ["--tensor-parallel-size", str(deployment.tp)]
     if deployment.pp > 1:
         command += ["--pipeline-parallel-size", str(deployment.pp)]
+    if deployment.dp > 1:
+        command += ["--data-parallel-size", str(deployment.dp)]
     if deployment.expert_parallel:
         command.append("--enable-expert-parallel")
-    if deployment.max_model_len:
-        command += ["--max-model-len", str(deployment.max_model_len)]
     # Merely being set, even to nothing, turns Intel's quantizer on.
     env: dict[str, str | None] = {"QUANT_CONFIG": None}
+    if python != sys.executable:
+        env["PYTHONSAFEPATH"] = "1"
     if backend == "cpu":
         command += cpu_settings.server_flags(deployment.cpu_cache_bytes)
         env |= cpu_settings.server_environment(deployment.target)
     else:
-        command += ["--dtype", "bfloat16", "--block-size", str(GAUDI_BLOCK_SIZE)]
-        if deployment.kv_cache == "fp8":
-            command += ["--kv-cache-dtype", "fp8_inc"]
+        command += _gaudi_flags(deployment)
         env |= _gaudi_environment(deployment)
+    if deployment.max_model_len:
+        command += ["--max-model-len", str(deployment.max_model_len)]
+    if deployment.max_num_seqs:
+        command += ["--max-num-seqs", str(deployment.max_num_seqs)]
     if deployment.rank_files:
         command += ["--load-format", LOAD_FORMAT]
         env |= {SWITCH_VARIABLE: "1", "VLLM_PP_LAYER_PARTITION": None}  # the files follow vLLM's own partition
@@ -67,6 +91,15 @@ def build_launch(deployment: Deployment, backend: Backend, port: int) -> Launch:
             env["VLLM_PLUGINS"] = f"{allowed},{LOAD_FORMAT}"
     launch = Launch(command + deployment.extra_flags, env, port)
     return launch if backend == "cpu" else replace(launch, grace_s=GAUDI_STOP_GRACE_S)
+
+
+def _gaudi_flags(deployment: Deployment) -> list[str]:
+    flags = ["--dtype", "bfloat16", "--block-size", str(GAUDI_BLOCK_SIZE)]
+    if method := "inc" if deployment.inc else GAUDI_METHODS.get(deployment.quantized_by or ""):
+        flags += ["--quantization", method]
+    if deployment.kv_cache == "fp8":
+        flags += ["--kv-cache-dtype", "fp8_inc"]
+    return flags + (limit_flags(deployment.bucket_limits) if deployment.bucket_limits else [])
 
 
 def _gaudi_environment(deployment: Deployment) -> dict[str, str | None]:
@@ -78,6 +111,14 @@ def _gaudi_environment(deployment: Deployment) -> dict[str, str | None]:
         # Left on, Gaudi 2 halves weights that already fit. Turned off, Gaudi 3 shrinks the KV scales and clips.
         env["VLLM_SCALE_ADJUSTMENT"] = "false" if deployment.target == "gaudi2" else None
         env["HPU_ALIGNED_SCALE"] = None  # would round an aligned scale up to the next one
-    if deployment.tp * deployment.pp > 1:
+    elif deployment.quantized_by:
+        env["VLLM_SCALE_ADJUSTMENT"] = None  # FP8 from elsewhere reaches 448, which a Gaudi 2 must halve
+    if deployment.inc:
+        env["QUANT_CONFIG"] = str(deployment.inc.quant_config)
+        if deployment.inc.static_per_row:
+            env["RUNTIME_SCALE_PATCHING"] = "0"  # the plugin turns it on, and INC then refuses these methods
+    if deployment.buckets:
+        env["VLLM_BUCKETING_FROM_FILE"] = str(deployment.buckets)
+    if deployment.tp * deployment.pp * deployment.dp > 1:
         env["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"  # lazy mode needs it; other modes ignore it
     return env

@@ -1,13 +1,14 @@
 """A server process on loopback: started, awaited, and always stopped."""
 
+import math
 import os
-import re
+import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -15,14 +16,13 @@ from typing import Self
 import httpx
 
 from kiln.core.errors import InputError, KilnError
+from kiln.serving.server_log import ServerLog
 
 LOOPBACK = "127.0.0.1"
 GUARD = Path(__file__).with_name("guard.py")
 POLL_S = 0.2
-LOG_TAIL_BYTES = 1 << 18
-_EXCEPTION_LINE = re.compile(r"\b\w*(?:Error|Exception|error): .+")
-# vLLM's outer process ends with these, after a worker has logged the real cause. The last two are harmless.
-_NOT_A_CAUSE = ("See root cause above", "See stack trace", "initialization failed", "torchcodec", "triton_kernels")
+KILL_WAIT_S = 30  # a process that is stuck in a driver outlives even SIGKILL
+STANDARD_ERROR = 2
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Launch:
     port: int
     health_path: str = "/health"
     grace_s: float = 10  # between SIGTERM and SIGKILL
+    ready_marker: Path | None = None  # created once the server answers
 
     @property
     def url(self) -> str:
@@ -56,20 +57,26 @@ def claim_port(wanted: int | None = None, host: str = LOOPBACK) -> int:
 class Server:
     """Starts at once; use it as a context manager. Without a `log`, its output goes to standard error."""
 
-    def __init__(self, name: str, launch: Launch, log: Path | None = None) -> None:
+    def __init__(self, name: str, launch: Launch, log: Path | None = None, locks: tuple[int, ...] = ()) -> None:
+        """`locks` are descriptors that stay open until the server and all its workers have ended."""
         self.name, self.launch, self.log = name, launch, log
+        self.boot_s: float | None = None  # stays None if it was ready before anyone waited for it
+        self._started_at = time.monotonic()
         merged = {**os.environ, **launch.env}
         if log:
             log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("wb") if log else nullcontext(sys.__stderr__) as output:
-            self._guard = subprocess.Popen(
-                [sys.executable, "-I", "-S", str(GUARD), str(launch.grace_s), *launch.command],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                env={key: value for key, value in merged.items() if value is not None},
-                start_new_session=True,  # Ctrl-C reaches Kiln alone, which then stops servers in order
-            )
+        copy = log.open("wb", buffering=0) if log else os.fdopen(os.dup(STANDARD_ERROR), "wb", buffering=0)
+        self._guard = subprocess.Popen(
+            [sys.executable, "-I", "-S", str(GUARD), str(launch.grace_s), *launch.command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={key: value for key, value in merged.items() if value is not None},
+            pass_fds=locks,
+            start_new_session=True,  # Ctrl-C reaches Kiln alone, which then stops servers in order
+        )
+        assert self._guard.stdout
+        self.output = ServerLog(self._guard.stdout, copy)
 
     def __enter__(self) -> Self:
         return self
@@ -77,39 +84,55 @@ class Server:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def wait_until_ready(self, timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
+    def wait_until_ready(
+        self, timeout_s: float = math.inf, *, stall_s: float = math.inf, on_step: Callable[[str], None] | None = None
+    ) -> None:
+        """Gives up after `timeout_s` in all, or when the log has shown nothing new for `stall_s`."""
+        deadline, waited, told = time.monotonic() + timeout_s, False, ""
         with httpx.Client(base_url=self.launch.url, timeout=5, trust_env=False) as http:
-            while True:
-                self.check_alive()
-                try:
-                    if http.get(self.launch.health_path).is_success:
-                        return
-                except httpx.TransportError:
-                    pass
-                if time.monotonic() > deadline:
+            while not self._answers(http):
+                now, step, waited = time.monotonic(), self.output.last_step, True
+                if now > deadline:
                     raise KilnError(f"{self.name} did not answer within {timeout_s:g} s.{self._see_log()}")
+                if now > self.output.progressed_at + stall_s:
+                    last = f"Its last step: {step}" if step else "It logged nothing."
+                    raise KilnError(
+                        f"{self.name} made no progress for {stall_s:g} s while booting; serving.boot_timeout_s "
+                        f"sets that time. {last}{self.cause()}"
+                    )
+                if on_step and step != told:
+                    on_step(told := step)
                 time.sleep(POLL_S)
+        if waited:
+            self.boot_s = time.monotonic() - self._started_at
+        if self.launch.ready_marker:
+            self.launch.ready_marker.touch()
 
     def check_alive(self) -> None:
         if (status := self._guard.poll()) is not None:
-            raise KilnError(f"{self.name} ended with status {status}.{self.cause()}")
+            self.output.wait_for_end(2)
+            killed = " Most often the system killed it for lack of memory." * (status == 128 + signal.SIGKILL)
+            raise KilnError(f"{self.name} ended with status {status}.{killed}{self.cause()}")
 
     def stop(self) -> None:
         """Bounded by the grace period. Safe to call twice."""
         if self._guard.stdin:
             self._guard.stdin.close()
-        self._guard.wait()
+        with suppress(subprocess.TimeoutExpired):  # the guard then stays, and keeps the cards locked
+            self._guard.wait(self.launch.grace_s + KILL_WAIT_S)
+        self.output.wait_for_end(2)
 
     def cause(self) -> str:
         """The last error in the log that explains anything, and where the log is."""
-        if not self.log:
-            return ""
-        with self.log.open("rb") as file:
-            file.seek(max(0, self.log.stat().st_size - LOG_TAIL_BYTES))
-            errors = _EXCEPTION_LINE.findall(file.read().decode(errors="replace"))
-        causes = [line for line in errors if not any(text in line for text in _NOT_A_CAUSE)]
-        return (f" It logged: {causes[-1][:400].strip()}" if causes else "") + self._see_log()
+        found = self.output.cause()
+        return (f" It logged: {found}" if found else "") + self._see_log()
+
+    def _answers(self, http: httpx.Client) -> bool:
+        self.check_alive()
+        try:
+            return http.get(self.launch.health_path).is_success
+        except httpx.TransportError:
+            return False
 
     def _see_log(self) -> str:
         return f" (log: {self.log})" if self.log else ""

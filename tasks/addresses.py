@@ -17,6 +17,7 @@ from kiln.tasks.home import Home
 
 PREFECT_VARIABLE = "PREFECT_API_URL"
 MLFLOW_VARIABLE = "MLFLOW_TRACKING_URI"
+PREFECT_PORT, MLFLOW_PORT = 4200, 5000
 _ANNOUNCEMENT = "servers.json"
 _ANNOUNCEMENT_LOCK = ".servers.lock"
 
@@ -27,6 +28,18 @@ class Addresses:
 
     prefect_api: str | None = None
     mlflow: str | None = None
+
+    def prefect_page(self, flow_run_id: str) -> str:
+        """Where `kiln up` will show it, if no server is up now."""
+        api = self.prefect_api or f"http://{LOOPBACK}:{PREFECT_PORT}"
+        site = os.environ.get("PREFECT_UI_URL") or api.rstrip("/").removesuffix("/api")
+        return f"{without_secrets(site).rstrip('/')}/runs/flow-run/{flow_run_id}"
+
+    def mlflow_page(self, experiment_id: str, run_id: str) -> str | None:
+        """None for a store of the user's that no known server shows."""
+        site = self.mlflow or f"http://{LOOPBACK}:{MLFLOW_PORT}"
+        page = f"{without_secrets(site).rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}"
+        return page if site.startswith("http") else None
 
 
 def find_addresses(home: Home) -> Addresses:

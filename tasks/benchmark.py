@@ -1,133 +1,55 @@
-"""Stage `benchmark`: serve the original and then the candidate with vLLM, and ask both the same over HTTP."""
+"""Stage `benchmark`: serve the original, the champion and the candidate with vLLM, and ask all the same over HTTP."""
 
-import json
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
-
-from kiln.core.calibration.datasets.samples import Samples
 from kiln.core.checkpoint.ledger import Ledger
-from kiln.core.errors import KilnError
-from kiln.core.evaluation.client import Completions
-from kiln.core.evaluation.quality import Quality, Scores, compare, score
-from kiln.core.evaluation.speed import Speed, measure_speed
-from kiln.core.files import write_json
+from kiln.core.errors import InputError
+from kiln.core.evaluation.findings import FIXED, FRESH, Findings
+from kiln.core.evaluation.gate import judge
+from kiln.core.evaluation.metrics import flat_metrics, length_series
+from kiln.core.evaluation.quality import Quality
+from kiln.core.evaluation.report import Example, pick_examples
+from kiln.core.evaluation.slowdown import SpeedRecord, why_not_comparable
+from kiln.core.evaluation.speed import Speed
+from kiln.core.evaluation.stored import save_results
+from kiln.core.evaluation.suite import compare_answers, compare_with_champion
+from kiln.core.evaluation.task_scores import compare_tasks
 from kiln.core.quantization.weights import write_widened
-from kiln.serving.launch import Deployment, build_launch, cache_bytes_for
-from kiln.serving.server import Server, claim_port
-from kiln.tasks.cache import Entry, input_key
+from kiln.tasks.buckets import settle_buckets
+from kiln.tasks.cache import input_key
+from kiln.tasks.champion import SPEED_ARTIFACT, Champion, find_champion
 from kiln.tasks.checkpoint import Model
+from kiln.tasks.contestant import Contestant as Contestant
 from kiln.tasks.dataset import Datasets
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
 from kiln.tasks.run import current_run
+from kiln.tasks.speed_trial import compare_speed
 from kiln.tasks.stage import stage
-
-RESULTS_FILE = "results.json"
-LOG_FILE = "server.log"
-SERVER_OVERHEAD_BYTES = 3 << 30
 
 
 @dataclass(frozen=True)
 class Figures:
-    quality: Quality
+    """The headline figures, and all the findings behind them."""
+
+    quality: Quality | None  # None if a server gives no logprobs
     original: Speed
     candidate: Speed
-
-
-class Contestant:
-    """One model's server and results. The server starts only if the results are not cached."""
-
-    def __init__(self, role: str, plan: Plan, samples: Samples, folder: Path, fingerprint: str) -> None:
-        assert plan.engine, "a plan that serves has an engine"
-        run, serving, workload = current_run(), plan.recipe.serving, plan.recipe.benchmark
-        self.role, self._plan, self._samples = role, plan, samples
-        self._server: Server | None = None
-        is_candidate = role == "candidate"
-        length = max(workload.max_tokens + 1, workload.prompt_tokens + workload.output_tokens)
-        self._port = serving.port if is_candidate else None
-        self._deployment = Deployment(
-            folder=folder,
-            name=role,
-            target=plan.scheme.target,
-            prepared=is_candidate,
-            kv_cache=plan.scheme.kv_cache if is_candidate else "bf16",
-            tp=serving.tp,
-            pp=serving.pp,
-            expert_parallel=serving.expert_parallel,
-            rank_files=is_candidate and serving.rank_files,
-            max_model_len=length,
-            cpu_cache_bytes=cache_bytes_for(plan.architecture, length, workload.concurrency),
-        )
-        asked = workload.model_dump(include={"prompt_tokens", "output_tokens", "requests", "concurrency"})
-        layout = [
-            serving.tp,
-            serving.pp,
-            serving.expert_parallel,
-            is_candidate and [plan.scheme.target, serving.rank_files],
-        ]
-        key = input_key(fingerprint, samples.fingerprint(), asked, layout, asdict(plan.engine))
-        self.entry: Entry = run.entry("benchmark", key)
-
-    def boot(self) -> Server:
-        """Returns at once. The run stops the server at its end, if nothing has before."""
-        if self._server is None:
-            run = current_run()
-            launch = build_launch(self._deployment, self._plan.backend, claim_port(self._port))
-            launch = replace(launch, env={**launch.env, "VLLM_API_KEY": None})  # that is for the user's own servers
-            server = Server(f"vLLM with the {self.role}", launch, run.logs / f"{self.role}.log")
-            self._server = run.resources.enter_context(server)
-        return self._server
-
-    def results(self) -> tuple[Scores, Speed]:
-        run = current_run()
-        run.cached &= self.entry.ensure(self._benchmark)
-        if self._server:  # booted early, and then another run supplied the results
-            self._server.stop()
-        run.tracker.artifact(self.entry.folder / LOG_FILE, f"servers/{self.role}")
-        stored = json.loads((self.entry.folder / RESULTS_FILE).read_bytes())
-        return Scores(**stored["scores"]), Speed(**stored["speed"])
-
-    def _benchmark(self, folder: Path) -> None:
-        def progress(done: int, total: int, unit: str) -> None:
-            current_run().progress(done, total, f"{unit} ({self.role})")
-
-        with self._serving() as server, closing(Completions(server.launch.url, self.role)) as client:
-            scores = score(client, self._samples.tokens, progress)
-            speed = measure_speed(client, self._samples.tokens, self._plan.recipe.benchmark, progress)
-        write_json(folder / RESULTS_FILE, {"scores": asdict(scores), "speed": asdict(speed)})
-        (folder / LOG_FILE).write_bytes(server.log.read_bytes() if server.log else b"")
-
-    @contextmanager
-    def _serving(self) -> Iterator[Server]:
-        run, server = current_run(), self.boot()
-        try:
-            with server:
-                run.progress(0, 0, f"starting {server.name}")
-                server.wait_until_ready(self._plan.recipe.serving.boot_timeout_s)
-                try:
-                    yield server
-                except KilnError as error:
-                    raise KilnError(f"{server.name}: {error}{server.cause()}") from None
-        except BaseException:
-            if server.log:
-                run.tracker.artifact(server.log, f"servers/{self.role}")
-            raise
+    findings: Findings = field(default_factory=Findings, compare=False)
+    champion_version: int | None = field(default=None, compare=False)
+    examples: list[Example] = field(default_factory=list, compare=False)
 
 
 def enter_original(plan: Plan, model: Model, datasets: Datasets) -> Contestant | None:
     """Boots the original's server now, to load while other stages work, if that takes nothing they need."""
     if datasets.evaluation is None:
         return None
-    checkpoint, serving = model.checkpoint, plan.recipe.serving
+    checkpoint = model.checkpoint
     folder = _widened_copy(model) if checkpoint.is_fp8 and plan.backend == "cpu" else checkpoint.folder
-    original = Contestant("original", plan, datasets.evaluation, folder, model.weights_key)
-    weights = sum((checkpoint.folder / name).stat().st_size for name in checkpoint.tensors.files)
-    has_room = psutil.virtual_memory().available > 2 * (weights + serving.tp * serving.pp * SERVER_OVERHEAD_BYTES)
-    if plan.backend == "cpu" and has_room and not original.entry.is_whole():  # on Gaudi, measuring needs a card
+    original = Contestant("original", plan, datasets.evaluation, folder, model.weights_key, settle_buckets(plan, model))
+    # On Gaudi, measuring needs a card.
+    if plan.backend == "cpu" and original.has_room() and (datasets.fresh or not original.entry.is_whole()):
         original.boot()
     return original
 
@@ -148,21 +70,93 @@ def _widened_copy(model: Model) -> Path:
 
 @stage("benchmark")
 def serve_and_benchmark(plan: Plan, datasets: Datasets, original: Contestant, bundle: Bundle) -> Figures:
-    """One server at a time: they would compete for cores, or for cards."""
-    assert datasets.evaluation and plan.engine, "a plan that serves has both"
-    run = current_run()
-    run.cached = True
-    run.tracker.tags(
-        {"kiln.backend": plan.backend, "kiln.engine": plan.engine.software, "kiln.hardware": plan.engine.hardware}
-    )
-    original_scores, original_speed = original.results()
-    candidate = Contestant("candidate", plan, datasets.evaluation, bundle.folder, bundle.manifest.model_fingerprint)
-    candidate_scores, candidate_speed = candidate.results()
+    """One server works at a time: they would compete for cores, or for cards."""
+    run, engine, findings = current_run(), original.engine, Findings()
+    run.tracker.tags({"kiln.backend": engine.backend, "kiln.engine": engine.software, "kiln.hardware": engine.hardware})
+    held_out = {FIXED: datasets.evaluation, FRESH: datasets.fresh}
+    suites = {name: original.suite(samples) for name, samples in held_out.items() if samples}
 
-    figures = Figures(compare(original_scores, candidate_scores), original_speed, candidate_speed)
-    metrics = {f"quality/{name}": value for name, value in asdict(figures.quality).items()}
-    for role, speed in (("original", original_speed), ("candidate", candidate_speed)):
-        # The backend is in the name, so that no chart can show a CPU's figure as a Gaudi's.
-        metrics |= {f"speed_{plan.backend}/{role}_{name}": value for name, value in asdict(speed).items()}
-    run.tracker.metrics(metrics)
-    return figures
+    before = {name: original.answers(suite) for name, suite in suites.items()}
+    task_scores = original.task_scores(plan.tasks) if plan.tasks else {}
+    findings.speeds["original"] = original.speed()
+    original.stop()
+
+    candidate = _enter("candidate", original, bundle.folder, bundle.manifest.model_fingerprint)
+    champion = find_champion(plan.name)
+    rival = _enter_champion(champion, candidate, bundle, findings)
+    is_itself = rival is not None and rival.fingerprint == candidate.fingerprint and plan.recipe.benchmark.reuse
+    reigning = {name: rival.answers(suite) for name, suite in suites.items()} if rival and not is_itself else {}
+    if rival and not candidate.has_room():
+        rival.stop()
+
+    after = {name: candidate.answers(suite) for name, suite in suites.items()}
+    findings.comparisons = {name: compare_answers(before[name], after[name], suites[name].top) for name in suites}
+    for name, answers in reigning.items():
+        common = before[name] if champion and champion.shares_original(bundle.manifest) else None
+        if found := compare_with_champion(common, after[name], answers):
+            findings.against_champion[name] = found
+    if not findings.comparisons[FIXED].quality:
+        findings.notes.append("A server offers no logprobs, so only generated tokens were compared.")
+    findings.tasks = compare_tasks(task_scores, candidate.task_scores(plan.tasks)) if plan.tasks else []
+    findings.speeds["candidate"] = candidate.speed()
+    _judge_speed(findings, candidate, champion, rival, is_itself)
+
+    contestants = list(filter(None, (original, candidate, rival)))
+    for contestant in contestants:
+        contestant.stop()
+    run.cached = not any(contestant.worked for contestant in contestants)
+    _record(findings)
+    shown = plan.recipe.data.log_example or plan.recipe.benchmark.source.startswith("builtin:")
+    return Figures(
+        findings.comparisons[FIXED].quality,
+        *(candidate.headline(findings.speeds[role]) for role in ("original", "candidate")),
+        findings=findings,
+        champion_version=champion.number if champion else None,
+        examples=pick_examples(before[FIXED], after[FIXED]) if shown else [],
+    )
+
+
+def _enter(role: str, like: Contestant, folder: Path, fingerprint: str) -> Contestant:
+    return Contestant(role, like.plan, like.samples, folder, fingerprint, like.buckets)
+
+
+def _enter_champion(
+    champion: Champion | None, candidate: Contestant, bundle: Bundle, findings: Findings
+) -> Contestant | None:
+    if champion is None:
+        return None
+    obstacle = champion.why_not_a_rival(bundle.manifest, candidate.plan.backend)
+    if champion.manifest and not obstacle:
+        try:
+            return _enter("champion", candidate, champion.folder, champion.manifest.model_fingerprint)
+        except InputError:
+            obstacle = "it cannot be served at these parallel sizes"
+    findings.notes.append(f"Quality is not comparable with the champion's: {obstacle}.")
+    return None
+
+
+def _judge_speed(
+    findings: Findings, candidate: Contestant, champion: Champion | None, rival: Contestant | None, is_itself: bool
+) -> None:
+    record, baseline = findings.speeds["candidate"], champion.speed() if champion else None
+    if baseline is None:
+        lack = "the champion has no record of its speed" if champion else "there is no champion yet"
+        findings.notes.append(f"Speed has no baseline: {lack}.")
+    elif difference := why_not_comparable(record, baseline):
+        findings.notes.append(f"Speed is not comparable: {difference}.")
+    elif is_itself and record.software == baseline.software:
+        findings.notes.append("The candidate is the champion, on the engine on which it passed.")
+    elif judge(findings, candidate.plan.recipe.gate).verdict == "fail":
+        findings.notes.append("Speed was not set beside the champion's, since quality had failed.")
+    else:
+        compare_speed(findings, candidate, rival, baseline)
+
+
+def _record(findings: Findings) -> None:
+    run = current_run()
+    run.tracker.metrics(flat_metrics(findings))
+    run.tracker.series(length_series(findings))
+    folder = run.logs / Path(SPEED_ARTIFACT).parent
+    save_results(run.logs / SPEED_ARTIFACT, SpeedRecord, findings.speeds["candidate"])
+    save_results(folder / "findings.json", Findings, findings)
+    run.tracker.artifact(folder, folder.name)

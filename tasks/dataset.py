@@ -28,24 +28,29 @@ class Datasets:
 
     calibration: Samples | None
     evaluation: Samples | None
+    fresh: Samples | None = None
 
 
 @stage("dataset")
 def draw_datasets(plan: Plan, model: Model) -> Datasets:
     run, recipe, tokenizer = current_run(), plan.recipe, cache(model.checkpoint.load_tokenizer)
-    calibration = evaluation = None
+    calibration = evaluation = fresh = None
     run.cached = True
     if plan.data:
         calibration = _draw(plan.data, recipe.data, recipe.data.seed, model, tokenizer, exclude=None)
-        _report("calibration", calibration)
+        _report("calibration", calibration, plan.data)
         if recipe.data.log_example:
             log.info("The first sample begins: %r", calibration.example[:EXAMPLE_CHARACTERS])
             run.tracker.client.log_text(run.tracker.run_id, calibration.example, "dataset/example.txt")
     if plan.evaluation:
         # A seed of its own, so that changing the calibration's leaves the yardstick alone.
         evaluation = _draw(plan.evaluation, recipe.benchmark, 0, model, tokenizer, exclude=calibration)
-        _report("evaluation", evaluation)
-    return Datasets(calibration, evaluation)
+        _report("evaluation", evaluation, plan.evaluation)
+    if plan.fresh:
+        wish = recipe.benchmark.model_copy(update={"column": recipe.data.column})
+        fresh = _draw(plan.fresh, wish, 0, model, tokenizer, exclude=calibration)
+        _report("fresh", fresh, plan.fresh)
+    return Datasets(calibration, evaluation, fresh)
 
 
 def _draw(
@@ -73,7 +78,7 @@ def _draw(
     return Samples.load(entry.folder / SAMPLES_FILE)
 
 
-def _report(purpose: str, samples: Samples) -> None:
+def _report(purpose: str, samples: Samples, source: Source) -> None:
     counts = {"asked": samples.asked, "used": samples.used, "cut": samples.cut, "skipped": samples.skipped}
     tokens = sum(map(len, samples.tokens))
     account = ", ".join(f"{count} {what}" for what, count in counts.items())
@@ -83,3 +88,4 @@ def _report(purpose: str, samples: Samples) -> None:
         {f"{purpose}/samples_{what}": count for what, count in counts.items()} | {f"{purpose}/tokens": tokens}
     )
     tracker.tags({f"kiln.{purpose}_data": samples.fingerprint()})
+    tracker.dataset(purpose, source.name, samples.fingerprint(), {"num_rows": samples.used, "tokens": tokens})

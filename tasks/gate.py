@@ -1,11 +1,17 @@
-"""Stage `gate`: judge the figures, and note the verdict in the bundle."""
+"""Stage `gate`: judge the figures, look for the cause of a refusal, and note the verdict in the bundle."""
 
+from dataclasses import replace
+
+from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.manifest import MANIFEST, Verification, read_manifest
 from kiln.core.errors import KilnError
-from kiln.core.evaluation.gate import Decision, decide
+from kiln.core.evaluation.diagnosis import inspect_bundle, read_symptoms
+from kiln.core.evaluation.gate import Decision, judge
 from kiln.tasks.benchmark import Figures
+from kiln.tasks.notifications import announce
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
+from kiln.tasks.report import publish_report
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
 
@@ -15,9 +21,20 @@ def apply_gate(plan: Plan, bundle: Bundle, figures: Figures) -> Decision:
     assert plan.engine, "a plan that serves has an engine"
     if read_manifest(bundle.folder).files != bundle.manifest.files:
         raise KilnError(f"{bundle.folder} was replaced while it was benchmarked. Give each run its own --output.")
-    tracker, decision = current_run().tracker, decide(figures.quality, plan.recipe.gate)
+    tracker, limits = current_run().tracker, plan.recipe.gate
+    decision = judge(figures.findings, limits, plan.backend)
+    causes = read_symptoms(figures.findings, decision, limits)
+    if any(check.subject != "speed" and not check.passed for check in decision.checks):
+        causes = inspect_bundle(bundle.folder, bundle.manifest, Checkpoint(plan.source.fetch())) + causes
+    decision = replace(decision, causes=tuple(causes))
     verification = Verification(backend=plan.backend, engine=plan.engine.software, verdict=decision.verdict)
     bundle.manifest.model_copy(update={"verification": verification}).write(bundle.folder)
     tracker.artifact(bundle.folder / MANIFEST)
-    tracker.tags({"kiln.verdict": decision.verdict, "kiln.reasons": "; ".join(decision.reasons)})
+    texts = {"reasons": decision.reasons, "causes": decision.causes, "notes": figures.findings.notes}
+    tracker.tags({"kiln.verdict": decision.verdict} | {f"kiln.{key}": "; ".join(lines) for key, lines in texts.items()})
+    publish_report(plan, figures, decision)
+    if decision.verdict != "pass" and plan.recipe.until != "gate":
+        announce(
+            "refused", plan.name, f"The verdict is {decision.verdict}: {'; '.join(decision.reasons)}.", tracker.run_id
+        )
     return decision

@@ -27,6 +27,10 @@ class Home:
         return self.root / "logs"
 
     @property
+    def running(self) -> Path:
+        return self.root / "running"
+
+    @property
     def prefect(self) -> Path:
         return self.root / "prefect"
 

@@ -8,19 +8,24 @@ from pathlib import Path
 from kiln.core.accelerators import DeviceName, choose_device, find_cards
 from kiln.core.calibration.datasets.sources import Source, resolve_source
 from kiln.core.calibration.inc.recordings import Recording, read_recording
+from kiln.core.card_locks import check_free
 from kiln.core.checkpoint.architecture import Architecture
 from kiln.core.checkpoint.checkpoint import QUANTIZATION, Checkpoint, source_architecture
 from kiln.core.checkpoint.manifest import check_replaceable
 from kiln.core.checkpoint.source import ModelSource, locate_model
 from kiln.core.choices import Backend, Target
 from kiln.core.errors import InputError
+from kiln.core.evaluation.loads import needed_context
+from kiln.core.evaluation.task_scores import Tasks, plan_tasks
 from kiln.core.files import check_writable
 from kiln.core.quantization.estimate import Estimate, describe_layouts, estimate_release
 from kiln.core.quantization.scheme import Scheme, check_bundle_loads, settle_scheme
 from kiln.core.recipe import Data, Recipe, model_slug
 from kiln.kernels.registry import describe_choice
-from kiln.serving.backends import Engine, choose_backend, find_engine
+from kiln.serving.backends import Engine, choose_backend, engine_warnings, find_engine
+from kiln.serving.buckets.bucket_file import DERIVE, read_buckets
 from kiln.serving.server import claim_port
+from kiln.tasks.permissions import check_permitted
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
 
@@ -44,10 +49,19 @@ class Plan:
     engine: Engine | None  # None if it stops before serving
     output: Path | None
     estimate: Estimate
+    fresh: Source | None = None  # a second held-out set
+    tasks: Tasks | None = None
+
+    @property
+    def served_limit(self) -> int:
+        return self.recipe.serving.max_model_len or min(
+            needed_context(self.recipe.benchmark), self.architecture.max_positions
+        )
 
 
 @stage("plan")
 def plan_run(recipe: Recipe) -> Plan:
+    check_permitted(recipe)
     plan = make_plan(recipe)
     asked = recipe.flat()
     for key, value in plan.recipe.flat().items():
@@ -56,6 +70,8 @@ def plan_run(recipe: Recipe) -> Plan:
         elif value != asked[key]:
             log.info("%s is lowered to %s: the model has %d positions.", key, value, plan.architecture.max_positions)
     _warn_of_shortages(plan)
+    for warning in engine_warnings(plan.backend) if plan.engine else ():
+        log.warning("%s", warning)
     kernels = describe_choice()
     if kernels.fallback:
         log.warning("The kernels run on a fallback: %s.", kernels.fallback)
@@ -77,7 +93,7 @@ def plan_run(recipe: Recipe) -> Plan:
 
 def make_plan(recipe: Recipe) -> Plan:
     """Changes nothing, so the command line also calls it while Prefect is still starting."""
-    serves, serving = recipe.until is None, recipe.serving
+    serves, serving = recipe.until in (None, "gate") and not recipe.hand_over, recipe.serving
     if serves and serving.port:
         claim_port(serving.port)
     output = Path(recipe.output).expanduser().resolve() if recipe.output else None
@@ -93,7 +109,10 @@ def make_plan(recipe: Recipe) -> Plan:
         recipe = recipe.model_copy(update={"quantization": wish})
     needs_text = not recording or wish.preset != "intel" or wish.ranks_layers
     data = resolve_source(recipe.data.source) if needs_text else None
-    evaluation = resolve_source(recipe.benchmark.source) if recipe.until in (None, "plan") else None
+    judges, fresh = serves or recipe.until == "plan", recipe.benchmark.fresh_source
+    evaluation = resolve_source(recipe.benchmark.source) if judges else None
+    if judges and serving.buckets not in (None, DERIVE):
+        read_buckets(Path(str(serving.buckets)).expanduser())
 
     raw_config = source.read_config()
     architecture = source_architecture(raw_config)
@@ -106,6 +125,9 @@ def make_plan(recipe: Recipe) -> Plan:
     backend = choose_backend(serving.backend)
     recipe = _fit_lengths(recipe, architecture.max_positions)
     estimate = estimate_release(recipe, architecture, scheme, bool(raw_config.get(QUANTIZATION)))
+    engine = find_engine(backend, target, serving.cards) if serves else None
+    if serves and backend == "hpu":
+        check_free(serving.cards)
     if serves and backend == "hpu" and not estimate.original_fits:
         raise InputError(
             f"The benchmark serves the original too, which does not fit on {serving.tp * serving.pp} "
@@ -122,9 +144,11 @@ def make_plan(recipe: Recipe) -> Plan:
         data=data,
         recording=recording,
         evaluation=evaluation,
-        engine=find_engine(backend, target, serving.tp * serving.pp) if serves else None,
+        engine=engine,
         output=output,
         estimate=estimate,
+        fresh=resolve_source(fresh) if judges and fresh else None,
+        tasks=plan_tasks(recipe.benchmark) if judges else None,
     )
 
 
@@ -166,6 +190,8 @@ def _choose_target(wanted: Target | None, recording: Recording | None) -> Target
 
 def _fit_lengths(recipe: Recipe, positions: int) -> Recipe:
     benchmark = recipe.benchmark
+    if (recipe.serving.max_model_len or 0) > positions:
+        raise InputError(f"serving.max_model_len is above the model's {positions} positions. Lower it.")
     output_tokens = min(benchmark.output_tokens, positions // 2)
     lengths = {
         "max_tokens": min(benchmark.max_tokens, positions - 1),  # scoring generates one token

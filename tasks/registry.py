@@ -10,14 +10,19 @@ from urllib.request import url2pathname
 from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from kiln.core.checkpoint.manifest import damaged_files, is_bundle, read_manifest
+from kiln.core.checkpoint.manifest import damaged_files, read_manifest
 from kiln.core.errors import InputError
 from kiln.core.files import atomic_folder
+from kiln.tasks.cache import Entry
 from kiln.tasks.home import Home
+from kiln.tasks.registry_lock import registry_lock
 from kiln.tasks.tracking import Tracker, mlflow_client
 
 CHAMPION = "champion"
+CANDIDATE = "candidate"  # a bundle on its way to the hosts that will judge it
+REPLACED_TAG = "kiln.replaced"
 _URI = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[\w-]+)|/(?P<version>\d+))")
 # A missing alias is reported as an invalid parameter.
 _NOT_FOUND = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
@@ -43,7 +48,32 @@ def find_version(client: MlflowClient, name: str, alias: str = CHAMPION) -> Any 
 
 
 def promote(tracker: Tracker, name: str, bundle: Path, tags: dict[str, str]) -> Release:
-    """The registry gets a copy, which outlives the bundle's folder. The alias moves last."""
+    """Make a bundle the champion, whichever is now. `promote_over` is for a bundle that was judged against one."""
+    with_copy = copy_to_registry(tracker, name, bundle, tags)
+    with registry_lock(tracker.client, name):
+        return _crown(tracker, name, with_copy, tags)
+
+
+def promote_over(tracker: Tracker, name: str, bundle: Path, tags: dict[str, str], rival: int | None) -> Release | None:
+    """Only while version `rival` is the champion. None if another run was quicker."""
+    client = tracker.client
+    if champion_number(client, name) != rival:
+        return None
+    with_copy = copy_to_registry(tracker, name, bundle, tags)
+    with registry_lock(client, name):
+        if champion_number(client, name) == rival:
+            return _crown(tracker, name, with_copy, tags)
+    discard_copy(client, with_copy)
+    return None
+
+
+def champion_number(client: MlflowClient, name: str) -> int | None:
+    champion = find_version(client, name)
+    return int(champion.version) if champion else None
+
+
+def copy_to_registry(tracker: Tracker, name: str, bundle: Path, tags: dict[str, str]) -> str:
+    """The copy outlives the bundle's folder. Returns its logged model's id."""
     client = tracker.client
     logged = client.create_logged_model(tracker.experiment_id, name, source_run_id=tracker.run_id, tags=tags)
     try:
@@ -52,46 +82,92 @@ def promote(tracker: Tracker, name: str, bundle: Path, tags: dict[str, str]) -> 
         client.finalize_logged_model(logged.model_id, "FAILED")
         raise
     client.finalize_logged_model(logged.model_id, "READY")
+    return str(logged.model_id)
+
+
+def discard_copy(client: MlflowClient, model_id: str) -> None:
+    """MLflow would leave the files."""
+    get_artifact_repository(client.get_logged_model(model_id).artifact_location, client.tracking_uri).delete_artifacts()
+    client.delete_logged_model(model_id)
+
+
+def add_version(tracker: Tracker, name: str, model_id: str, tags: dict[str, str], alias: str) -> Release:
+    """The alias moves last, so it never names what is not whole."""
+    client = tracker.client
     try:
         client.create_registered_model(name)
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
-    source = f"models:/{logged.model_id}"
-    version = client.create_model_version(name, source, tracker.run_id, tags, model_id=logged.model_id).version
-    client.set_registered_model_alias(name, CHAMPION, version)
+    version = client.create_model_version(name, f"models:/{model_id}", tracker.run_id, tags, model_id=model_id).version
+    client.set_registered_model_alias(name, alias, version)
     return Release(name, int(version))
+
+
+def _crown(tracker: Tracker, name: str, model_id: str, tags: dict[str, str]) -> Release:
+    replaced = str(champion_number(tracker.client, name) or "none")
+    return add_version(tracker, name, model_id, tags | {REPLACED_TAG: replaced}, CHAMPION)
+
+
+def predecessor(client: MlflowClient, version: Any) -> Any | None:
+    """The version that was the champion when this one took over, if it is still there."""
+    versions = {int(other.version): other for other in all_versions(client, version.name)}
+    if replaced := version.tags.get(REPLACED_TAG):
+        return versions.get(int(replaced)) if replaced.isdecimal() else None
+    # Releases without the tag followed one another in order. A bundle in transit has not passed on any backend.
+    earlier = [
+        number for number, other in versions.items() if number < int(version.version) and "kiln.backend" in other.tags
+    ]
+    return versions[max(earlier)] if earlier else None
+
+
+def all_versions(client: MlflowClient, name: str) -> list[Any]:
+    """`name` must be one that the registry holds: it goes into a filter."""
+    quoted = f'"{name}"' if "'" in name else f"'{name}'"
+    return list(client.search_model_versions(f"name = {quoted}", max_results=10_000))
 
 
 def is_whole_here(client: MlflowClient, version: Any) -> bool:
     """False if the registry's copy is on this machine and is damaged. A remote copy is checked when it is fetched."""
     folder = _local_folder(client.get_model_version_download_uri(version.name, version.version))
-    return folder is None or _is_whole(folder)
+    return folder is None or is_whole(folder)
+
+
+def no_such(client: MlflowClient, what: str) -> InputError:
+    known = ", ".join(model.name for model in client.search_registered_models(max_results=10))
+    cure = f"It holds: {known}." if known else "It is empty: a `kiln run` that passes the gate adds a model."
+    return InputError(f"The model registry has no {what}. {cure}")
 
 
 def fetch_bundle(home: Home, uri: str) -> tuple[str, Path]:
     """The name and local folder behind `models:/NAME@ALIAS` or `models:/NAME/VERSION`."""
+    version = resolve_version(mlflow_client(home), uri)
+    return version.name, fetch_version(home, version)
+
+
+def resolve_version(client: MlflowClient, uri: str) -> Any:
     if not (match := _URI.fullmatch(uri)):
         raise InputError(f"{uri} is not a registry address. Write models:/NAME@{CHAMPION} or models:/NAME/VERSION.")
-    client, name = mlflow_client(home), match["name"]
+    name, alias, number = match["name"], match["alias"], match["version"]
     try:
-        alias, number = match["alias"], match["version"]
-        version = client.get_model_version_by_alias(name, alias) if alias else client.get_model_version(name, number)
+        return client.get_model_version_by_alias(name, alias) if alias else client.get_model_version(name, number)
     except MlflowException as error:
         if error.error_code not in _NOT_FOUND:
             raise
-        known = ", ".join(model.name for model in client.search_registered_models(max_results=10))
-        cure = f"It holds: {known}." if known else "It is empty: a `kiln run` that passes the gate adds a model."
-        raise InputError(f"The model registry has no {uri}. {cure}") from None
+        raise no_such(client, uri) from None
 
-    location = client.get_model_version_download_uri(name, version.version)
+
+def fetch_version(home: Home, version: Any) -> Path:
+    client = mlflow_client(home)
+    location = client.get_model_version_download_uri(version.name, version.version)
     if folder := _local_folder(location):
-        return name, folder
-    folder = home.cache / "registry" / re.sub(r"\W+", "-", f"{version.run_id}-{version.version}")
-    if not _is_whole(folder):
-        with atomic_folder(folder) as scratch:
-            download_artifacts(location, dst_path=str(scratch), tracking_uri=client.tracking_uri)
-    return name, folder
+        return folder
+    entry = Entry(home.cache / "registry" / re.sub(r"\W+", "-", f"{version.run_id}-{version.version}"))
+    with entry.locked():
+        if not is_whole(entry.folder):
+            with atomic_folder(entry.folder) as scratch:
+                download_artifacts(location, dst_path=str(scratch), tracking_uri=client.tracking_uri)
+    return entry.folder
 
 
 def _local_folder(location: str) -> Path | None:
@@ -101,5 +177,8 @@ def _local_folder(location: str) -> Path | None:
     return None if parts.scheme else Path(location)
 
 
-def _is_whole(folder: Path) -> bool:
-    return is_bundle(folder) and not damaged_files(folder, read_manifest(folder))
+def is_whole(folder: Path) -> bool:
+    try:
+        return not damaged_files(folder, read_manifest(folder))
+    except InputError:
+        return False

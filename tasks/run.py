@@ -7,16 +7,20 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from prefect.artifacts import create_link_artifact
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
 from kiln.core.errors import KilnError
 from kiln.core.recipe import Recipe, model_slug
 from kiln.serving.environment import set_library_defaults
-from kiln.tasks.addresses import without_secrets
+from kiln.tasks.abandoned import close_abandoned, marked_as_running
+from kiln.tasks.addresses import find_addresses, without_secrets
 from kiln.tasks.cache import KILN_VERSION, Entry, cache_entry
 from kiln.tasks.home import Home, open_home
 from kiln.tasks.listener import LISTENER, StageRecord
+from kiln.tasks.live_progress import LiveProgress
+from kiln.tasks.notifications import announce
 from kiln.tasks.tracking import Tracker
 
 log = logging.getLogger(__name__)
@@ -29,6 +33,8 @@ class Run:
     resources: ExitStack  # closed when the run ends, however it ends
     stages: dict[str, StageRecord] = field(default_factory=dict)
     cached: bool = False  # set by a stage that reused all its work
+    mlflow_page: str | None = None
+    bar: LiveProgress | None = None  # of the stage that is running
 
     @property
     def logs(self) -> Path:
@@ -39,6 +45,8 @@ class Run:
 
     def progress(self, done: int, total: int, unit: str) -> None:
         LISTENER.get().progress(done, total, unit)
+        if self.bar:
+            self.bar.show(done, total, unit)
 
 
 _CURRENT: ContextVar[Run] = ContextVar("run")
@@ -49,22 +57,45 @@ def current_run() -> Run:
 
 
 @contextmanager
-def tracked_run(recipe: Recipe) -> Iterator[Run]:
-    """Use inside a flow. Any way out but a return, Ctrl-C and cancellation too, marks the MLflow run failed."""
+def tracked_run(recipe: Recipe, label: str | None = None) -> Iterator[Run]:
+    """Use inside a flow; within another run, this one is its child.
+
+    Any way out but a return, Ctrl-C and cancellation too, marks the MLflow run failed.
+    """
     set_library_defaults()
-    home = open_home()
-    tags = {"kiln.version": KILN_VERSION, "kiln.flow": str(flow_run.flow_name), "prefect.flow_run_id": flow_run.id}
-    tracker = Tracker(home, f"{recipe.name or model_slug(recipe.model)} {flow_run.name}", tags)
-    try:
-        with ExitStack() as resources, _logs_sent_to_prefect():
-            tracker.params(recipe.flat())
-            run = Run(home, tracker, resources)
-            resources.callback(_CURRENT.reset, _CURRENT.set(run))
-            yield run
-    except BaseException as error:
-        _mark_failed(tracker, error)
-        raise
-    tracker.finish("FINISHED")
+    home, parent, name = open_home(), _CURRENT.get(None), recipe.name or model_slug(recipe.model)
+    addresses = find_addresses(home)
+    tags = {
+        "kiln.version": KILN_VERSION,
+        "kiln.flow": str(flow_run.flow_name),
+        "prefect.flow_run_id": str(flow_run.id),
+        "mlflow.note.content": f"[This run in Prefect]({addresses.prefect_page(str(flow_run.id))})",
+    }
+    tags |= {"mlflow.parentRunId": parent.tracker.run_id} if parent else {}
+    tracker = Tracker(home, label or f"{name} {flow_run.name}", tags)
+    with marked_as_running(home, tracker.run_id):
+        try:
+            with ExitStack() as resources:
+                if not parent:
+                    resources.enter_context(_logs_sent_to_prefect())
+                    close_abandoned(home, tracker.client)
+                tracker.params(recipe.flat())
+                run = Run(
+                    home, tracker, resources, mlflow_page=addresses.mlflow_page(tracker.experiment_id, tracker.run_id)
+                )
+                if run.mlflow_page:
+                    create_link_artifact(run.mlflow_page, "This run in MLflow", "mlflow-run")
+                resources.callback(_CURRENT.reset, _CURRENT.set(run))
+                yield run
+        except BaseException as error:
+            _mark_failed(tracker, error)
+            if isinstance(error, Exception) and not parent:
+                # Not the cause itself: a reader's error may quote a line of private text.
+                announce(
+                    "failed", name, f"The run {flow_run.name} failed. Its page in Prefect says why.", tracker.run_id
+                )
+            raise
+        tracker.finish("FINISHED")
 
 
 def _mark_failed(tracker: Tracker, error: BaseException) -> None:

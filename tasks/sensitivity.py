@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from kiln.core.card_locks import hold_device
 from kiln.core.quantization.fidelity.ranking import Kept, choose_kept, load_sensitivity, plot_sensitivity
 from kiln.core.quantization.fidelity.sensitivity import measure_sensitivity
 from kiln.core.quantization.scales import compute_scales
@@ -27,9 +28,10 @@ def spare_sensitive_layers(plan: Plan, model: Model, datasets: Datasets, ranges:
 
     def build(folder: Path) -> None:
         scales = compute_scales(model.checkpoint, plan.scheme, ranges.whole, run.progress)
-        found = measure_sensitivity(
-            model.checkpoint, plan.scheme, scales, samples.tokens, plan.device, folder, run.progress
-        )
+        with hold_device(plan.device):
+            found = measure_sensitivity(
+                model.checkpoint, plan.scheme, scales, samples.tokens, plan.device, folder, run.progress
+            )
         found.save(folder)
         plot_sensitivity(found, folder / "sensitivity.png")
 

@@ -10,6 +10,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.utilities.annotations import opaque
 
 from kiln.tasks.listener import LISTENER, StageRecord
+from kiln.tasks.live_progress import LiveProgress
 from kiln.tasks.run import current_run
 
 Arguments = ParamSpec("Arguments")
@@ -24,13 +25,15 @@ def stage(name: str) -> Callable[[Callable[Arguments, Result]], Callable[Argumen
         @wraps(function)
         def tracked(*args: Any, **kwargs: Any) -> Result:
             run, listener, record = current_run(), LISTENER.get(), None
-            run.cached = False
+            run.cached, run.bar = False, LiveProgress(name)
             listener.stage_started(name)
             start = time.perf_counter()
             try:
                 result = function(*args, **kwargs)
                 record = run.stages[name] = StageRecord(round(time.perf_counter() - start, 3), run.cached)
+                run.bar.finish()
             finally:
+                run.bar = None
                 listener.stage_ended(name, record)
             run.tracker.metrics({f"seconds/{name}": record.seconds})
             run.tracker.tags({f"kiln.cached.{name}": record.cached})

@@ -6,13 +6,13 @@ import os
 import time
 from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, Literal
 
 import mlflow
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
 from kiln.core.errors import InputError
@@ -21,6 +21,7 @@ from kiln.tasks.home import Home
 from kiln.tasks.mlflow_server import artifact_root, database_uri
 
 DEFAULT_EXPERIMENT = "kiln"
+DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 
 @cache
@@ -74,6 +75,12 @@ class Tracker:
         points = [Metric(key, value, now, step) for key, by_step in values.items() for step, value in by_step.items()]
         self.client.log_batch(self.run_id, metrics=points)
 
+    def dataset(self, purpose: str, source: str, digest: str, profile: Mapping[str, int]) -> None:
+        """An input of the run: where it came from and how much of it was used, but none of its text."""
+        name = PurePath(source).name[:200] or source
+        dataset = Dataset(name, digest[:32], "local", json.dumps({"uri": source}), profile=json.dumps(profile))
+        self.client.log_inputs(self.run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", purpose)])])
+
     def artifact(self, path: Path, folder: str | None = None) -> None:
         """A file goes into `folder`; a folder's contents do."""
         (self.client.log_artifacts if path.is_dir() else self.client.log_artifact)(self.run_id, str(path), folder)
@@ -87,7 +94,7 @@ def _experiment_id(client: MlflowClient, home: Home) -> str:
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         # Without a server, MLflow would put artifacts under the working folder.
-        location = artifact_root(home) if client.tracking_uri.startswith("sqlite:") else None
+        location = artifact_root(home) if client.tracking_uri.startswith(DATABASES) else None
         try:
             # The kind makes MLflow's UI open on runs and models, not on traces.
             return str(client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"}))

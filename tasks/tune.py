@@ -3,6 +3,7 @@
 import logging
 from dataclasses import asdict, replace
 
+from kiln.core.card_locks import hold_device
 from kiln.core.quantization.fidelity.overrides import REPORT_FILE, Overrides
 from kiln.core.quantization.fidelity.report import TuneReport
 from kiln.core.quantization.fidelity.settings import TuneSettings
@@ -32,7 +33,7 @@ def tune_rounding(plan: Plan, model: Model, datasets: Datasets, ranges: Ranges, 
         run.progress(done, total, unit)
 
     # Tuning checks its own files, and keeps each finished layer even after Ctrl-C.
-    with entry.locked():
+    with entry.locked(), hold_device(plan.device):
         run.cached = True
         entry.folder.mkdir(exist_ok=True)
         arguments = (model.checkpoint, plan.scheme, chosen.scales, samples.tokens, settings, entry.folder, progress)

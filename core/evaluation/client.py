@@ -1,52 +1,133 @@
-"""The completions API of an OpenAI-compatible server."""
+"""The completions API of an OpenAI-compatible server, using of vLLM's extensions what the server accepts."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import httpx
 
-from kiln.core.errors import KilnError
+from kiln.core.errors import InputError, KilnError
 
 # Long enough for a Gaudi to compile a shape that warm-up did not cover.
 REQUEST_TIMEOUT_S = 900
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_PROBE = [32, 33, 34]  # tokens of any vocabulary
+# Some servers answer 500 to an option that they do not support.
+_REFUSALS = (400, 404, 422, 500, 501)
+
+
+class RequestError(KilnError):
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class Completions:
-    def __init__(self, url: str, model: str) -> None:
-        self._model = model
-        # A proxy named in the environment has no business with a loopback server.
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._http = httpx.Client(base_url=url, timeout=REQUEST_TIMEOUT_S, trust_env=False, limits=limits)
+    def __init__(
+        self, url: str, model: str, api_key: str | None = None, decode: Callable[[list[int]], str] | None = None
+    ) -> None:
+        """`decode` turns prompts into text, for a server that takes no token ids."""
+        self.url, self.model, self._decode = url, model, decode
+        self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._accepted: dict[str, bool] = {}
+        self._http = httpx.Client(
+            base_url=url,
+            headers=self.headers,
+            timeout=httpx.Timeout(REQUEST_TIMEOUT_S, connect=10),
+            trust_env=httpx.URL(url).host not in _LOOPBACK,  # a proxy has no business with a loopback server
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        )
 
     def close(self) -> None:
         self._http.close()
 
+    def models(self) -> list[dict[str, Any]]:
+        with self._send("GET", "/v1/models", None) as response:
+            return [entry for entry in _parse(response.read()).get("data") or [] if isinstance(entry, dict)]
+
     def complete(self, prompt: list[int], **options: Any) -> dict[str, Any]:
         """The first choice of a greedy completion."""
         with self._post(prompt, options) as response:
-            return json.loads(response.read())["choices"][0]
+            answer = _parse(response.read())
+        if not answer.get("choices"):
+            raise KilnError("The server answered a request without a completion.")
+        return answer["choices"][0]
 
     def stream(self, prompt: list[int], **options: Any) -> Iterator[dict[str, Any]]:
-        """Each chunk as it arrives. The last has no choices, and holds the token counts."""
-        with self._post(prompt, options | {"stream": True, "stream_options": {"include_usage": True}}) as response:
+        """Each chunk as it arrives. The last may have no choices, and hold the token counts."""
+        counting = self.optional(stream_options={"include_usage": True})
+        with self._post(prompt, options | counting | {"stream": True}) as response:
             for line in response.iter_lines():
-                if line.startswith("data: {"):
-                    chunk = json.loads(line.removeprefix("data: "))
-                    if "error" in chunk:
-                        raise KilnError(f"The server failed in the middle of a request: {chunk['error']}")
+                if line.startswith("data:") and (data := line.removeprefix("data:").strip()) != "[DONE]":
+                    chunk = _parse(data)
+                    if chunk.get("error"):
+                        raise KilnError(f"The server failed in the middle of a request: {str(chunk['error'])[:300]}")
                     yield chunk
+
+    def optional(self, **options: Any) -> dict[str, Any]:
+        """Those of these options that the server accepts. It is asked once about each."""
+        for name, value in options.items():
+            if name not in self._accepted:
+                streams = {"stream": True} if name == "stream_options" else {}
+                self._accepted[name] = self._tries({"prompt": self._spelled(_PROBE), name: value, **streams})
+        return {name: value for name, value in options.items() if self._accepted[name]}
+
+    @property
+    def takes_tokens(self) -> bool:
+        if "prompt" not in self._accepted:
+            takes_tokens = self._tries({"prompt": _PROBE})
+            if not takes_tokens:  # if text fails too, the server's own words say why
+                with self._send("POST", "/v1/completions", self._body({"prompt": "Hello", "max_tokens": 1})):
+                    pass
+            self._accepted["prompt"] = takes_tokens
+        return self._accepted["prompt"]
+
+    def _tries(self, fields: dict[str, Any]) -> bool:
+        try:
+            with self._send("POST", "/v1/completions", self._body({"max_tokens": 1, **fields})) as response:
+                response.read()
+        except RequestError as error:
+            if error.status not in _REFUSALS:
+                raise
+            return False
+        return True
+
+    def _spelled(self, prompt: list[int]) -> list[int] | str:
+        if self.takes_tokens:
+            return prompt
+        if self._decode is None:
+            raise InputError("The server takes no token ids as a prompt. Name the model's tokenizer with --tokenizer.")
+        return self._decode(prompt)
+
+    def _body(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {"model": self.model, "temperature": 0, **fields}
 
     @contextmanager
     def _post(self, prompt: list[int], options: dict[str, Any]) -> Iterator[httpx.Response]:
         # The penalty is named because a model's generation_config.json may set one.
-        body = {"model": self._model, "prompt": prompt, "temperature": 0, "repetition_penalty": 1.0, **options}
+        body = self._body({"prompt": self._spelled(prompt), **self.optional(repetition_penalty=1.0), **options})
+        with self._send("POST", "/v1/completions", body) as response:
+            yield response
+
+    @contextmanager
+    def _send(self, method: str, path: str, body: dict[str, Any] | None) -> Iterator[httpx.Response]:
         try:
-            with self._http.stream("POST", "/v1/completions", json=body) as response:
-                if response.is_error:
-                    detail = response.read().decode(errors="replace")[:300]
-                    raise KilnError(f"The server answered a request with status {response.status_code}: {detail}")
+            with self._http.stream(method, path, json=body) as response:
+                if not response.is_success:
+                    status, detail = response.status_code, response.read().decode(errors="replace")[:300]
+                    raise RequestError(f"The server answered a request with status {status}: {detail}", status)
                 yield response
         except httpx.HTTPError as error:
-            raise KilnError(f"A request to {self._http.base_url} failed: {error!r}.") from None
+            address = self._http.base_url.copy_with(userinfo=b"", query=None)
+            raise RequestError(f"A request to {address} failed: {error!r}.") from None
+
+
+def _parse(text: str | bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise KilnError("The server's answer is not a JSON object. Is this an OpenAI-compatible server?")
+    return value

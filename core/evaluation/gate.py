@@ -1,50 +1,154 @@
 """Decide whether a candidate may be promoted."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from kiln.core.choices import Verdict as Verdict
+from kiln.core.evaluation.findings import FRESH, Findings
 from kiln.core.evaluation.quality import Quality
+from kiln.core.evaluation.suite import AgainstChampion, Comparison
+from kiln.core.numerics.intervals import UNBOUNDED, Interval
 from kiln.core.recipe import Gate
 
-Verdict = Literal["pass", "fail"]
+Bound = Literal["at most", "at least"]
+Subject = Literal["prompts", "length", "decoding", "task", "champion", "speed"]
+SEVERITY: dict[Verdict, int] = {"pass": 0, "inconclusive": 1, "fail": 2}
+LEAST_KL_LIMIT = 1e-3
 
 
 @dataclass(frozen=True)
 class Check:
     name: str
     figure: float
-    bound: Literal["at most", "at least"]
+    bound: Bound
     limit: float
+    interval: tuple[float, float] | None = None
+    subject: Subject = "prompts"
+    rules_out: float | None = None  # what the interval must exclude for a pass, if not the limit itself
+
+    @property
+    def verdict(self) -> Verdict:
+        """Written so that NaN fails."""
+        sign = 1 if self.bound == "at most" else -1
+        best, worst = sorted(sign * end for end in self.interval or (self.figure, self.figure))
+        if math.isnan(self.figure) or not best <= sign * self.limit:
+            return "fail"
+        excluded = self.limit if self.rules_out is None else self.rules_out
+        return "pass" if sign * self.figure <= sign * self.limit and worst <= sign * excluded else "inconclusive"
 
     @property
     def passed(self) -> bool:
-        """Written so that NaN fails."""
-        return self.figure <= self.limit if self.bound == "at most" else self.figure >= self.limit
+        return self.verdict == "pass"
+
+    @property
+    def spread(self) -> str:
+        if not self.interval:
+            return ""
+        low, high = self.interval
+        return "too few samples for an interval" if high >= UNBOUNDED / 2 > self.figure else f"{low:.4g} to {high:.4g}"
 
     @property
     def reason(self) -> str:
-        wording = "and had to be" if self.passed else "but must be"
-        return f"{self.name} is {self.figure:.4g}, {wording} {self.bound} {self.limit:g}"
+        wording = {"pass": "and had to be", "fail": "but must be", "inconclusive": "which does not show it to be"}
+        figure = f"{self.figure:.4g}" + f" ({self.spread})" * bool(self.spread)
+        return f"{self.name} is {figure}, {wording[self.verdict]} {self.bound} {self.limit:.4g}"
 
 
 @dataclass(frozen=True)
 class Decision:
     checks: tuple[Check, ...]
+    doubts: tuple[str, ...] = ()  # what forbids a pass, though no figure speaks against one
+    causes: tuple[str, ...] = ()  # of a verdict other than pass, as far as they were found
 
     @property
     def verdict(self) -> Verdict:
-        return "pass" if all(check.passed for check in self.checks) else "fail"
+        least: Verdict = "inconclusive" if self.doubts or not self.checks else "pass"
+        return max((least, *(check.verdict for check in self.checks)), key=SEVERITY.__getitem__)
 
     @property
     def reasons(self) -> list[str]:
-        """Of a failure, the limits that were broken; of a pass, all that were kept."""
-        return [check.reason for check in self.checks if check.passed == (self.verdict == "pass")]
+        """The checks that gave the verdict; of a pass, that is all of them."""
+        doubts = self.doubts if self.verdict == "inconclusive" else ()
+        return [*doubts, *(check.reason for check in self.checks if check.verdict == self.verdict)]
 
 
 def decide(quality: Quality, limits: Gate) -> Decision:
-    return Decision(
-        (
-            Check("perplexity ratio", quality.perplexity_ratio, "at most", limits.max_perplexity_ratio),
-            Check("top-1 agreement", quality.top1_agreement, "at least", limits.min_top1_agreement),
-        )
+    """On the scored prompts alone. `judge` takes all findings."""
+    return Decision(tuple(_prompt_checks(quality, limits)))
+
+
+def judge(findings: Findings, limits: Gate, backend: str | None = None) -> Decision:
+    checks: list[Check] = []
+    for name in dict.fromkeys([*findings.comparisons, *findings.against_champion]):
+        found = [*_original_checks(findings.comparisons[name], limits)] if name in findings.comparisons else []
+        found += _champion_checks(findings.against_champion[name], limits) if name in findings.against_champion else []
+        checks += [replace(check, name=f"on fresh text, {check.name}") for check in found] if name == FRESH else found
+    checks += [
+        _check(f"drop in {task.name}", task.drop, "at most", limits.max_task_drop, "task") for task in findings.tasks
+    ]
+    checks += speed_checks(findings.slowdowns, limits)
+    doubts = []
+    if findings.comparisons and not any(one.quality or one.greedy for one in findings.comparisons.values()):
+        doubts.append("the servers gave neither logprobs nor tokens to compare")
+    if backend and limits.require_backend not in (None, backend):
+        doubts.append(f"the backend is {backend}, but must be {limits.require_backend}; run `kiln promote` there")
+    return Decision(tuple(checks), tuple(doubts))
+
+
+def speed_checks(slowdowns: dict[str, Interval], limits: Gate) -> list[Check]:
+    """Timing is noisy, so a figure within the limit passes once twice the allowed slowdown is ruled out."""
+    limit = limits.max_slowdown
+    checks = (
+        _check(f"slowdown of the {name} workload", found, "at most", limit, "speed")
+        for name, found in slowdowns.items()
     )
+    return [replace(check, rules_out=max(limit, 2 * limit - 1)) for check in checks]
+
+
+def kl_limits(limits: Gate) -> tuple[float, float]:
+    """Over all tokens, and for a part of them. On the model's own text, KL is the log of the perplexity ratio."""
+    overall = limits.max_kl or max(math.log(limits.max_perplexity_ratio), LEAST_KL_LIMIT)
+    return overall, limits.max_kl_by_length or 2 * overall
+
+
+def _check(name: str, found: Interval, bound: Bound, limit: float, subject: Subject) -> Check:
+    return Check(name, found.value, bound, limit, (found.low, found.high), subject)
+
+
+def _prompt_checks(quality: Quality, limits: Gate) -> Iterator[Check]:
+    rows: tuple[tuple[str, str, Bound, float], ...] = (
+        ("perplexity ratio", "perplexity_ratio", "at most", limits.max_perplexity_ratio),
+        ("top-1 agreement", "top1_agreement", "at least", limits.min_top1_agreement),
+        ("KL", "kl", "at most", kl_limits(limits)[0]),
+    )
+    for name, key, bound, limit in rows:
+        if (figure := getattr(quality, key)) is not None:
+            found = quality.intervals.get(key)
+            yield Check(name, figure, bound, limit, (found.low, found.high) if found else None)
+
+
+def _original_checks(comparison: Comparison, limits: Gate) -> Iterator[Check]:
+    part_limit = kl_limits(limits)[1]
+    if comparison.quality:
+        yield from _prompt_checks(comparison.quality, limits)
+    if bands := [
+        _check(
+            f"KL at {band.shortest:,} to {band.longest:,} tokens of context", band.kl, "at most", part_limit, "length"
+        )
+        for band in comparison.bands
+    ]:
+        yield max(bands, key=lambda check: (SEVERITY[check.verdict], check.figure))
+    if greedy := comparison.greedy:
+        least = limits.min_top1_agreement if limits.min_greedy_agreement is None else limits.min_greedy_agreement
+        yield _check("agreement of greedy decoding", greedy.agreement, "at least", least, "decoding")
+        if greedy.kl:
+            yield _check("KL while decoding", greedy.kl, "at most", part_limit, "decoding")
+
+
+def _champion_checks(found: AgainstChampion, limits: Gate) -> Iterator[Check]:
+    limit = limits.max_champion_perplexity_ratio or max(1.0, (1 + limits.max_perplexity_ratio) / 2)
+    yield _check("perplexity over the champion's", found.perplexity_ratio, "at most", limit, "champion")
+    if found.kl_ratio:
+        yield _check("KL over the champion's", found.kl_ratio, "at most", limits.max_champion_kl_ratio, "champion")

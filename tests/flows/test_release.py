@@ -134,10 +134,10 @@ def test_on_a_real_gaudi(run_release):
 
 
 def test_a_server_that_cannot_boot_fails_the_run_with_its_cause(run_release, mlflow, monkeypatch, own_source):
-    from kiln.tasks import benchmark
+    from kiln.tasks import contestant
 
     dying = [sys.executable, "-c", "raise MemoryError('no room for the cache')"]
-    monkeypatch.setattr(benchmark, "build_launch", lambda *args: replace(build_launch(*args), command=dying))
+    monkeypatch.setattr(contestant, "build_launch", lambda *args: replace(build_launch(*args), command=dying))
     with pytest.raises(KilnError, match="no room for the cache"):
         run_release(own_source("qwen2"), name="dies")
     (run,) = mlflow.search_runs([mlflow.get_experiment_by_name("kiln").experiment_id], "params.name = 'dies'")

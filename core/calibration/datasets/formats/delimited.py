@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from kiln.core.calibration.datasets.formats.files import ROW_LIMIT_CHARACTERS, DataFile, Records
-from kiln.core.calibration.datasets.rows import holds_content, is_needed, no_content_column
+from kiln.core.calibration.datasets.rows import holds_content, no_content_column
 from kiln.core.errors import InputError
 
 DELIMITERS = ",;\t|"
@@ -30,7 +30,7 @@ def read_delimited(file: DataFile) -> Records:
     if not any(map(str.strip, top)):
         return
     header = _find_header(top, file)
-    needed = {index: name for index, name in enumerate(header.names) if is_needed(name, file.column)}
+    needed = {index: name for index, name in enumerate(header.names) if file.needs(name)}
     if repeated := [name for name, count in Counter(needed.values()).items() if count > 1]:
         raise InputError(f"{file.line(header.line)}: two columns are named '{repeated[0]}'. Rename one.")
     width = max(index for index, name in enumerate(header.names) if name) + 1

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kiln.core.calibration.datasets.rows import is_needed
 from kiln.core.errors import InputError
 from kiln.core.text import CHUNK_BYTES, decode, split_lines, unreadable
 
@@ -23,6 +24,10 @@ class DataFile:
     column: str | None = None
     text_unit: str | None = None
     on_position: Callable[[int], None] | None = None  # bytes of the file on disk
+    every_column: bool = False  # of a table; otherwise only those that a row is read from
+
+    def needs(self, column: object) -> bool:
+        return bool(column) if self.every_column else is_needed(column, self.column)
 
     def chunks(self) -> Iterator[bytes]:
         try:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kiln.core.calibration.datasets.formats.files import GZIP_MAGIC, DataFile, Records
-from kiln.core.calibration.datasets.rows import holds_content, is_needed, no_content_column
+from kiln.core.calibration.datasets.rows import holds_content, no_content_column
 from kiln.core.errors import InputError
 from kiln.core.text import CHUNK_BYTES
 
@@ -22,7 +22,7 @@ def read_parquet(file: DataFile) -> Records:
             names = table.schema_arrow.names
             if not any(holds_content(name, file.column) for name in names):
                 raise InputError(f"{file.name}: {no_content_column(names, file.column)}")
-            needed = [name for name in names if is_needed(name, file.column)]
+            needed = [name for name in names if file.needs(name)]
             for batch in table.iter_batches(BATCH_ROWS, columns=needed, use_threads=False):
                 for record in batch.to_pylist():
                     number += 1

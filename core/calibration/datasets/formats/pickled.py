@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kiln.core.calibration.datasets.formats.files import DataFile, Records
-from kiln.core.calibration.datasets.rows import holds_content, is_needed, no_content_column
+from kiln.core.calibration.datasets.rows import holds_content, no_content_column
 from kiln.core.errors import InputError
 
 PICKLE_LIMIT_BYTES = 512_000_000  # unlike the other formats, a pickle is in memory whole
@@ -90,7 +90,7 @@ def _needed_columns(frame: Any, file: DataFile) -> dict[str, list[Any]]:
     columns: dict[str, list[Any]] = {}
     for values, placement in blocks:
         positions = _positions(placement, len(names))
-        needed = [(order, names[at]) for order, at in enumerate(positions) if is_needed(names[at], file.column)]
+        needed = [(order, names[at]) for order, at in enumerate(positions) if file.needs(names[at])]
         cells = _cells(values) if needed else []
         length = len(cells) // max(len(positions), 1)  # a block is [its columns, rows]
         for order, name in needed:

@@ -1,0 +1,73 @@
+"""Greedy continuations. Scoring a prompt never decodes, so only these exercise decoding and its KV cache."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kiln.core.evaluation.client import Completions
+from kiln.core.evaluation.quality import Likeliest, read_likeliest
+from kiln.core.numerics.divergence import kl_from_top
+from kiln.core.numerics.intervals import Interval, positive_interval, share_interval
+from kiln.core.progress import Progress, no_progress
+
+# For a server that gives only text: pieces about as long as tokens, in any script.
+_PIECE = re.compile(r"\s*(?:[A-Za-z]+|\S)|\s+")
+
+
+@dataclass(frozen=True)
+class Continuation:
+    text: str
+    tokens: list[str] = field(default_factory=list)  # ids, where the server gives them
+    likeliest: list[Likeliest] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Greedy:
+    """Two continuations can be compared up to the step at which they part, and no further."""
+
+    continuations: int
+    diverged: Interval  # share of them that part
+    agreement: Interval  # share of the compared steps that agree
+    steps_together: float  # the mean
+    kl: Interval | None  # over the compared steps after the first, which is a prefill
+
+
+def continue_greedily(
+    server: Completions, prompts: Sequence[list[int]], length: int, top: int, progress: Progress = no_progress
+) -> list[Continuation]:
+    """One request at a time, so that batching cannot change a result between runs."""
+    options = server.optional(ignore_eos=True, return_token_ids=True, logprobs=top)
+    options |= server.optional(return_tokens_as_token_ids=True) if "logprobs" in options else {}
+    found = []
+    for done, prompt in enumerate(prompts):
+        progress(done, len(prompts), "samples continued")
+        choice = server.complete(prompt, max_tokens=length, **options)
+        likeliest = [read_likeliest(step) for step in (choice.get("logprobs") or {}).get("top_logprobs") or []]
+        found.append(Continuation(str(choice.get("text") or ""), [*map(str, choice.get("token_ids") or [])], likeliest))
+    return found
+
+
+def steps_in_common(original: Continuation, candidate: Continuation) -> tuple[int, bool]:
+    """And whether they then part."""
+    has_ids = original.tokens and candidate.tokens
+    ours, theirs = (one.tokens if has_ids else _PIECE.findall(one.text) for one in (original, candidate))
+    same = next((step for step, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
+    return (min(len(ours), len(theirs)), len(ours) != len(theirs)) if same is None else (same, True)
+
+
+def compare_continuations(original: list[Continuation], candidate: list[Continuation], top: int) -> Greedy | None:
+    """None if neither server generated anything."""
+    pairs = list(zip(original, candidate, strict=True))
+    outcomes = [steps_in_common(*pair) for pair in pairs]
+    agreed, parted = (sum(column) for column in zip(*outcomes, strict=True))
+    if not agreed + parted:
+        return None
+    decoded = [
+        [kl_from_top(p, q, top) for p, q in zip(a.likeliest[1 : same + 1], b.likeliest[1 : same + 1], strict=False)]
+        for (a, b), (same, _) in zip(pairs, outcomes, strict=True)
+        if a.tokens and b.tokens
+    ]
+    decoded = [steps for steps in decoded if steps]
+    kl = positive_interval([*map(sum, decoded)], [*map(len, decoded)]) if len(decoded) > 1 else None
+    diverged, agreement = share_interval(parted, len(pairs)), share_interval(agreed, agreed + parted)
+    return Greedy(len(pairs), diverged, agreement, agreed / len(pairs), kl)

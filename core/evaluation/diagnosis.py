@@ -1,0 +1,132 @@
+"""Why a candidate did not pass: what the pattern of its figures says, and what its files show."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kiln.core.calibration.inc.nodes import FUSED_ATTENTION
+from kiln.core.calibration.inc.recordings import read_recording
+from kiln.core.checkpoint.checkpoint import Checkpoint
+from kiln.core.checkpoint.manifest import Manifest
+from kiln.core.checkpoint.tensors import TensorFiles
+from kiln.core.evaluation.findings import Findings
+from kiln.core.evaluation.gate import Decision, kl_limits
+from kiln.core.numerics.devices import DEVICES
+from kiln.core.numerics.scale_methods import SCALE_METHODS
+from kiln.core.recipe import Gate
+
+# Tuning may shrink an input's few largest channels and lower its scale by one aligned step, so only more counts.
+CLIPPING = {"input": 17.0, "cache": 2.0}
+WASTED_RANGE = 1000.0
+SAMPLED_ROWS = 16
+# Rounding, and tuning's positive factors, keep nearly every sign. Another matrix keeps half.
+SAME_SIGNS = 0.8
+NAMED = 3
+
+
+def read_symptoms(findings: Findings, decision: Decision, limits: Gate) -> list[str]:
+    failed = {check.subject for check in decision.checks if check.verdict == "fail"}
+    part_limit, causes = kl_limits(limits)[1], []
+    for comparison in findings.comparisons.values():
+        sound = [band.kl.value <= part_limit for band in comparison.bands]
+        if "length" in failed and sound[0] and not sound[-1]:
+            first = comparison.bands[sound.index(False)].shortest
+            causes.append(
+                f"The server degrades only on long prompts: it is sound below {first:,} tokens of context. "
+                "Look at positions, attention and the KV cache, and at calibration samples that are too short."
+            )
+            break
+    if failed == {"decoding"}:
+        causes.append("Prompts score well and decoding does not. Look at the KV cache, and the decoding kernels.")
+    if "speed" in failed:
+        ours, theirs = findings.speeds["candidate"].software, findings.speeds["champion"].software
+        change = f" The engine changed from {theirs} to {ours}." * (ours != theirs)
+        worst = max(found.value for found in findings.slowdowns.values())
+        causes.append(f"The server is slower: it takes {worst - 1:.0%} longer than the champion's.{change}")
+    if decision.verdict == "inconclusive":
+        unsure = {check.subject for check in decision.checks if not check.passed}
+        causes += ["Timing was too noisy. Use a quiet machine, or raise benchmark.repeats."] * ("speed" in unsure)
+        causes += ["A figure lies too near its limit. More samples narrow its interval."] * bool(unsure - {"speed"})
+    return causes
+
+
+def inspect_bundle(bundle: Path, manifest: Manifest, source: Checkpoint) -> list[str]:
+    """Hashes prove only that files are as they were written. This sets them beside the source and the measurements."""
+    stored = TensorFiles(bundle)
+    found = _scale_faults(stored, manifest, source, _largest_inputs(bundle))
+    groups = [[text for kind, _, text in sorted(found, reverse=True) if kind == wanted] for wanted in CLIPPING]
+    groups.append(list(_weight_faults(stored, source)))
+    return [
+        " ".join(texts[:NAMED]) + f" So do {len(texts) - NAMED} more." * (len(texts) > NAMED)
+        for texts in groups
+        if texts
+    ]
+
+
+def _largest_inputs(bundle: Path) -> dict[str, float]:
+    """By node, over all ranks. Empty for a bundle that was made without calibration."""
+    largest: dict[str, float] = {}
+    for nodes in read_recording(bundle / "inc").ranks if (bundle / "inc").is_dir() else ():
+        largest |= {name: max(node.inputs[0], largest.get(name, 0)) for name, node in nodes.items() if node.inputs}
+    return largest
+
+
+def _scale_faults(
+    stored: TensorFiles, manifest: Manifest, source: Checkpoint, inputs: dict[str, float]
+) -> list[tuple[str, float, str]]:
+    """The kind of scale, by what factor it is off, and a sentence."""
+    device, method, faults = DEVICES[manifest.target], SCALE_METHODS[manifest.scale_method], []
+    for kind, label, name, node in _activation_scales(source):
+        if name not in stored.info or not (largest := inputs.get(node)):
+            continue
+        scale = float(stored.read(name).float().max())
+        limit, due = scale * device.fp8_max, method.activation_scale(largest, device)
+        measured = f"it holds values up to {limit:.3g}, and calibration saw {largest:.3g}"
+        if largest > limit * CLIPPING[kind] or (largest > limit and due > scale * CLIPPING[kind]):
+            size = f" is {due / scale:.0f} times too small and" * (due > scale)
+            faults.append((kind, largest / limit, f"The {label}{size} clips: {measured}."))
+        elif scale > due * WASTED_RANGE:
+            faults.append((kind, scale / due, f"The {label} is {scale / due:.0f} times too large: {measured}."))
+    return faults
+
+
+def _activation_scales(source: Checkpoint) -> Iterator[tuple[str, str, str, str]]:
+    """The kind, a label, the tensor in the bundle, and the measured node."""
+    for layer in source.architecture.layers:
+        for linear in layer.linears:
+            yield "input", f"input scale of {linear.node}", f"{linear.members[0]}.input_scale", linear.node
+        if experts := layer.experts:
+            yield (
+                "input",
+                f"input scale of {experts.block}.experts",
+                f"{experts.members(0)[0]}.input_scale",
+                experts.node,
+            )
+        for part, node in (("q", FUSED_ATTENTION), ("k", "k_cache"), ("v", "v_cache")):
+            name = f"{layer.attention}.{part}_scale"
+            yield "cache", f"KV cache scale {name}", name, f"{layer.attention_node}.{node}"
+
+
+def _weight_faults(stored: TensorFiles, source: Checkpoint) -> Iterator[str]:
+    shapes = {name: info.shape for name, info in source.tensors.info.items() if len(info.shape) == 2}
+    wrong = [
+        name
+        for name, shape in shapes.items()
+        if name in stored.info and stored.info[name].shape == shape and not _same_signs(stored, name, source, name)
+    ]
+    for name in wrong:
+        twins = (other for other in wrong if shapes[other] == shapes[name] and _same_signs(stored, name, source, other))
+        if twin := next(twins, None):
+            yield f"Weights are swapped: {name} holds the source's {twin}."
+        else:
+            yield f"The weights of {name} are not the source's."
+
+
+def _same_signs(stored: TensorFiles, name: str, source: Checkpoint, source_name: str) -> bool:
+    ours: Tensor = stored.read_rows(name, 0, SAMPLED_ROWS).float()
+    theirs = source.tensors.read_rows(source_name, 0, SAMPLED_ROWS).float()
+    large = theirs.abs() >= theirs.abs().median()  # tuning may move a small weight across zero
+    signs = (torch.sign(ours) * torch.sign(theirs))[large]
+    return bool((signs >= 0).float().mean() >= SAME_SIGNS and (signs.any() or not theirs.any()))

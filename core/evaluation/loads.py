@@ -1,0 +1,47 @@
+"""The loads under which speed is measured: workloads, each at some concurrencies."""
+
+from dataclasses import dataclass
+
+from kiln.core.recipe import Benchmark
+
+MIXED = "mixed"
+LEAST_REQUESTS = 4
+TASK_CONTEXT = 2048  # five examples, a problem and its answer
+
+
+@dataclass(frozen=True)
+class Load:
+    workload: str
+    concurrency: int
+    prompt_tokens: int
+    output_tokens: int
+    requests: int  # in one repeat
+
+
+def needed_context(wish: Benchmark) -> int:
+    """The served limit, where the user states none."""
+    for_tasks = TASK_CONTEXT if wish.tasks or wish.task_data else 0
+    return max(wish.long_tokens, wish.max_tokens + 1, wish.prompt_tokens + wish.output_tokens, for_tasks)
+
+
+def plan_loads(wish: Benchmark, served_limit: int) -> list[Load]:
+    prompt, output, top = wish.prompt_tokens, wish.output_tokens, wish.concurrency
+    workloads = {MIXED: (prompt, output)}
+    levels = wish.lower_concurrencies or ()
+    if wish.profile == "full":
+        workloads |= {"prefill": (2 * prompt, max(2, output // 16)), "decode": (max(1, prompt // 8), 2 * output)}
+        levels = (1, max(1, top // 2)) if wish.lower_concurrencies is None else levels
+    loads = []
+    for workload, (prompt, output) in workloads.items():
+        output = min(output, served_limit // 2)
+        for level in sorted({top, *levels}):
+            # In proportion, so that each level takes about as long.
+            requests = max(wish.requests * level // top, min(wish.requests, LEAST_REQUESTS))
+            loads.append(Load(workload, level, min(prompt, served_limit - output), output, requests))
+    return loads
+
+
+def headline_load(wish: Benchmark, served_limit: int) -> Load:
+    """The mixed workload at the top concurrency."""
+    loads = plan_loads(wish, served_limit)
+    return next(load for load in loads if (load.workload, load.concurrency) == (MIXED, wish.concurrency))

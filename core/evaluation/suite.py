@@ -1,0 +1,93 @@
+"""The questions of quality that every server is asked, a server's answers, and how two servers' answers compare."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from kiln.core.evaluation.by_length import Band, compare_by_length
+from kiln.core.evaluation.client import Completions
+from kiln.core.evaluation.continuations import Continuation, Greedy, compare_continuations, continue_greedily
+from kiln.core.evaluation.quality import Quality, Scores, compare, divergences, perplexity_ratio, score, scoring_options
+from kiln.core.files import fingerprint
+from kiln.core.numerics.intervals import Interval, positive_interval
+from kiln.core.progress import Progress, no_progress
+from kiln.core.recipe import Benchmark
+
+# Added to each token's KL before two are set in ratio: between two negligible ones a ratio means nothing.
+NEGLIGIBLE_KL = 1e-3
+
+
+@dataclass(frozen=True)
+class Suite:
+    samples: list[list[int]]
+    long_samples: list[list[int]]  # they count by length and in decoding, but not in the means over samples
+    prompts: list[list[int]]
+    continuation_tokens: int
+    top: int
+
+    def fingerprint(self) -> str:
+        return fingerprint(asdict(self))
+
+
+@dataclass(frozen=True)
+class Answers:
+    scores: Scores | None  # None from a server without logprobs
+    long_scores: Scores | None
+    continuations: list[Continuation]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    quality: Quality | None
+    bands: list[Band]
+    greedy: Greedy | None
+
+
+@dataclass(frozen=True)
+class AgainstChampion:
+    perplexity_ratio: Interval
+    kl_ratio: Interval | None  # None if the champion was made from another original
+
+
+def make_suite(samples: Sequence[list[int]], wish: Benchmark, served_limit: int) -> Suite:
+    new_tokens = min(wish.continuation_tokens, served_limit // 2)
+    room = served_limit - new_tokens
+    samples = [tokens[: served_limit - 1] for tokens in samples]  # scoring generates one token
+    # Each long sample starts elsewhere, and goes round again if the text runs out.
+    firsts = sorted({index * len(samples) // wish.long_samples for index in range(wish.long_samples)})
+    texts = (itertools.chain.from_iterable(itertools.cycle([*samples[at:], *samples[:at]])) for at in firsts)
+    long_samples = [list(itertools.islice(text, room)) for text in texts]
+    # Three quarters in, a text has not ended, and a chat is past the opening that all share.
+    prompts = [tokens[: min(max(1, len(tokens) * 3 // 4), room)] for tokens in samples[: wish.continuations]]
+    return Suite(list(samples), long_samples, prompts + long_samples, new_tokens, wish.top_logprobs)
+
+
+def ask(server: Completions, suite: Suite, progress: Progress = no_progress) -> Answers:
+    scores = long_scores = None
+    if scoring_options(server, suite.top):
+        scores = score(server, suite.samples, progress, suite.top)
+        long_scores = score(server, suite.long_samples, progress, suite.top) if suite.long_samples else None
+    return Answers(
+        scores, long_scores, continue_greedily(server, suite.prompts, suite.continuation_tokens, suite.top, progress)
+    )
+
+
+def compare_answers(original: Answers, candidate: Answers, top: int) -> Comparison:
+    greedy = compare_continuations(original.continuations, candidate.continuations, top)
+    if not (original.scores and candidate.scores):
+        return Comparison(None, [], greedy)
+    pairs = [(original.scores, candidate.scores)]
+    if original.long_scores and candidate.long_scores:
+        pairs.append((original.long_scores, candidate.long_scores))
+    return Comparison(compare(original.scores, candidate.scores), compare_by_length(pairs), greedy)
+
+
+def compare_with_champion(original: Answers | None, candidate: Answers, champion: Answers) -> AgainstChampion | None:
+    """`original` is given if both were made from it. None without logprobs."""
+    if not (candidate.scores and champion.scores):
+        return None
+    kl_ratio = None
+    if original and (scores := original.scores):
+        ours, theirs = (divergences(scores, other) + NEGLIGIBLE_KL for other in (candidate.scores, champion.scores))
+        kl_ratio = positive_interval(scores.by_sample(ours), scores.by_sample(theirs))
+    return AgainstChampion(perplexity_ratio(champion.scores, candidate.scores), kl_ratio)

@@ -1,0 +1,76 @@
+"""Findings as tables of text, for the report and the terminal alike."""
+
+from dataclasses import dataclass
+
+from kiln.core.evaluation.findings import Findings
+from kiln.core.evaluation.gate import Decision
+from kiln.core.evaluation.speed import Spread
+from kiln.core.numerics.intervals import UNBOUNDED, Interval
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+
+
+def checks_table(decision: Decision) -> Table:
+    rows = [
+        [check.name, f"{check.figure:.4g}", check.spread, f"{check.bound} {check.limit:.4g}", check.verdict]
+        for check in decision.checks
+    ]
+    return Table("Checks", ["Check", "Figure", "95% interval", "Limit", "Verdict"], rows)
+
+
+def detail_tables(findings: Findings) -> list[Table]:
+    """Those that have rows."""
+    lengths, greedy = [], []
+    for name, comparison in findings.comparisons.items():
+        for band in comparison.bands:
+            figures = map(_interval, (band.kl, band.perplexity_ratio, band.top1_agreement))
+            lengths.append([name, f"{band.shortest:,} to {band.longest:,}", f"{band.positions:,}", *figures])
+        if found := comparison.greedy:
+            figures = map(_interval, (found.diverged, found.agreement, found.kl))
+            greedy.append([name, str(found.continuations), f"{found.steps_together:.1f}", *figures])
+    tasks = [
+        [task.name, str(task.problems), f"{task.original:.3f}", f"{task.candidate:.3f}", _interval(task.drop)]
+        for task in findings.tasks
+    ]
+    speeds = [
+        [
+            role,
+            f"{timed.load.workload}, {timed.load.prompt_tokens} + {timed.load.output_tokens}",
+            str(timed.load.concurrency),
+            *map(_spread, (timed.ttft_ms, timed.tpot_ms, timed.itl_ms)),
+            f"{timed.output_tokens_per_s:.1f}",
+        ]
+        for role, record in findings.speeds.items()
+        for timed in record.timed
+    ]
+    starts = [
+        [role, *("" if s is None else f"{s:.1f}" for s in (record.boot_s, record.engine_warm_up_s, record.warm_up_s))]
+        for role, record in findings.speeds.items()
+    ]
+    tables = (
+        Table("By context length", ["Text", "Context", "Tokens", "KL", "Perplexity ratio", "Top-1 agreement"], lengths),
+        Table("Greedy continuations", ["Text", "Count", "Steps together", "Diverged", "Agreement", "KL"], greedy),
+        Table("Tasks", ["Task", "Problems", "Original", "Candidate", "Drop"], tasks),
+        Table(
+            "Speed (ms: mean / median / p99)",
+            ["Server", "Workload", "At once", "TTFT", "TPOT", "ITL", "Tokens/s"],
+            speeds,
+        ),
+        Table("Starting (s)", ["Server", "Boot", "Engine's warm-up", "Warm-up requests"], starts),
+    )
+    return [table for table in tables if table.rows]
+
+
+def _interval(found: Interval | None) -> str:
+    if found is None:
+        return ""
+    return f"{found.value:.3g}" + f" ({found.low:.3g} to {found.high:.3g})" * (found.high < UNBOUNDED / 2)
+
+
+def _spread(ms: Spread) -> str:
+    return " / ".join(f"{value:.0f}" if value >= 100 else f"{value:.1f}" for value in (ms.mean, ms.median, ms.p99))

@@ -1,0 +1,39 @@
+"""A task's problems from a local file, in any form that data files may take."""
+
+from typing import Any
+
+from kiln.core.calibration.datasets.formats.detection import read_records
+from kiln.core.calibration.datasets.formats.files import DataFile
+from kiln.core.calibration.datasets.sources import resolve_source
+from kiln.core.errors import InputError
+
+MAX_PROBLEMS = 100_000
+
+Problem = dict[str, Any]
+
+
+def read_problems(source: str) -> list[Problem]:
+    problems: list[Problem] = []
+    found = resolve_source(source)
+    for name, path in found.files().items():
+        for place, record in read_records(DataFile(path, name, found.options.column, every_column=True)):
+            if not isinstance(record, dict):
+                raise InputError(f"{place}: a problem has named columns, such as question and answer. Save it so.")
+            problem = {_column(key): _tidy(value) for key, value in record.items()}
+            if any(value not in ("", None) for value in problem.values()):
+                problems.append(problem)
+            if len(problems) > MAX_PROBLEMS:
+                raise InputError(f"{source} has more than {MAX_PROBLEMS:,} problems. Give fewer.")
+    if not problems:
+        raise InputError(f"{source} has no problems. Check that it is the right file.")
+    return problems
+
+
+def _column(key: object) -> str:
+    """Spreadsheets capitalise headings. Names such as answerKey, or the choices A to D, stay as they are."""
+    name = str(key).strip()
+    return name.lower() if len(name) > 1 and (name.istitle() or name.isupper()) else name
+
+
+def _tidy(value: Any) -> Any:
+    return value.replace("\r\n", "\n").replace("\r", "\n").strip() if isinstance(value, str) else value

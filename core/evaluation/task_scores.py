@@ -1,0 +1,154 @@
+"""Tasks through lm-eval, scored problem by problem so that two servers can be compared in pairs."""
+
+import json
+import logging
+import os
+import tempfile
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kiln.core.errors import InputError, KilnError
+from kiln.core.evaluation.client import REQUEST_TIMEOUT_S, Completions
+from kiln.core.evaluation.task_data import Problem, read_problems
+from kiln.core.files import fingerprint
+from kiln.core.isolation import run_isolated
+from kiln.core.numerics.intervals import Interval, mean_interval, share_interval
+from kiln.core.recipe import Benchmark
+
+TaskScores = dict[str, list[float]]  # `task/metric/filter` -> each problem's score, from 0 to 1
+
+
+@dataclass(frozen=True)
+class Tasks:
+    names: tuple[str, ...]
+    shots: int
+    limit: int | None
+    problems: list[Problem] | None  # None: from the hub
+    examples: list[Problem] | None
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.names, self.shots, self.limit, self.problems, self.examples)
+
+
+@dataclass(frozen=True)
+class TaskFigure:
+    name: str
+    problems: int
+    original: float
+    candidate: float
+    drop: Interval
+
+
+def plan_tasks(wish: Benchmark) -> Tasks | None:
+    names = wish.tasks or (("gsm8k",) if wish.task_data else ())
+    if not names:
+        return None
+    if find_spec("lm_eval") is None:
+        raise InputError('Tasks need lm-eval. Install Kiln with its extra: pip install "gaudi-kiln[tasks]".')
+    if wish.task_data and len(names) > 1:
+        raise InputError("A local file holds the problems of one task. Name one task, or leave out the file.")
+    if wish.task_examples and not wish.task_data:
+        raise InputError("A file of few-shot examples needs a local file of problems too. Give both, or neither.")
+    problems, examples = (read_problems(name) if name else None for name in (wish.task_data, wish.task_examples))
+    for rows, spare in ((examples, 0),) if examples else ((problems, 1),):
+        if rows and len(rows) < wish.task_shots + spare:
+            raise InputError(f"{len(rows)} rows cannot give {wish.task_shots} examples. Add rows, or lower task_shots.")
+    return Tasks(names, wish.task_shots, wish.task_limit, problems, examples)
+
+
+def score_tasks(
+    server: Completions, tasks: Tasks, tokenizer: Path | None, served_limit: int, concurrency: int
+) -> TaskScores:
+    """In a child process: lm-eval seeds every generator and takes over logging."""
+    model = {
+        "model": server.model,
+        "base_url": f"{server.url}/v1/completions",
+        "header": {"Content-Type": "application/json", **server.headers},  # or it would send OPENAI_API_KEY
+        "tokenizer": tokenizer and str(tokenizer),
+        "tokenizer_backend": "huggingface" if tokenizer else None,
+        "tokenized_requests": bool(tokenizer) and server.takes_tokens,
+        "add_bos_token": True,  # for those tokenizers that add one
+        "max_length": served_limit,
+        "num_concurrent": concurrency,
+        "max_retries": 1,  # attempts: a failed request fails the benchmark
+        "timeout": REQUEST_TIMEOUT_S,
+    }
+    return run_isolated(_evaluate, tasks, model, server.optional(repetition_penalty=1.0))
+
+
+def compare_tasks(original: TaskScores, candidate: TaskScores) -> list[TaskFigure]:
+    figures = []
+    for name in sorted(original.keys() & candidate.keys()):
+        before, after = np.array(original[name]), np.array(candidate[name])
+        drop = mean_interval(before - after, np.ones(len(before))).within(-1, 1)
+        # A few problems that all agree show no spread, and prove little.
+        least = share_interval(0, len(before)).high
+        drop = Interval(drop.value, min(drop.low, drop.value - least), max(drop.high, drop.value + least))
+        figures.append(TaskFigure(name, len(before), float(before.mean()), float(after.mean()), drop))
+    return figures
+
+
+def _evaluate(tasks: Tasks, model: dict[str, Any], generation: dict[str, float]) -> TaskScores:
+    logging.disable()
+    with tempfile.TemporaryDirectory() as scratch, Path(os.devnull).open("w") as nowhere:
+        if tasks.problems:
+            os.environ |= {"HF_DATASETS_CACHE": scratch, "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+        with redirect_stdout(nowhere), redirect_stderr(nowhere):
+            from lm_eval import simple_evaluate
+            from lm_eval.tasks import TaskManager
+
+            manager = TaskManager()
+            if unknown := sorted(set(tasks.names) - set(manager.all_tasks)):
+                raise InputError(f"lm-eval has no task {unknown[0]}. `lm_eval ls tasks` lists them.")
+            try:
+                results = simple_evaluate(
+                    "local-completions",
+                    model,
+                    [_local_task(tasks, Path(scratch))] if tasks.problems else list(tasks.names),
+                    num_fewshot=tasks.shots,
+                    limit=tasks.limit,
+                    gen_kwargs=generation or None,
+                    task_manager=manager,
+                    bootstrap_iters=0,
+                )
+            except Exception as error:  # from the hub, the task's templates, or the server
+                cure = "Check the file's columns." if tasks.problems else "Without the hub, give a local file."
+                raise KilnError(f"lm-eval failed: {type(error).__name__}: {str(error)[:300]}. {cure}") from None
+    return _by_problem(results["samples"], results["higher_is_better"])
+
+
+def _local_task(tasks: Tasks, scratch: Path) -> dict[str, Any]:
+    """The named task's prompts and scoring, on other rows. lm-eval never shows a problem as its own example."""
+    splits = {"test": tasks.problems} | ({"train": tasks.examples} if tasks.examples else {})
+    for split, rows in splits.items():
+        (scratch / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows or ()))
+    examples = "train" if tasks.examples else "test"
+    return {
+        "task": tasks.names[0],
+        "dataset_path": "json",
+        "dataset_name": None,
+        "dataset_kwargs": {"data_files": {split: str(scratch / f"{split}.jsonl") for split in splits}},
+        "test_split": "test",
+        "validation_split": None,
+        "training_split": examples,
+        "fewshot_split": examples,
+    }
+
+
+def _by_problem(samples: dict[str, list[dict[str, Any]]], rising: dict[str, dict[str, bool]]) -> TaskScores:
+    scores: TaskScores = {}
+    for task, rows in samples.items():
+        for row in sorted(rows, key=lambda row: row["doc_id"]):
+            for metric in row["metrics"]:
+                if rising[task].get(metric) and isinstance(row[metric], int | float | np.number):
+                    name = "/".join([task, metric, *[row["filter"]] * (row["filter"] != "none")])
+                    scores.setdefault(name, []).append(float(row[metric]))
+    scores = {name: values for name, values in scores.items() if 0 <= min(values) <= max(values) <= 1}
+    if not scores:
+        raise InputError("These tasks give no score from 0 to 1 for each problem. Choose others, such as gsm8k.")
+    return scores

@@ -1,0 +1,36 @@
+"""The flow `promote`: judge a bundle that is already prepared, as on a Gaudi host after a rehearsal on a CPU."""
+
+from prefect import flow
+
+from kiln.core.recipe import Recipe
+from kiln.flows.judging import judge_and_promote
+from kiln.flows.outcome import Outcome, begin_outcome
+from kiln.tasks.benchmark import enter_original
+from kiln.tasks.checkpoint import fetch_checkpoint
+from kiln.tasks.dataset import draw_datasets
+from kiln.tasks.plan import plan_run
+from kiln.tasks.prepare import verify_prepared
+from kiln.tasks.prepared import find_prepared, take_bundle
+from kiln.tasks.run import tracked_run
+
+
+@flow(name="promote", persist_result=False)
+def promote(bundle: str, recipe: Recipe) -> Outcome:
+    """Verify a prepared bundle, benchmark it on this host, and promote it if it holds.
+
+    Args:
+        bundle: A bundle's folder, or an address such as models:/NAME@candidate.
+        recipe: Where the original is, and how to serve and judge. What made the bundle comes from its manifest.
+    """
+    prepared = find_prepared(bundle)
+    recipe = prepared.settle(recipe)
+    with tracked_run(recipe) as run:
+        plan = plan_run(recipe)
+        outcome = begin_outcome(run, plan)
+        model = fetch_checkpoint(plan)
+        outcome.bundle = take_bundle(prepared, model)
+        datasets = draw_datasets(plan, model)
+        original = enter_original(plan, model, datasets)
+        assert original, "a settled recipe serves"
+        judge_and_promote(outcome, plan, datasets, original, verify_prepared(outcome.bundle))
+        return outcome

@@ -1,0 +1,83 @@
+"""Which releases of vllm-gaudi, vLLM, the Gaudi software and torch belong together."""
+
+import re
+from dataclasses import dataclass
+
+Version = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Versions as they are installed. None is one that could not be found."""
+
+    plugin: str
+    vllm: str
+    gaudi_software: str | None
+    torch: str | None
+    driver: str | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    fatal: bool
+
+
+# From vllm-gaudi's compatibility matrix and release notes. Plugin and vLLM share one version number.
+# plugin -> the Gaudi software, and torch where it is stated
+MATRIX: dict[Version, tuple[tuple[Version, ...], Version | None]] = {
+    (0, 11, 2): (((1, 22, 2), (1, 23, 0)), None),
+    (0, 13, 0): (((1, 23, 0),), None),
+    (0, 14, 1): (((1, 23, 0),), None),
+    (0, 15, 1): (((1, 23, 0),), None),
+    (0, 16, 0): (((1, 23, 0),), None),
+    (0, 17, 1): (((1, 23, 0), (1, 24, 0)), None),
+    (0, 19, 0): (((1, 24, 0),), (2, 10)),
+    (0, 19, 1): (((1, 24, 0),), (2, 10)),
+    (0, 21, 0): (((1, 24, 0),), (2, 10)),
+    (0, 24, 0): (((1, 24, 1),), (2, 11)),
+    (0, 26, 0): (((1, 24, 1),), (2, 11)),
+}
+
+
+def check_stack(stack: Stack) -> list[Finding]:
+    """A known release in the wrong company is fatal. Whatever is newer than the matrix only warns."""
+    plugin, newest = _numbers(stack.plugin), max(MATRIX)
+    advice = (
+        f"The newest known set is vllm-gaudi and vLLM {_text(newest)} on Gaudi software {_text(MATRIX[newest][0][-1])}."
+    )
+    if plugin not in MATRIX:
+        if plugin < min(MATRIX):
+            return [Finding(f"vllm-gaudi {stack.plugin} is older than any that Kiln knows. {advice}", True)]
+        return [Finding(f"Kiln does not know vllm-gaudi {stack.plugin}, and will try it. {advice}", False)]
+
+    software, torch = MATRIX[plugin]
+    parts = (
+        ("vLLM", stack.vllm, (plugin,), newest),
+        ("Gaudi software", stack.gaudi_software, software, MATRIX[newest][0][-1]),
+        ("torch", stack.torch, (torch,) if torch else (), MATRIX[newest][1] or ()),
+    )
+    findings = []
+    for name, found, allowed, newest_known in parts:
+        if not (found and allowed) or (numbers := _numbers(found)[: len(newest_known)]) in allowed:
+            continue
+        needs = (
+            f"vllm-gaudi {stack.plugin} goes with {name} {' or '.join(map(_text, allowed))}, and {found} is installed"
+        )
+        if numbers > newest_known:
+            findings.append(Finding(f"{needs}. That is newer than any that Kiln knows, so it will be tried.", False))
+        else:
+            findings.append(Finding(f"{needs}. Use Intel's vLLM container for that release.", True))
+    if stack.driver and stack.gaudi_software and _numbers(stack.driver) != _numbers(stack.gaudi_software):
+        findings.append(Finding(f"The host's driver is {stack.driver}, beside software {stack.gaudi_software}.", False))
+    return findings
+
+
+def _numbers(version: str) -> Version:
+    """The first three: builds append their own, as in 1.24.1.482, 1.24.1-1ef9e1a and 2.11.0a0+git."""
+    release = re.match(r"v?(\d+(?:\.\d+){0,2})", version)
+    return (*map(int, release[1].split(".")), 0, 0)[:3] if release else (0, 0, 0)
+
+
+def _text(version: Version) -> str:
+    return ".".join(map(str, version))

@@ -1,0 +1,31 @@
+"""Read vLLM's command line as vLLM does: `--a-b 1`, `--a_b 1` and `--a-b=1` are the same, and the last one counts."""
+
+import math
+from collections.abc import Sequence
+
+_SIZES = (("--tensor-parallel-size", "-tp"), ("--pipeline-parallel-size", "-pp"), ("--data-parallel-size", "-dp"))
+
+
+def flag_name(word: str) -> str:
+    return word.partition("=")[0].replace("_", "-")
+
+
+def flag_value(command: Sequence[str], *names: str) -> str | None:
+    values = [
+        word.partition("=")[2] or following
+        for word, following in zip(command, [*command[1:], ""], strict=True)
+        if flag_name(word) in names
+    ]
+    return values[-1] if values else None
+
+
+def without_flags(command: Sequence[str], *names: str) -> list[str]:
+    """For flags that take one value."""
+    before = ["", *command[:-1]]
+    pairs = zip(before, command, strict=True)
+    return [word for last, word in pairs if flag_name(word) not in names and last.replace("_", "-") not in names]
+
+
+def count_cards(command: Sequence[str]) -> int:
+    sizes = (flag_value(command, *names) or "" for names in _SIZES)
+    return math.prod(int(size) for size in sizes if size.isdecimal())

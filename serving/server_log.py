@@ -1,0 +1,64 @@
+"""A server's output as it arrives: passed on, watched for progress, and searched for the cause of a failure."""
+
+import os
+import re
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from typing import IO
+
+TAIL_LINES = 2000
+LONGEST_LINE = 1 << 16
+_EXCEPTION_LINE = re.compile(r"\b\w*(?:Error|Exception|error): .+")
+# Intel's runtime fails without a Python exception.
+_DRIVER_LINE = re.compile(r"(?:synStatus[= ]\d+|FATAL ERROR|Segmentation fault|Allocation failed).*")
+# vLLM's outer process ends with these, after a worker has logged the real cause. The last two are harmless.
+_NOT_A_CAUSE = ("See root cause above", "See stack trace", "initialization failed", "torchcodec", "triton_kernels")
+_CLOCK = re.compile(r"(?:(?:\d{4}-)?\d\d-\d\d[ T])?\d+:\d\d(?::\d\d)?(?:[.,]\d+)?")
+# Logged over and over by a process that waits for another, however that one fares.
+_WAITING = re.compile(r"Waiting for |No available shared memory broadcast block|GET /health")
+_WARM_UP = re.compile(r"Warmup finished in ([\d.]+) sec|init engine \(.*\) took ([\d.]+) s")
+
+
+class ServerLog:
+    def __init__(self, pipe: IO[bytes], copy: IO[bytes]) -> None:
+        """Closes both when the last writer has ended."""
+        self.progressed_at = time.monotonic()
+        self.last_step = ""
+        self.warm_up_s: float | None = None  # as the engine states it
+        self._tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self._recent_steps: deque[str] = deque(maxlen=64)
+        self._reader = threading.Thread(target=self._follow, args=(pipe, copy), daemon=True)
+        self._reader.start()
+
+    def wait_for_end(self, timeout_s: float) -> None:
+        self._reader.join(timeout_s)
+
+    def cause(self) -> str | None:
+        """The last error that explains anything."""
+        lines = [line for line in self._tail.copy() if not any(text in line for text in _NOT_A_CAUSE)]
+        for pattern in (_EXCEPTION_LINE, _DRIVER_LINE):
+            if found := [match[0] for line in lines if (match := pattern.search(line))]:
+                return found[-1][:400].strip()
+        return None
+
+    def _follow(self, pipe: IO[bytes], copy: IO[bytes]) -> None:
+        rest = b""
+        with pipe, copy:
+            while chunk := os.read(pipe.fileno(), LONGEST_LINE):
+                with suppress(OSError):  # a full disk must not leave the server blocked on its output
+                    copy.write(chunk)
+                *lines, rest = re.split(rb"[\r\n]", rest[-LONGEST_LINE:] + chunk)  # progress bars end in \r
+                for line in filter(None, lines):
+                    self._read(line.decode(errors="replace"))
+            self._read(rest.decode(errors="replace"))
+
+    def _read(self, line: str) -> None:
+        self._tail.append(line)
+        if self.warm_up_s is None and (match := _WARM_UP.search(line)):
+            self.warm_up_s = float(match[1] or match[2])
+        step = _CLOCK.sub("", line)
+        if step.strip() and step not in self._recent_steps and not _WAITING.search(line):
+            self._recent_steps.append(step)
+            self.progressed_at, self.last_step = time.monotonic(), line.strip()[:200]

@@ -1,0 +1,70 @@
+"""The version in production, as far as a candidate can be set beside it."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlflow.exceptions import MlflowException
+
+from kiln.core.checkpoint.manifest import Manifest, read_manifest
+from kiln.core.checkpoint.source import TOKENIZER_FILES
+from kiln.core.errors import InputError
+from kiln.core.evaluation.slowdown import SpeedRecord
+from kiln.core.evaluation.stored import load_results
+from kiln.tasks.registry import fetch_version, find_version, is_whole
+from kiln.tasks.run import current_run
+
+SPEED_ARTIFACT = "evaluation/speed.json"
+_VOCABULARY_FILES = tuple(name for name in TOKENIZER_FILES if "config" not in name and "template" not in name)
+
+
+@dataclass(frozen=True)
+class Champion:
+    version: Any  # MLflow's
+    folder: Path
+    manifest: Manifest | None  # None if the registry's copy is damaged
+
+    @property
+    def number(self) -> int:
+        return int(self.version.version)
+
+    def why_not_a_rival(self, candidate: Manifest, backend: str) -> str | None:
+        """Why it cannot be served here on the candidate's tokens."""
+        if self.manifest is None:
+            return "its copy in the registry is damaged"
+        if backend == "hpu" and self.manifest.target != candidate.target:
+            return f"it is made for {self.manifest.target}"
+        if any(self.manifest.source.files.get(name) != candidate.source.files.get(name) for name in _VOCABULARY_FILES):
+            return "it has another tokenizer"
+        return None
+
+    def shares_original(self, candidate: Manifest) -> bool:
+        return self.manifest is not None and original_of(self.manifest) == original_of(candidate)
+
+    def speed(self) -> SpeedRecord | None:
+        """As it was when it passed. None if that run's record is gone, or predates such records."""
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                path = current_run().tracker.client.download_artifacts(self.version.run_id, SPEED_ARTIFACT, scratch)
+                return load_results(Path(path), SpeedRecord)
+            except (MlflowException, OSError, InputError):
+                return None
+
+
+def original_of(manifest: Manifest) -> dict[str, str]:
+    """The hashes of its weights and config."""
+    return {
+        name: digest
+        for name, digest in manifest.source.files.items()
+        if name.endswith(".safetensors") or name == "config.json"
+    }
+
+
+def find_champion(name: str) -> Champion | None:
+    run = current_run()
+    if not (version := find_version(run.tracker.client, name)):
+        return None
+    run.progress(0, 0, "fetching the champion")
+    folder = fetch_version(run.home, version)
+    return Champion(version, folder, read_manifest(folder) if is_whole(folder) else None)

@@ -1,0 +1,34 @@
+"""Publish a verdict: a report of one file in MLflow, and a summary on the run's page in Prefect."""
+
+from pathlib import Path
+
+from prefect.artifacts import create_markdown_artifact
+
+from kiln.core.evaluation.gate import Decision
+from kiln.core.evaluation.report import Report
+from kiln.core.numerics.devices import DEVICES
+from kiln.tasks.benchmark import Figures
+from kiln.tasks.plan import Plan
+from kiln.tasks.run import current_run
+
+
+def report_path() -> Path:
+    return current_run().logs / "report.html"
+
+
+def publish_report(plan: Plan, figures: Figures, decision: Decision) -> None:
+    assert plan.engine, "a plan that serves has an engine"
+    run = current_run()
+    facts = {
+        "Model": plan.source.model + f" at {plan.source.commit}" * bool(plan.source.commit),
+        "Recipe": f"{plan.recipe.quantization.preset}, {plan.scheme.scale_method}, KV cache in {plan.scheme.kv_cache}",
+        "Target": DEVICES[plan.scheme.target].label,
+        "Backend": f"{plan.backend}: {plan.engine.hardware}"
+        + ". These are not Gaudi figures." * (plan.backend == "cpu"),
+        "Engine": plan.engine.software,
+        "Champion": f"version {figures.champion_version}" if figures.champion_version else "none yet",
+    }
+    report = Report(plan.name, facts, figures.findings, decision, plan.recipe.gate, figures.examples)
+    report.write_html(report_path())
+    run.tracker.artifact(report_path())
+    create_markdown_artifact(report.markdown(run.mlflow_page), "verdict", f"{plan.name}: {decision.verdict}")

@@ -1,0 +1,36 @@
+"""Return a model to the champion before the present one."""
+
+from dataclasses import dataclass
+
+from kiln.core.errors import InputError, KilnError
+from kiln.tasks.home import Home
+from kiln.tasks.registry import CHAMPION, champion_number, find_version, is_whole_here, no_such, predecessor
+from kiln.tasks.registry_lock import registry_lock
+from kiln.tasks.tracking import mlflow_client
+
+ROLLED_BACK_TAG = "kiln.rolled_back"
+
+
+@dataclass(frozen=True)
+class Rollback:
+    name: str
+    version: int  # the champion now
+    rolled_back: int
+    backend: str | None  # on which that champion passed
+
+
+def roll_back(home: Home, name: str) -> Rollback:
+    """Each call goes one further back."""
+    client = mlflow_client(home)
+    if not (champion := find_version(client, name)):
+        raise no_such(client, f"champion of {name}")
+    if not (earlier := predecessor(client, champion)):
+        raise InputError(f"Version {champion.version} of {name} has no earlier champion in the registry. It stays.")
+    if not is_whole_here(client, earlier):
+        raise KilnError(f"Version {earlier.version} of {name} is damaged, so the champion stays. Release it again.")
+    with registry_lock(client, name):
+        if champion_number(client, name) != int(champion.version):
+            raise KilnError(f"The champion of {name} has just been moved by someone else. Look, and try again.")
+        client.set_registered_model_alias(name, CHAMPION, earlier.version)
+    client.set_model_version_tag(name, champion.version, ROLLED_BACK_TAG, "true")
+    return Rollback(name, int(earlier.version), int(champion.version), earlier.tags.get("kiln.backend"))
