@@ -10,7 +10,9 @@ from kiln.core.calibration.measure import MeasureSettings, StopRule, measure_to_
 from kiln.core.calibration.rank_nodes import fill_idle_experts, rank_nodes
 from kiln.core.calibration.report import plot_settling, tokens_per_expert
 from kiln.core.calibration.settling import settling_curve
+from kiln.core.calibration.split import measure_in_parts
 from kiln.core.calibration.statistics import Statistics, load_statistics
+from kiln.core.card_locks import hold_device
 from kiln.core.checkpoint.manifest import DataRecord
 from kiln.core.choices import Target
 from kiln.tasks.cache import input_key
@@ -18,6 +20,7 @@ from kiln.tasks.checkpoint import Model
 from kiln.tasks.dataset import Datasets
 from kiln.tasks.plan import Plan
 from kiln.tasks.ranges import Ranges, log_plot, report_ranges
+from kiln.tasks.ray_parts import over_ray
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
 
@@ -38,7 +41,12 @@ def measure_ranges(plan: Plan, model: Model, datasets: Datasets) -> Ranges:
 
     def build(folder: Path) -> None:
         output = folder / STATISTICS_FILE
-        measure_to_file(model.checkpoint.folder, samples.tokens, settings, journal, output, run.progress)
+        if (workers := plan.recipe.workers) > 1:
+            spread = over_ray(workers, model, journal.name, plan.device)
+            measure_in_parts(model.checkpoint, samples.tokens, settings, journal, output, spread, workers, run.progress)
+            return
+        with hold_device(plan.device):
+            measure_to_file(model.checkpoint.folder, samples.tokens, settings, journal, output, run.progress)
 
     entry = run.entry("measure", key)
     run.cached = entry.ensure(build)

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,11 +10,14 @@ from kiln.core.checkpoint.manifest import MANIFEST, LaunchSettings, Manifest, So
 from kiln.core.errors import InputError
 from kiln.core.files import fingerprint
 from kiln.core.quantization.bundle import UNSTACKED_EXPERTS, holds_build, write_bundle
+from kiln.core.quantization.split import RoundedElsewhere
 from kiln.core.quantization.verify import verify_bundle
+from kiln.core.quantization.weights import Overrides
 from kiln.tasks.cache import KILN_VERSION, input_key
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.plan import Plan
 from kiln.tasks.ranges import Ranges
+from kiln.tasks.ray_parts import leave_ray, over_ray
 from kiln.tasks.run import current_run
 from kiln.tasks.scales import ChosenScales
 from kiln.tasks.stage import stage
@@ -22,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # The manifest leaves out where the bundle goes and how it is judged: neither changes its files.
 _DECIDING_KEYS = {"format_version", "model", "revision", "data", "measure", "quantization"}
+_LAUNCH_KEYS = {"tp", "pp", "dp", "expert_parallel", "rank_files", "max_model_len", "max_num_seqs"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Bundle:
 def prepare_bundle(plan: Plan, model: Model, ranges: Ranges, chosen: ChosenScales) -> Path:
     run, recipe = current_run(), plan.recipe
     source = SourceRecord(model=plan.source.model, revision=plan.source.commit, files=model.digests)
-    layout = recipe.serving.model_dump(include={"tp", "pp", "expert_parallel", "rank_files"})
+    layout = recipe.serving.model_dump(include=_LAUNCH_KEYS)
     launch = LaunchSettings(kv_cache=plan.scheme.kv_cache, **layout)
     key = input_key(chosen.key, source.model_dump(), launch.model_dump(), recipe.quantization.model_dump())
     folder = plan.output or run.home.bundles / f"{plan.name}-{key[:12]}"
@@ -59,12 +64,19 @@ def prepare_bundle(plan: Plan, model: Model, ranges: Ranges, chosen: ChosenScale
             launch=launch,
         )
         ranks = ranges.ranks(launch.tp)
-        write_bundle(
-            folder, model.checkpoint, plan.scheme, chosen.scales, ranks, manifest, run.progress, chosen.overrides
-        )
+        with _rounded_weights(plan, model, chosen) as overrides:
+            write_bundle(folder, model.checkpoint, plan.scheme, chosen.scales, ranks, manifest, run.progress, overrides)
+    leave_ray()
     run.tracker.artifact(folder / "inc", "measurements/inc")
     run.tracker.tags({"kiln.bundle": str(folder)})
     return folder
+
+
+def _rounded_weights(plan: Plan, model: Model, chosen: ChosenScales) -> AbstractContextManager[Overrides | None]:
+    if plan.recipe.workers == 1:
+        return nullcontext(chosen.overrides)
+    spread = over_ray(plan.recipe.workers, model, chosen.key)
+    return closing(RoundedElsewhere(model.checkpoint, plan.scheme, chosen.scales, chosen.overrides, spread))
 
 
 def _drop_if_unreadable(folder: Path) -> None:

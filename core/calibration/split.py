@@ -1,0 +1,143 @@
+"""Measure runs of samples apart, and join them into the statistics that one process would have."""
+
+import hashlib
+import math
+import shutil
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import torch
+from safetensors.torch import load, save
+
+from kiln.core.accelerators import DeviceName, open_device
+from kiln.core.calibration.layerwise import LayerwiseModel
+from kiln.core.calibration.measure import MeasureSettings, Sample, _pack, batch_tokens, measure_to_file
+from kiln.core.calibration.observers import EXACT_PARTIALS_UP_TO, bound_wide_partials
+from kiln.core.calibration.settling import share_moved_since
+from kiln.core.calibration.statistics import Statistics, load_statistics
+from kiln.core.checkpoint.architecture import Architecture
+from kiln.core.checkpoint.checkpoint import Checkpoint
+from kiln.core.files import file_sha256
+from kiln.core.isolation import run_for_device
+from kiln.core.parts import Part, Spread
+from kiln.core.progress import Progress, no_progress
+
+
+def measure_in_parts(
+    checkpoint: Checkpoint,
+    samples: Sequence[Sample],
+    settings: MeasureSettings,
+    journal: Path,
+    output: Path,
+    spread: Spread,
+    workers: int,
+    progress: Progress = no_progress,
+) -> None:
+    """Like `measure_to_file`. Finished parts wait in `journal`, so a run that is killed resumes."""
+    statistics, stop = Statistics(device=settings.device), settings.stop
+    spans = _cut_samples(checkpoint.architecture, samples, settings, workers)
+    progress(0, len(samples), "samples")
+    with closing(_measured_spans(checkpoint.folder, samples, settings, spans, journal, spread)) as parts:
+        for part in parts:
+            _append(statistics, part)
+            progress(statistics.samples, len(samples), "samples")
+            before = statistics.samples - settings.round_samples
+            ends_later_round = before > 0 and before % settings.round_samples == 0
+            if stop and ends_later_round and share_moved_since(statistics, stop.target, before) <= stop.tolerance:
+                break
+    _bound_again(checkpoint, statistics, settings.device, spread, workers)
+    statistics.save(output)
+    shutil.rmtree(journal, ignore_errors=True)
+
+
+def _cut_samples(
+    architecture: Architecture, samples: Sequence[Sample], settings: MeasureSettings, workers: int
+) -> list[slice]:
+    """Only between the batches of one process: a sample's last bits can depend on what it is packed with."""
+    starts = range(0, len(samples), settings.round_samples)
+    # Each part reads every layer, so parts are as long as can be. But a run that may stop needs its first rounds first.
+    per_round = workers if settings.stop else math.ceil(workers / len(starts))
+    most_tokens, cuts = batch_tokens(architecture, settings.device), {0}
+    for start in starts:
+        batches = _pack(samples[start : start + settings.round_samples], settings, most_tokens)
+        edges = list(accumulate(map(len, batches), initial=start))
+        cuts |= {edges[(len(edges) - 1) * part // per_round] for part in range(1, per_round + 1)}
+    return [slice(start, stop) for start, stop in pairwise(sorted(cuts))]
+
+
+def _measured_spans(
+    checkpoint: Path,
+    samples: Sequence[Sample],
+    settings: MeasureSettings,
+    spans: list[slice],
+    journal: Path,
+    spread: Spread,
+) -> Generator[Statistics, None, None]:
+    journal.mkdir(parents=True, exist_ok=True)
+    # A file is named after its hash, so one that was cut short or damaged does not count.
+    kept = {path.stem: path for path in journal.glob("samples-*") if path.suffix == f".{file_sha256(path)}"}
+    named = {f"samples-{span.start + 1}-{span.stop}": samples[span] for span in spans}
+    work = partial(_measure_span, checkpoint, replace(settings, stop=None))
+    with closing(spread(Part(name, partial(work, span)) for name, span in named.items() if name not in kept)) as fresh:
+        for name in named:
+            if not (path := kept.get(name)):
+                content = next(fresh)
+                path = journal / f"{name}.{hashlib.sha256(content).hexdigest()}"
+                path.write_bytes(content)
+            yield load_statistics(path)[0]
+
+
+def _measure_span(checkpoint: Path, settings: MeasureSettings, samples: Sequence[Sample], scratch: Path) -> bytes:
+    output = scratch / "statistics.safetensors"
+    measure_to_file(checkpoint, samples, settings, scratch / "journal", output)
+    return output.read_bytes()
+
+
+def _append(statistics: Statistics, later: Statistics) -> None:
+    statistics.merge(later)
+    for layer, ranges in later.history.items():
+        earlier = statistics.history.get(layer)
+        statistics.history[layer] = ranges if earlier is None else torch.cat([earlier, ranges.maximum(earlier[-1])])
+    statistics.samples_after_batch += [statistics.samples + count for count in later.samples_after_batch]
+    statistics.tokens += later.tokens
+
+
+def _bound_again(
+    checkpoint: Checkpoint, statistics: Statistics, device: DeviceName, spread: Spread, workers: int
+) -> None:
+    """These bounds sum over the channels' maxima, so the largest of the parts' bounds is less than the whole's."""
+    layers = checkpoint.architecture.layers
+    if _parallel_sizes(checkpoint.architecture)[-1] <= EXACT_PARTIALS_UP_TO:
+        return
+    parts = []
+    for first in range(min(workers, len(layers))):
+        indices = range(first, len(layers), workers)
+        keys = [f"{linear.node}/input" for index in indices for linear in layers[index].linears]
+        inputs = save({key: statistics.maxima[key] for key in keys})
+        name = f"bounds-{statistics.samples}-{first + 1}-of-{workers}"
+        parts.append(Part(name, partial(_bound_part, checkpoint.folder, device, indices, inputs)))
+    for content in spread(parts):
+        statistics.merge(Statistics(load(content)))
+
+
+def _bound_part(checkpoint: Path, device: DeviceName, indices: range, inputs: bytes, scratch: Path) -> bytes:
+    return run_for_device(device, _bound_layers, (checkpoint, device, indices, inputs), no_progress)
+
+
+@torch.no_grad()
+def _bound_layers(checkpoint: Path, device: DeviceName, indices: range, inputs: bytes, progress: Progress) -> bytes:
+    model = LayerwiseModel(Checkpoint(checkpoint), open_device(device))
+    architecture = model.checkpoint.architecture
+    statistics = Statistics({key: values.to(model.device) for key, values in load(inputs).items()})
+    sizes = _parallel_sizes(architecture)
+    for index in indices:
+        bound_wide_partials(architecture.layers[index], model.load_layer(index), sizes, statistics)
+    return save(statistics.snapshot().maxima)
+
+
+def _parallel_sizes(architecture: Architecture) -> list[int]:
+    return sorted({*architecture.parallel_sizes(False), *architecture.parallel_sizes(True)})
