@@ -26,6 +26,7 @@ from kiln.serving.backends import Engine, choose_backend, engine_warnings, find_
 from kiln.serving.buckets.bucket_file import DERIVE, read_buckets
 from kiln.serving.server import claim_port
 from kiln.tasks.permissions import check_permitted
+from kiln.tasks.ray_address import check_ray
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
 
@@ -96,6 +97,7 @@ def make_plan(recipe: Recipe) -> Plan:
     serves, serving = recipe.until in (None, "gate") and not recipe.hand_over, recipe.serving
     if serves and serving.port:
         claim_port(serving.port)
+    check_ray(recipe.workers)
     output = Path(recipe.output).expanduser().resolve() if recipe.output else None
     if output and recipe.until != "measure":
         check_replaceable(output)
