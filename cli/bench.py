@@ -8,7 +8,7 @@ import math
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kiln.cli.arguments import Subparsers, add_command, add_override, overrides, path
 from kiln.cli.run import GATE_NOT_PASSED, add_benchmark_arguments
@@ -16,6 +16,7 @@ from kiln.cli.run import GATE_NOT_PASSED, add_benchmark_arguments
 if TYPE_CHECKING:
     from kiln.core.evaluation.endpoints import Results
     from kiln.core.evaluation.report import Report
+    from kiln.core.recipe import Gate
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -80,7 +81,7 @@ def _bench(args: argparse.Namespace) -> int:
     return GATE_NOT_PASSED if report.decision and report.decision.verdict != "pass" else 0
 
 
-def _report(results: dict[str, Results], side_by_side: bool, limits: Any) -> Report:
+def _report(results: dict[str, Results], side_by_side: bool, limits: Gate) -> Report:
     from dataclasses import replace
 
     from kiln.core.evaluation.diagnosis import read_symptoms
@@ -106,9 +107,7 @@ def _show(report: Report, own: Results, as_json: bool) -> None:
     perplexity = math.exp(min(-math.fsum(scores.logprobs) / len(scores.logprobs), 700)) if scores else None
     tasks = {name: sum(values) / len(values) for name, values in own.tasks.items()}
     if as_json:
-        judged = {"verdict": None, "reasons": [], "causes": []}
-        if decision:
-            judged = {"verdict": decision.verdict, "reasons": decision.reasons, "causes": list(decision.causes)}  # type: ignore[dict-item]
+        judged = {key: getattr(decision, key, None) for key in ("verdict", "reasons", "causes")}
         figures = {"perplexity": perplexity, "task_scores": tasks, **asdict(report.findings)}
         print(json.dumps({"model": own.model, **judged, **figures}, indent=2))
         return
@@ -118,4 +117,4 @@ def _show(report: Report, own: Results, as_json: bool) -> None:
     for line in (*(decision.doubts + decision.causes if decision else ()), *lines, *report.findings.notes):
         print(f"  {line}")
     for table in [*([checks_table(decision)] if decision else []), *detail_tables(report.findings)]:
-        print_table(table.title, table.columns, table.rows)
+        print_table(table)

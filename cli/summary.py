@@ -12,7 +12,7 @@ from kiln.core.calibration.inc.tree import quant_config_path
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.quantization.estimate import describe_layouts
 from kiln.flows.outcome import Outcome
-from kiln.tasks.addresses import find_addresses, without_secrets
+from kiln.tasks.addresses import find_addresses
 from kiln.tasks.home import Home
 
 Line = tuple[str, str]
@@ -105,7 +105,7 @@ def _records(outcome: Outcome, home: Home) -> list[Line]:
     addresses = find_addresses(home)
     lines = []
     if addresses.prefect_api:
-        lines.append(("Prefect", without_secrets(addresses.prefect_api).rstrip("/").removesuffix("/api")))
+        lines.append(("Prefect", addresses.prefect_site))
     if addresses.mlflow and addresses.mlflow.startswith("http"):
         lines.append(("MLflow", str(addresses.mlflow_page(outcome.mlflow_experiment_id, outcome.mlflow_run_id))))
     else:

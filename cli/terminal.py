@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from kiln.core.table import Table
 from kiln.tasks.listener import LISTENER, Listener, StageRecord
 
 PLAIN_INTERVAL_S = 10
@@ -20,10 +21,13 @@ def plain_log() -> None:
     logging.getLogger("kiln").setLevel(logging.INFO)
 
 
-def print_table(title: str, columns: list[str], rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(columns, *rows, strict=True)]
-    print(f"\n{title}")
-    for row in (columns, *rows):
+def print_table(table: Table) -> None:
+    """Nothing, if it has no rows."""
+    if not table.rows:
+        return
+    widths = [max(map(len, column)) for column in zip(table.columns, *table.rows, strict=True)]
+    print(f"\n{table.title}")
+    for row in (table.columns, *table.rows):
         print("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 

@@ -1,63 +1,108 @@
-"""`kiln up`: the Prefect and MLflow UIs, and the deployment that runs are started from."""
+"""`kiln up`: the Prefect and MLflow UIs, and the deployments that runs are started from."""
+
+from __future__ import annotations
 
 import argparse
 import json
 import os
 import sys
 from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from kiln.cli.arguments import Subparsers, add_command, positive
+from kiln.cli.arguments import Subparsers, add_command, add_vllm_python, path, positive
+from kiln.core.errors import InputError
+
+if TYPE_CHECKING:
+    from kiln.core.recipe import Recipe
 
 
 def add_parser(subparsers: Subparsers) -> None:
-    parser = add_command(subparsers, "up", "start the Prefect and MLflow UIs, and take runs from Prefect")
+    parser = add_command(subparsers, "up", "start the Prefect and MLflow UIs, and take runs and schedules")
+    parser.epilog = "With KILN_WEBHOOK_URL set, promotions, refusals and failures are posted there."
+    parser.add_argument("recipes", nargs="*", type=path, metavar="RECIPE", help="recipes with a name and a schedule")
     parser.add_argument("--prefect-port", type=positive, default=4200, metavar="N", help="default: 4200")
     parser.add_argument("--mlflow-port", type=positive, default=5000, metavar="N", help="default: 5000")
+    parser.add_argument("--host", default="127.0.0.1", help="beyond loopback, both servers need a login")
+    parser.add_argument("--allow-code", action="store_true", help="let the form pass vLLM flags that can run code")
+    add_vllm_python(parser)
     parser.set_defaults(handler=_up)
 
 
 def _up(args: argparse.Namespace) -> int:
-    from kiln.core.errors import InputError
     from kiln.serving.server import claim_port
     from kiln.tasks import addresses
+    from kiln.tasks.exposure import check_exposure, public_name
     from kiln.tasks.home import open_home
     from kiln.tasks.mlflow_server import start_mlflow
     from kiln.tasks.prefect_server import BOOT_TIMEOUT_S, migration_lock, start_prefect
 
-    home = open_home()
+    home, recipes, webhook = open_home(), _scheduled(args.recipes), os.environ.pop("KILN_WEBHOOK_URL", None)
     addresses.bypass_proxy_for_loopback()
     own_prefect, own_mlflow = (not os.environ.get(v) for v in (addresses.PREFECT_VARIABLE, addresses.MLFLOW_VARIABLE))
+    check_exposure(args.host, prefect=own_prefect, mlflow=own_mlflow)
     if args.prefect_port == args.mlflow_port:
         raise InputError(f"Prefect and MLflow cannot share port {args.mlflow_port}. Give each its own.")
-    with suppress(KeyboardInterrupt), addresses.sole_announcer(home), ExitStack() as servers:
+    if webhook and not webhook.startswith(("http://", "https://")):
+        raise InputError("KILN_WEBHOOK_URL must begin with https:// or http://.")
+    if args.allow_code:
+        os.environ["KILN_ALLOW_CODE"] = "1"
+    with suppress(KeyboardInterrupt), addresses.sole_announcer(home), ExitStack() as stack:
         prefect = mlflow = None
         for is_own, port in ((own_prefect, args.prefect_port), (own_mlflow, args.mlflow_port)):
             if is_own:
-                claim_port(port)
+                claim_port(port, args.host)
         print("Starting Prefect and MLflow.", file=sys.stderr)
         with migration_lock(home):
             if own_prefect:
-                prefect = servers.enter_context(start_prefect(home, args.prefect_port, with_ui=True))
+                prefect = stack.enter_context(start_prefect(home, args.prefect_port, with_ui=True, host=args.host))
             else:
                 addresses.check_reachable(os.environ[addresses.PREFECT_VARIABLE], addresses.PREFECT_VARIABLE)
-            from kiln.flows.deployments import serve_deployments
             from kiln.tasks.tracking import mlflow_client
 
             mlflow_client(home)  # creates the tables, under the lock that runs respect
             if own_mlflow:
-                mlflow = servers.enter_context(start_mlflow(home, args.mlflow_port))
-            for server in filter(None, (prefect, mlflow)):
+                mlflow = stack.enter_context(start_mlflow(home, args.mlflow_port, args.host))
+            from kiln.flows.deployments import serve_deployments
+            from kiln.tasks.notifications import set_webhook
+
+            servers = [server for server in (prefect, mlflow) if server]
+            for server in servers:
                 server.wait_until_ready(BOOT_TIMEOUT_S)
+        site = f"http://{public_name(args.host)}"
         own = addresses.Addresses(
-            f"{prefect.launch.url}/api" if prefect else None, mlflow.launch.url if mlflow else None
+            f"{prefect.launch.url}/api" if prefect else None,
+            f"{site}:{args.mlflow_port}" if mlflow else None,
+            f"{site}:{args.prefect_port}" if prefect else None,
         )
         addresses.announce(home, own)
         found = addresses.find_addresses(home)
-        pages = {"prefect": str(found.prefect_api).removesuffix("/api"), "mlflow": str(found.mlflow)}
-        serve_deployments(lambda: _show({k: addresses.without_secrets(url) for k, url in pages.items()}, args.json))
+        pages = {"prefect": found.prefect_site, "mlflow": addresses.without_secrets(str(found.mlflow))}
+        if webhook or own_prefect:  # on a shared server, another `kiln up` may have set one
+            set_webhook(webhook)
+        serve_deployments(lambda: _show(pages, recipes, args.json), recipes, servers, sole=own_prefect)
     return 0
 
 
-def _show(pages: dict[str, str], as_json: bool) -> None:
-    text = f"Prefect  {pages['prefect']}\nMLflow   {pages['mlflow']}\nCtrl-C stops both."
-    print(json.dumps(pages) if as_json else text, flush=True)
+def _scheduled(paths: list[Path]) -> list[Recipe]:
+    if not paths:
+        return []
+    from kiln.core.drift.schedule import check_schedule
+    from kiln.core.recipe_file import load_recipe
+
+    recipes: dict[str | None, Recipe] = {}
+    for file in paths:
+        recipe = load_recipe(file)
+        if not (recipe.schedule.cron or recipe.schedule.traffic):
+            print(f"Warning: {file} has no schedule, so nothing is deployed for it.", file=sys.stderr)
+            continue
+        check_schedule(recipe, str(file))
+        if recipes.setdefault(recipe.name, recipe) != recipe:
+            raise InputError(f"{file}: another recipe has the name {recipe.name} too. Give each its own.")
+    return list(recipes.values())
+
+
+def _show(pages: dict[str, str], recipes: list[Recipe], as_json: bool) -> None:
+    lines = [f"Prefect  {pages['prefect']}", f"MLflow   {pages['mlflow']}"]
+    lines += [f"Schedule recalibrate/{one.name}: {one.schedule.cron} ({one.schedule.timezone})" for one in recipes]
+    print(json.dumps(pages) if as_json else "\n".join([*lines, "Ctrl-C stops both."]), flush=True)

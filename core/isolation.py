@@ -59,7 +59,7 @@ def run_isolated(function: Callable[..., Result], *args: Any, progress: Progress
 
 def _serve(pipe: Connection, function: Callable[..., Any], args: tuple[Any, ...], with_progress: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    die_with_parent()
     options = {"progress": lambda *state: pipe.send(("progress", state))} if with_progress else {}
     try:
         pipe.send(("result", function(*args, **options)))
@@ -69,7 +69,12 @@ def _serve(pipe: Connection, function: Callable[..., Any], args: tuple[Any, ...]
         pipe.send(("error", RuntimeError(traceback.format_exc())))
 
 
-def _die_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+def die_with_parent() -> None:
+    """For a process that multiprocessing has started."""
+
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()

@@ -196,6 +196,7 @@ class Schedule(Section):
     min_requests: int = Field(16, ge=2, description="With fewer fresh requests, drift is not judged.")
     max_clip_share: float = Field(1e-5, ge=0, le=1, description="Share of one module's values that newly clip.")
     max_underflow_share: float = Field(0.05, ge=0, le=1, description="Share that newly round to zero.")
+    max_range_growth: float = Field(2.0, gt=0, description="A module's largest value, over calibration's.")
     max_expert_shift: float = Field(0.25, ge=0, le=1, description="Share of a layer's tokens that changed experts.")
     log_text: bool = Field(False, description="Let samples of traffic reach MLflow, Prefect and the log.")
 

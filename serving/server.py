@@ -33,10 +33,11 @@ class Launch:
     health_path: str = "/health"
     grace_s: float = 10  # between SIGTERM and SIGKILL
     ready_marker: Path | None = None  # created once the server answers
+    host: str = LOOPBACK
 
     @property
     def url(self) -> str:
-        return f"http://{LOOPBACK}:{self.port}"
+        return f"http://{self.host}:{self.port}"
 
 
 def claim_port(wanted: int | None = None, host: str = LOOPBACK) -> int:

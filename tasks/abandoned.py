@@ -34,6 +34,16 @@ def marked_as_running(home: Home, run_id: str) -> Iterator[None]:
             marker.with_suffix(".lock").unlink(missing_ok=True)
 
 
+def runs_under_way(home: Home) -> bool:
+    for lock in home.running.glob("*.lock"):
+        try:
+            with FileLock(lock, timeout=0):
+                continue
+        except Timeout:
+            return True
+    return False
+
+
 def close_abandoned(home: Home, client: MlflowClient) -> None:
     for marker in (path for path in home.running.glob("*") if not path.suffix):
         with suppress(Timeout), FileLock(marker.with_suffix(".lock"), timeout=0):

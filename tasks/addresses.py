@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import httpx
 from filelock import FileLock, Timeout
@@ -28,12 +28,17 @@ class Addresses:
 
     prefect_api: str | None = None
     mlflow: str | None = None
+    prefect_ui: str | None = None  # if it is not beside the API
 
-    def prefect_page(self, flow_run_id: str) -> str:
+    @property
+    def prefect_site(self) -> str:
         """Where `kiln up` will show it, if no server is up now."""
         api = self.prefect_api or f"http://{LOOPBACK}:{PREFECT_PORT}"
-        site = os.environ.get("PREFECT_UI_URL") or api.rstrip("/").removesuffix("/api")
-        return f"{without_secrets(site).rstrip('/')}/runs/flow-run/{flow_run_id}"
+        site = os.environ.get("PREFECT_UI_URL") or self.prefect_ui or api.rstrip("/").removesuffix("/api")
+        return without_secrets(site).rstrip("/")
+
+    def prefect_page(self, flow_run_id: str) -> str:
+        return f"{self.prefect_site}/runs/flow-run/{flow_run_id}"
 
     def mlflow_page(self, experiment_id: str, run_id: str) -> str | None:
         """None for a store of the user's that no known server shows."""
@@ -44,9 +49,16 @@ class Addresses:
 
 def find_addresses(home: Home) -> Addresses:
     announced = announced_addresses(home)
-    return Addresses(
-        os.environ.get(PREFECT_VARIABLE) or announced.prefect_api, os.environ.get(MLFLOW_VARIABLE) or announced.mlflow
-    )
+    api = os.environ.get(PREFECT_VARIABLE) or announced.prefect_api
+    ui = announced.prefect_ui if api == announced.prefect_api else None
+    return Addresses(api, os.environ.get(MLFLOW_VARIABLE) or announced.mlflow, ui)
+
+
+def lasting_addresses(home: Home) -> Addresses:
+    """For links: without a server that was started for this run alone."""
+    found = find_addresses(home)
+    is_embedded = os.environ.get("PREFECT_HOME") == str(home.prefect) and not announced_addresses(home).prefect_api
+    return replace(found, prefect_api=None) if is_embedded else found
 
 
 def announced_addresses(home: Home) -> Addresses:

@@ -109,7 +109,8 @@ def serve_and_benchmark(plan: Plan, datasets: Datasets, original: Contestant, bu
     shown = plan.recipe.data.log_example or plan.recipe.benchmark.source.startswith("builtin:")
     return Figures(
         findings.comparisons[FIXED].quality,
-        *(candidate.headline(findings.speeds[role]) for role in ("original", "candidate")),
+        original.headline(findings.speeds["original"]),
+        candidate.headline(findings.speeds["candidate"]),
         findings=findings,
         champion_version=champion.number if champion else None,
         examples=pick_examples(before[FIXED], after[FIXED]) if shown else [],

@@ -57,6 +57,7 @@ class Entry:
         """Have `build` fill an empty folder, unless the entry is whole already. True if it was reused."""
         with self.locked():
             if self.is_whole():
+                self.folder.touch()  # pruning goes by the last use
                 return True
             if self.folder.exists():
                 log.warning("The cached files in %s are damaged, and will be made again.", self.folder)

@@ -10,7 +10,8 @@ _DEMO_ONLY = ("revision", "data", "benchmark", "gate")
 
 def without_demo_leftovers(recipe: Recipe) -> Recipe:
     """Each value that is still the demo's gives way to the full default."""
-    if recipe.model == DEMO.model or recipe.revision != DEMO.revision or not is_from_a_deployment():
+    was_the_demo = recipe.revision == DEMO.revision or recipe.gate == DEMO.gate
+    if recipe.model == DEMO.model or not was_the_demo or not is_from_a_deployment():
         return recipe
     demo, full = DEMO.flat(), Recipe(model=recipe.model).flat()
     left = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 
-from kiln.core.evaluation.report import as_text
+from kiln.core.table import as_text
 
 INTERVAL_S = 2.0  # a stage that is done sooner gets no bar
 

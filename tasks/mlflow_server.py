@@ -1,9 +1,14 @@
 """Kiln's own MLflow store, on SQLite under KILN_HOME, and the server that shows it."""
 
+import configparser
+import os
 import sys
+from pathlib import Path
 
 from kiln.serving.server import LOOPBACK, Launch, Server
+from kiln.tasks.exposure import ANY_ADDRESS, has_mlflow_login, public_name
 from kiln.tasks.home import Home
+from kiln.tasks.prefect_app import LOOPBACK_NAMES
 
 
 def database_uri(home: Home) -> str:
@@ -14,9 +19,27 @@ def artifact_root(home: Home) -> str:
     return (home.mlflow / "artifacts").as_uri()
 
 
-def start_mlflow(home: Home, port: int) -> Server:
-    command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", LOOPBACK, "--port", str(port)]
+def start_mlflow(home: Home, port: int, host: str = LOOPBACK) -> Server:
+    command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", host, "--port", str(port)]
     command += ["--workers", "1", "--backend-store-uri", database_uri(home)]
     command += ["--default-artifact-root", artifact_root(home), "--no-serve-artifacts"]
     env = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_TRACKING_URI": None}
-    return Server("MLflow", Launch(command, env, port), home.logs / "mlflow.log")
+    if has_mlflow_login():
+        command += ["--app-name", "basic-auth"]
+        env["MLFLOW_AUTH_CONFIG_PATH"] = os.environ.get("MLFLOW_AUTH_CONFIG_PATH") or str(_auth_config(home))
+    if host not in LOOPBACK_NAMES:
+        names = [f"{name}:{port}" for name in (public_name(host), LOOPBACK, "localhost")]
+        defaults = {"ALLOWED_HOSTS": names, "CORS_ALLOWED_ORIGINS": [f"http://{name}" for name in names]}
+        env |= {f"MLFLOW_SERVER_{k}": os.environ.get(f"MLFLOW_SERVER_{k}") or ",".join(v) for k, v in defaults.items()}
+    launch = Launch(command, env, port, host=LOOPBACK if host == ANY_ADDRESS else host)
+    return Server("MLflow", launch, home.logs / "mlflow.log")
+
+
+def _auth_config(home: Home) -> Path:
+    """MLflow's own would keep the users in the working folder."""
+    config = configparser.ConfigParser()
+    users = f"sqlite:///{home.mlflow / 'users.db'}".replace("%", "%%")
+    config["mlflow"] = {"default_permission": "READ", "database_uri": users, "admin_username": "admin"}
+    with (path := home.mlflow / "auth.ini").open("w") as file:
+        config.write(file)
+    return path

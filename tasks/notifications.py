@@ -1,8 +1,16 @@
 """Outcomes as Prefect events, and the automation that passes them on to a webhook."""
 
-from typing import Literal
+from contextlib import suppress
+from typing import Any, Literal
 
 from prefect.events import emit_event
+
+TAG = "kiln"  # of Kiln's deployments
+BLOCK = "kiln-webhook"
+# `text` is what chat services show.
+_PAYLOAD = """{"event": {{ event.event | tojson }}, "name": {{ event.resource.name | tojson }},
+"text": {{ (event.resource.name ~ ": " ~ event.payload.get("text", "The run crashed.")) | tojson }},
+"mlflow_run_id": {{ event.payload.get("mlflow_run_id") | tojson }}}"""
 
 Happening = Literal["promoted", "refused", "failed"]
 
@@ -12,3 +20,30 @@ def announce(happening: Happening, name: str, text: str, mlflow_run_id: str) -> 
     resource = {"prefect.resource.id": f"kiln.model.{name}", "prefect.resource.name": name}
     payload = {"text": text, "mlflow_run_id": mlflow_run_id}
     emit_event(f"kiln.release.{happening}", resource, payload=payload)
+
+
+def set_webhook(url: str | None) -> None:
+    """The address is often a secret, so it is kept in a Prefect block and never in a recipe. None removes it."""
+    from prefect import get_client
+    from prefect.blocks.webhook import Webhook
+    from prefect.events.actions import CallWebhook
+    from prefect.events.schemas.automations import AutomationCore, EventTrigger
+
+    of_kiln = {"prefect.resource.id": f"prefect.tag.{TAG}", "prefect.resource.role": "tag"}
+    triggers: dict[str, dict[str, Any]] = {
+        f"{BLOCK}-releases": {"expect": {"kiln.release.*"}},
+        f"{BLOCK}-crashes": {"expect": {"prefect.flow-run.Crashed"}, "match_related": of_kiln},
+    }
+    with get_client(sync_client=True) as client:
+        if earlier := [found for name in triggers for found in client.read_automations_by_name(name)]:
+            for automation in earlier:
+                client.delete_automation(automation.id)
+            with suppress(ValueError):
+                Webhook.delete(BLOCK)
+        if not url:
+            return
+        webhook: Any = Webhook.model_validate({"url": url, "headers": {"Content-Type": "application/json"}})
+        call = CallWebhook(block_document_id=webhook.save(BLOCK, overwrite=True), payload=_PAYLOAD)
+        for name, trigger in triggers.items():
+            each = EventTrigger(**trigger, for_each={"prefect.resource.id"})
+            client.create_automation(AutomationCore(name=name, trigger=each, actions=[call]))

@@ -2,7 +2,7 @@
 
 import os
 
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 
 from kiln.core.errors import InputError
 from kiln.core.recipe import Recipe
@@ -22,10 +22,8 @@ HARMLESS_FLAGS = frozenset(
 
 
 def is_from_a_deployment() -> bool:
-    """Subflows count as their root does."""
-    from prefect.runtime import deployment
-
-    return bool(deployment.id or flow_run.parent_deployment_id or os.environ.get("PREFECT__FLOW_RUN_ID"))
+    """Subflows count as their parent does."""
+    return bool(deployment.id or flow_run.parent_deployment_id)
 
 
 def check_permitted(recipe: Recipe) -> None:

@@ -9,7 +9,9 @@ from filelock import FileLock
 
 from kiln.serving.server import LOOPBACK, Launch, Server, claim_port
 from kiln.tasks.addresses import PREFECT_VARIABLE, announced_addresses, check_reachable
+from kiln.tasks.exposure import ANY_ADDRESS
 from kiln.tasks.home import Home
+from kiln.tasks.prefect_app import AUTH_VARIABLE
 
 BOOT_TIMEOUT_S = 300
 _KEPT_LOGS = 20
@@ -29,16 +31,20 @@ def use_prefect_under(home: Home, api_url: str) -> None:
     )
     for name in ("PREFECT_PROFILE", "PREFECT_API_KEY"):  # they belong to some other server
         os.environ.pop(name, None)
+    if login := os.environ.get(AUTH_VARIABLE):
+        os.environ["PREFECT_API_AUTH_STRING"] = login
 
 
-def start_prefect(home: Home, port: int, *, with_ui: bool) -> Server:
+def start_prefect(home: Home, port: int, *, with_ui: bool, host: str = LOOPBACK) -> Server:
     """Without the UI there is no scheduler either, so a run from the command line starts no other run."""
-    origin = f"http://{LOOPBACK}:{port}"
+    reached_at = LOOPBACK if host == ANY_ADDRESS else host
+    origin = f"http://{reached_at}:{port}"
     use_prefect_under(home, f"{origin}/api")
-    command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
-    command += ["--host", LOOPBACK, "--port", str(port), "--log-level", "warning", "--timeout-graceful-shutdown", "2"]
+    command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "kiln.tasks.prefect_app:create_app"]
+    command += ["--host", host, "--port", str(port), "--log-level", "warning", "--timeout-graceful-shutdown", "2"]
     env = {
         "PREFECT_UI_ENABLED": str(with_ui),
+        "PREFECT_UI_API_URL": "/api",  # under whichever name the page was opened
         "PREFECT__SERVER_EPHEMERAL": None if with_ui else "1",
         "PREFECT__SERVER_FINAL": "1",
         "PREFECT_API_BLOCKS_REGISTER_ON_START": str(with_ui),
@@ -48,7 +54,9 @@ def start_prefect(home: Home, port: int, *, with_ui: bool) -> Server:
     }
     for old in sorted(home.logs.glob("prefect-*.log"), key=lambda path: path.stat().st_mtime)[:-_KEPT_LOGS]:
         old.unlink(missing_ok=True)
-    return Server("Prefect", Launch(command, env, port, "/api/health"), home.logs / f"prefect-{port}.log")
+    return Server(
+        "Prefect", Launch(command, env, port, "/api/health", host=reached_at), home.logs / f"prefect-{port}.log"
+    )
 
 
 def migration_lock(home: Home) -> FileLock:

@@ -92,5 +92,6 @@ def verify_prepared(folder: Path) -> Bundle:
     run = current_run()
     manifest = verify_bundle(folder, run.progress)
     run.tracker.artifact(folder / MANIFEST)
+    run.tracker.tags({"kiln.build_key": manifest.build_key})
     run.tracker.metrics({"bundle/megabytes": sum((folder / name).stat().st_size for name in manifest.files) / 1e6})
     return Bundle(folder, manifest)

@@ -162,12 +162,17 @@ def fetch_version(home: Home, version: Any) -> Path:
     location = client.get_model_version_download_uri(version.name, version.version)
     if folder := _local_folder(location):
         return folder
-    entry = Entry(home.cache / "registry" / re.sub(r"\W+", "-", f"{version.run_id}-{version.version}"))
+    entry = Entry(download_folder(home, version))
     with entry.locked():
         if not is_whole(entry.folder):
             with atomic_folder(entry.folder) as scratch:
-                download_artifacts(location, dst_path=str(scratch), tracking_uri=client.tracking_uri)
+                # Without the slash, MLflow would put the files into a folder named like the last part.
+                download_artifacts(f"{location.rstrip('/')}/", dst_path=str(scratch), tracking_uri=client.tracking_uri)
     return entry.folder
+
+
+def download_folder(home: Home, version: Any) -> Path:
+    return home.cache / "registry" / re.sub(r"\W+", "-", f"{version.run_id}-{version.version}")
 
 
 def _local_folder(location: str) -> Path | None:

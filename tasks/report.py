@@ -4,9 +4,11 @@ from pathlib import Path
 
 from prefect.artifacts import create_markdown_artifact
 
+from kiln.core.drift.judgement import Drift, drift_table
 from kiln.core.evaluation.gate import Decision
 from kiln.core.evaluation.report import Report
 from kiln.core.numerics.devices import DEVICES
+from kiln.core.table import as_text
 from kiln.tasks.benchmark import Figures
 from kiln.tasks.plan import Plan
 from kiln.tasks.run import current_run
@@ -32,3 +34,13 @@ def publish_report(plan: Plan, figures: Figures, decision: Decision) -> None:
     report.write_html(report_path())
     run.tracker.artifact(report_path())
     create_markdown_artifact(report.markdown(run.mlflow_page), "verdict", f"{plan.name}: {decision.verdict}")
+
+
+def publish_recalibration(action: str, reasons: list[str], drift: Drift | None, verdict: str | None) -> None:
+    tags = {"kiln.action": action, "kiln.reasons": "; ".join(reasons)}
+    current_run().tracker.tags(tags | ({"kiln.verdict": verdict} if verdict else {}))
+    lines = [f"# {action.capitalize()}" + f": {verdict}" * bool(verdict), ""]
+    lines += [f"- {as_text(line)}" for line in (*reasons, *(drift.notes if drift else ()))]
+    if drift and drift.layers:
+        lines += ["", (table := drift_table(drift)).title, "", table.markdown()]
+    create_markdown_artifact("\n".join(lines), "recalibration", action)

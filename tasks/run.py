@@ -12,15 +12,17 @@ from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
 from kiln.core.errors import KilnError
+from kiln.core.isolation import die_with_parent
 from kiln.core.recipe import Recipe, model_slug
 from kiln.serving.environment import set_library_defaults
 from kiln.tasks.abandoned import close_abandoned, marked_as_running
-from kiln.tasks.addresses import find_addresses, without_secrets
+from kiln.tasks.addresses import lasting_addresses, without_secrets
 from kiln.tasks.cache import KILN_VERSION, Entry, cache_entry
 from kiln.tasks.home import Home, open_home
 from kiln.tasks.listener import LISTENER, StageRecord
 from kiln.tasks.live_progress import LiveProgress
 from kiln.tasks.notifications import announce
+from kiln.tasks.permissions import is_from_a_deployment
 from kiln.tasks.tracking import Tracker
 
 log = logging.getLogger(__name__)
@@ -57,14 +59,16 @@ def current_run() -> Run:
 
 
 @contextmanager
-def tracked_run(recipe: Recipe, label: str | None = None) -> Iterator[Run]:
+def tracked_run(recipe: Recipe) -> Iterator[Run]:
     """Use inside a flow; within another run, this one is its child.
 
     Any way out but a return, Ctrl-C and cancellation too, marks the MLflow run failed.
     """
     set_library_defaults()
     home, parent, name = open_home(), _CURRENT.get(None), recipe.name or model_slug(recipe.model)
-    addresses = find_addresses(home)
+    addresses = lasting_addresses(home)
+    if not parent and is_from_a_deployment():
+        die_with_parent()  # a run must not outlive `kiln up`
     tags = {
         "kiln.version": KILN_VERSION,
         "kiln.flow": str(flow_run.flow_name),
@@ -72,7 +76,7 @@ def tracked_run(recipe: Recipe, label: str | None = None) -> Iterator[Run]:
         "mlflow.note.content": f"[This run in Prefect]({addresses.prefect_page(str(flow_run.id))})",
     }
     tags |= {"mlflow.parentRunId": parent.tracker.run_id} if parent else {}
-    tracker = Tracker(home, label or f"{name} {flow_run.name}", tags)
+    tracker = Tracker(home, f"{name} {flow_run.name}", tags)
     with marked_as_running(home, tracker.run_id):
         try:
             with ExitStack() as resources:

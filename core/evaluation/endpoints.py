@@ -118,10 +118,11 @@ def measure_endpoints(
     answers = {role: ask(side.client, suite, progress) if suite else None for role, side in live.items()}
     run_repeats(list(watches.values()), wish.repeats, progress)
     folder = Path(tokenizer.name_or_path) if tokenizer else None
+    tasks_key = tasks.fingerprint() if tasks else None
     for role, watch in watches.items():
         scores = score_tasks(watch.server, tasks, folder, limit, wish.concurrency) if tasks else {}
         speed = SpeedRecord(UNKNOWN, UNKNOWN, UNKNOWN, {}, watch.results(), warm_up_s=watch.warm_up_s)
-        results[role] = Results(watch.server.model, suite, answers[role], tasks and tasks.fingerprint(), scores, speed)
+        results[role] = Results(watch.server.model, suite, answers[role], tasks_key, scores, speed)
     return results
 
 

@@ -1,7 +1,6 @@
 """A verdict for people: one HTML file that needs nothing else, and a summary in Markdown."""
 
 import os
-import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +15,7 @@ from kiln.core.evaluation.suite import Answers
 from kiln.core.evaluation.tables import checks_table, detail_tables
 from kiln.core.files import atomic_file
 from kiln.core.recipe import Gate
+from kiln.core.table import as_text
 
 TEMPLATE = Path(__file__).with_name("report.html.jinja")
 EXAMPLES = 4
@@ -73,13 +73,5 @@ class Report:
         lines += [f"- **{as_text(cause)}**" for cause in (*decision.doubts, *decision.causes)]
         lines += [f"- {name}: {as_text(fact)}" for name, fact in self.facts.items()]
         lines += [f"- {as_text(note)}" for note in self.findings.notes]
-        table = checks_table(decision)
-        rows = [table.columns, *table.rows]
-        cells = [f"| {' | '.join(map(as_text, row))} |" for row in rows]
-        lines += ["", cells[0], "|---" * len(table.columns) + "|", *cells[1:], ""]
+        lines += ["", checks_table(decision).markdown(), ""]
         return "\n".join(lines + [f"![{name}]({address})\n" for name, address in self.plots.items()])
-
-
-def as_text(text: str) -> str:
-    """Shown in Markdown as it stands."""
-    return re.sub(r"[\\`*_\[\]<>&|!#~:@]", lambda mark: f"&#{ord(mark[0])};", " ".join(text.split()))

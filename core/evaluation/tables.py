@@ -1,18 +1,10 @@
 """Findings as tables of text, for the report and the terminal alike."""
 
-from dataclasses import dataclass
-
 from kiln.core.evaluation.findings import Findings
 from kiln.core.evaluation.gate import Decision
 from kiln.core.evaluation.speed import Spread
 from kiln.core.numerics.intervals import UNBOUNDED, Interval
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    columns: list[str]
-    rows: list[list[str]]
+from kiln.core.table import Table
 
 
 def checks_table(decision: Decision) -> Table:

@@ -1,0 +1,114 @@
+"""`kiln sweep` and `kiln compare`: try several recipes, and say what differs between two runs."""
+
+import argparse
+import json
+import re
+from dataclasses import asdict
+from typing import Any, get_args
+
+from kiln.cli.arguments import Subparsers, add_command, add_vllm_python, names, overrides
+from kiln.cli.run import GATE_NOT_PASSED, add_recipe_arguments, exit_status
+from kiln.core import choices
+from kiln.core.errors import InputError
+
+_CHOICES = {"presets": choices.Preset, "scale_methods": choices.ScaleMethodName, "kv_caches": choices.KvCache}
+
+
+def add_parser(subparsers: Subparsers) -> None:
+    parser = add_command(subparsers, "sweep", "try presets, scale methods and KV caches, and name the winner")
+    parser.add_argument("--presets", type=names, default="intel,tuned,dynamic", metavar="A,B", help="default: all")
+    parser.add_argument("--scale-methods", type=names, default="", metavar="A,B", help="default: the recipe's")
+    parser.add_argument("--kv-caches", type=names, default="", metavar="fp8,bf16", help="default: the recipe's")
+    parser.add_argument("--promote", action="store_true", help="make the winner the champion")
+    add_recipe_arguments(parser)
+    add_vllm_python(parser)
+    parser.set_defaults(handler=_sweep)
+
+    parser = add_command(subparsers, "compare", "say what differs between two runs or versions")
+    parser.add_argument("runs", nargs=2, metavar="RUN", help="an MLflow run's id, NAME/VERSION or NAME@champion")
+    parser.set_defaults(handler=_compare)
+
+
+def _sweep(args: argparse.Namespace) -> int:
+    from kiln.cli.flow_runner import flow_session
+    from kiln.core.recipe import changed
+    from kiln.core.recipe_file import load_recipe
+
+    lists = [tuple(name.lower() for name in getattr(args, key)) for key in _CHOICES]
+    for given, (key, kind) in zip(lists, _CHOICES.items(), strict=True):
+        for unknown in sorted(set(given) - set(get_args(kind))):
+            raise InputError(f"--{key.replace('_', '-')} has {unknown}. Choose among: {', '.join(get_args(kind))}.")
+    recipe = load_recipe(args.recipe, overrides(args))
+    with flow_session(changed(recipe, {"until": "gate"})) as session:
+        from kiln.flows.sweep import sweep
+
+        result = session.run(sweep, recipe, *lists, args.promote)
+
+    from kiln.cli.summary import show_outcome
+    from kiln.cli.terminal import print_table
+    from kiln.tasks.trials import trials_table
+
+    if args.json:
+        print(json.dumps(asdict(result), indent=2, default=str))
+    else:
+        print_table(trials_table(result.trials))
+        print(f"\nThe winner: {result.winner.label}" if result.winner else "\nNo trial passed.")
+        print(
+            f"Speeds are from the {session.plan.backend} backend. The sweep is the MLflow run {result.mlflow_run_id}."
+        )
+        if result.outcome:
+            show_outcome(result.outcome, session.home, as_json=False)
+    return exit_status(result.outcome and result.outcome.verdict) if result.winner else GATE_NOT_PASSED
+
+
+def _compare(args: argparse.Namespace) -> int:
+    from kiln.cli.terminal import print_table
+    from kiln.core.table import Table
+    from kiln.tasks.addresses import bypass_proxy_for_loopback
+    from kiln.tasks.comparison import compare_runs
+    from kiln.tasks.home import open_home
+    from kiln.tasks.tracking import mlflow_client
+
+    bypass_proxy_for_loopback()
+    found = compare_runs(mlflow_client(open_home()), *args.runs)
+    if args.json:
+        print(json.dumps(asdict(found), indent=2))
+        return 0
+    for side, run_id, verdict in zip("AB", found.runs, found.verdicts, strict=True):
+        print(f"{side}: run {run_id}, {verdict or 'not judged'}")
+    if same := [subject for subject, pairs in found.differences.items() if not pairs]:
+        print(f"The same: {', '.join(same)}")
+    rows = [
+        [subject, key, *map(_text, pair)] for subject, pairs in found.differences.items() for key, pair in pairs.items()
+    ]
+    print_table(Table("What differs", ["", "", "A", "B"], rows))
+    print(
+        "\nScales: a run has none."
+        if found.scales_compared is None
+        else f"\nScales: {len(found.scales_moved)} of {found.scales_compared} moved."
+    )
+    print_table(Table("By layer (B over A)", ["Layer", "Moved"], _by_layer(found.scales_moved)))
+    rows = [[key, *map(_text, pair), _change(*pair)] for key, pair in found.figures.items()]
+    print_table(Table("Figures", ["", "A", "B", "Change"], rows))
+    return 0
+
+
+def _by_layer(moved: dict[str, tuple[Any, Any]]) -> list[list[str]]:
+    layers: dict[str, list[str]] = {}
+    for name, (before, after) in moved.items():
+        change = f"x{after / before:.3g}" if before and after else "only in A" if before else "only in B"
+        match = re.search(r"layers\.(\d+)\.(?:\w+\.)?(.*)", name)
+        layers.setdefault(match[1] if match else "", []).append(f"{match[2] if match else name} {change}")
+    return [
+        [layer, ", ".join(some[:3]) + f", and {len(some) - 3} more" * (len(some) > 3)] for layer, some in layers.items()
+    ]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "-" if value is None else value[:12] if re.fullmatch(r"[0-9a-f]{40,}", value) else value
+
+
+def _change(before: float | None, after: float | None) -> str:
+    return f"{after / before - 1:+.1%}" if before and after is not None and after != before else ""

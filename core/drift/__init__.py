@@ -1,0 +1,1 @@
+"""Fresh traffic, and how far it has moved from what a bundle was calibrated for."""

@@ -1,0 +1,137 @@
+"""How well text fits a bundle's scales: run it through the bundle's own weights, and count at every rounding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kiln.core.accelerators import DeviceName, open_device
+from kiln.core.allocator import reuse_freed_memory
+from kiln.core.calibration.attention import AttentionTensors
+from kiln.core.calibration.layerwise import LayerwiseModel
+from kiln.core.checkpoint.architecture import Experts, Layer
+from kiln.core.checkpoint.checkpoint import Checkpoint
+from kiln.core.checkpoint.manifest import read_manifest
+from kiln.core.checkpoint.tensors import TensorFiles
+from kiln.core.isolation import run_for_device
+from kiln.core.numerics.devices import DEVICES
+from kiln.core.progress import Progress, no_progress
+from kiln.core.quantization.fidelity.texts import in_batches
+
+ROUNDS_TO_ZERO = 2.0**-10  # half of E4M3's smallest step
+ROUND_SAMPLES = 64  # their activations stay in memory between layers
+LARGEST_HEADROOM = 1e9
+
+
+@dataclass
+class Tally:
+    """Of the values that meet one module's scale. An expert layer's down projections count as one."""
+
+    layer: int
+    values: int = 0
+    clipped: int = 0
+    underflowed: int = 0
+    headroom: float = LARGEST_HEADROOM  # the largest value that fits, over the largest seen
+
+    @property
+    def clip_share(self) -> float:
+        return self.clipped / max(self.values, 1)
+
+    @property
+    def underflow_share(self) -> float:
+        return self.underflowed / max(self.values, 1)
+
+    def count(self, values: Tensor, scale: float, limit: float) -> None:
+        sizes = values.abs()
+        largest = float(sizes.max())
+        self.values += sizes.numel()
+        self.clipped += int(torch.count_nonzero(sizes > scale * limit)) if largest > scale * limit else 0
+        zeros = sizes.numel() - int(torch.count_nonzero(sizes))
+        self.underflowed += int(torch.count_nonzero(sizes <= scale * ROUNDS_TO_ZERO)) - zeros
+        self.headroom = min(self.headroom, scale * limit / largest) if largest else self.headroom
+
+
+@dataclass
+class Fit:
+    samples: int
+    tokens: int
+    modules: dict[str, Tally] = field(default_factory=dict)
+    expert_tokens: dict[int, list[int]] = field(default_factory=dict)  # by layer
+
+
+def measure_fit(
+    bundle: Path, samples: Sequence[list[int]], device: DeviceName = "cpu", progress: Progress = no_progress
+) -> Fit:
+    return run_for_device(device, _measure, (bundle, samples, device), progress)
+
+
+class _BundleCheckpoint(Checkpoint):
+    """Tuning folds factors into norms and weights, so only the bundle's own give values in its scales' units."""
+
+    def _check_shapes(self) -> None:
+        """A bundle was checked when it was written, and may store one by one the experts that its source stacks."""
+
+    def expert_gate_up(self, experts: Experts, expert: int) -> Tensor:
+        names = [f"{member}.weight" for member in experts.members(expert)[:2]]
+        if names[0] not in self.tensors.info:
+            return super().expert_gate_up(experts, expert)
+        return torch.cat([self.tensors.read(name) for name in names])
+
+    def expert_down(self, experts: Experts, expert: int) -> Tensor:
+        name = f"{experts.members(expert)[2]}.weight"
+        return self.tensors.read(name) if name in self.tensors.info else super().expert_down(experts, expert)
+
+
+@torch.no_grad()
+def _measure(bundle: Path, samples: Sequence[list[int]], device: DeviceName, progress: Progress) -> Fit:
+    reuse_freed_memory()
+    model, fit = (
+        LayerwiseModel(_BundleCheckpoint(bundle), open_device(device)),
+        Fit(len(samples), sum(map(len, samples))),
+    )
+    counter = _Counter(fit, TensorFiles(bundle), DEVICES[read_manifest(bundle).target].fp8_max)
+    layers, starts = model.checkpoint.architecture.layers, range(0, len(samples), ROUND_SAMPLES)
+    for number, start in enumerate(starts):
+        states = [model.embed(batch) for batch in in_batches(samples[start : start + ROUND_SAMPLES])]
+        for index, layer in enumerate(layers):
+            progress(number * len(layers) + index, len(starts) * len(layers), "layers")
+            module, see_attention = model.load_layer(index), partial(counter.see_attention, index, layer)
+            counter.watch(index, layer, module)
+            states = [(batch, model.run_layer(module, index, batch, hidden, see_attention)) for batch, hidden in states]
+    return fit
+
+
+@dataclass(frozen=True)
+class _Counter:
+    fit: Fit
+    stored: TensorFiles
+    limit: float
+
+    def watch(self, index: int, layer: Layer, module: nn.Module) -> None:
+        for linear in layer.linears:
+            see = partial(self._see, index, linear.node, f"{linear.members[0]}.input_scale")
+            module.get_submodule(linear.module).register_forward_pre_hook(lambda _, inputs, see=see: see(inputs[0]))
+        if experts := layer.experts:
+            routed: Any = module.get_submodule(f"{experts.names.module}.experts")
+            routed.register_forward_pre_hook(partial(self._see_routed, index, experts))
+            down = f"{experts.block}.experts.down"
+            routed.observe = lambda at, inner: self._see(index, down, f"{experts.members(at)[2]}.input_scale", inner)
+
+    def see_attention(self, index: int, layer: Layer, seen: AttentionTensors) -> None:
+        for part in "qkv":
+            self._see(index, f"{layer.attention}.{part}", f"{layer.attention}.{part}_scale", getattr(seen, part))
+
+    def _see_routed(self, index: int, experts: Experts, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self._see(index, f"{experts.block}.experts.gate_up", f"{experts.members(0)[0]}.input_scale", inputs[0])
+        counts = inputs[1].flatten().cpu().bincount(minlength=experts.count)
+        self.fit.expert_tokens[index] = (counts + torch.tensor(self.fit.expert_tokens.get(index, 0))).tolist()
+
+    def _see(self, index: int, module: str, scale: str, values: Tensor) -> None:
+        """A module without a stored scale is in BF16, or scales each token as it comes."""
+        if scale in self.stored.info:
+            tally = self.fit.modules.setdefault(module, Tally(index))
+            tally.count(values, float(self.stored.read(scale).max()), self.limit)

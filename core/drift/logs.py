@@ -1,0 +1,85 @@
+"""The request logs under a folder or an object-store prefix that may hold requests since some moment."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path, PurePosixPath
+
+from kiln.core.calibration.datasets.formats.detection import has_unknown_format, is_data_file
+from kiln.core.errors import InputError
+
+S3 = "s3://"
+MAX_FILES = 200_000
+
+
+@dataclass(frozen=True)
+class Log:
+    name: str
+    path: Path  # for an object, a copy that lasts until the next log is asked for
+    written_at: float
+
+
+def check_traffic(location: str) -> None:
+    if location.startswith(S3):
+        if find_spec("boto3") is None:
+            raise InputError(
+                'Traffic on S3 needs boto3. Install Kiln with its extra: pip install "gaudi-kiln[stores]".'
+            )
+        if "@" in location.removeprefix(S3).partition("/")[0]:
+            raise InputError("The traffic's address holds a login. Set AWS_ACCESS_KEY_ID and its secret instead.")
+    elif "://" in location:
+        raise InputError("Traffic comes from a folder or an s3:// prefix. For other stores, set AWS_ENDPOINT_URL.")
+    elif not Path(location).expanduser().exists():
+        raise InputError(f"The traffic folder {location} does not exist. Create it, or correct its name.")
+
+
+def find_logs(location: str, since: float, scratch: Path) -> Iterator[Log]:
+    """A file that was last written before `since` holds nothing newer."""
+    check_traffic(location)
+    logs = _objects(location, since, scratch) if location.startswith(S3) else _files(Path(location).expanduser(), since)
+    for count, log in enumerate(logs):
+        if count == MAX_FILES:
+            raise InputError(f"{location} has over {MAX_FILES:,} logs in the window. Shorten it, or join them.")
+        yield log
+
+
+def _is_log(name: str) -> bool:
+    """Logs have all sorts of endings, so the reader decides by content."""
+    hidden = any(part.startswith(".") for part in PurePosixPath(name).parts)
+    return not hidden and (is_data_file(name) or has_unknown_format(name))
+
+
+def _files(root: Path, since: float) -> Iterator[Log]:
+    if root.is_dir() and not os.access(root, os.R_OK | os.X_OK):
+        raise InputError(f"Cannot read the traffic folder {root}: permission denied.")
+    for path in sorted(root.rglob("*")) if root.is_dir() else [root]:
+        name = path.relative_to(root).as_posix() if root.is_dir() else path.name
+        try:
+            written_at = path.stat().st_mtime
+        except OSError:  # rotated away meanwhile
+            continue
+        if path.is_file() and _is_log(name) and written_at >= since:
+            yield Log(name, path, written_at)
+
+
+def _objects(location: str, since: float, scratch: Path) -> Iterator[Log]:
+    import boto3
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    bucket, _, prefix = location.removeprefix(S3).partition("/")
+    try:
+        store = boto3.client("s3")
+        for page in store.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
+            for entry in page.get("Contents", []):
+                name, written_at = entry["Key"], entry["LastModified"].timestamp()
+                if entry["Size"] and _is_log(PurePosixPath(name).name) and written_at >= since:
+                    with tempfile.NamedTemporaryFile(dir=scratch) as copy:
+                        store.download_fileobj(bucket, name, copy)
+                        copy.flush()
+                        yield Log(name, Path(copy.name), written_at)
+    except (BotoCoreError, ClientError) as error:
+        raise InputError(
+            f"Cannot read {location}: {type(error).__name__}. Check the bucket, AWS_ENDPOINT_URL and the AWS keys."
+        ) from None

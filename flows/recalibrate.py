@@ -1,0 +1,82 @@
+"""The flow `recalibrate`: look at fresh traffic, and make a new release only for a reason."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Literal
+
+from filelock import FileLock, Timeout
+from prefect import flow
+
+from kiln.core.drift.judgement import Drift
+from kiln.core.recipe import Recipe, changed
+from kiln.flows.outcome import Outcome
+from kiln.flows.promote import promote
+from kiln.flows.release import release
+from kiln.tasks.checkpoint import fetch_checkpoint
+from kiln.tasks.listener import StageRecord
+from kiln.tasks.plan import Plan, plan_run
+from kiln.tasks.recalibration import collect_traffic, measure_drift, remember_release, review_champion, with_traffic
+from kiln.tasks.report import publish_recalibration
+from kiln.tasks.run import tracked_run
+
+log = logging.getLogger(__name__)
+
+Action = Literal["release", "retest", "no change", "no traffic", "held", "skipped"]
+
+
+@dataclass
+class Recalibration:
+    mlflow_run_id: str
+    stages: dict[str, StageRecord]
+    action: Action = "no change"
+    reasons: list[str] = field(default_factory=list)
+    drift: Drift | None = None
+    outcome: Outcome | None = None  # of the release or retest
+
+
+@flow(name="recalibrate", persist_result=False)
+def recalibrate(recipe: Recipe, force: bool = False) -> Recalibration:
+    """Measure fresh traffic against the champion's scales. Release, retest, or record that nothing has changed.
+
+    Args:
+        recipe: The release, with the traffic and the limits of drift under `schedule`.
+        force: Make a release without a reason, even after a rollback.
+    """
+    with tracked_run(recipe) as run:
+        plan = plan_run(changed(recipe, {"until": "plan"}))
+        result = Recalibration(run.tracker.run_id, run.stages)
+        try:
+            run.resources.enter_context(FileLock(run.home.running / f"{plan.name}.recalibrating").acquire(timeout=0))
+        except Timeout:
+            result.action, result.reasons = "skipped", [f"another recalibration of {plan.name} is running"]
+        else:
+            _act(result, plan, changed(recipe, {"until": None}), force)
+        log.info("%s: %s.", result.action.capitalize(), "; ".join(result.reasons))
+        publish_recalibration(result.action, result.reasons, result.drift, result.outcome and result.outcome.verdict)
+        return result
+
+
+def _act(result: Recalibration, plan: Plan, recipe: Recipe, force: bool) -> None:
+    traffic = collect_traffic(plan)
+    review = review_champion(plan, fetch_checkpoint(plan), recipe)
+    reasons = review.release_for + ["it was asked for"] * force
+    if traffic and review.champion and not reasons:
+        result.drift = measure_drift(plan, review.champion, traffic)
+        reasons = result.drift.reasons
+
+    if review.held_by and (reasons or review.retest_for) and not force:
+        result.action = "held"
+        result.reasons = [f"{review.held_by}, so only a forced run may act on this", *reasons, *review.retest_for]
+    elif reasons:
+        result.action, result.reasons = "release", reasons
+        result.outcome = release(with_traffic(plan, recipe, traffic))
+        if result.outcome.release:
+            remember_release(plan, result.outcome.release.version)
+    elif review.retest_for and review.champion:
+        result.action, result.reasons = "retest", review.retest_for
+        result.outcome = promote(f"models:/{plan.name}/{review.champion.number}", with_traffic(plan, recipe, traffic))
+    elif traffic:
+        result.reasons = ["the traffic fits the champion, and checkpoint, recipe and engine are as they were"]
+    else:
+        result.action = "no traffic"
+        result.reasons = [f"the window has fewer than {recipe.schedule.min_requests} different requests"]

@@ -1,0 +1,95 @@
+"""Measure traffic against a bundle. Shared by the flow `recalibrate` and by `kiln drift`."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from kiln.core.accelerators import DeviceName
+from kiln.core.calibration.datasets.rows import Row
+from kiln.core.calibration.datasets.sampling import draw_samples
+from kiln.core.calibration.datasets.sources import resolve_source
+from kiln.core.card_locks import hold_device
+from kiln.core.checkpoint.manifest import Manifest, read_manifest
+from kiln.core.checkpoint.source import ModelSource
+from kiln.core.drift.fit import Fit, measure_fit
+from kiln.core.drift.judgement import Drift, judge_drift
+from kiln.core.drift.traffic import write_rows
+from kiln.core.errors import InputError
+from kiln.core.evaluation.stored import load_results, save_results
+from kiln.core.evaluation.tokenizer import load_tokenizer
+from kiln.core.files import fingerprint
+from kiln.core.progress import Progress
+from kiln.core.recipe import Data, Schedule
+from kiln.tasks.cache import Entry, cache_entry, input_key
+from kiln.tasks.home import Home
+
+FIT_FILE = "fit.json"
+BASELINES = "baselines"  # in the cache: a few kilobytes each, and they may outlive the text they came from
+
+
+def check_drift(
+    home: Home, bundle: Path, rows: list[Row], limits: Schedule, device: DeviceName, progress: Progress
+) -> Drift:
+    manifest = read_manifest(bundle)
+    if manifest.kind != "compressed-tensors":
+        return Drift(0, [], [], ["The bundle was made without calibration, so it has no scales that could drift."])
+    data, tokenizer = _data_of(manifest), load_tokenizer(ModelSource(str(bundle), None))
+    with tempfile.TemporaryDirectory(dir=home.cache) as scratch:
+        write_rows(path := Path(scratch) / "traffic.jsonl", rows)
+        count = min(len(rows), drift_samples(limits, data))
+        samples = draw_samples(resolve_source(str(path)), tokenizer, count=count, max_tokens=data.max_tokens).tokens
+    entry = cache_entry(home.cache, "drift", input_key(manifest.model_fingerprint, samples, device))
+    fresh = _fit(entry, bundle, samples, device, progress)
+    return judge_drift(fresh, calibrated_fit(home, bundle, limits, device, progress, tokenizer), limits)
+
+
+def drift_samples(limits: Schedule, data: Data) -> int:
+    """Well below calibration's count, so that a check costs a fraction of a release."""
+    return min(limits.drift_samples, max(limits.min_requests, data.samples // 4))
+
+
+def calibrated_fit(
+    home: Home, bundle: Path, limits: Schedule, device: DeviceName, progress: Progress, tokenizer: Any = None
+) -> Fit | None:
+    """Of the bundle's own calibration text. Measured once, and None if that text is gone or has changed by then."""
+    manifest = read_manifest(bundle)
+    entry, data = cache_entry(home.cache, BASELINES, fingerprint(manifest.model_fingerprint)), _data_of(manifest)
+    if entry.is_whole():
+        return load_results(entry.folder / FIT_FILE, Fit)
+    tokenizer = tokenizer or load_tokenizer(ModelSource(str(bundle), None))
+    wish: dict[str, Any] = data.model_dump(include={"max_tokens", "seed", "column"})
+    try:
+        with _quietly():
+            drawn = draw_samples(resolve_source(data.source), tokenizer, count=data.samples, **wish)
+    except InputError:
+        return None
+    if drawn.fingerprint() != manifest.data.fingerprint:
+        return None
+    return _fit(entry, bundle, drawn.tokens[: limits.drift_samples], device, progress)
+
+
+def _data_of(manifest: Manifest) -> Data:
+    return Data.model_validate(manifest.recipe.get("data", {}))
+
+
+def _fit(entry: Entry, bundle: Path, samples: list[list[int]], device: DeviceName, progress: Progress) -> Fit:
+    def build(folder: Path) -> None:
+        with hold_device(device):
+            save_results(folder / FIT_FILE, Fit, measure_fit(bundle, samples, device, progress))
+
+    entry.ensure(build)
+    return load_results(entry.folder / FIT_FILE, Fit)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """What there is to say about that draw was said when the bundle was made."""
+    logger = logging.getLogger(draw_samples.__module__)
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = False

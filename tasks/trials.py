@@ -1,0 +1,104 @@
+"""Stages `trials` and `winner` of a sweep."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prefect.artifacts import create_markdown_artifact
+
+from kiln.core.choices import KvCache, Preset, ScaleMethodName, Verdict
+from kiln.core.errors import InputError
+from kiln.core.quantization.scheme import check_bundle_loads, settle_scheme
+from kiln.core.table import Table, as_text
+from kiln.tasks.benchmark import Figures
+from kiln.tasks.plan import Plan
+from kiln.tasks.run import current_run
+from kiln.tasks.stage import stage
+
+log = logging.getLogger(__name__)
+
+MAX_TRIALS = 64
+
+
+@dataclass
+class Trial:
+    preset: Preset
+    scale_method: ScaleMethodName
+    kv_cache: str
+    problem: str | None = None  # why it was not tried, or did not finish
+    mlflow_run_id: str | None = None
+    verdict: Verdict | None = None
+    kl: float | None = None
+    perplexity_ratio: float | None = None
+    output_tokens_per_s: float | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.preset} {self.scale_method} kv-{self.kv_cache}"
+
+    @property
+    def settings(self) -> dict[str, object]:
+        return {f"quantization.{key}": getattr(self, key) for key in ("preset", "scale_method", "kv_cache")}
+
+    def note(self, mlflow_run_id: str, verdict: Verdict | None, figures: Figures | None) -> None:
+        self.mlflow_run_id, self.verdict = mlflow_run_id, verdict
+        current_run().tracker.client.update_run(mlflow_run_id, name=self.label)
+        if figures:
+            self.output_tokens_per_s = figures.candidate.output_tokens_per_s
+        if figures and figures.quality:
+            self.kl, self.perplexity_ratio = figures.quality.kl, figures.quality.perplexity_ratio
+
+
+@stage("trials")
+def plan_trials(
+    plan: Plan, presets: Sequence[Preset], methods: Sequence[ScaleMethodName], kv_caches: Sequence[KvCache]
+) -> list[Trial]:
+    """An empty list stands for the recipe's own choice. Combinations that come to the same are tried once."""
+    base, trials = plan.recipe.quantization, {}
+    choices = presets or [base.preset], methods or [base.scale_method], kv_caches or [base.kv_cache]
+    for preset, method, kv_cache in itertools.product(*choices):
+        wish = base.model_copy(update={"preset": preset, "scale_method": method, "kv_cache": kv_cache})
+        trial = Trial(wish.preset, wish.chosen_method, wish.kv_cache)
+        try:
+            scheme = settle_scheme(wish, plan.scheme.target, plan.architecture)
+            check_bundle_loads(scheme, plan.architecture)
+            trial.kv_cache = scheme.kv_cache
+        except InputError as error:
+            trial.problem = str(error)
+            log.warning("%s is left out. %s", trial.label, error)
+        trials[trial.label] = trial
+    if not 1 <= (count := sum(not trial.problem for trial in trials.values())) <= MAX_TRIALS:
+        raise InputError(
+            f"{count} of these combinations can be tried, and a sweep takes 1 to {MAX_TRIALS}. Change them."
+        )
+    return list(trials.values())
+
+
+@stage("winner")
+def name_winner(trials: list[Trial]) -> Trial | None:
+    tracker = current_run().tracker
+    passed = [trial for trial in trials if trial.verdict == "pass"]
+    winner = min(passed, key=lambda trial: (trial.kl or 0, -(trial.output_tokens_per_s or 0)), default=None)
+    tracker.tags({"kiln.winner": winner.label if winner else "none"})
+    if winner:
+        tracker.tags({"kiln.winner_run": winner.mlflow_run_id})
+        tracker.client.set_tag(winner.mlflow_run_id, "kiln.won_sweep", "true")
+    table = trials_table(trials)
+    tracker.client.log_table(tracker.run_id, table.by_column(), "trials.json")
+    headline = f"# The winner: {as_text(winner.label)}" if winner else "# No trial passed"
+    create_markdown_artifact(f"{headline}\n\n{table.markdown()}", "sweep")
+    return winner
+
+
+def trials_table(trials: list[Trial]) -> Table:
+    rows = [
+        [
+            trial.label,
+            trial.verdict or "no result",
+            *("" if x is None else f"{x:.4g}" for x in (trial.kl, trial.perplexity_ratio, trial.output_tokens_per_s)),
+            trial.mlflow_run_id or trial.problem or "",
+        ]
+        for trial in trials
+    ]
+    return Table("Trials", ["Trial", "Verdict", "KL", "Perplexity ratio", "Tokens/s", "MLflow run"], rows)
