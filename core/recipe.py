@@ -33,8 +33,18 @@ _KILNS_OWN_FLAGS = (
 )
 
 
+_ABBREVIATIONS = {"tp": "TP", "pp": "PP", "dp": "DP", "kl": "KL", "kv": "KV", "inc": "INC", "s": "(seconds)"}
+
+
+def _form_label(key: str, _: object) -> str:
+    words = " ".join(_ABBREVIATIONS.get(word, word) for word in key.split("_"))
+    return words[0].upper() + words[1:]
+
+
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, field_title_generator=_form_label
+    )
 
 
 class Data(Section):
@@ -186,7 +196,7 @@ class Gate(Section):
 
 
 class Schedule(Section):
-    """When `kiln up` recalibrates, on what, and how much drift is a reason for a new release."""
+    """For the flow `recalibrate` alone: when it runs, on what, and how much drift calls for a release."""
 
     cron: Text | None = Field(None, description="As in `0 3 * * 1`: Mondays at three.")
     timezone: Text = Field("UTC", description="An IANA name, such as Europe/Berlin.")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 
 from kiln.core.errors import InputError, KilnError
 from kiln.core.evaluation.client import REQUEST_TIMEOUT_S, Completions
@@ -100,16 +101,14 @@ def _evaluate(tasks: Tasks, model: dict[str, Any], generation: dict[str, float])
             os.environ |= {"HF_DATASETS_CACHE": scratch, "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
         with redirect_stdout(nowhere), redirect_stderr(nowhere):
             from lm_eval import simple_evaluate
-            from lm_eval.tasks import TaskManager
 
-            manager = TaskManager()
-            if unknown := sorted(set(tasks.names) - set(manager.all_tasks)):
-                raise InputError(f"lm-eval has no task {unknown[0]}. `lm_eval ls tasks` lists them.")
+            manager = _task_manager(tasks.names)
+            specs = [_local_task(tasks, manager, Path(scratch))] if tasks.problems else list(tasks.names)
             try:
                 results = simple_evaluate(
                     "local-completions",
                     model,
-                    [_local_task(tasks, Path(scratch))] if tasks.problems else list(tasks.names),
+                    specs,
                     num_fewshot=tasks.shots,
                     limit=tasks.limit,
                     gen_kwargs=generation or None,
@@ -122,14 +121,30 @@ def _evaluate(tasks: Tasks, model: dict[str, Any], generation: dict[str, float])
     return _by_problem(results["samples"], results["higher_is_better"])
 
 
-def _local_task(tasks: Tasks, scratch: Path) -> dict[str, Any]:
-    """The named task's prompts and scoring, on other rows. lm-eval never shows a problem as its own example."""
+def _task_manager(names: tuple[str, ...]) -> Any:
+    """Indexing all of lm-eval's thousands of tasks is slow, and a plain task lies in a folder of its name."""
+    from lm_eval import tasks
+
+    folders = [folder for name in names if (folder := Path(tasks.__file__).with_name(name)).is_dir()]
+    manager = tasks.TaskManager(include_path=folders, include_defaults=False)
+    if not set(names) <= set(manager.all_subtasks):
+        manager = tasks.TaskManager()
+    if unknown := sorted(set(names) - set(manager.all_tasks)):
+        raise InputError(f"lm-eval has no task {unknown[0]}. `lm_eval ls tasks` lists them.")
+    return manager
+
+
+def _local_task(tasks: Tasks, manager: Any, scratch: Path) -> str:
+    """A task's file: the named one's prompts and scoring, on other rows. No problem is shown as its own example."""
+    if (name := tasks.names[0]) not in manager.all_subtasks:
+        raise InputError(f"{name} is a group of tasks, and a local file holds the problems of one. Name that one.")
     splits = {"test": tasks.problems} | ({"train": tasks.examples} if tasks.examples else {})
     for split, rows in splits.items():
         (scratch / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows or ()))
     examples = "train" if tasks.examples else "test"
-    return {
-        "task": tasks.names[0],
+    config = {
+        "include": str(manager.task_index[name].yaml_path),
+        "task": name,
         "dataset_path": "json",
         "dataset_name": None,
         "dataset_kwargs": {"data_files": {split: str(scratch / f"{split}.jsonl") for split in splits}},
@@ -138,6 +153,8 @@ def _local_task(tasks: Tasks, scratch: Path) -> dict[str, Any]:
         "training_split": examples,
         "fewshot_split": examples,
     }
+    (path := scratch / "task.yaml").write_text(yaml.safe_dump(config))
+    return str(path)
 
 
 def _by_problem(samples: dict[str, list[dict[str, Any]]], rising: dict[str, dict[str, bool]]) -> TaskScores:

@@ -11,6 +11,7 @@ from kiln.core.recipe_file import load_recipe
 from kiln.serving.environment import set_library_defaults
 from kiln.tasks.home import open_home
 from kiln.tasks.prefect_server import prefect_api
+from support.gaudi import gaudi_host
 
 # Enough for a tiny model. Its random logits lie close together, so FP8 changes the top one often.
 QUICK = {
@@ -29,6 +30,7 @@ QUICK = {
     "benchmark.concurrency": 2,
     "gate.max_perplexity_ratio": 1.1,
     "gate.min_top1_agreement": 0.5,
+    "gate.max_slowdown": 3,  # tests run on a busy machine
 }
 
 
@@ -73,6 +75,18 @@ def run_release(home, recipe_for):
     from kiln.flows.release import release
 
     return lambda *args, **keys: release(recipe_for(*args, **keys))
+
+
+@pytest.fixture(scope="package")
+def release_on_gaudi(run_release, tmp_path_factory):
+    """With stand-ins for the cards and their server."""
+    scratch = tmp_path_factory.mktemp("gaudi")
+
+    def release_on_gaudi(cards=8, versions=None, **keys):
+        with gaudi_host(scratch, count=cards, versions=versions, busy=[]):
+            return run_release(measure__device="cpu", **keys)
+
+    return release_on_gaudi
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -11,7 +12,9 @@ from support.gaudi import gaudi_host
 
 
 @pytest.fixture
-def dry_run(capsys):
+def dry_run(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("KILN_HOME", str(tmp_path / "home"))
+
     def dry_run(model, *flags):
         assert main(["serve", str(model), "--dry-run", "--json", *flags]) == 0
         launch = json.loads(capsys.readouterr().out)
@@ -53,3 +56,43 @@ def test_cards_that_do_not_suit_are_refused_before_booting(tmp_path):
             find_engine("hpu", "gaudi3", 4)
     with gaudi_host(tmp_path, count=0), pytest.raises(InputError, match="no Gaudi was found"):
         find_engine("hpu", "gaudi2", 1)
+
+
+def test_every_parallel_size_reaches_the_command_and_the_modules(tiny_source, tmp_path, dry_run, monkeypatch):
+    bundle = make_bundle(tiny_source("mixtral"), tmp_path / "bundle", tp=2, expert_parallel=True)
+    command, env = dry_run(bundle, "--backend", "hpu", "--pp", "2", "--dp", "2")
+    assert (
+        "--tensor-parallel-size 2 --pipeline-parallel-size 2 --data-parallel-size 2 --enable-expert-parallel" in command
+    )
+    assert env["HABANA_VISIBLE_MODULES"] == "0,1,2,3,4,5,6,7"
+    monkeypatch.setenv("HABANA_VISIBLE_MODULES", "4,5,6,7")
+    assert dry_run(bundle, "--backend", "hpu")[1]["HABANA_VISIBLE_MODULES"] == "4,5"
+    assert dry_run(bundle, "--backend", "hpu", "--", "-tp=4")[1]["HABANA_VISIBLE_MODULES"] == "4,5,6,7"
+
+
+@pytest.mark.parametrize(
+    ("wishes", "fp8_cache", "patching"),
+    [({}, True, None), ({"kv_cache": "bf16", "scale_method": "act_maxabs_hw_weights_pcs_maxabs_pow2"}, False, "0")],
+)
+def test_the_original_is_served_through_inc_from_a_moved_bundle(
+    tiny_source, tmp_path, dry_run, wishes, fp8_cache, patching
+):
+    bundle = make_bundle(tiny_source(), tmp_path / "made", tp=2, **wishes).rename(tmp_path / "moved")
+    route = ("--backend", "hpu", "--route", "inc", "--original", str(tiny_source()))
+    command, env = dry_run(bundle, *route)
+    assert f"serve {tiny_source()} " in command and "--quantization inc" in command
+    assert ("fp8_inc" in command, env.get("RUNTIME_SCALE_PATCHING")) == (fp8_cache, patching)
+    assert "VLLM_SCALE_ADJUSTMENT" not in env
+    assert json.loads(Path(env["QUANT_CONFIG"]).read_text())["dump_stats_path"] == f"{bundle}/inc/g2/inc_output"
+    direct = dry_run(tiny_source(), "--backend", "hpu", "--tp", "2", "--quant-config", env["QUANT_CONFIG"])
+    assert direct[1]["QUANT_CONFIG"] == env["QUANT_CONFIG"]
+    assert main(["serve", str(bundle), *route, "--tp", "4", "--dry-run"]) == 2  # no measurements for four ranks
+
+
+@pytest.mark.parametrize(("method", "flag"), [("awq", "awq_hpu"), ("gptq", "gptq_hpu"), ("fp8", None), ("mxfp4", None)])
+def test_checkpoints_made_elsewhere_launch_as_they_are(tmp_path, dry_run, method, flag):
+    config = {"model_type": "unknown_to_kiln", "quantization_config": {"quant_method": method}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    command, env = dry_run(tmp_path, "--backend", "hpu", "--tp", "2")
+    assert f"--quantization {flag}" in command if flag else "--quantization" not in command
+    assert env["VLLM_SCALE_ADJUSTMENT"] is env["QUANT_CONFIG"] is None

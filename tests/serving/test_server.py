@@ -67,3 +67,40 @@ def test_a_busy_port_is_named():
         port = holder.getsockname()[1]
         with pytest.raises(InputError, match=f"Port {port} .* choose another port"):
             claim_port(port)
+
+
+def test_a_warm_up_is_awaited_for_as_long_as_it_makes_progress(tmp_path):
+    port = claim_port()
+    script = (
+        "import http.server as h, sys, time\n"
+        "for step in range(15): print(f'[Warmup][Decode][{step}/15]', end='\\r', flush=True); time.sleep(0.2)\n"
+        "print('Warmup finished in 3 secs', flush=True)\n"
+        f"h.HTTPServer(('{LOOPBACK}', {port}), h.SimpleHTTPRequestHandler).serve_forever()"
+    )
+    with Server("The server", Launch([sys.executable, "-c", script], {}, port, "/"), tmp_path / "log") as server:
+        server.wait_until_ready(stall_s=2)
+        assert server.boot_s > 3 and server.output.warm_up_s == 3
+
+
+def test_a_log_that_only_repeats_itself_is_no_progress(tmp_path):
+    script = (
+        "import time\nprint('Loading shard 3', flush=True)\n"
+        "while True: print(time.strftime('INFO %m-%d %H:%M:%S'), 'still here', flush=True); time.sleep(0.1)"
+    )
+    with (
+        start(script, tmp_path / "log") as server,
+        pytest.raises(KilnError, match=r"no progress for 1.5 s.*still here"),
+    ):
+        server.wait_until_ready(stall_s=1.5)
+
+
+def test_a_death_in_the_driver_during_warm_up_is_named(tmp_path):
+    script = "import os; print('[Warmup][1/9]\\nsynStatus=26 [Generic failure]', flush=True); os.kill(os.getpid(), 9)"
+    with start(script, tmp_path / "log") as server, pytest.raises(KilnError, match=r"status 137.*synStatus=26"):
+        server.wait_until_ready(stall_s=60)
+
+
+def test_a_worker_that_leaves_the_process_group_is_ended_too(tmp_path):
+    with start(STUBBORN.replace("time.sleep(300)", "worker or os.setsid()\ntime.sleep(300)"), tmp_path / "log"):
+        processes = logged_processes(tmp_path / "log")
+    assert survivors(processes) == []

@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kiln.core.evaluation.gate import decide
+from kiln.core.evaluation.findings import Findings
+from kiln.core.evaluation.gate import Check, decide, judge
 from kiln.core.evaluation.quality import Quality, Scores, compare
+from kiln.core.evaluation.suite import Comparison
 from kiln.core.recipe import Gate
 
 LIMITS = Gate(max_perplexity_ratio=1.05, min_top1_agreement=0.9)
@@ -37,3 +39,26 @@ def test_figures_stay_finite_however_bad_the_model(pairs):
     original, candidate = (Scores(list(column), [0] * len(pairs)) for column in zip(*pairs, strict=True))
     assert math.isfinite(compare(original, candidate).perplexity_ratio)
     assert compare(original, original).perplexity_ratio == 1
+
+
+@pytest.mark.parametrize(
+    ("bound", "interval", "verdict"),
+    [
+        ("at most", (0.8, 1.0), "pass"),
+        ("at most", (0.8, 1.1), "inconclusive"),
+        ("at most", (1.01, 1.2), "fail"),
+        ("at least", (1.0, 1.2), "pass"),
+        ("at least", (0.7, 1.1), "inconclusive"),
+        ("at least", (0.8, 0.99), "fail"),
+    ],
+)
+def test_an_interval_across_the_limit_is_inconclusive(bound, interval, verdict):
+    assert Check("figure", sum(interval) / 2, bound, 1, interval).verdict == verdict
+
+
+def test_nothing_passes_unjudged_or_on_the_wrong_backend():
+    assert judge(Findings(), Gate()).verdict == "inconclusive"
+    sound = Findings({"fixed": Comparison(Quality(100, 10, 10, 1, 1), [], None)})
+    assert judge(sound, Gate(require_backend="hpu"), "hpu").verdict == "pass"
+    decision = judge(sound, Gate(require_backend="hpu"), "cpu")
+    assert decision.verdict == "inconclusive" and "must be hpu" in decision.reasons[0]

@@ -1,31 +1,27 @@
-"""Stands in for `vllm serve` on a card: it logs how it was started, and answers with made-up tokens."""
+"""Stands in for `vllm serve` on a card: it logs how it was started, and answers with made-up tokens.
+
+STAND_IN_BEHAVIOUR is JSON, from the name that a model is served under to the fields of its Behaviour.
+"""
 
 import json
 import os
 import sys
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from made_up_server import Behaviour, make_server
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.reply("")
-
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        count = request["max_tokens"]
-        if request.get("stream"):
-            chunks = [{"choices": [{"text": "a"}]}] * count + [{"choices": [], "usage": {"completion_tokens": count}}]
-            self.reply("".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n")
-        else:
-            positions = [None] + [{token: {"logprob": -1.0}} for token in request["prompt"][1:]]
-            self.reply(json.dumps({"choices": [{"prompt_logprobs": positions}]}))
-
-    def reply(self, text):
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(text.encode())
+def flag(name):
+    return sys.argv[sys.argv.index(name) + 1]
 
 
 names = ("QUANT_CONFIG", "VLLM_SCALE_ADJUSTMENT", "VLLM_WORKER_MULTIPROC_METHOD", "KILN_CPU_TARGET")
-print(json.dumps({"arguments": sys.argv[1:], "env": {name: os.environ.get(name) for name in names}}), flush=True)
-ThreadingHTTPServer(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])), Handler).serve_forever()
+host = ("HABANA_VISIBLE_MODULES", "PT_HPU_RECIPE_CACHE_CONFIG", "VLLM_BUCKETING_FROM_FILE")
+env, host = ({name: os.environ.get(name) for name in some} for some in (names, host))
+print(json.dumps({"arguments": sys.argv[1:], "env": env, "host": host}), flush=True)
+print("Warmup finished in 7 secs, allocated 1 GiB of device memory", flush=True)
+
+config = (Path(sys.argv[2]) / "config.json").read_text()
+noise = 0 if "quantization_config" not in config else 0.1 if "fp8_inc" in sys.argv else 0.09
+wishes = json.loads(os.environ.get("STAND_IN_BEHAVIOUR", "{}")).get(flag("--served-model-name"), {})
+make_server(Behaviour(**{"noise": noise} | wishes), int(flag("--port"))).serve_forever()

@@ -1,0 +1,140 @@
+"""Whether the gate tells a regression from noise: reruns of an unchanged release, and five faults that it must name.
+
+    .venv/bin/python benchmarks/gate.py [--reruns 20] [--faults NAME ...] [--home DIR]
+
+The demo recipe, on the CPU backend. Every rerun boots the candidate and measures it anew. A fault in a bundle is
+signed like a sound one, so that only the benchmarks can find it. The exit status is 1 if a goal is missed.
+"""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from kiln.serving.environment import set_library_defaults
+
+Tensors = dict[str, Any]
+WINDOW = 512
+
+
+def small_input_scale(tensors: Tensors) -> str:
+    """In the middle one of the down projections whose scale then is still an aligned one."""
+    names = [name for name, scale in tensors.items() if name.endswith("down_proj.input_scale") and scale >= 1]
+    name = sorted(names, key=lambda name: int(name.split(".")[2]))[len(names) // 2]
+    tensors[name] = tensors[name] / 256
+    return f"input scale of {name.removesuffix('.input_scale')}"
+
+
+def clipping_cache(tensors: Tensors) -> str:
+    for name in (name for name in tensors if name.endswith((".k_scale", ".v_scale"))):
+        tensors[name] = (tensors[name] / 16).clamp(min=2**-8)
+    return "KV cache scale"
+
+
+def swapped_layers(tensors: Tensors) -> str:
+    for first in [name for name in tensors if name.startswith("model.layers.14.")]:
+        second = first.replace(".14.", ".15.")
+        tensors[first], tensors[second] = tensors[second], tensors[first]
+    return "Weights are swapped: model.layers.1"
+
+
+def slower_server(command: list[str]) -> list[str]:
+    return [sys.executable, str(Path(__file__).with_name("slowed.py")), "1.25", *command]
+
+
+def forgetful_server(command: list[str]) -> list[str]:
+    return [*command, "--hf-overrides", f'{{"sliding_window": {WINDOW}}}']
+
+
+BUNDLE_FAULTS = {fault.__name__: fault for fault in (small_input_scale, clipping_cache, swapped_layers)}
+SERVER_FAULTS = {
+    "slower_server": (slower_server, "The server is slower"),
+    "forgetful_server": (forgetful_server, f"only on long prompts: it is sound below {WINDOW + 1}"),
+}
+
+
+def with_fault(bundle: Path, folder: Path, fault: Callable[[Tensors], str]) -> str:
+    """Writes the faulty copy, and returns what its cause must say."""
+    from safetensors.torch import load_file, save_file
+
+    from kiln.core.checkpoint.manifest import read_manifest
+    from kiln.core.files import file_sha256
+
+    shutil.copytree(bundle, folder)
+    tensors, manifest = load_file(bundle / "model.safetensors"), read_manifest(bundle)
+    expected = fault(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    files = manifest.files | {"model.safetensors": file_sha256(folder / "model.safetensors")}
+    manifest.model_copy(update={"files": files, "build_key": fault.__name__}).write(folder)
+    return expected
+
+
+def measure(reruns: int, faults: list[str], scratch: Path) -> bool:
+    from kiln.core.recipe import DEMO, changed
+    from kiln.flows.promote import promote
+    from kiln.flows.release import release
+    from kiln.tasks import contestant
+
+    recipe = changed(DEMO, {"name": "gate-benchmark", "serving.backend": "cpu"})
+    champion, anew = release(recipe), changed(recipe, {"benchmark.reuse": False, "until": "gate"})
+    if not (champion.release and champion.bundle):
+        raise SystemExit(f"The first release did not pass: {champion.reasons}")
+
+    met, sound = True, contestant.build_launch
+    for name in faults:
+        if name in BUNDLE_FAULTS:
+            expected = with_fault(champion.bundle, scratch / name, BUNDLE_FAULTS[name])
+            outcome = promote(str(scratch / name), anew)
+        else:
+            spoil, expected = SERVER_FAULTS[name]
+
+            def spoiled(deployment: Any, *arguments: Any, spoil: Any = spoil) -> Any:
+                launch = sound(deployment, *arguments)
+                return replace(launch, command=spoil(launch.command)) if deployment.name == "candidate" else launch
+
+            with mock.patch.object(contestant, "build_launch", spoiled):
+                outcome = release(anew)
+        caught = outcome.verdict == "fail" and len(outcome.causes) > 0 and expected in outcome.causes[0]
+        met &= caught
+        print(f"{name}: {outcome.verdict}{'' if caught else '  MISSED'}", *outcome.reasons, sep="\n  ")
+        print("".join(f"  Cause: {cause}\n" for cause in outcome.causes), end="", flush=True)
+
+    verdicts: Counter[str | None] = Counter()
+    for number in range(1, reruns + 1):
+        start, outcome = time.perf_counter(), release(anew)
+        verdicts[outcome.verdict] += 1
+        speed = [reason for reason in outcome.reasons if "slowdown" in reason or outcome.verdict != "pass"]
+        notes = outcome.figures.findings.notes if outcome.figures else []
+        print(f"rerun {number}, {time.perf_counter() - start:.0f} s: {outcome.verdict};", *speed, *notes, flush=True)
+    print(f"{reruns} reruns: {dict(verdicts)}{'  MISSED' * bool(verdicts['fail'])}")
+    return met and not verdicts["fail"]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--reruns", type=int, default=20)
+    parser.add_argument("--faults", nargs="*", choices=(faults := [*BUNDLE_FAULTS, *SERVER_FAULTS]), default=faults)
+    parser.add_argument("--home", help="a KILN_HOME to keep; default: a new one")
+    options = parser.parse_args()
+    set_library_defaults()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["KILN_HOME"] = options.home or f"{scratch}/home"
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+        from kiln.tasks.home import open_home
+        from kiln.tasks.prefect_server import prefect_api
+
+        with prefect_api(open_home()) as wait_for_prefect:
+            wait_for_prefect()
+            return 0 if measure(options.reruns, options.faults, Path(scratch)) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

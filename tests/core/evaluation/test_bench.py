@@ -1,0 +1,159 @@
+"""`kiln bench`, and with it the benchmarks and the gate, against servers with chosen faults."""
+
+import json
+from contextlib import ExitStack
+
+import pytest
+
+from kiln.cli.main import main
+from kiln.serving.server import claim_port
+from support.gaudi_host.made_up_server import Behaviour, serving
+
+RECIPE = """
+benchmark: {samples: 8, max_tokens: 128, long_tokens: 600, continuation_tokens: 16, prompt_tokens: 8, output_tokens: 4}
+gate: {max_perplexity_ratio: 1.2, min_top1_agreement: 0.7, max_kl: 0.03}
+"""
+STEADY = ("--output-tokens", "8", "--requests", "2", "--concurrency", "2", "--repeats", "5")
+
+
+@pytest.fixture
+def bench(tmp_path, capsys, tiny_source):
+    """Each keyword is a flag. A Behaviour stands for a server that has it."""
+    (tmp_path / "recipe.yaml").write_text(RECIPE)
+
+    def bench(*flags, status=0, **sides):
+        with ExitStack() as servers:
+            for flag, side in sides.items():
+                if isinstance(side, Behaviour):
+                    side.root = str(tiny_source()) if side.root is None else side.root
+                flags += (f"--{flag}", servers.enter_context(serving(side)) if isinstance(side, Behaviour) else side)
+            found = main(["bench", str(tmp_path / "recipe.yaml"), "--json", *map(str, flags)])
+        result = json.loads(capsys.readouterr().out)
+        assert found == status, result
+        return result
+
+    return bench
+
+
+def test_a_close_copy_passes_on_every_figure(bench):
+    result = bench(url=Behaviour(noise=0.1), original=Behaviour())
+    found = result["comparisons"]["fixed"]
+    assert result["verdict"] == "pass" and len(result["reasons"]) == 6
+    kl = found["quality"]["intervals"]["kl"]
+    assert 0 < kl["low"] < kl["value"] < kl["high"] < 0.01
+    assert [band["longest"] for band in found["bands"]] == [128, 256, 583]
+    assert 0 < found["greedy"]["diverged"]["value"] < 1 and found["greedy"]["kl"]["value"] > 0
+    assert result["notes"] == ["Speed has no baseline: no champion was given."]
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason", "cause"),
+    [
+        ({"noise": 1}, "KL is", None),
+        ({"long_noise": 1}, "KL at 257 to 583 tokens of context is", "only on long prompts: it is sound below 257"),
+        ({"decode_noise": 2}, "KL while decoding is", "Prompts score well and decoding does not"),
+    ],
+)
+def test_a_fault_of_quality_fails_with_its_figure_and_cause(bench, fault, reason, cause):
+    result = bench(url=Behaviour(**fault), original=Behaviour(), status=3)
+    assert result["verdict"] == "fail" and any(line.startswith(reason) for line in result["reasons"])
+    assert [cause in line for line in result["causes"]] == ([True] if cause else [])
+
+
+def test_a_candidate_within_the_limits_fails_if_the_champion_is_better(bench):
+    result = bench(url=Behaviour(noise=0.2), original=Behaviour(), champion=Behaviour(noise=0.05), status=3)
+    assert [line.partition(" is ")[0] for line in result["reasons"] if "slowdown" not in line] == [
+        "KL over the champion's"
+    ]
+
+
+def test_a_slower_server_fails(bench):
+    result = bench(*STEADY, url=Behaviour(token_s=0.04), champion=Behaviour(token_s=0.004), status=3)
+    assert "slowdown of the mixed workload" in result["reasons"][0] and "is slower" in result["causes"][0]
+
+
+def test_the_forms_of_logprobs_give_the_same_figures(bench):
+    ours = bench(url=Behaviour(noise=0.1), original=Behaviour())["comparisons"]
+    echoing = Behaviour(noise=0.1, refuses=("prompt_logprobs",))
+    assert bench(url=echoing, original=Behaviour())["comparisons"] == ours
+
+
+@pytest.mark.parametrize("refuses", [("logprobs", "prompt_logprobs"), None])
+def test_without_logprobs_tokens_are_compared(bench, refuses):
+    result = bench(url=Behaviour(refuses=refuses), original=Behaviour())
+    assert result["comparisons"]["fixed"]["quality"] is None and "no logprobs" in result["notes"][0]
+    result = bench(url=Behaviour(noise=9, refuses=refuses), original=Behaviour(), status=3)
+    assert result["verdict"] == "fail" and "agreement of greedy decoding" in result["reasons"][0]
+
+
+def test_saved_results_stand_in_for_a_server(bench, tmp_path):
+    saved = tmp_path / "original.json"
+    assert bench(url=Behaviour(), save=saved)["verdict"] is None
+    live = bench(url=Behaviour(noise=0.1), original=Behaviour())
+    assert bench(url=Behaviour(noise=0.1), original=saved)["comparisons"] == live["comparisons"]
+    other_load = bench("--requests", 3, url=Behaviour(), champion=saved)
+    assert "not comparable" in other_load["notes"][0] and not other_load["slowdowns"]
+    saved.write_text(saved.read_text().replace('"format_version": 1', '"format_version": 2'))
+    assert "Upgrade Kiln" in bench(url=Behaviour(), original=saved, status=2)["error"]
+
+
+def test_the_full_profile_times_three_workloads_and_never_repeats_a_prompt(bench):
+    server = Behaviour(token_s=0, root="")  # and no tokenizer, which speed does not need
+    for _ in range(2):
+        result = bench("--profile", "full", "--prompt-tokens", 64, "--requests", 4, url=server)
+    timed = result["speeds"]["candidate"]["timed"]
+    assert [(one["load"]["workload"], one["load"]["concurrency"], len(one["by_repeat"])) for one in timed] == [
+        (workload, level, 3) for workload in ("mixed", "prefill", "decode") for level in (1, 2, 4)
+    ]
+    openings = [tuple(prompt[:8]) for prompt in server.streamed if len(prompt) >= 8]
+    assert len(set(openings)) == len(openings) > 200
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [({"fails_after": 9}, "status 503"), ({"cuts_streams": True}, "generated 2 of the 4")]
+)
+def test_a_failed_request_fails_the_benchmark(bench, tmp_path, fault, message):
+    assert message in bench(url=Behaviour(**fault, root=""), save=tmp_path / "saved", status=1)["error"]
+    assert not (tmp_path / "saved").exists()
+
+
+def test_bad_addresses_and_keys(bench, monkeypatch):
+    assert "that it is up" in bench(url=f"127.0.0.1:{claim_port()}/v1/", status=2)["error"]
+    assert "secret" not in bench(url="http://user:secret@127.0.0.1:1", status=2)["error"]
+    assert "Set VLLM_API_KEY" in bench(url=Behaviour(key="k"), status=2)["error"]
+    monkeypatch.setenv("VLLM_API_KEY", "k")
+    assert bench(url=Behaviour(key="k", root=""))["model"] == "made-up"
+
+
+def test_the_report_is_one_file_in_which_model_output_stays_text(bench, tmp_path):
+    bench(url=Behaviour(noise=1), original=Behaviour(), report=tmp_path / "report.html", status=3)
+    page = (tmp_path / "report.html").read_text()
+    assert "&lt;b&gt;" in page and "<b>" not in page
+    assert page.count('src="data:image/png;base64,') == page.count("src=") == 3 and "href=" not in page
+
+
+@pytest.mark.slow
+def test_gsm8k_is_scored_by_lm_eval_from_a_local_file(tiny_source, tmp_path):
+    from contextlib import closing
+
+    from kiln.core.evaluation.client import Completions
+    from kiln.core.evaluation.task_scores import compare_tasks, plan_tasks, score_tasks
+    from kiln.core.recipe import Benchmark
+    from support.tiny_models import tiny_tokenizer
+
+    rows = [f'"What is {n} + {n}?";"Twice {n}.\r\n#### {2 * n}"' for n in range(12)]
+    (tmp_path / "sums.csv").write_text("\r\n".join(["Question;Answer", *rows]), encoding="utf-8-sig")
+    tokenizer, shots = tiny_tokenizer(), []
+
+    def answer(prompt):
+        text = tokenizer.decode(prompt)
+        shots.append(text.count("####"))
+        n = int(text.rpartition("+ ")[2].partition("?")[0]) if "+ " in text else 0
+        return f" #### {2 * n if n < 9 else 0}"
+
+    tasks = plan_tasks(Benchmark(task_data=str(tmp_path / "sums.csv")))
+    with serving(Behaviour(text=answer)) as url, closing(Completions(url, "made-up")) as client:
+        scores = score_tasks(client, tasks, tiny_source(), 2048, 2)
+    assert scores["gsm8k/exact_match/strict-match"] == [1] * 9 + [0] * 3 and shots[-12:] == [5] * 12
+    figure = compare_tasks({name: [1.0] * 12 for name in scores}, scores)[0]
+    assert figure.drop.low < figure.drop.value == 0.25 < figure.drop.high

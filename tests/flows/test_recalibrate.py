@@ -1,0 +1,91 @@
+"""The flow `recalibrate`, step by step through the life of one model. The server is a stand-in."""
+
+import json
+import random
+import time
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from kiln.cli.main import main
+from kiln.core.recipe import changed
+from support.edits import editing_tensors
+from support.gaudi import gaudi_host
+
+pytestmark = pytest.mark.slow
+
+SECRET = "Zq7Xw"
+
+
+def write_log(path, alphabet, count=40):
+    generator = random.Random(path.name)
+    texts = (SECRET + "".join(generator.choices(alphabet, k=60)) for _ in range(count))
+    path.write_text("".join(json.dumps({"timestamp": time.time(), "body": {"prompt": text}}) + "\n" for text in texts))
+
+
+def prefect_text():
+    from prefect import get_client
+    from prefect.logging.handlers import APILogWorker
+
+    APILogWorker.drain_all()
+    with get_client(sync_client=True) as client:
+        logs = [log.message for offset in range(0, 4000, 200) for log in client.read_logs(offset=offset)]
+        return "\n".join(
+            [*logs, *(str(artifact.data) for artifact in client.read_artifacts() if "base64" not in str(artifact.data))]
+        )
+
+
+def test_a_release_is_made_only_for_a_reason(home, mlflow, recipe_for, own_source, tmp_path, capsys, caplog):
+    from kiln.flows.recalibrate import recalibrate
+
+    source, logs, seen = own_source("mixtral"), tmp_path / "logs", []
+    logs.mkdir()
+    write_log(tmp_path / "calibration.jsonl", "abcd ")
+    keys = {"data__source": str(tmp_path / "calibration.jsonl"), "data__samples": 16, "schedule__min_requests": 8}
+    recipe = recipe_for(
+        source, name="fed", measure__device="cpu", data__log_example=False, schedule__traffic=str(logs), **keys
+    )
+
+    def step(action, reason, versions=None, force=False, **changes):
+        with gaudi_host(tmp_path, versions=versions, busy=[]):
+            result = recalibrate(changed(recipe, changes), force)
+        assert (result.action, reason in "; ".join(result.reasons)) == (action, True), result.reasons
+        assert not result.outcome or result.outcome.verdict == "pass", result.outcome.reasons
+        seen.extend([result.mlflow_run_id, *([result.outcome.mlflow_run_id] if result.outcome else [])])
+        return result
+
+    step("release", "no champion")
+    step("no traffic", "fewer than 8")
+    write_log(logs / "like.log", "abcd ")
+    with (logs / "like.log").open("a") as log:
+        log.write('{"body": {"prompt": "' + SECRET)
+    result = step("no change", "fits the champion")
+    assert not result.outcome and len(result.drift.layers) == 2 and "still being written" in caplog.text
+    assert len(mlflow.get_metric_history(result.mlflow_run_id, "drift/headroom_by_layer")) == 2
+
+    write_log(logs / "like.log", "0189{}")
+    assert main(["drift", "fed", "--traffic", str(logs), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["drifted"]
+    result = step("release", "load has moved", **{"data.log_example": True})
+    judged = [reason for reason in result.outcome.reasons if "KL over the champion's" in reason]
+    assert [reason.startswith("on fresh text") for reason in judged] == [False, True]
+    assert mlflow.get_run(result.outcome.mlflow_run_id).data.tags["mlflow.parentRunId"] == result.mlflow_run_id
+    step("no change", "fits the champion")
+
+    newer = {"vllm-gaudi": "0.40.0"}
+    assert "prepare" not in step("retest", "engine has changed", newer).outcome.stages
+    step("no change", "fits the champion", newer)
+    with editing_tensors(source) as tensors:
+        tensors["model.layers.0.self_attn.q_proj.weight"][0, 0] = 0.25
+    step("release", "checkpoint has changed; the recipe has changed: data.seed", newer, **{"data.seed": 7})
+    assert main(["rollback", "fed"]) == 0
+    step("held", "was rolled back", newer)
+    with FileLock(home.running / "fed.recalibrating"):
+        step("skipped", "another recalibration")
+
+    files = [path for run in seen for path in Path(mlflow.download_artifacts(run, "")).rglob("*") if path.is_file()]
+    files += [home.mlflow / "mlflow.db", *(path for path in home.logs.rglob("*") if path.is_file())]
+    texts = [path.read_bytes() for path in files if path.suffix not in (".png", ".html", ".safetensors", ".npz")]
+    assert len(texts) > 50 and not any(SECRET.encode() in text for text in texts)
+    assert SECRET not in (told := prefect_text()) + caplog.text and "still being written" in told
