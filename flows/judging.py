@@ -1,5 +1,9 @@
 """The stages with which every flow that can move the champion ends."""
 
+from typing import cast
+
+from prefect.states import Completed
+
 from kiln.flows.outcome import Outcome
 from kiln.tasks.benchmark import Contestant, serve_and_benchmark
 from kiln.tasks.dataset import Datasets
@@ -20,3 +24,10 @@ def judge_and_promote(outcome: Outcome, plan: Plan, datasets: Datasets, original
         if decision.verdict != "pass" or plan.recipe.until == "gate":
             return
         outcome.release = register_over(plan, bundle, outcome.figures.champion_version)
+
+
+def concluded(outcome: Outcome) -> Outcome:
+    """What a flow returns. Its caller gets the outcome either way, and Prefect's list of runs tells a refusal apart."""
+    if outcome.verdict in (None, "pass"):
+        return outcome
+    return cast(Outcome, Completed(name="Refused", message=f"The verdict is {outcome.verdict}.", data=outcome))

@@ -3,7 +3,7 @@
 from prefect import flow
 
 from kiln.core.recipe import Recipe
-from kiln.flows.judging import judge_and_promote
+from kiln.flows.judging import concluded, judge_and_promote
 from kiln.flows.outcome import Outcome, begin_outcome
 from kiln.tasks.benchmark import enter_original
 from kiln.tasks.checkpoint import fetch_checkpoint
@@ -33,4 +33,4 @@ def promote(bundle: str, recipe: Recipe) -> Outcome:
         original = enter_original(plan, model, datasets)
         assert original, "a settled recipe serves"
         judge_and_promote(outcome, plan, datasets, original, verify_prepared(outcome.bundle))
-        return outcome
+        return concluded(outcome)

@@ -3,7 +3,6 @@
 import json
 import random
 import time
-from pathlib import Path
 
 import pytest
 from filelock import FileLock
@@ -84,7 +83,7 @@ def test_a_release_is_made_only_for_a_reason(home, mlflow, recipe_for, own_sourc
     with FileLock(home.running / "fed.recalibrating"):
         step("skipped", "another recalibration")
 
-    files = [path for run in seen for path in Path(mlflow.download_artifacts(run, "")).rglob("*") if path.is_file()]
+    files = [path for run in seen for path in (home.mlflow / "artifacts" / run).rglob("*") if path.is_file()]
     files += [home.mlflow / "mlflow.db", *(path for path in home.logs.rglob("*") if path.is_file())]
     texts = [path.read_bytes() for path in files if path.suffix not in (".png", ".html", ".safetensors", ".npz")]
     assert len(texts) > 50 and not any(SECRET.encode() in text for text in texts)

@@ -1,0 +1,257 @@
+"""`kiln up` as people use it: through Chromium, with real Prefect, MLflow and vLLM. The tests follow one another."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import psutil
+import pytest
+from mlflow import MlflowClient
+
+from kiln.core.recipe_file import load_recipe
+from kiln.serving.server import LOOPBACK, claim_port
+from support.browser import CHROMIUM, browser_page
+from support.processes import survivors
+
+pytestmark = pytest.mark.slow
+in_chromium = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
+
+KILN = Path(sys.executable).with_name("kiln")
+RECIPE = """
+name: tiny
+data: {samples: 4, max_tokens: 64}
+benchmark: {samples: 4, max_tokens: 64, long_tokens: 256, continuation_tokens: 16, profile: quick, output_tokens: 4}
+gate: {max_perplexity_ratio: 1.1, min_top1_agreement: 0.5}
+schedule: {cron: "0 3 1 1 *", timezone: Europe/Berlin, traffic: logs}
+"""
+
+
+def until(condition, timeout_s=400):
+    deadline = time.monotonic() + timeout_s
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.5)
+    return found
+
+
+@contextmanager
+def webhook():
+    class Receiver(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    posts = []
+    with HTTPServer((LOOPBACK, 0), Receiver) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://{LOOPBACK}:{server.server_port}/secret-path", posts
+        server.shutdown()
+
+
+@contextmanager
+def kiln_up(folder, *arguments, **variables):
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("PREFECT_", "MLFLOW_"))}
+    env |= {"KILN_HOME": str(folder / "home"), **variables}
+    command = [KILN, "up", "--json", "--prefect-port", claim_port(), "--mlflow-port", claim_port(), *arguments]
+    with (folder / "up.log").open("w") as log:
+        process = subprocess.Popen(list(map(str, command)), cwd=folder, env=env, stdout=subprocess.PIPE, stderr=log)
+    try:
+        pages = json.loads(process.stdout.readline())
+        api = httpx.Client(base_url=f"{pages['prefect']}/api", trust_env=False, timeout=60)
+        yield SimpleNamespace(process=process, api=api, env=env, folder=folder, **pages)
+    finally:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture(scope="module")
+def up(tmp_path_factory, tiny_source):
+    folder = tmp_path_factory.mktemp("operator")
+    (folder / "logs").mkdir()
+    (folder / "recipe.yaml").write_text(f"model: {tiny_source()}{RECIPE}")
+    with webhook() as (url, posts), kiln_up(folder, "recipe.yaml", KILN_WEBHOOK_URL=url) as up:
+        up.posts, up.recipe = posts, load_recipe(folder / "recipe.yaml").model_dump(mode="json")
+        yield up
+
+
+@pytest.fixture(scope="module")
+def page():
+    with browser_page() as page:
+        yield page
+
+
+def deployment(up, name="release/release"):
+    return up.api.get(f"/deployments/name/{name}").json()
+
+
+def runs_of(up, name="release/release", **filters):
+    body = {"deployments": {"id": {"any_": [deployment(up, name)["id"]]}}, "sort": "EXPECTED_START_TIME_ASC", **filters}
+    return up.api.post("/flow_runs/filter", json=body).json()
+
+
+def state(up, flow_run):
+    return up.api.get(f"/flow_runs/{flow_run}").json()["state"]
+
+
+def ends(up, flow_run):
+    return until(
+        lambda: (now := state(up, flow_run))["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and now
+    )
+
+
+def mlflow_runs(up, flow_run):
+    client = MlflowClient(up.mlflow)
+    return client.search_runs(
+        [client.get_experiment_by_name("kiln").experiment_id], f"tags.`prefect.flow_run_id` = '{flow_run}'"
+    )
+
+
+def vllm_processes(up):
+    def is_vllm(process):
+        try:
+            return "vllm" in " ".join(process.cmdline()).lower()
+        except psutil.Error:
+            return False
+
+    return list(filter(is_vllm, psutil.Process(up.process.pid).children(recursive=True)))
+
+
+def field(page, help_text):
+    return page.locator(".schema-form-property", has_text=help_text).last
+
+
+@in_chromium
+def test_a_run_is_started_from_the_form_cancelled_and_retried(up, page):
+    form = f"{up.prefect}/deployments/deployment/{deployment(up)['id']}/run"
+    page.goto(form)
+    assert field(page, "A Hugging Face model id").locator("textarea").input_value().endswith("SmolLM2-135M-Instruct")
+    for group in ("The text to calibrate on", "What becomes FP8", "How vLLM is started", "The limits that a candidate"):
+        assert page.get_by_text(group).first.is_visible()
+    assert page.locator(".schema-form-property .p-code-input, input[type=password]").count() == 0
+
+    # The tiny model, so that the run is quick; the preset comes from its drop-down.
+    up.api.patch(f"/deployments/{deployment(up)['id']}", json={"parameters": {"recipe": up.recipe}}).raise_for_status()
+    page.goto(form)
+    field(page, "static scales, rounding that preserves").locator(".p-select-button").click()
+    page.get_by_role("option", name="intel").last.click()
+    page.get_by_role("button", name="Submit").click()
+    (flow_run,) = (run["id"] for run in until(lambda: runs_of(up)))
+
+    page.goto(f"{up.prefect}/runs/flow-run/{flow_run}")
+    until(
+        lambda: (
+            any("seconds/verify" in run.data.metrics for run in mlflow_runs(up, flow_run))
+            if vllm_processes(up)
+            else None
+        )
+    )
+    servers = vllm_processes(up)
+    page.get_by_role("button", name="Cancel").first.click()
+    page.get_by_role("button", name="Confirm").click()
+    assert ends(up, flow_run)["type"] == "CANCELLED" and servers and survivors(servers, timeout_s=30) == []
+
+    page.reload()
+    page.get_by_role("button", name="Retry").first.click()
+    page.get_by_role("button", name="Retry").last.click()
+    until(lambda: state(up, flow_run)["type"] != "CANCELLED")
+    assert ends(up, flow_run)["name"] == "Completed"
+    retried, cancelled = mlflow_runs(up, flow_run)
+    assert (cancelled.info.status, retried.data.tags["kiln.preset"]) == ("FAILED", "intel")
+    assert retried.data.tags["kiln.cached.measure"] == retried.data.tags["kiln.cached.prepare"] == "true"
+    assert until(lambda: up.posts)[0]["text"].startswith("tiny: Version 1 is the champion")
+
+
+@in_chromium
+def test_the_runs_page_shows_stages_progress_and_verdict_and_mlflow_links_back(up, page):
+    flow_run = runs_of(up)[0]["id"]
+    page.goto(f"{up.prefect}/runs/flow-run/{flow_run}?tab=Task+Runs")
+    page.get_by_role("link", name="benchmark").first.wait_for()
+    page.goto(f"{up.prefect}/runs/flow-run/{flow_run}?tab=Artifacts")
+    page.get_by_text("benchmark: done").first.wait_for()
+    artifacts = up.api.post(
+        "/artifacts/filter", json={"flow_runs": {"id": {"any_": [flow_run]}}, "sort": "CREATED_DESC"}
+    ).json()
+
+    def show(key):
+        page.goto(f"{up.prefect}/artifacts/artifact/{next(one['id'] for one in artifacts if one['key'] == key)}")
+
+    show("verdict")
+    page.get_by_role("heading", name="PASS: tiny").wait_for()
+    assert page.evaluate("[...document.images].filter(image => image.naturalWidth == 900).length") == 3
+    show("mlflow-run")
+    page.goto(page.get_by_role("link", name="This run in MLflow").get_attribute("href"))
+    assert page.get_by_role("link", name="This run in Prefect").get_attribute("href").endswith(flow_run)
+
+
+@in_chromium
+def test_a_run_beside_it_shares_its_servers_and_mlflow_compares_the_two(up, page):
+    (up.folder / "strict.yaml").write_text(
+        (up.folder / "recipe.yaml").read_text().replace("agreement: 0.5", "agreement: 1")
+    )
+    command = [KILN, "run", "strict.yaml", "--preset", "intel", "--json"]
+    done = subprocess.run(command, cwd=up.folder, env=up.env, capture_output=True, text=True, timeout=600)
+    refused = json.loads(done.stdout)
+    assert (done.returncode, refused["verdict"], refused["stages"]["benchmark"]["cached"]) == (3, "fail", True)
+    flow_run = MlflowClient(up.mlflow).get_run(refused["mlflow_run_id"]).data.tags["prefect.flow_run_id"]
+    assert (state(up, flow_run)["type"], state(up, flow_run)["name"]) == ("COMPLETED", "Refused")
+    assert (
+        "must be at least 1"
+        in until(lambda: [post for post in up.posts if post["event"].endswith("refused")])[0]["text"]
+    )
+
+    runs = json.dumps([mlflow_runs(up, runs_of(up)[0]["id"])[0].info.run_id, refused["mlflow_run_id"]])
+    page.goto(f"{up.mlflow}/#/compare-runs?runs={runs}&experiments={json.dumps([refused['mlflow_experiment_id']])}")
+    page.get_by_role("row", name=re.compile(r"gate\.min_top1_agreement.*0\.5.*1\.0")).wait_for()
+    page.get_by_role("row", name=re.compile(r"quality/kl\b")).first.wait_for()
+
+
+def test_other_pages_are_turned_away_and_the_form_cannot_run_code(up):
+    body = {"parameters": {"recipe": up.recipe | {"serving": {"extra_flags": ["--trust-remote-code"]}}}}
+    create = f"/deployments/{deployment(up)['id']}/create_flow_run"
+    for foreign in ({"Origin": "http://other.example"}, {"Host": "other.example"}):
+        assert up.api.post(create, json=body, headers=foreign).status_code == 403
+    ended = ends(up, up.api.post(create, json=body, headers={"Origin": up.prefect}).json()["id"])
+    assert ended["type"] == "FAILED" and "--allow-code" in ended["message"]
+    until(lambda: [post for post in up.posts if post["event"] == "kiln.release.failed"])
+
+
+def test_a_schedule_fires(up):
+    scheduled = deployment(up, "recalibrate/tiny")
+    (schedule,) = scheduled["schedules"]
+    assert (schedule["schedule"]["timezone"], scheduled["global_concurrency_limit"]["limit"]) == ("Europe/Berlin", 1)
+    until(lambda: runs_of(up, "recalibrate/tiny"))  # the scheduler is alive; bring its next time forward
+    soon = time.gmtime(time.time() + 15)
+    cron = {"cron": f"{soon.tm_min} {soon.tm_hour} * * * {soon.tm_sec}", "timezone": "UTC"}
+    up.api.patch(
+        f"/deployments/{scheduled['id']}/schedules/{schedule['id']}", json={"schedule": cron}
+    ).raise_for_status()
+    fired = until(lambda: runs_of(up, "recalibrate/tiny", flow_runs={"state": {"type": {"any_": ["RUNNING"]}}}))[0]
+    assert fired["auto_scheduled"]
+    assert until(lambda: any("kiln.name" in run.data.tags for run in mlflow_runs(up, fired["id"])))
+
+
+def test_sigterm_ends_everything_and_the_state_survives_under_a_login(up):
+    children, runs = psutil.Process(up.process.pid).children(recursive=True), len(runs_of(up))
+    up.process.send_signal(signal.SIGTERM)
+    assert up.process.wait(120) == 0 and survivors(children, timeout_s=30) == []
+    log = (up.folder / "up.log").read_text()
+    assert "RuntimeWarning" not in log and "secret-path" not in log
+
+    logins = {"PREFECT_SERVER_API_AUTH_STRING": "me:one", "MLFLOW_AUTH_ADMIN_PASSWORD": "twelve letters"}
+    with kiln_up(up.folder, MLFLOW_FLASK_SERVER_SECRET_KEY="key", **logins) as again:
+        champion = f"{again.mlflow}/api/2.0/mlflow/registered-models/alias?name=tiny&alias=champion"
+        assert again.api.post("/flows/filter").status_code == httpx.get(champion, trust_env=False).status_code == 401
+        again.api.auth = ("me", "one")
+        assert len(runs_of(again)) == runs and deployment(again, "recalibrate/tiny")["paused"]
+        assert httpx.get(champion, auth=("admin", "twelve letters"), trust_env=False).is_success
