@@ -1,0 +1,57 @@
+"""`kiln deploy`: register the flows on Prefect work pools, so that CPU hosts prepare and Gaudi hosts serve."""
+
+import argparse
+import json
+import os
+import re
+import sys
+
+from kiln.cli.arguments import Subparsers, add_command, path
+
+
+def add_parser(subparsers: Subparsers) -> None:
+    parser = add_command(subparsers, "deploy", "have one Prefect work pool prepare bundles, and another serve them")
+    parser.epilog = "A pool that does not exist is created, for process workers."
+    parser.add_argument("recipe", nargs="?", type=path, help="fills the run form; default: the demo")
+    for flag, summary in (("--prepare-pool", "measures and prepares"), ("--serve-pool", "benchmarks and promotes")):
+        parser.add_argument(flag, required=True, type=_pool_name, metavar="POOL", help=f"the pool that {summary}")
+    summary = "accept a pool whose job variables let a run choose its command, image or environment"
+    parser.add_argument("--allow-code", action="store_true", help=summary)
+    parser.set_defaults(handler=_deploy)
+
+
+def _pool_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", text, re.ASCII) or text.lower().startswith("prefect"):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} cannot name a pool: use letters, digits, - _ and ., and do not begin with 'prefect'"
+        )
+    return text
+
+
+def _deploy(args: argparse.Namespace) -> int:
+    from kiln.core.errors import InputError
+    from kiln.core.recipe_file import load_recipe
+    from kiln.tasks.addresses import PREFECT_VARIABLE, bypass_proxy_for_loopback, check_reachable, without_secrets
+
+    recipe = load_recipe(args.recipe)
+    if not (url := os.environ.get(PREFECT_VARIABLE)):
+        raise InputError(f"Set {PREFECT_VARIABLE} to the Prefect server that the pools' workers use.")
+    bypass_proxy_for_loopback()
+    check_reachable(url, PREFECT_VARIABLE)
+    from prefect.exceptions import PrefectHTTPStatusError
+
+    from kiln.flows.pools import deploy_to_pools
+
+    try:
+        pools = deploy_to_pools(recipe, args.prepare_pool, args.serve_pool, allow_code=args.allow_code)
+    except PrefectHTTPStatusError as error:
+        if error.response.status_code not in (401, 403):
+            raise
+        raise InputError(
+            f"Prefect at {without_secrets(url)} refused the login. Set PREFECT_API_AUTH_STRING or PREFECT_API_KEY."
+        ) from None
+    if not recipe.target:
+        print("The recipe has no target. A host without cards will prepare for gaudi2.", file=sys.stderr)
+    lines = [f"{name} runs on: prefect worker start --pool {pool} --limit 1" for name, pool in pools.items()]
+    print(json.dumps({"deployments": pools}) if args.json else "\n".join(lines))
+    return 0

@@ -1,0 +1,68 @@
+"""What can be checked of infra/ without Docker."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import tomllib
+
+import pytest
+
+from kiln.cli.main import main
+from support.compose import INFRA, new_secrets
+
+ROOT = INFRA.parent
+
+
+def compose_config(env_file):
+    command = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
+    if not shutil.which(command[0]) or subprocess.run([*command, "version"], capture_output=True).returncode:
+        pytest.skip("Docker Compose is not installed")
+    command += ["--file", INFRA / "compose.yaml", "--env-file", env_file, "--profile", "*", "config", "--format=json"]
+    env = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
+    return subprocess.run(command, env=env, capture_output=True, text=True)
+
+
+def test_compose_takes_the_file_and_publishes_only_on_loopback(tmp_path):
+    new_secrets(tmp_path / ".env")
+    config = compose_config(tmp_path / ".env")
+    assert config.returncode == 0, config.stderr
+    services = json.loads(config.stdout)["services"]
+    published = {(name, port["host_ip"]) for name, service in services.items() for port in service.get("ports", [])}
+    assert published == {("prefect", "127.0.0.1"), ("mlflow", "127.0.0.1")}
+    near_stores = {name for name, service in services.items() if "stores" in service["networks"]}
+    assert near_stores == {"postgres", "s3", "prefect", "mlflow"}
+
+
+def test_compose_has_no_secret_of_its_own(tmp_path):
+    (tmp_path / ".env").touch()
+    config = compose_config(tmp_path / ".env")
+    assert config.returncode != 0 and "run infra/make-env" in config.stderr
+
+
+def test_secrets_are_private_distinct_and_never_overwritten(tmp_path):
+    file = tmp_path / ".env"
+    secrets = new_secrets(file)
+    assert len(set(secrets.values())) == len(secrets) and file.stat().st_mode & 0o077 == 0
+    assert subprocess.run([INFRA / "make-env", file], capture_output=True).returncode == 2
+    assert secrets["POSTGRES_PASSWORD"] in file.read_text()
+
+
+@pytest.mark.parametrize("image", ["cpu", "gaudi"])
+def test_an_image_copies_all_that_is_installed_and_names_real_extras(image):
+    text = (INFRA / f"{image}.Dockerfile").read_text()
+    copied = {name for line in re.findall(r"^COPY (?!--from)(.+) \S+$", text, re.MULTILINE) for name in line.split()}
+    folders = re.findall(r'"(\w+)"', re.search(r"^FOLDERS = .*", (ROOT / "setup.py").read_text(), re.MULTILINE)[0])
+    assert {*folders, "setup.py", "pyproject.toml", "README.md"} <= copied <= {path.name for path in ROOT.iterdir()}
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert {name for names in re.findall(r'"\.\[(.+)]"', text) for name in names.split(",")} <= extras.keys()
+
+
+def test_deploy_refuses_bad_input_before_it_needs_a_server(monkeypatch, capsys):
+    monkeypatch.delenv("PREFECT_API_URL", raising=False)
+    assert main(["deploy", "--prepare-pool", "cpu", "--serve-pool", "gaudi"]) == 2
+    assert "Set PREFECT_API_URL" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"):
+        main(["deploy", "--prepare-pool", "a/b", "--serve-pool", "gaudi"])
+    assert "cannot name a pool" in capsys.readouterr().err

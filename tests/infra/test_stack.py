@@ -1,0 +1,195 @@
+"""The services of infra/compose.yaml as real processes: PostgreSQL, S3, both servers with logins, and two workers."""
+
+import json
+import os
+import shutil
+import sys
+import time
+from contextlib import ExitStack, closing
+from unittest import mock
+
+import httpx
+import pytest
+
+from kiln.cli.main import main
+from support.compose import INFRA, Compose
+from support.gaudi import gaudi_host
+from support.stores import BOOT_TIMEOUT_S, postgres, program, seaweedfs
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stack")]
+
+RUN_TIMEOUT_S = 600
+RECIPE = {
+    "name": "tiny",
+    "target": "gaudi2",
+    "data": {"samples": 4, "max_tokens": 64},
+    "quantization": {"preset": "intel"},
+    "benchmark": {
+        **{"samples": 4, "max_tokens": 64, "long_samples": 0, "continuations": 4, "continuation_tokens": 4},
+        **{"profile": "quick", "prompt_tokens": 8, "output_tokens": 4, "requests": 2, "concurrency": 2, "repeats": 2},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory, tiny_source):
+    for name in ("boto3", "psycopg2", "flask_wtf"):
+        pytest.importorskip(name, reason="the extra `stores` is not installed")
+    for name in ("weed", "initdb"):
+        program(name)
+    folder = tmp_path_factory.mktemp("stack")
+    (folder / "recipe.yaml").write_text(json.dumps(RECIPE | {"model": str(tiny_source())}))
+    compose = Compose(folder, MLFLOW_WORKERS="1", KILN_RECIPE=str(folder / "recipe.yaml"))
+    with ExitStack() as held:
+        s3 = held.enter_context(
+            seaweedfs(compose.command("s3"), compose.environment("s3"), compose.ports["s3"], folder)
+        )
+        database = postgres("kiln", compose.secrets["POSTGRES_PASSWORD"], INFRA / "databases.sql")
+        compose.database = held.enter_context(database)
+        place = {"PGHOST": compose.database["PGHOST"], "PGPORT": compose.database["PGPORT"]}
+        lean = {"PREFECT_SERVER_UI_ENABLED": "false", "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
+        prefect = held.enter_context(compose.start("prefect", "/api/health", **place, **lean))
+        mlflow = held.enter_context(compose.start("mlflow", **place))
+        for server in (s3, prefect, mlflow):
+            server.wait_until_ready(BOOT_TIMEOUT_S)
+        yield compose
+
+
+def client(stack, service, path):
+    login = ("kiln", stack.secrets[f"{service.upper()}_PASSWORD"])
+    return httpx.Client(base_url=stack.url(service) + path, auth=login, timeout=60, trust_env=False)
+
+
+@pytest.fixture
+def prefect(stack):
+    with client(stack, "prefect", "/api") as http:
+        yield http
+
+
+@pytest.fixture
+def deploy(stack, capsys):
+    """`kiln deploy`, in this process: its status, and what it printed."""
+    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
+
+    def deploy(*arguments, login=None):
+        login = login or stack.environment("deploy")["PREFECT_API_AUTH_STRING"]
+        url = f"{stack.url('prefect')}/api"
+        settings = temporary_settings({PREFECT_API_URL: url, PREFECT_API_AUTH_STRING: login})
+        with mock.patch.dict(os.environ, PREFECT_API_URL=url), settings:
+            return main(["deploy", *arguments]), "".join(capsys.readouterr())
+
+    return deploy
+
+
+def start_run(prefect, deployment, **body):
+    found = prefect.get(f"/deployments/name/{deployment}").raise_for_status().json()
+    return prefect.post(f"/deployments/{found['id']}/create_flow_run", json=body | {"state": {"type": "SCHEDULED"}})
+
+
+def work_off(stack, prefect, service, pool, **env):
+    """Has a worker finish the pool's one run."""
+    query, deadline = {"work_pools": {"name": {"any_": [pool]}}}, time.monotonic() + RUN_TIMEOUT_S
+    with stack.start(service, PREFECT_WORKER_QUERY_SECONDS="1", **env) as worker:
+        while time.monotonic() < deadline:
+            (run,) = prefect.post("/flow_runs/filter", json=query).json()
+            if run["state_type"] not in ("SCHEDULED", "PENDING", "RUNNING"):
+                break
+            worker.check_alive()
+            time.sleep(0.5)
+    assert run["state_type"] == "COMPLETED", worker.log.read_text()[-6000:]
+    return run
+
+
+def rows(stack, database, query):
+    import psycopg2
+
+    login = {name.removeprefix("PG").lower(): value for name, value in stack.database.items()}
+    with closing(psycopg2.connect(dbname=database, **login)) as connection, connection.cursor() as cursor:
+        cursor.execute(query)
+        return cursor.fetchall()
+
+
+def stored_object(stack, ending):
+    import boto3
+
+    login = stack.environment("mlflow")
+    keys = (login["AWS_ACCESS_KEY_ID"], login["AWS_SECRET_ACCESS_KEY"])
+    with mock.patch.dict(os.environ, AWS_EC2_METADATA_DISABLED="true"):
+        s3 = boto3.Session(*keys, region_name="us-east-1").client("s3", endpoint_url=stack.url("s3"))
+        names = [item["Key"] for item in s3.list_objects_v2(Bucket="kiln")["Contents"]]
+        return s3.get_object(Bucket="kiln", Key=next(name for name in names if name.endswith(ending)))["Body"].read()
+
+
+def test_a_cpu_worker_prepares_and_a_gaudi_worker_promotes(stack, prefect, deploy, tmp_path):
+    status, printed = deploy(*stack.command("deploy")[2:])
+    assert status == 0 and "release/tiny runs on: prefect worker start --pool cpu" in printed
+    start_run(prefect, "release/tiny").raise_for_status()
+
+    work_off(stack, prefect, "prepare", "cpu")
+    aliases = "SELECT alias, version FROM registered_model_aliases WHERE name = 'tiny'"
+    assert rows(stack, "mlflow", aliases) == [("candidate", 1)]
+    (prepared,) = (stack.folder / "prepare").glob("kiln/bundles/*/model.safetensors")
+    weights = prepared.read_bytes()
+    assert stored_object(stack, "/model.safetensors") == weights
+    shutil.rmtree(stack.folder / "prepare")  # only the registry has the bundle now
+
+    with gaudi_host(tmp_path):
+        stand_ins = {"PYTHONPATH": os.pathsep.join(sys.path[:2]), "KILN_CARD_LOCKS": str(tmp_path / "locks")}
+        judging = work_off(stack, prefect, "serve", "gaudi", **stand_ins)
+    assert judging["parameters"]["bundle"] == "models:/tiny/1"
+    (judged,) = (stack.folder / "serve").glob("kiln/bundles/*/model.safetensors")
+    assert judged.read_bytes() == weights
+    with client(stack, "mlflow", "/api/2.0/mlflow") as mlflow:
+        champion = mlflow.get("/registered-models/alias", params={"name": "tiny", "alias": "champion"}).json()
+    assert {"key": "kiln.backend", "value": "hpu"} in champion["model_version"]["tags"]
+    assert rows(stack, "prefect", "SELECT count(*) FROM flow_run WHERE state_type = 'COMPLETED'") == [(2,)]
+    logs = "".join(log.read_text() for log in stack.folder.rglob("*.log") if log.parent == stack.folder)
+    assert not [name for name, secret in stack.secrets.items() if secret in logs]
+
+
+def test_every_server_wants_its_login_and_its_own_origin(stack, prefect):
+    models = "/api/2.0/mlflow/registered-models/search"
+    for service, path, status in (("prefect", "/api/admin/version", 401), ("mlflow", models, 401), ("s3", "/", 403)):
+        assert httpx.get(stack.url(service) + path, trust_env=False).status_code == status, service
+    for origin, allowed in ((stack.url("prefect"), True), ("http://elsewhere.invalid", False)):
+        answer = prefect.get("/admin/version", headers={"Origin": origin}).raise_for_status()
+        assert ("access-control-allow-origin" in answer.headers) == allowed
+    with client(stack, "mlflow", "") as mlflow:
+        assert mlflow.get(models).status_code == 200
+        assert mlflow.get(models, headers={"Host": "elsewhere.invalid"}).status_code == 403
+
+
+def test_a_run_chooses_its_cards_but_no_program(prefect, deploy):
+    from prefect.utilities.templating import apply_values
+
+    template = json.loads((INFRA / "kubernetes" / "gaudi-pool.json").read_text())
+    pool = {"name": "pods", "type": "kubernetes", "base_job_template": template}
+    prefect.post("/work_pools/", json=pool).raise_for_status()
+    for _ in range(2):  # the second time, all is there
+        status, printed = deploy("--prepare-pool", "new", "--serve-pool", "pods", "--json")
+        assert status == 0 and json.dumps({"release/new": "new", "promote/pods": "pods"}) in printed
+
+    bundle = {"parameters": {"bundle": "models:/any/1"}}
+    for deployment, body in (("release/new", {}), ("promote/pods", bundle)):
+        for variables in ({"command": "true"}, {"env": {"A": "1"}}, {"env.A": "1"}, {"image": "other"}, {"cards": 9}):
+            assert start_run(prefect, deployment, job_variables=variables, **body).status_code == 422, variables
+    assert start_run(prefect, "promote/pods", job_variables={"cards": 8}, **bundle).status_code == 201
+    job = apply_values(template["job_configuration"], {"cards": 8})["job_manifest"]
+    assert job["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"]["habana.ai/gaudi"] == 8
+
+
+def test_a_pool_that_lets_runs_name_programs_needs_the_operators_word(prefect, deploy):
+    from prefect.workers.process import ProcessWorker
+
+    pool = {"name": "open", "type": "process", "base_job_template": ProcessWorker.get_default_base_job_template()}
+    prefect.post("/work_pools/", json=pool).raise_for_status()
+    arguments = ("--prepare-pool", "other", "--serve-pool", "open")
+    status, printed = deploy(*arguments)
+    assert status == 2 and "command, env" in printed and "--allow-code" in printed
+    assert prefect.get("/work_pools/other").status_code == 404
+    assert deploy(*arguments, "--allow-code")[0] == 0
+
+
+def test_a_wrong_login_is_named(deploy):
+    status, printed = deploy("--prepare-pool", "a", "--serve-pool", "b", login="kiln:not-the-password")
+    assert status == 2 and "PREFECT_API_AUTH_STRING" in printed and "not-the-password" not in printed
