@@ -9,7 +9,7 @@ import tempfile
 import traceback
 from collections.abc import Sequence
 
-from kiln.cli import bench, buckets, calibrate, doctor, promote, recipe, run, scales, serve, up, verify
+from kiln.cli import bench, buckets, calibrate, deploy, doctor, promote, recipe, run, scales, serve, up, verify
 from kiln.core.errors import KilnError
 from kiln.serving.environment import set_library_defaults
 
@@ -25,7 +25,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="store_true", help="print Kiln's version")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
-    for command in (run, calibrate, scales, verify, serve, buckets, bench, promote, up, recipe, doctor):
+    for command in (run, calibrate, scales, verify, serve, buckets, bench, promote, up, deploy, recipe, doctor):
         command.add_parser(subparsers)
     return parser
 

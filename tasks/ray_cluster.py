@@ -47,7 +47,7 @@ def ray_runner() -> Iterator[Any]:
             if threading.current_thread() is threading.main_thread():
                 # Ray puts in a handler of its own, which would turn a cancellation into a crash.
                 starting.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
-            from prefect_ray import RayTaskRunner  # type: ignore[import-untyped]
+            from prefect_ray import RayTaskRunner
 
             try:
                 runner = held.enter_context(RayTaskRunner(address or "local", options))
@@ -62,7 +62,7 @@ def loopback_only() -> Iterator[None]:
     """For the nodes that are started meanwhile, and for this process as their driver."""
     with _environment(_LOOPBACK_ONLY):
         from ray._private import node, ray_constants
-        from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+        from ray._raylet import AuthenticationTokenLoader, Config
 
         # Ray reads these on import, which another library may have done already.
         ray_constants.ENABLE_RAY_CLUSTER = False

@@ -98,7 +98,7 @@ def claim(nodes: list[dict[str, float]], workers: int, device: str) -> dict[str,
 
 
 def _submit(runner: Any, assignment: Assignment, part: Part, options: dict[str, Any]) -> Any:
-    from prefect_ray.context import remote_options  # type: ignore[import-untyped]
+    from prefect_ray.context import remote_options
 
     # Prefect would pickle the stage's arguments, every sample and scale, with each part.
     TaskRunContext.__var__.set(None)  # type: ignore[arg-type]
