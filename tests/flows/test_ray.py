@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -21,7 +21,6 @@ from kiln.core.files import folder_sha256
 from kiln.core.parts import Part
 from kiln.serving.server import LOOPBACK, claim_port
 from kiln.tasks.cache import input_key
-from kiln.tasks.listener import LISTENER, Listener
 from kiln.tasks.ray_address import check_ray
 from support.processes import survivors
 from support.threads import one_thread
@@ -107,49 +106,33 @@ def test_two_nodes_give_one_processs_bytes_though_a_worker_is_killed(
             over.set()
 
     assert killed.result()
+    assert not sys.modules["ray"].is_initialized()
     assert len(alone) == 3 and made() == alone
     assert all(any(node.glob("cache/digests/*")) for node in two_nodes), "a node did no part"
     names = ["samples-1-4", "samples-5-8", *(f"model.layers.{index}.self_attn.qkv_proj" for index in range(depth))]
     assert part_states(mlflow, outcome, len(names)) == dict.fromkeys(names, "Completed")
 
 
-@contextmanager
-def listening(listener):
-    token = LISTENER.set(listener)
-    try:
-        yield listener
-    finally:
-        LISTENER.reset(token)
+def test_without_an_address_ray_runs_on_loopback_and_leaves_nothing(home, monkeypatch):
+    from kiln.tasks.ray_cluster import ray_runner
 
-
-class RayWatcher(Listener):
-    """Looks at Ray's processes when the first part has come back."""
-
-    def __init__(self):
-        self.earlier = set(psutil.Process().children(recursive=True))
-        self.processes, self.hosts, self.programs, self.handler = [], set(), set(), None
-
-    def progress(self, done, total, unit):
-        if unit != "samples" or not done or self.processes:
-            return
-        self.processes = list(set(psutil.Process().children(recursive=True)) - self.earlier)
-        self.handler = signal.getsignal(signal.SIGTERM)
-        for process in self.processes:
-            with suppress(psutil.NoSuchProcess):
-                self.hosts |= {link.laddr.ip for link in process.net_connections() if link.status == "LISTEN"}
-                self.programs |= {Path(word).name for word in process.cmdline()}
-
-
-def test_without_an_address_ray_runs_on_loopback_and_ends_with_the_run(run_release, texts, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setenv("KILN_THREADS", "1")  # one worker process to start
-    with listening(RayWatcher()) as seen:
-        outcome = run_release(data__source=str(texts), measure__batch_size=2, workers=2, until="measure")
-    assert not outcome.stages["measure"].cached
-    assert seen.hosts and seen.hosts <= {LOOPBACK, f"::ffff:{LOOPBACK}"}
-    assert "raylet" in seen.programs and "dashboard.py" not in seen.programs  # which would call out
-    assert seen.handler.__module__.startswith("prefect"), "a cancellation would no longer reach Prefect"
-    assert not survivors(seen.processes)
+    earlier, handler = set(psutil.Process().children(recursive=True)), signal.getsignal(signal.SIGTERM)
+    hosts, programs = set(), set()
+    with ray_runner():
+        import ray
+
+        assert ray.get(ray.remote(lambda: os.environ["RAY_AUTH_MODE"]).remote()) == "token"
+        assert signal.getsignal(signal.SIGTERM) == handler, "a cancellation would no longer reach Prefect"
+        processes = set(psutil.Process().children(recursive=True)) - earlier
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                hosts |= {link.laddr.ip for link in process.net_connections() if link.status == "LISTEN"}
+                programs |= {Path(word).name for word in process.cmdline()}
+    assert hosts and hosts <= {LOOPBACK, f"::ffff:{LOOPBACK}"}
+    assert "raylet" in programs and "dashboard.py" not in programs  # which would call out
+    assert not survivors(processes)
     assert "RAY_AUTH_TOKEN" not in os.environ
 
 
