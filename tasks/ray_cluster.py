@@ -21,11 +21,12 @@ from kiln.tasks.addresses import PREFECT_VARIABLE
 from kiln.tasks.ray_address import RAY_VARIABLE, cluster_address
 
 OBJECT_STORE_BYTES = 1 << 30  # Ray would set a third of the memory aside; what does not fit goes to disk
-_LOOPBACK_ONLY = {
+_LOCAL_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: otherwise Ray listens on every interface
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",  # otherwise any user of this host can run code through it
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    "RAY_worker_niceness": "0",  # otherwise the run's own work gives way to everything else on the host
 }
 
 
@@ -60,7 +61,7 @@ def ray_runner() -> Iterator[Any]:
 @contextmanager
 def loopback_only() -> Iterator[None]:
     """For the nodes that are started meanwhile, and for this process as their driver."""
-    with _environment(_LOOPBACK_ONLY):
+    with _environment(_LOCAL_SETTINGS):
         from ray._private import node, ray_constants
         from ray._raylet import AuthenticationTokenLoader, Config
 

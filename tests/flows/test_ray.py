@@ -53,14 +53,15 @@ def two_nodes(home, tmp_path, monkeypatch):
 
 def kill_a_worker_in_mid_part(nodes, over):
     """Once it has finished a layer. True if its part was indeed left unfinished."""
-    while not over.wait(0.005):
+    while not over.wait(0.05):
         for home, raylet in nodes.items():
-            with suppress(FileNotFoundError):
-                for journal in home.glob("cache/journal/*/journal/statistics.safetensors"):
-                    workers = [child for child in raylet.children() if child.cmdline()[:1] == ["ray::part"]]
-                    for worker in workers:
-                        worker.kill()
-                    return bool(workers) and not survivors(workers) and journal.exists()
+            for scratch in home.glob("cache/journal/[!.]*"):
+                (worker,) = (child for child in raylet.children() if child.cmdline()[:1] == ["ray::part"])
+                journal = scratch / "journal" / "statistics.safetensors"
+                while not (journal.exists() or over.wait(0.002)):
+                    pass
+                worker.kill()
+                return not survivors([worker]) and journal.exists()
     return False
 
 
