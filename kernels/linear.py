@@ -99,6 +99,15 @@ def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None, dtype: t
     return out if x.ndim == 2 else out.view(*x.shape[:-1], weight.outputs)
 
 
+def stacked_linear(x: Tensor, weight: PackedWeight) -> Tensor:
+    """[T, G, K] -> [T, G, N], each group through its own matrix of a packed stack."""
+    if x.ndim != 3 or x.shape[1] != len(weight.panels):
+        raise ValueError(f"x must be [tokens, {len(weight.panels)}, depth], not {list(x.shape)}")
+    out = torch.empty(x.shape[1], x.shape[0], weight.outputs, dtype=x.dtype)
+    launch("stacked_linear", as_rows(out), as_rows(x.transpose(0, 1)), *weight.arguments, None)
+    return out.transpose(0, 1)
+
+
 def reference_linear(x: Tensor, weight: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
     inputs = x.float()
     if weight.limit is not None:

@@ -33,3 +33,11 @@ def own_signal_handlers():
     yield
     for number, handler in handlers.items():
         signal.signal(number, handler)
+
+
+@pytest.fixture(scope="session")
+def deepseek(tmp_path_factory):
+    """Tiny V4 and V4.1 models that tests share, and so must not change."""
+    from support.deepseek_models import SharedModels
+
+    return SharedModels(tmp_path_factory.mktemp)

@@ -15,6 +15,8 @@ MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 PROBLEMS_SHOWN = 5
 LOADED_SUFFIXES = (".safetensors", ".json", ".jinja", ".bin", ".py")
+# The 1Cat fork leaves these when it has hashed the Engram tables.
+FORK_NOTES = {f"prepared/engram.safetensors.host-identity.{suffix}" for suffix in ("json", "lock")}
 
 
 class Record(BaseModel):
@@ -54,7 +56,7 @@ class Verification(Record):
 
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
-    kind: Literal["compressed-tensors"] = "compressed-tensors"
+    kind: Literal["compressed-tensors", "rank-files"] = "compressed-tensors"
     loaded_by: tuple[str, ...] = ("vllm", "vllm-gaudi")
     kiln_version: str
     build_key: str  # the hash of all that decides the files; a rerun with the same key reuses them
@@ -81,7 +83,8 @@ class Manifest(Record):
 
 
 def _is_loaded(name: str) -> bool:
-    return not name.startswith(("inc/", "ranks/", "README.md"))
+    names_own_path = name.startswith("prepared/") and name.endswith(".json")  # the rank files' headers cover the plan
+    return not (names_own_path or name.startswith(("inc/", "ranks/", "conversion/", "README.md")))
 
 
 def is_bundle(folder: Path) -> bool:
@@ -127,7 +130,8 @@ def damaged_files(bundle: Path, manifest: Manifest, *, served_only: bool = False
 
 
 def _files_in(folder: Path) -> set[str]:
-    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir() or path.is_symlink()}
+    paths = (path for path in folder.rglob("*") if not path.is_dir() or path.is_symlink())
+    return {path.relative_to(folder).as_posix() for path in paths} - FORK_NOTES
 
 
 def describe_problems(bundle: Path, problems: list[str]) -> str:

@@ -37,7 +37,7 @@ class TensorFiles:
         self.files = sorted(set(weight_map.values())) or [SINGLE_FILE]
         self.info: dict[str, TensorInfo] = {}
         for file in self.files:
-            for name, info in self._read_header(file).items():
+            for name, info in read_header(folder / file).items():
                 if name not in self.info or weight_map.get(name) == file:  # the index decides between two copies
                     self.info[name] = info
         for name in sorted(weight_map.keys() - self.info.keys()):
@@ -63,22 +63,22 @@ class TensorFiles:
     def read_rows(self, name: str, start: int, stop: int) -> Tensor:
         return self.read(name)[start:stop]
 
-    def _read_header(self, file: str) -> dict[str, TensorInfo]:
-        path = self.folder / file
-        try:
-            with safe_open(path, framework="pt") as checked, path.open("rb") as raw:  # the library checks every span
-                length = int.from_bytes(raw.read(_LENGTH_BYTES), "little")
-                header, names = json.loads(raw.read(length)), checked.keys()
-        except (SafetensorError, OSError) as error:
-            raise _unreadable(path, error) from None
-        infos = {}
-        for name in names:
-            entry = header[name]
-            begin, end = entry["data_offsets"]
-            infos[name] = TensorInfo(
-                file, entry["dtype"], tuple(entry["shape"]), _LENGTH_BYTES + length + begin, end - begin
-            )
-        return infos
+
+def read_header(path: Path) -> dict[str, TensorInfo]:
+    try:
+        # The library checks every span. For torch it would also reserve memory for the whole file.
+        with safe_open(path, framework="numpy") as checked, path.open("rb") as raw:
+            length = int.from_bytes(raw.read(_LENGTH_BYTES), "little")
+            header, names = json.loads(raw.read(length)), checked.keys()
+    except (SafetensorError, OSError) as error:
+        raise _unreadable(path, error) from None
+    infos = {}
+    for name in names:
+        entry = header[name]
+        begin, end = entry["data_offsets"]
+        offset = _LENGTH_BYTES + length + begin
+        infos[name] = TensorInfo(path.name, entry["dtype"], tuple(entry["shape"]), offset, end - begin)
+    return infos
 
 
 def _unreadable(path: Path, error: Exception) -> InputError:

@@ -14,6 +14,7 @@ from kiln.core.errors import KilnError
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS
 from kiln.core.progress import Progress, no_progress
+from kiln.core.quantization.deepseek.verify import find_rank_problems
 
 FP8 = "F8_E4M3"
 
@@ -29,6 +30,8 @@ def find_problems(bundle: Path, progress: Progress = no_progress) -> list[str]:
     manifest = read_manifest(bundle)
     if problems := damaged_files(bundle, manifest):
         return problems  # the files cannot be trusted to parse
+    if manifest.kind == "rank-files":
+        return find_rank_problems(bundle, manifest, progress)
     config = read_json_object(bundle / "config.json")
     quantization = config.pop("quantization_config")
     architecture = Architecture(config)

@@ -48,12 +48,15 @@ struct Activations {
 
   // `read(k, count)` gives a vector of the row from k on, zero past `count`.
   template <class Read>
-  [[gnu::flatten]] void fill(Index row, const Weights& weights, Index matrix, const Read read) const {
+  void fill(Index row, const Weights& weights, Index matrix, const Read read) const {
+    fill(row, weights.depth(), weights.limit, weights.input_scales ? weights.input_scales.at<float>(matrix) : nullptr, read);
+  }
+
+  template <class Read>
+  [[gnu::flatten]] void fill(Index row, const Index depth, const float limit, const float* static_scale, const Read read) const {
     const Activations self = *this;
-    const Index depth = weights.depth();
-    const float limit = weights.limit;
-    if (weights.input_scales && limit) {
-      const float inverse = 1 / (scales[row] = *weights.input_scales.at<float>(matrix));
+    if (static_scale && limit) {
+      const float inverse = 1 / (scales[row] = *static_scale);
       for_each_vector(depth, [&](Index k, Index count) { store(self.at(row, k), round_to_fp8(read(k, count) * inverse, limit)); });
       return;
     }
@@ -153,21 +156,27 @@ inline void multiply(const std::vector<Span>& spans, const Activations& x, const
   parallel_for(blocks.size(), [&](Index task) { kernel(blocks[task], x, weights, bias, out); });
 }
 
-inline Work bind_linear(Arguments& arguments) {
+// When Stacked, each matrix takes an equal run of the rows.
+template <bool Stacked>
+Work bind_linear(Arguments& arguments) {
   Array out = arguments.array("out", kReal, 2, kWrite), x = arguments.array("x", kReal, 2);
   Weights weights(arguments);
   Array bias = arguments.array("bias", kFloat32, 1, kOptional);
   const Index rows = x.shape[0], depth = weights.depth();
-  require(weights.matrices() == 1, "weight must be one matrix");
+  require(Stacked || weights.matrices() == 1, "weight must be one matrix");
+  require(weights.matrices() > 0 && rows % weights.matrices() == 0, "the matrices must share the rows equally");
+  const Index each = rows / weights.matrices();
+  std::vector<Span> spans;
+  for (Index matrix = 0; matrix < weights.matrices(); ++matrix) spans.push_back({matrix, matrix * each, each});
   x.expect({rows, depth});
   out.expect({rows, weights.columns});
   bias.expect({weights.columns});
   return [=] {
     Activations inputs(rows, depth);
     for_each_row(rows, depth, [&](Index row) {
-      inputs.fill(row, weights, 0, [x, row](Index k, Index count) { return x.get(row, k, k + count); });
+      inputs.fill(row, weights, Stacked ? row / each : 0, [x, row](Index k, Index count) { return x.get(row, k, k + count); });
     });
-    multiply({{0, 0, rows}}, inputs, weights, bias, out);
+    multiply(spans, inputs, weights, bias, out);
   };
 }
 

@@ -7,7 +7,9 @@
 #include "arguments.h"  // first, as Python.h asks
 #include "attention.h"
 #include "experts.h"
+#include "latent.h"
 #include "linear.h"
+#include "mxfp4.h"
 #include "rounding.h"
 #include "rowwise.h"
 #include "selection.h"
@@ -112,11 +114,14 @@ inline PyObject* create_module(const char* name) {
       {"experts", bind_call<bind_experts>, METH_VARARGS, nullptr},
       {"gated_activation", bind_call<bind_gated_activation>, METH_VARARGS, nullptr},
       {"gather_rows", bind_call<bind_gather_rows>, METH_VARARGS, nullptr},
-      {"linear", bind_call<bind_linear>, METH_VARARGS, nullptr},
+      {"latent_attention", bind_call<bind_latent_attention>, METH_VARARGS, nullptr},
+      {"linear", bind_call<bind_linear<false>>, METH_VARARGS, nullptr},
+      {"mxfp4_experts", bind_call<bind_mxfp4_experts>, METH_VARARGS, nullptr},
       {"rms_norm", bind_call<bind_rms_norm>, METH_VARARGS, nullptr},
       {"rotate", bind_call<bind_rotate>, METH_VARARGS, nullptr},
       {"route", bind_call<bind_route>, METH_VARARGS, nullptr},
       {"score_tokens", bind_call<bind_score_tokens>, METH_VARARGS, nullptr},
+      {"stacked_linear", bind_call<bind_linear<true>>, METH_VARARGS, nullptr},
       {"to_fp8", bind_call<bind_to_fp8>, METH_VARARGS, nullptr},
       {"top_tokens", bind_call<bind_top_tokens>, METH_VARARGS, nullptr},
       {"set_threads", set_threads, METH_VARARGS, nullptr},

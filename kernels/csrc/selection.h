@@ -47,10 +47,20 @@ inline float log_sum_exp(const Array& x, Index row) {
   return peak + std::log(sum_of(sum));
 }
 
+enum class Scoring { kSigmoid, kSoftmax, kSqrtSoftplus };
+
+inline Floats sqrt_softplus(Floats x) {
+  for (int i = 0; i < kLanes; ++i) x[i] = std::sqrt(x[i] > 20 ? x[i] : std::log1p(std::exp(x[i])));
+  return x;
+}
+
 inline Work bind_route(Arguments& arguments) {
   Array shares = arguments.array("shares", kFloat32, 2, kWrite), ids = arguments.array("ids", kInt32, 2, kWrite);
   Array logits = arguments.array("logits", kReal, 2), bias = arguments.array("bias", kFloat32, 1, kOptional);
-  const bool softmax = arguments.count("softmax"), renormalize = arguments.count("renormalize");
+  Array table = arguments.array("table", kInt32, 2, kOptional), token_ids = arguments.array("tokens", kInt64, 1, kOptional);
+  const Index scoring = arguments.count("scoring");
+  require(scoring <= Index(Scoring::kSqrtSoftplus), "unknown scoring");
+  const bool softmax = Scoring(scoring) == Scoring::kSoftmax, renormalize = arguments.count("renormalize");
   const Index groups = arguments.count("groups"), top_groups = arguments.count("top_groups");
   const float factor = arguments.number("factor");
   const Index tokens = logits.shape[0], experts = logits.shape[1], top_k = ids.shape[1];
@@ -59,15 +69,22 @@ inline Work bind_route(Arguments& arguments) {
   require(top_k > 0 && top_k <= top_groups * group_size, "top_k must be between 1 and the number of eligible experts");
   for (const Array& array : {ids, shares}) array.expect({tokens, top_k});
   bias.expect({experts});
+  require(bool(table) == bool(token_ids), "a table and the tokens go together");
+  table.expect({table.shape[0], top_k}), token_ids.expect({tokens});
 
   return [=] {
+    auto listed = [&](Index token, Index i) { return Index(*table.at<int>(*token_ids.at<Index>(token), i)); };
+    for (Index token = 0; table && token < tokens; ++token) {
+      require(*token_ids.at<Index>(token) >= 0 && *token_ids.at<Index>(token) < table.shape[0], "a token id is outside the table");
+      for (Index i = 0; i < top_k; ++i) require(listed(token, i) >= 0 && listed(token, i) < experts, "an expert id is out of range");
+    }
     for_each_row(tokens, 16 * experts, [&](Index token) {
       static thread_local Scratch<float> scratch;
       float* scores = scratch.reserve(round_up(experts, kLanes));
       const float normalizer = softmax ? log_sum_exp(logits, token) : 0;
       for (Index e = 0; e < experts; e += kLanes) {
         const Floats logit = logits.get(token, e, experts);
-        store(scores + e, softmax ? exponential(logit - normalizer) : sigmoid(logit));
+        store(scores + e, softmax ? exponential(logit - normalizer) : Scoring(scoring) == Scoring::kSigmoid ? sigmoid(logit) : sqrt_softplus(logit));
       }
       auto key = [&](Index e) { return scores[e] + (bias ? *bias.at<float>(e) : 0); };
 
@@ -82,11 +99,12 @@ inline Work bind_route(Arguments& arguments) {
       for (Index e = 0; e < experts; ++e)
         if (eligible[e / group_size]) best.offer(key(e), e);
 
+      auto chosen = [&](Index i) { return table ? listed(token, i) : best[i].index; };
       float total = 1e-20f;
-      for (Index i = 0; i < top_k; ++i) total += scores[best[i].index];
+      for (Index i = 0; i < top_k; ++i) total += scores[chosen(i)];
       for (Index i = 0; i < top_k; ++i) {
-        *ids.at<int>(token, i) = int(best[i].index);
-        *shares.at<float>(token, i) = scores[best[i].index] * (renormalize ? factor / total : factor);
+        *ids.at<int>(token, i) = int(chosen(i));
+        *shares.at<float>(token, i) = scores[chosen(i)] * (renormalize ? factor / total : factor);
       }
     });
   };

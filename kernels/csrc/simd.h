@@ -203,6 +203,25 @@ inline Pair load_pair(const Fp8* from) {
 }
 #endif
 
+// The E2M1 values in the low and the high halves of kLanes bytes.
+inline Pair load_nibbles(const Fp8* from) {
+#if defined(KILN_AVX512)
+  const Floats levels{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  const Words bytes = Words(_mm512_maskz_cvtepu8_epi32(0xFFFF, _mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+  auto level = [levels](Words code) { return Floats(_mm512_maskz_permutexvar_ps(0xFFFF, __m512i(code), levels)); };
+#elif defined(KILN_AVX2)
+  // Shifting a code to the top puts its sign in place. The table undoes what its other three bits then flip.
+  const Words levels = Words(Floats{0, 0.5, 1, 1.5, 2, 3, 4, 6}) ^ (Words{0, 1, 2, 3, 4, 5, 6, 7} << 28);
+  const Words bytes = Words(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+  auto level = [levels](Words code) { return Floats(Words(_mm256_permutevar8x32_epi32(__m256i(levels), __m256i(code))) ^ (code << 28)); };
+#else
+  static constexpr float levels[16] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  const Words bytes{unsigned(from[0]), unsigned(from[1]), unsigned(from[2]), unsigned(from[3])};
+  auto level = [](Words code) { return Floats{levels[code[0] & 15], levels[code[1] & 15], levels[code[2] & 15], levels[code[3] & 15]}; };
+#endif
+  return {level(bytes), level(bytes >> 4)};
+}
+
 constexpr float kLog2E = 1.44269504f;
 
 // 2^x for x up to 127, to about 2e-7 relative; zero below -125, where float32 is about to turn subnormal.

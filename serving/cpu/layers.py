@@ -22,6 +22,7 @@ from kiln.kernels import rowwise
 from kiln.kernels.linear import PackedWeight, Weight, linear
 from kiln.kernels.routing import Routing, route
 from kiln.kernels.split_product import SplitProduct
+from kiln.serving.cpu.latent_attention import LatentAttention
 from kiln.serving.cpu.memory import pack_for_serving
 from kiln.serving.cpu.settings import SPLIT_ROUTER_VARIABLE, switched_on
 
@@ -139,6 +140,7 @@ def _describe_routing(router: Any) -> Routing | None:
 
 _INSTALLERS: dict[Any, Callable[[Any], None]] = {
     Attention: lambda layer: layer.impl.adopt_loaded_values(layer),
+    LatentAttention: LatentAttention.adopt_loaded_values,
     RMSNorm | GemmaRMSNorm: _norm,
     RotaryEmbedding: _rotary,
     SiluAndMul: _silu,

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 DEFAULT_CACHE_BYTES = 1 << 30
+FLOAT32_MODELS = ("deepseek_v4", "deepseek_v41")
 FIT_TO_CACHE = -1  # as --max-model-len auto
 
 
@@ -23,11 +24,11 @@ class KilnPlatform(Platform):
     dispatch_key = "CPU"
     dist_backend = "gloo"
     simple_compile_backend = "eager"
-    supported_quantization: ClassVar[list[str]] = ["compressed-tensors"]
+    supported_quantization: ClassVar[list[str]] = ["compressed-tensors", "deepseek_v4_fp8"]
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        return [torch.bfloat16]  # as on a Gaudi
+        return [torch.bfloat16, torch.float32]
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
@@ -37,7 +38,9 @@ class KilnPlatform(Platform):
         model, cache, parallel = vllm_config.model_config, vllm_config.cache_config, vllm_config.parallel_config
         if vllm_config.lora_config:
             raise ValueError("Kiln's CPU backend does not serve LoRA adapters; merge the adapter into the checkpoint")
-        if model and model.dtype != torch.bfloat16:
+        # BF16 as on a Gaudi. Kiln's own model class can also be compared with its definition, in float32.
+        has_float32 = model and model.hf_config.model_type in FLOAT32_MODELS
+        if model and model.dtype != torch.bfloat16 and not (has_float32 and model.dtype == torch.float32):
             raise ValueError(f"Kiln's CPU backend computes in BF16, not {model.dtype}; pass --dtype bfloat16")
         if cache.user_specified_block_size and cache.block_size % BLOCK_SIZE:
             raise ValueError(f"Kiln's CPU backend needs a --block-size that is a multiple of {BLOCK_SIZE}")
@@ -54,7 +57,7 @@ class KilnPlatform(Platform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
         if attn_selector_config.use_mla or attn_selector_config.use_sparse:
-            raise ValueError("Kiln's CPU backend has no latent or sparse attention")
+            raise ValueError("Kiln's CPU backend has latent or sparse attention only for DeepSeek V2, V3, V4 and V4.1")
         return "kiln.serving.cpu.attention.KilnAttentionBackend"
 
     @classmethod

@@ -2,11 +2,20 @@
 
 import torch
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.models import registry
 
 from kiln.serving.cpu.experts import Bf16Experts
+from kiln.serving.cpu.latent_attention import LatentAttention
 from kiln.serving.cpu.quantization import GaudiCompressedTensors
+
+DEEPSEEK_CLASSES = {
+    "DeepseekV2ForCausalLM": "kiln.serving.cpu.deepseek_v2:DeepseekV2ForCausalLM",
+    "DeepseekV3ForCausalLM": "kiln.serving.cpu.deepseek_v2:DeepseekV2ForCausalLM",
+    "DeepseekV4ForCausalLM": "kiln.serving.cpu.deepseek.model:DeepseekV4ForCausalLM",
+    "DeepseekV41ForCausalLM": "kiln.serving.cpu.deepseek.model:DeepseekV4ForCausalLM",
+}
 
 
 def register_all() -> None:
@@ -15,6 +24,9 @@ def register_all() -> None:
     # vLLM now runs Llama through transformers. Its own class is the one on a Gaudi, and fuses more.
     registry.ModelRegistry.register_model("LlamaForCausalLM", "vllm.model_executor.models.llama:LlamaForCausalLM")
     registry.ModelRegistry.register_model("GraniteMoeForCausalLM", "kiln.serving.cpu.granite_moe:GraniteMoeForCausalLM")
+    MultiHeadLatentAttentionWrapper.register_oot(LatentAttention)
+    for architecture, path in DEEPSEEK_CLASSES.items():
+        registry.ModelRegistry.register_model(architecture, path)
     # A new model class is inspected in a subprocess, lest it initialise CUDA. That imports all of vLLM once more.
     registry._run_in_subprocess = lambda inspect: inspect()
     torch.accelerator.empty_host_cache = lambda: None  # called at shutdown, and raises without an accelerator

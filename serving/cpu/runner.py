@@ -35,7 +35,8 @@ class KilnRunner(StandaloneCPUModelRunner):
         install_operators(self.model)
         settle_heap()
         # Images reach the model as embeddings in buffers of their own.
-        if switched_on(REPLAY_VARIABLE, default=True) and not self.uses_inputs_embeds:
+        is_replayable = getattr(self.model, "is_replayable", True) and not self.uses_inputs_embeds
+        if switched_on(REPLAY_VARIABLE, default=True) and is_replayable:
             self.model.forward = replay = DecodeReplay(self.model.forward)
             config = self.vllm_config
             if not (self.use_pp or self.dp_size > 1 or self.is_pooling_model or config.kv_transfer_config):

@@ -34,7 +34,14 @@ def valid_calls():
     qkv, cache = (bf16(3, 4, 10), bf16(3, 2, 10), bf16(3, 2, 10)), bf16(2, 2, 32, 20)
     batch = (torch.tensor([0, 1, 32]), int32([[0], [1]]), int32([0, 2, 3]), int32([2, 1]))
     choices = (int32([[0, 1], [1, 2], [2, 0]]), torch.ones(3, 2), int32([0, -1, 1]))
+    table = (int32([[0, 5], [3, 1]]), torch.tensor([0, 1, 1]))
+    latent = (bf16(3, 2, 7), bf16(3, 2, 10), bf16(3, 10), batch[0], *batch[2:], bf16(2, 32, 10), batch[1])
+    pooled = (bf16(2, 2, 10), int32([[0], [1]]), int32([[0], [-1], [1]]))
+    nibbles = [(torch.ones(3, n, 64, 128, dtype=torch.uint8), bf16(3, n, 4, 128)) for n in (2, 1)]
     calls = {
+        "latent_attention": (*latent, *pooled, torch.ones(2), 0.3, 5, 0.0, 1.0, 1.0),
+        "mxfp4_experts": (bf16(3, 13), bf16(3, 13), *choices[:2], *nibbles[0], *nibbles[1], 10.0, 240.0),
+        "stacked_linear": (bf16(4, 37), bf16(4, 13), *stack(2, 37, 13), torch.ones(37)),
         "attention": (bf16(3, 4, 10), *qkv, cache, *batch, torch.ones(4), 0.3, 2.0, 5, 0.0, 1.0, 1.0, 1.0),
         "column_maxabs": (torch.ones(13), bf16(3, 13)),
         "experts": (bf16(3, 13), bf16(3, 13), *choices, *stack(2, 10, 13), *stack(2, 13, 5), 0),
@@ -43,7 +50,7 @@ def valid_calls():
         "linear": (bf16(3, 37), bf16(3, 13), *stack(1, 37, 13), torch.ones(37)),
         "rms_norm": (bf16(3, 13), bf16(3, 13), bf16(3, 13), bf16(3, 13), bf16(13), 0.1, 1.0),
         "rotate": (bf16(3, 2, 10), torch.tensor([0, 4, 2]), torch.ones(5, 10)),
-        "route": (torch.ones(3, 2), int32([[0, 0]] * 3), bf16(3, 6), torch.ones(6), 1, 1, 2, 1, 1.0),
+        "route": (torch.ones(3, 2), int32([[0, 0]] * 3), bf16(3, 6), torch.ones(6), *table, 2, 1, 2, 1, 1.0),
         "score_tokens": (torch.ones(3, 2), torch.arange(3), bf16(3, 13), torch.arange(6).view(3, 2)),
         "to_fp8": (bf16(3, 13).to(FP8), bf16(3, 13), torch.ones(3), 240.0),
         "top_tokens": (torch.arange(6).view(3, 2), bf16(3, 13)),

@@ -12,7 +12,7 @@ import pytest
 from kiln.kernels import registry
 
 ROOT = Path(__file__).parents[2]
-SUITES = ["attention", "bad_arguments", "experts", "linear", "replay", "rounding", "rowwise"]
+SUITES = ["attention", "bad_arguments", "experts", "latent", "linear", "mxfp4", "replay", "rounding", "rowwise"]
 FLAGS = "-std=c++17 -O1 -g1 -shared -fPIC -pthread -fsanitize=address,undefined -fno-sanitize-recover=all"
 
 # Puts the instrumented module in place of the installed one, then runs the tests on that variant alone.

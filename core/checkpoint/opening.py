@@ -1,0 +1,18 @@
+"""The architecture or the checkpoint of any family that Kiln knows."""
+
+from pathlib import Path
+from typing import Any
+
+from kiln.core.checkpoint.architecture import Architecture
+from kiln.core.checkpoint.checkpoint import Checkpoint, source_architecture
+from kiln.core.checkpoint.deepseek.checkpoint import V4Architecture, V4Checkpoint
+from kiln.core.checkpoint.deepseek.config import is_v4_config
+from kiln.core.checkpoint.source import read_json_object
+
+
+def open_architecture(raw_config: dict[str, Any]) -> Architecture:
+    return V4Architecture(raw_config) if is_v4_config(raw_config) else source_architecture(raw_config)
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    return V4Checkpoint(folder) if is_v4_config(read_json_object(folder / "config.json")) else Checkpoint(folder)

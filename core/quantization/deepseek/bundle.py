@@ -1,0 +1,200 @@
+"""Assemble a V4 or V4.1 bundle: the rank files and all that the fork wants beside them, the report, the manifest."""
+
+import shutil
+from collections.abc import Callable
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kiln.core.allocator import reuse_freed_memory
+from kiln.core.checkpoint.deepseek.checkpoint import V4Checkpoint
+from kiln.core.checkpoint.deepseek.plan import LAYOUT_VERSION, Specs, plan_stages, rank_name
+from kiln.core.checkpoint.deepseek.prepared import (
+    FORMAT_VERSION,
+    PLAN_FILE,
+    PREPARED,
+    Prepared,
+    RankFile,
+    canonical_hash,
+    rank_metadata,
+)
+from kiln.core.checkpoint.deepseek.shares import SourceShare
+from kiln.core.checkpoint.manifest import MANIFEST, DataRecord, Manifest, check_replaceable
+from kiln.core.checkpoint.streamed_file import NOTE_SUFFIX, entry_bytes, write_streamed
+from kiln.core.files import atomic_folder, file_sha256, fingerprint, folder_sha256, write_json
+from kiln.core.numerics.devices import DEVICES
+from kiln.core.progress import Progress, no_progress
+from kiln.core.quantization.conversion import REPORT_FILE
+from kiln.core.quantization.deepseek.changes import report_changes
+from kiln.core.quantization.deepseek.engram_files import engram_entries, write_engram_files
+from kiln.core.quantization.deepseek.gaudi_range import HalvedSource
+from kiln.core.quantization.deepseek.sidecars import PROJECTIONS, sidecar_matrices, write_sidecars
+from kiln.kernels.mxfp4 import BLOCK, GROUP
+
+NO_DATA = DataRecord(fingerprint="", samples=0, measured_on="nothing")
+KEY_FILE = "build-key" + NOTE_SUFFIX
+
+
+def write_rank_bundle(
+    folder: Path, checkpoint: V4Checkpoint, manifest: Manifest, progress: Progress = no_progress
+) -> None:
+    """As `write_bundle`. After a kill, the same call goes on from within the file that it was writing."""
+    check_replaceable(folder)
+    stages = plan_stages(checkpoint.catalog, manifest.launch.tp, manifest.launch.pp)
+    reuse_freed_memory()
+    with atomic_folder(folder, resumable=True) as scratch:
+        _keep_own_work(scratch, manifest.build_key)
+        for name, into in product(("config.json", *checkpoint.companions), (scratch, scratch / PREPARED)):
+            (into / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(checkpoint.folder / name, into / name)
+        written = _write_prepared(
+            scratch / PREPARED, folder.resolve() / PREPARED, checkpoint, stages, manifest, progress
+        )
+        prepared = Prepared(scratch / PREPARED, hash_files=False)
+        progress(0, 0, "writing sidecars")
+        write_sidecars(prepared)
+        report_changes(scratch, prepared, checkpoint.catalog, progress)
+        (scratch / "README.md").write_text(_model_card(manifest, prepared), encoding="utf-8")
+        for note in list(scratch.rglob(f"*{NOTE_SUFFIX}")):
+            note.unlink()
+        known = {f"{PREPARED}/{record['file']}": record["sha256"] for record in written}
+        manifest.model_copy(update={"files": folder_sha256(scratch, known)}).write(scratch)
+        check_replaceable(folder)
+
+
+def _keep_own_work(scratch: Path, key: str) -> None:
+    """Of an earlier attempt at the same build, the files that can be resumed. Of any other, nothing."""
+    is_own = (scratch / KEY_FILE).is_file() and (scratch / KEY_FILE).read_bytes() == key.encode()
+    for path in [path for path in scratch.rglob("*") if not path.is_dir()]:
+        if not (is_own and (path.suffix == NOTE_SUFFIX or path.with_name(path.name + NOTE_SUFFIX).exists())):
+            path.unlink()
+    (scratch / KEY_FILE).write_text(key)
+
+
+def _write_prepared(
+    folder: Path,
+    final_folder: Path,
+    checkpoint: V4Checkpoint,
+    stages: list[Specs],
+    manifest: Manifest,
+    progress: Progress,
+) -> list[dict[str, Any]]:
+    """Returns the records of the large files."""
+    catalog, tp = checkpoint.catalog, manifest.launch.tp
+    plan = _describe_plan(folder, checkpoint, stages, manifest)
+    write_json(folder / PLAN_FILE, plan)
+    published = {key: value for key, value in plan.items() if key != "ranks"} | {
+        "plan_fingerprint": canonical_hash(plan)
+    }
+    entries = [{name: (spec.dtype, spec.shape) for name, spec in specs.items()} for specs in stages]
+    sizes = [entry_bytes(*entry) for file in (*entries * tp, engram_entries(catalog)) for entry in file.values()]
+    advance = _counter(progress, sum(sizes))
+
+    source = HalvedSource(catalog) if plan["kiln"]["dense_rule"] == "halved blocks" else catalog
+    records: dict[str, dict[str, Any]] = {}
+    normal: dict[str, list[bool]] = {}
+    for stage, rank in product(range(len(stages)), range(tp)):
+        share = SourceShare(source, stages[stage], catalog.config.weight_block_size, tp, rank)
+        path = folder / f"{rank_name(stage, rank)}.safetensors"
+        digest = write_streamed(path, entries[stage], rank_metadata(published, stage, rank), share.pieces, advance)
+        records[path.stem] = {
+            "file": path.name,
+            "sha256": digest,
+            "bytes": path.stat().st_size,
+            "tensors": len(share.specs),
+        }
+        for prefix, is_normal in _normal_scales(RankFile(path, share.specs)).items():
+            normal.setdefault(prefix, []).append(is_normal)
+    engram = write_engram_files(folder, final_folder, catalog, tp, plan["model_revision"], advance)
+    write_json(folder / MANIFEST, published | {"rank_files": records, "normal_scales": normal} | engram)
+    return [*records.values(), *filter(None, [engram["engram_file"]])]
+
+
+def _describe_plan(folder: Path, checkpoint: V4Checkpoint, stages: list[Specs], manifest: Manifest) -> dict[str, Any]:
+    config, source, launch = checkpoint.architecture.config, manifest.source, manifest.launch
+    quantization = {
+        "checkpoint": checkpoint.architecture.raw_config.get("quantization_config"),
+        "prepared_layout_version": LAYOUT_VERSION,
+        "q16_row_block": BLOCK,
+        "q16_k_block": BLOCK,
+        "scale_group": GROUP,
+        "s16_encoding": "raw_e8m0_bits_shift_left_7",
+        "dense_scale_encoding": "raw_u8",
+        "expert_tp": "intermediate",
+        "w13_order": ["gate", "up"],
+    }
+    # The fork widens V4.1's dense matrices on the host, so it takes their bytes as published.
+    rule = (
+        "unchanged" if manifest.target != "gaudi2" else "sidecars with row scales" if config.is_v41 else "halved blocks"
+    )
+    held = [sidecar for sidecar in PROJECTIONS if any(sidecar_matrices(sidecar, specs) for specs in stages)]
+    described = [{name: spec.as_json() for name, spec in sorted(specs.items())} for specs in stages]
+    return {
+        "format_version": FORMAT_VERSION,
+        "prepared_layout_version": LAYOUT_VERSION,
+        "kiln": {
+            "target": manifest.target,
+            "dense_rule": rule,
+            "sidecars": held if rule.startswith("sidecars") else [],
+        },
+        "model_revision": source.revision or fingerprint(source.files),
+        "tensor_parallel_size": launch.tp,
+        "pipeline_parallel_size": launch.pp,
+        "pp_layer_ranges": [[layers.start, layers.stop] for layers in config.stage_layers(launch.pp)],
+        "source_tensor_count": len(checkpoint.tensors.info),
+        "source_shard_count": len(checkpoint.tensors.files),
+        "source_file_sha256": source.files,
+        "metadata_sha256": {name: file_sha256(folder / name) for name in ("config.json", *checkpoint.companions)},
+        "encoding_sha256": {},  # the publisher's prompt encoder is code, which Kiln does not fetch
+        "upstream_lock_sha256": None,  # of the fork's build, which Kiln does not know
+        "engram_sharding": "complete_hash_heads",
+        "quantization": quantization,
+        "quantization_fingerprint": canonical_hash(quantization),
+        "ranks": {rank_name(stage, rank): described[stage] for stage in range(launch.pp) for rank in range(launch.tp)},
+    }
+
+
+def _normal_scales(rank: RankFile) -> dict[str, bool]:
+    """By layer: whether half of every scale is still a normal BF16, which the fork's faster decoder needs."""
+    prefixes = sorted(name.removesuffix(".w2_s16") for name in rank.specs if name.endswith(".w2_s16"))
+    return {
+        prefix: all(
+            int(rank.tensor(f"{prefix}.{part}_s16").view(torch.int16).min()) >> 7 >= 2 for part in ("w13", "w2")
+        )
+        for prefix in prefixes
+    }
+
+
+def _counter(progress: Progress, total: int) -> Callable[[int], None]:
+    done = 0
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        progress(done >> 20, total >> 20, "MiB")
+
+    return advance
+
+
+def _model_card(manifest: Manifest, prepared: Prepared) -> str:
+    source = manifest.source
+    name = source.model if source.revision else Path(source.model).name
+    return f"""---
+tags: [fp8, mxfp4, gaudi]
+---
+# {name} in rank files for {DEVICES[manifest.target].label}
+
+| | |
+|---|---|
+| Source | `{name}`{f" at `{source.revision}`" if source.revision else ""} |
+| Ranks | tensor parallel {prepared.tp}, pipeline parallel {prepared.pp}, in `{PREPARED}/` |
+| Dense FP8 weights | {prepared.manifest["kiln"]["dense_rule"]}; `{REPORT_FILE}` says what changed |
+| Calibration | none: activation scales are dynamic |
+
+Stock vLLM and transformers do not load this folder. Check it with `kiln verify FOLDER`. Serve it with
+`kiln serve FOLDER`; `--dry-run` prints the command.
+
+`manifest.json` says on which backend the bundle was benchmarked, if on any. The source model's licence applies.
+"""

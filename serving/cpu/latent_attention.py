@@ -1,0 +1,96 @@
+"""DeepSeek V2 and V3's attention (MLA) over the native operator, in place of vLLM's own layer.
+
+Every token takes the route that a Gaudi takes in decode: the query goes into the latent space, attends to the cache
+there, and the result comes back out. So keys and values are never built.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
+
+from kiln.kernels.attention import AttentionSettings, Rounding
+from kiln.kernels.latent import latent_attention
+from kiln.kernels.linear import PackedWeight, Weight, linear, stacked_linear
+from kiln.serving.cpu.attention import BF16_CACHES, FP8_CACHES
+from kiln.serving.cpu.memory import pack_for_serving
+from kiln.serving.cpu.paged_rows import PagedRows
+from kiln.serving.cpu.scales import loaded_scale
+from kiln.serving.cpu.target import fp8_limit
+
+SCALES = ("q_scale", "k_scale", "v_scale")
+
+
+class LatentAttention(MultiHeadLatentAttentionWrapper):
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        scale: float,
+        qk_nope_head_dim: int,
+        qk_rope_head_dim: int,
+        v_head_dim: int,
+        q_lora_rank: int | None,
+        kv_lora_rank: int,
+        mla_modules: Any,
+        cache_config: Any,
+        quant_config: Any,
+        prefix: str,
+        **_: Any,
+    ) -> None:
+        nn.Module.__init__(self)  # the parent's would build vLLM's layer, which looks for GPU kernels
+        if mla_modules.is_sparse:
+            raise ValueError("Kiln's CPU backend does not have DeepSeek V3.2's sparse attention")
+        if cache_config.cache_dtype not in (*BF16_CACHES, *FP8_CACHES):
+            raise ValueError(
+                f"Kiln's CPU backend keeps its KV cache in bfloat16 or fp8, not {cache_config.cache_dtype}"
+            )
+        self._parts, self._settings = mla_modules, AttentionSettings(scale)
+        self._heads, self._query_rank, self._rank = num_heads, q_lora_rank, kv_lora_rank
+        self._widths = {"plain": qk_nope_head_dim, "rotary": qk_rope_head_dim, "value": v_head_dim}
+        self._is_fp8 = cache_config.cache_dtype in FP8_CACHES
+        dtype = torch.uint8 if self._is_fp8 else torch.bfloat16
+        self.attn = PagedRows(f"{prefix}.attn", kv_lora_rank + qk_rope_head_dim, dtype, cache_config.block_size)
+        # A checkpoint that declares scales must bring them. An FP8 cache that only a flag asks for has scales of 1.
+        unloaded = torch.nan if getattr(quant_config, "kv_cache_scheme", None) else 1.0
+        for name in SCALES:
+            value = torch.full((1,), 1.0 if name == "q_scale" else unloaded, dtype=torch.float32)
+            self.attn.register_parameter(name, nn.Parameter(value, requires_grad=False))
+
+    def adopt_loaded_values(self) -> None:
+        """Once the linears are packed."""
+        layer = self._parts.kv_b_proj
+        packed: PackedWeight = (getattr(layer, "scheme", None) or layer.quant_method).packed
+        unrounded = replace(packed, limit=None, input_scales=None)
+        by_head = linear(torch.eye(self._rank, dtype=torch.bfloat16), unrounded).view(self._rank, self._heads, -1)
+        keys, values = by_head.split([self._widths["plain"], self._widths["value"]], dim=2)
+        self._into_latent = pack_for_serving(Weight(keys.transpose(0, 1).contiguous()))
+        self._out_of_latent = pack_for_serving(Weight(values.permute(1, 2, 0).contiguous()))
+        if self._is_fp8:
+            q, k, v = (
+                float(loaded_scale(getattr(self.attn, name), f"{self.attn.layer_name}.{name}")) for name in SCALES
+            )
+            self._settings = replace(self._settings, rounding=Rounding(fp8_limit(), q, max(k, v), max(k, v)))
+
+    def forward(self, positions: Tensor, hidden_states: Tensor, llama_4_scaling: Tensor | None = None) -> Tensor:
+        parts, cached = self._parts, self._rank + self._widths["rotary"]
+        if self._query_rank:
+            low_rank_query, compressed = parts.fused_qkv_a_proj(hidden_states)[0].split(
+                [self._query_rank, cached], dim=1
+            )
+            q = parts.q_b_proj(parts.q_a_layernorm(low_rank_query))[0]
+        else:
+            q, compressed = parts.q_proj(hidden_states)[0], parts.kv_a_proj_with_mqa(hidden_states)[0]
+        q = q.view(len(q), self._heads, -1)
+        if llama_4_scaling is not None:
+            q = (q * llama_4_scaling).to(q.dtype)
+        q_plain, q_rotary = q.split([self._widths["plain"], self._widths["rotary"]], dim=2)
+        q_rotary, k_rotary = parts.rotary_emb(positions, q_rotary, compressed[:, None, self._rank :])
+        q = torch.cat([stacked_linear(q_plain, self._into_latent), q_rotary.to(q.dtype)], dim=2)
+        latent = torch.cat([parts.kv_a_layernorm(compressed[:, : self._rank]), k_rotary[:, 0].to(q.dtype)], dim=1)
+        batch = get_forward_context().attn_metadata[self.attn.layer_name]
+        mixed = latent_attention(q, latent, self.attn.kv_cache, batch, self._settings, self._rank)
+        return parts.o_proj(stacked_linear(mixed, self._out_of_latent).flatten(1))[0]
