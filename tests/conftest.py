@@ -37,7 +37,7 @@ def own_signal_handlers():
 
 @pytest.fixture(scope="session")
 def deepseek(tmp_path_factory):
-    """Tiny V4 and V4.1 models that tests share, and so must not change."""
+    """Tiny DeepSeek models, as published, that tests share, and so must not change."""
     from support.deepseek_models import SharedModels
 
     return SharedModels(tmp_path_factory.mktemp)

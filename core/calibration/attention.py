@@ -46,7 +46,7 @@ def packed_attention(
     layer_types = getattr(module.config, "layer_types", None)
     if layer_types and layer_types[module.layer_idx] == "sliding_attention":
         sliding_window = module.config.sliding_window  # some families leave the window to the mask
-    output = q.new_empty(tokens, heads, size)
+    output = q.new_empty(tokens, heads, v.shape[2])
     least_peak = q.new_ones(heads)
     future = q.new_full((QUERY_BLOCK, QUERY_BLOCK), -torch.inf).triu(1)
 
@@ -66,7 +66,7 @@ def packed_attention(
             weights = scores.softmax(-1)
             least_peak = torch.minimum(least_peak, weights.amax(-1).amin(-1))
             mixed = torch.bmm(weights.view(kv_heads, -1, last - oldest), v[:, oldest:last])
-            output[first:last] = mixed.view(heads, rows, size).transpose(0, 1)
+            output[first:last] = mixed.view(heads, rows, -1).transpose(0, 1)
         start += length
 
     if packing.observe:

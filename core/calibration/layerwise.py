@@ -17,6 +17,8 @@ from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.finite import finite
 from kiln.core.errors import InputError
 
+SELECTION_BIAS = "e_score_correction_bias"  # DeepSeek V3's experts differ in it by less than BF16 can tell
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -121,7 +123,7 @@ class LayerwiseModel:
                 )
             if tensor.ndim == 1:  # matrices are checked where their maxima are taken
                 finite(tensor, stored_name(name))
-            state[name] = tensor.to(self.device, self.dtype)
+            state[name] = tensor.to(self.device, torch.float32 if name.endswith(SELECTION_BIAS) else self.dtype)
         module.load_state_dict(state, assign=True)
         return module.requires_grad_(False)
 

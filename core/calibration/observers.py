@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from kiln.core.calibration.attention import AttentionTensors
 from kiln.core.calibration.statistics import Statistics
-from kiln.core.checkpoint.architecture import Experts, Layer, Linear
+from kiln.core.checkpoint.layers import Experts, Latent, Layer, Linear
 from kiln.kernels.maxabs import column_maxabs
 
 # Up to one host's cards, each rank's partial product is measured. Beyond that it is bounded from the channel maxima.
@@ -28,6 +28,7 @@ class LayerObserver:
         self._layer = layer
         self._statistics = statistics
         self._sizes = sizes
+        self._module = module
         for linear in layer.linears:
             target: Any = module.get_submodule(linear.module)
             target.register_forward_pre_hook(partial(self._see_input, linear.node))
@@ -49,8 +50,23 @@ class LayerObserver:
             "v": maxabs(seen.v, (1, 2)),
             "denominator": seen.denominator,
         }
+        if latent := self._layer.latent:
+            by_head |= self._latent_ranges(seen, latent)
         for quantity, values in by_head.items():
             self._statistics.raise_to(f"{self._layer.attention_node}/{quantity}", values)
+
+    def _latent_ranges(self, seen: AttentionTensors, latent: Latent) -> dict[str, Tensor]:
+        """What decoding multiplies: the cache's entries, and the queries once they are taken into its space."""
+        expanding = self._layer.linear("self_attn.kv_b_proj")
+        to_keys = self._module.get_parameter(f"{expanding.module}.weight").view(len(seen.q), -1, latent.rank)
+        plain, rotary = seen.q.split([latent.plain, latent.rotary], dim=2)
+        absorbed = [
+            maxabs(queries @ keys[: latent.plain], (0, 1)) for queries, keys in zip(plain, to_keys, strict=True)
+        ]
+        q = torch.maximum(torch.stack(absorbed), maxabs(rotary, (1, 2)))
+        normed = self._statistics.maxima[f"{expanding.node}/input"].max()
+        cached = torch.maximum(normed, maxabs(seen.k[0, :, latent.plain :], (0, 1)))
+        return {"latent_q": q, "scaled_q": q * seen.scaling, "latent": cached[None]}
 
     def _see_input(self, node: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         self._statistics.raise_to(f"{node}/input", column_maxabs(arguments[0].flatten(0, -2)))
@@ -89,7 +105,9 @@ def note_history(layer: Layer, statistics: Statistics) -> None:
     """After a batch: the range behind each of the layer's activation scales, as it stands now."""
     maxima = statistics.maxima
     keys = [f"{linear.node}/input" for linear in layer.linears]
-    keys += [f"{layer.attention_node}/{quantity}" for quantity in "qkv"]
+    keys += [
+        f"{layer.attention_node}/{quantity}" for quantity in (*"qkv", *("latent_q", "latent") * bool(layer.latent))
+    ]
     ranges = torch.stack([maxima[key].max() for key in keys])
     if layer.experts:
         ranges = torch.cat([ranges, maxima[f"{layer.experts.node}/inner"].amax(1)])

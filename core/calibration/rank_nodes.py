@@ -42,7 +42,9 @@ def model_modules(architecture: Architecture, expert_ranks: int = 1) -> dict[str
     modules: dict[str, str] = {}
     for layer in architecture.layers:
         modules |= {linear.node: linear.vllm_class for linear in layer.linears}
-        modules |= {f"{layer.attention_node}.{leaf}": name for leaf, name in ATTENTION_CLASSES.items()}
+        for leaf, name in ATTENTION_CLASSES.items():
+            own = dict(zip(("k_cache", "v_cache"), layer.cache_nodes, strict=True))
+            modules[own.get(leaf, f"{layer.attention_node}.{leaf}")] = name
         if experts := layer.experts:
             modules[experts.node] = EXPERTS_CLASS
             for group in ("w13_list", "w2_list"):
@@ -97,16 +99,20 @@ def _linear_node(linear: Linear, maxima: dict[str, Tensor], rank: _Rank) -> Node
 def _attention_nodes(layer: Layer, maxima: dict[str, Tensor], rank: _Rank, carries_denominator: bool) -> Nodes:
     prefix = layer.attention_node
     q, scaled_q, k, v = (rank.peak(maxima[f"{prefix}/{quantity}"]) for quantity in ("q", "scaled_q", "k", "v"))
-    output = rank.peak(maxima[f"{layer.attention}.o_proj/input"])
+    output = rank.peak(maxima[f"{layer.linear('self_attn.o_proj').node}/input"])
     denominator = rank.peak(maxima[f"{prefix}/denominator"]) if carries_denominator else 0.0
-    to_blocks, from_blocks = max(scaled_q, denominator), max(output, denominator)
+    keys, values, mixed = k, v, output
+    if layer.latent:  # a mix of cache entries is no larger than they are
+        keys = values = float(maxima[f"{prefix}/latent"])
+        mixed = float(maxima[f"{prefix}.kv_b_proj/input"].max())
+    to_blocks, from_blocks = max(scaled_q, denominator), max(mixed, denominator)
     return {
-        f"{prefix}.matmul_qk": Node((scaled_q, k)),
-        f"{prefix}.matmul_av": Node((1.0, v)),
+        f"{prefix}.matmul_qk": Node((scaled_q, keys)),
+        f"{prefix}.matmul_av": Node((1.0, values)),
         f"{prefix}.batch2block_matmul": Node((1.0, to_blocks), (to_blocks,)),
         f"{prefix}.block2batch_matmul": Node((1.0, from_blocks), (from_blocks,)),
-        f"{prefix}.k_cache": Node((k,)),
-        f"{prefix}.v_cache": Node((v,)),
+        layer.cache_nodes[0]: Node((keys,)),
+        layer.cache_nodes[1]: Node((values,)),
         f"{prefix}.{FUSED_ATTENTION}": Node((q, k, v), (output, 1.0)),
     }
 

@@ -2,10 +2,12 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 from kiln.core.calibration.inc.nodes import Nodes, leaf_name, local_experts
-from kiln.core.checkpoint.architecture import HEAD, Architecture
+from kiln.core.calibration.rank_nodes import ATTENTION_CLASSES
+from kiln.core.checkpoint.architecture import HEAD, Architecture, Layer
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.errors import InputError
 from kiln.core.numerics.tensor_scales import tensor_maxabs
@@ -17,11 +19,24 @@ BF16_STEP = 2**-7
 
 def with_current_names(nodes: Nodes, architecture: Architecture) -> Nodes:
     older = {experts.older_node: experts.node for experts in architecture.experts}
+    moved = {old: new for layer in architecture.layers if layer.latent for old, new in _older_latent_names(layer)}
     renamed = {}
     for name, node in nodes.items():
-        block, op, rest = name.partition(".moe_op")
+        block, op, rest = moved.get(name, name).partition(".moe_op")
         renamed[older.get(block + op, block + op) + rest] = node
     return renamed
+
+
+def _older_latent_names(layer: Layer) -> Iterator[tuple[str, str]]:
+    """Intel's vllm-fork kept nearly all of latent attention in one module, and called either query matrix q_proj."""
+    older = f"{layer.attention}.mla_attn.impl"
+    for leaf in (*ATTENTION_CLASSES, "latent_cache_k"):
+        yield f"{older}.{leaf}", f"{layer.attention_node}.{leaf}"
+    for linear in (linear for linear in layer.linears if linear.module.startswith("self_attn.")):
+        if linear.kind != "replicated":
+            yield f"{older}.{leaf_name(linear.node).replace('q_b_', 'q_')}", linear.node
+        elif len(linear.members) == 1:
+            yield linear.members[0], linear.node
 
 
 def is_expert_parallel(ranks: list[Nodes], architecture: Architecture, folder: Path) -> bool:

@@ -1,11 +1,15 @@
 """A model's layers as vLLM sees them: which linears are fused, how they are sharded, and their checkpoint names."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from kiln.core.checkpoint.families import Family, MoeNames, find_family
+from kiln.core.checkpoint.latent_layers import latent_linears, latent_widths
+from kiln.core.checkpoint.layers import Experts, Latent, Layer, Linear, Span
 from kiln.core.errors import InputError
+
+__all__ = ["EMBEDDING", "FINAL_NORM", "HEAD", "Architecture", "Experts", "Layer", "Linear", "Span"]
 
 EMBEDDING = "model.embed_tokens"
 FINAL_NORM = "model.norm"
@@ -13,79 +17,33 @@ HEAD = "lm_head"
 MAX_LAYERS = 1024
 
 
-@dataclass(frozen=True)
-class Span:
-    """A run of rows (or columns) that tensor parallelism splits, in indivisible units such as heads."""
-
-    size: int
-    units: int
-
-
-@dataclass(frozen=True)
-class Linear:
-    """One vLLM linear. It may fuse several checkpoint tensors, which then share their scales."""
-
-    node: str
-    vllm_class: str
-    kind: Literal["column", "row", "router"]
-    members: tuple[str, ...]  # checkpoint names, without ".weight"
-    module: str  # the transformers module that receives the input, relative to the layer
-    shape: tuple[int, int]  # [out, in], fused
-    spans: tuple[Span, ...]  # of the outputs for a column linear, of the inputs for a row linear
-
-
-@dataclass(frozen=True)
-class Experts:
-    block: str  # full name, as in model.layers.0.mlp
-    names: MoeNames
-    count: int
-    width: int
-
-    @property
-    def node(self) -> str:
-        return f"{self.block}.experts.routed_experts.moe_op"
-
-    @property
-    def older_node(self) -> str:
-        """The name before vllm-gaudi 0.24."""
-        return f"{self.block}.experts.moe_op"
-
-    def members(self, expert: int) -> tuple[str, ...]:
-        """Gate, up and down of one expert, as a bundle names them."""
-        return tuple(f"{self.block}.experts.{expert}.{projection}" for projection in self.names.projections)
-
-
-@dataclass(frozen=True)
-class Layer:
-    name: str
-    linears: tuple[Linear, ...]
-    experts: Experts | None
-
-    @property
-    def attention(self) -> str:
-        return f"{self.name}.self_attn"
-
-    @property
-    def attention_node(self) -> str:
-        return f"{self.attention}.attn.impl"
-
-
 class Architecture:
     """Built from config.json alone."""
 
-    def __init__(self, raw_config: dict[str, Any]) -> None:
-        self.raw_config = raw_config
+    def __init__(self, raw_config: dict[str, Any], source_block: tuple[int, ...] | None = None) -> None:
+        """`source_block` is what shares a scale in the source, if that is block FP8."""
+        self.raw_config, self.source_block = raw_config, source_block
         self.family: Family = find_family(raw_config.get("model_type"))
         self.config = _parse_config(raw_config)
         self.hidden: int = self.config.hidden_size
         self.heads: int = self.config.num_attention_heads
-        self.kv_heads: int = self.config.num_key_value_heads or self.heads
+        self.latent = latent_widths(self.config) if self.family.latent else None
+        self.kv_heads: int = 1 if self.latent else self.config.num_key_value_heads or self.heads
         self.head_size: int = getattr(self.config, "head_dim", None) or self.hidden // self.heads
         self.tied: bool = bool(self.config.tie_word_embeddings)
         self.max_positions: int = self.config.max_position_embeddings
         if not 1 <= self.config.num_hidden_layers <= MAX_LAYERS:
             raise InputError(f"config.json has {self.config.num_hidden_layers} layers; Kiln takes 1 to {MAX_LAYERS}.")
-        self.layers = tuple(self._layer(index) for index in range(self.config.num_hidden_layers))
+        depth, latent = self.config.num_hidden_layers, self.latent
+        self.layers = tuple(self._deepseek_layer(i, latent) if latent else self._layer(i) for i in range(depth))
+        # For speculative decoding. They follow the model's own layers, and the model does not load them.
+        self.draft_layers = range(depth, depth + (raw_config.get("num_nextn_predict_layers") or 0) * bool(latent))
+
+    @property
+    def cached_values(self) -> int:
+        """What one token leaves in the KV cache, over all layers."""
+        each = self.latent.rank + self.latent.rotary if self.latent else 2 * self.kv_heads * self.head_size
+        return len(self.layers) * each
 
     @cached_property
     def experts(self) -> tuple[Experts, ...]:
@@ -95,7 +53,7 @@ class Architecture:
         """Every tensor parallel size that vLLM accepts for this model."""
         divisible = {self.heads} | {experts.count if expert_parallel else experts.width for experts in self.experts}
         for layer in self.layers:
-            divisible |= {linear.spans[0].units for linear in layer.linears if linear.kind != "router"}
+            divisible |= {linear.spans[0].units for linear in layer.linears if linear.kind in ("column", "row")}
         return [
             size
             for size in range(1, self.heads + 1)
@@ -137,6 +95,16 @@ class Architecture:
             linears += self._mlp(name, f"{moe.block}.shared_expert", self.config.shared_expert_intermediate_size)
             linears += (self._router(name, moe, gate, gate, gate, 1),)
         return Layer(name, linears, Experts(f"{name}.{moe.block}", moe, count, getattr(self.config, moe.width_key)))
+
+    def _deepseek_layer(self, index: int, latent: Latent) -> Layer:
+        name, config, moe = f"model.layers.{index}", self.config, self.family.moe
+        attention = latent_linears(name, config, latent)
+        if moe is None or index < config.first_k_dense_replace:
+            return Layer(name, attention + self._mlp(name, "mlp", config.intermediate_size), None, latent)
+        count, width = config.n_routed_experts, config.moe_intermediate_size
+        router = replace(self._router(name, moe, "gate", "gate", "gate", count), vllm_class="GateLinear")
+        shared = self._mlp(name, "mlp.shared_experts", width * config.n_shared_experts)
+        return Layer(name, (*attention, router, *shared), Experts(f"{name}.mlp", moe, count, width), latent)
 
     def _mlp(self, layer: str, block: str, width: int) -> tuple[Linear, ...]:
         span = Span(width, width)

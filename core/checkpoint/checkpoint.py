@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kiln.core.checkpoint.architecture import EMBEDDING, HEAD, Architecture, Experts, Linear
-from kiln.core.checkpoint.fp8_source import WidenedTensors, check_source_quantization
+from kiln.core.checkpoint.fp8_source import WidenedTensors, check_source_quantization, source_block
 from kiln.core.checkpoint.source import CHAT_TEMPLATES, COMPANION_FILES, read_json_object
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.errors import InputError
@@ -20,7 +20,8 @@ def source_architecture(raw_config: dict[str, Any]) -> Architecture:
     """Of the model as Kiln reads it: an FP8 source counts as BF16."""
     if quantization := raw_config.get(QUANTIZATION):
         check_source_quantization(quantization)
-    return Architecture({key: value for key, value in raw_config.items() if key != QUANTIZATION})
+    plain = {key: value for key, value in raw_config.items() if key != QUANTIZATION}
+    return Architecture(plain, source_block(quantization) if quantization else None)
 
 
 class Checkpoint:

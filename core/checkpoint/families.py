@@ -17,7 +17,7 @@ class MoeNames:
     router: str = "gate"  # in the checkpoint; vLLM always says `gate`
     router_module: str = "gate"  # in transformers
     stacked: tuple[str, str] | None = None  # [E, 2 * width, hidden] and [E, hidden, width], if stored that way
-    shared_expert: bool = False
+    shared_expert: bool = False  # Qwen's, behind a gate of its own
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,19 @@ class Family:
     block_names: tuple[str, ...] = ()  # what Intel's script keeps in BF16
     inc_options: tuple[IncOption, ...] = ()  # and what it adds to the QUANT_CONFIG
     denominator_on_gaudi3: bool = False  # on Gaudi 2, every family sends the softmax denominator through FP8
+    latent: bool = (
+        False  # DeepSeek's layers: latent attention (MLA), dense ones first, and shared experts without a gate
+    )
 
 
 _QWEN_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _NUMBERED_PROJECTIONS = ("w1", "w3", "w2")
+_DEEPSEEK = Family(
+    moe=MoeNames("mlp", "mlp", _QWEN_PROJECTIONS, "moe_intermediate_size"),
+    block_names=("lm_head", r"mlp\.gate\b"),
+    denominator_on_gaudi3=True,  # as R1's recordings from that card show
+    latent=True,
+)
 
 FAMILIES: dict[str, Family] = {
     "llama": Family(),
@@ -61,13 +70,17 @@ FAMILIES: dict[str, Family] = {
             stacked=("input_linear", "output_linear"),
         )
     ),
+    "deepseek_v2": _DEEPSEEK,
+    "deepseek_v3": _DEEPSEEK,  # and R1
 }
+OWN_FORMAT_FAMILIES = ("deepseek_v4", "deepseek_v41")  # kiln.core.checkpoint.deepseek reads these
 
 
 def find_family(model_type: object) -> Family:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise InputError(
             f"config.json has model_type {model_type!r}. Kiln does not know how vLLM names and shards that family's "
-            f"layers, so its scales could not be trusted. Known families: {', '.join(FAMILIES)}."
+            "layers, so its scales could not be trusted. "
+            f"Known families: {', '.join([*FAMILIES, *OWN_FORMAT_FAMILIES])}."
         )
     return FAMILIES[model_type]

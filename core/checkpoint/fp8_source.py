@@ -45,6 +45,12 @@ def check_source_quantization(quantization: Any) -> None:
     )
 
 
+def source_block(quantization: dict[str, Any]) -> tuple[int, ...] | None:
+    blocks = [quantization.get("weight_block_size")]
+    blocks += [weights.get("block_structure") for weights in _weight_schemes(quantization)]
+    return next((tuple(block) for block in blocks if isinstance(block, list) and len(block) == 2), None)
+
+
 def _weight_schemes(quantization: dict[str, Any]) -> list[dict[str, Any]]:
     groups = quantization.get("config_groups")
     if not isinstance(groups, dict):
@@ -59,9 +65,7 @@ class WidenedTensors(TensorFiles):
     def __init__(self, folder: Path, quantization: dict[str, Any]) -> None:
         super().__init__(folder)
         self._stored = TensorFiles(folder)
-        blocks = [quantization.get("weight_block_size")]
-        blocks += [weights.get("block_structure") for weights in _weight_schemes(quantization)]
-        self._block = next((block for block in blocks if isinstance(block, list) and len(block) == 2), None)
+        self._block = source_block(quantization)
         self._scale_of: dict[str, str] = {}
         for name, info in self._stored.info.items():
             leaf = name.rpartition(".")[2]
@@ -91,6 +95,18 @@ class WidenedTensors(TensorFiles):
                 positions = torch.arange(start, start + len(codes)) if axis == 0 else torch.arange(size)
                 scale = scale.index_select(axis, positions // self._cell_size(name, axis, cells))
         return codes.float().mul_(scale).bfloat16()
+
+    @property
+    def fp8_weights(self) -> list[str]:
+        return sorted(self._scale_of)
+
+    def blocks(self, name: str) -> tuple[Tensor, Tensor]:
+        """One of `fp8_weights` as it is stored: E4M3 codes, and a float32 scale for each block."""
+        codes, grid = self._stored.read(name), self._scale_grid(name)
+        expected = [-(-size // side) for size, side in zip(codes.shape, self._block or (), strict=False)]
+        if codes.dtype != torch.float8_e4m3fn or list(grid.shape) != expected:
+            raise InputError(f"{name} is not E4M3 in the blocks that config.json gives. Fetch the checkpoint again.")
+        return codes, grid
 
     def _find_scale(self, name: str) -> str:
         for leaf in WEIGHT_SCALES:

@@ -60,6 +60,8 @@ def rank_shares(
     def is_needed(name: str) -> bool:
         if (match := _LAYER.match(name)) and int(match[1]) < len(architecture.layers):
             return int(match[1]) in own_layers and (name not in shares or bool(shares[name].runs))
+        if match and int(match[1]) in architecture.draft_layers:
+            return is_last and rank == 0  # kept whole, and once
         return ends.get(name.rpartition(".")[0], True)  # what Kiln does not know goes to every worker
 
     return {name: shares.get(name) for name in tensors if is_needed(name)}
@@ -85,7 +87,7 @@ def _by_rows(member: str, runs: tuple[tuple[int, int], ...], tensors: dict[str, 
 
 def _linear_shares(linear: Linear, tensors: dict[str, TensorInfo], tp: int, rank: int) -> dict[str, Share]:
     if linear.kind == "row":
-        return {f"{linear.node}.weight": Share(1, _runs(linear.spans, tp, rank))}
+        return {f"{linear.members[0]}.weight": Share(1, _runs(linear.spans, tp, rank))}
     spans = [linear.spans] if len(linear.members) == 1 else [(span,) for span in linear.spans]
     shares: dict[str, Share] = {}
     for member, own in zip(linear.members, spans, strict=True):

@@ -15,6 +15,8 @@ from kiln.core.checkpoint.source import read_json_object
 from kiln.core.files import atomic_folder
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.progress import Progress, no_progress
+from kiln.core.quantization.conversion import REPORT_FILE
+from kiln.core.quantization.deepseek.engram_files import is_in_place
 from kiln.core.quantization.inc_files import write_inc_files
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
@@ -34,6 +36,8 @@ def holds_build(folder: Path, build_key: str) -> bool:
     manifest = read_manifest(folder)
     if manifest.build_key != build_key or damaged_files(folder, manifest):
         return False
+    if manifest.kind == "rank-files":
+        return is_in_place(folder)
     # The configs in inc/ name the folder that the bundle was written to.
     inc, device = folder / "inc", DEVICES[manifest.target]
     return relocated_quant_config(inc, device) == read_json_object(quant_config_path(inc, device))
@@ -84,6 +88,7 @@ def _model_card(manifest: Manifest, scheme: Scheme, architecture: Architecture) 
     name = source.model if source.revision else Path(source.model).name
     measured = f"{data.samples} samples, on {data.measured_on}" if data.samples else "recordings from cards"
     gaudi2_note = "\nOn Gaudi 2, vLLM needs `VLLM_SCALE_ADJUSTMENT=false` for these weights; `kiln serve` sets it.\n"
+    scales = f"the source's, by block (see `{REPORT_FILE}`)" if scheme.keeps_source else f"`{scheme.scale_method}`"
     caveat = f"\n{UNSTACKED_EXPERTS}\n" if scheme.unstacks_experts(architecture) else ""
     return f"""---
 library_name: transformers
@@ -95,7 +100,7 @@ tags: [fp8, compressed-tensors, gaudi]
 |---|---|
 | Source | `{name}`{f" at `{source.revision}`" if source.revision else ""} |
 | Preset | `{manifest.recipe["quantization"]["preset"]}` |
-| Scales | `{scheme.scale_method}`; no value exceeds {device.fp8_max:g} |
+| Scales | {scales}; no value exceeds {device.fp8_max:g} |
 | KV cache | {scheme.kv_cache} |
 | Measured from | {measured} |
 

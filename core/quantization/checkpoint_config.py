@@ -1,24 +1,29 @@
 """The bundle's config.json: the source's, with a compressed-tensors `quantization_config`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from kiln.core.checkpoint.architecture import HEAD, Architecture
-from kiln.core.quantization.scheme import Scheme
+from kiln.core.quantization.scheme import KEPT_BLOCK, Scheme
 
 
-def bundle_config(architecture: Architecture, scheme: Scheme) -> dict[str, Any]:
+def bundle_config(architecture: Architecture, scheme: Scheme, unquantized: Sequence[str] = ()) -> dict[str, Any]:
+    """`unquantized` are the modules that the source left so, for a scheme that keeps the source."""
     method = scheme.method
     group = {
         "targets": ["Linear"],
         "weights": _fp8("channel" if method.per_row else "tensor"),
         "input_activations": _fp8("token", dynamic=True) if method.dynamic else _fp8("tensor"),
     }
+    if scheme.keeps_source:
+        group["weights"] = _fp8("block") | {"block_structure": list(KEPT_BLOCK)}
+        group["input_activations"] = _fp8("group", dynamic=True) | {"group_size": KEPT_BLOCK[1]}
     quantization = {
         "quant_method": "compressed-tensors",
         "format": "float-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": _ignored(architecture, scheme),
+        "ignore": list(dict.fromkeys([*_ignored(architecture, scheme), *unquantized])),
         "kv_cache_scheme": _fp8("tensor") if scheme.kv_cache == "fp8" else None,
     }
     if scheme.target == "gaudi2":
@@ -42,4 +47,6 @@ def _ignored(architecture: Architecture, scheme: Scheme) -> list[str]:
             names += [*linear.members, *aliases]
         if layer.experts and layer.experts.node not in quantized:
             names.append("re:" + f"{layer.experts.block}.experts".replace(".", r"\.") + ".*")
-    return list(dict.fromkeys(names))
+    if not scheme.keeps_source:
+        names += [rf"re:model\.layers\.{index}\..*" for index in architecture.draft_layers]
+    return names

@@ -40,7 +40,7 @@ def estimate_release(recipe: Recipe, architecture: Architecture, scheme: Scheme,
     in_layers = 1 if fp8_source else width
     bundle = converted + width * unconverted
 
-    serving, kv_values = recipe.serving, 2 * len(by_layer) * architecture.kv_heads * architecture.head_size
+    serving, kv_values = recipe.serving, architecture.cached_values
     kv_bytes = kv_values * (1 if scheme.kv_cache == "fp8" else 2)
 
     def holds(weights: int, per_token: int, tp: int, pp: int) -> bool:
@@ -58,7 +58,7 @@ def estimate_release(recipe: Recipe, architecture: Architecture, scheme: Scheme,
 
     round_tokens = min(recipe.data.samples, recipe.measure.round_samples) * recipe.data.max_tokens
     journal = 2 * round_tokens * architecture.hidden * 4  # one layer's input and output
-    tuned = converted if recipe.quantization.preset != "intel" else 0
+    tuned = converted if recipe.quantization.preset != "intel" and not scheme.keeps_source else 0
     return Estimate(
         parameters=ends + sum(by_layer),
         source_bytes=width * ends + in_layers * sum(by_layer),

@@ -23,6 +23,7 @@ def write_inc_files(
 ) -> None:
     """`worlds` holds each rank's nodes for each card count. As on a card, blocked modules get no node."""
     selected = set(scheme.selected_modules(architecture))
+    family_options: dict[str, str | bool] = {"scale_format": "SCALAR"} if architecture.latent else {}  # as Intel's
     write_tree(
         folder,
         final_folder=final_folder,
@@ -33,5 +34,5 @@ def write_inc_files(
         module_filter=scheme.modules,
         samples=samples,
         provenance=provenance,
-        runtime_options=dict(INC_OPTIONS[option] for option in scheme.inc_options),
+        runtime_options=family_options | dict(INC_OPTIONS[option] for option in scheme.inc_options),
     )

@@ -12,6 +12,7 @@ from torch import Tensor
 from kiln.core.calibration.inc.nodes import FUSED_ATTENTION, Nodes
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.finite import finite
+from kiln.core.checkpoint.layers import Layer
 from kiln.core.checkpoint.shard_writer import save_tensors
 from kiln.core.errors import InputError
 from kiln.core.formats import check_format_version
@@ -95,7 +96,15 @@ def compute_scales(checkpoint: Checkpoint, scheme: Scheme, nodes: Nodes, progres
                 raise InputError(
                     f"The recordings lack {prefix}.{FUSED_ATTENTION}, which holds q. Set kv_cache to bf16."
                 )
-            for quantity, node in (("q", FUSED_ATTENTION), ("k", "k_cache"), ("v", "v_cache")):
-                maxabs = nodes[f"{prefix}.{node}"].inputs[0]
+            for quantity, maxabs in zip("qkv", attention_ranges(layer, nodes), strict=True):
                 scales.tensors[f"{layer.attention}.{quantity}_scale"] = activation(layer.attention, quantity, maxabs)
     return scales
+
+
+def attention_ranges(layer: Layer, nodes: Nodes) -> tuple[float, ...]:
+    """What the scales of q, k and v must hold."""
+    q = nodes[f"{layer.attention_node}.{FUSED_ATTENTION}"].inputs[0]
+    if layer.latent and (product := nodes.get(f"{layer.attention_node}.matmul_qk")):
+        # Decoding has another query, which is recorded after the softmax's scaling. YaRN only makes that larger.
+        q = max(q, product.inputs[0] * (layer.latent.plain + layer.latent.rotary) ** 0.5)
+    return q, *(nodes[cache].inputs[0] for cache in layer.cache_nodes)

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from kiln.core.calibration.inc.module_filter import ModuleFilter
+from kiln.core.calibration.inc.nodes import CACHES, leaf_name
 from kiln.core.calibration.rank_nodes import ATTENTION_CLASSES, EXPERTS_CLASS, model_modules
 from kiln.core.checkpoint.architecture import Architecture, Experts, Linear
 from kiln.core.choices import IncOption, KvCache, ScaleMethodName, Target
@@ -11,6 +12,8 @@ from kiln.core.errors import InputError
 from kiln.core.numerics.devices import DEVICES, DeviceProfile
 from kiln.core.numerics.scale_methods import SCALE_METHODS, ScaleMethod
 from kiln.core.recipe import Quantization
+
+KEPT_BLOCK = (128, 128)  # the only one that vLLM's FP8 layers take
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Scheme:
     kv_cache: KvCache
     modules: ModuleFilter
     inc_options: tuple[IncOption, ...] = ()
+    keeps_source: bool = False  # the bundle holds the source's own FP8 blocks, and nothing is rounded anew
 
     @property
     def device(self) -> DeviceProfile:
@@ -30,12 +34,19 @@ class Scheme:
         return SCALE_METHODS[self.scale_method]
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if key != "keeps_source" or value}
 
     def linears(self, architecture: Architecture) -> list[Linear]:
-        """Those that a bundle holds in FP8. vLLM builds routers unquantized, whatever a checkpoint says."""
+        """Those that a bundle holds in FP8. vLLM builds routers unquantized, whatever a checkpoint says.
+
+        It widens an absorbed weight by passing ones through it, which a static input scale would round or clip.
+        """
         every = (linear for layer in architecture.layers for linear in layer.linears if linear.kind != "router")
-        return [linear for linear in every if self.modules.selects(linear.node, linear.vllm_class)]
+        return [
+            linear
+            for linear in every
+            if self.keeps_source or (not linear.is_absorbed and self.modules.selects(linear.node, linear.vllm_class))
+        ]
 
     def experts(self, architecture: Architecture) -> list[Experts]:
         return [experts for experts in architecture.experts if self.modules.selects(experts.node, EXPERTS_CLASS)]
@@ -61,7 +72,7 @@ def settle_scheme(wish: Quantization, target: Target, architecture: Architecture
     known = model_modules(architecture)
     modules.check(known)
 
-    caches = [modules.selects(name, kind) for name, kind in known.items() if name.endswith((".k_cache", ".v_cache"))]
+    caches = [modules.selects(name, kind) for name, kind in known.items() if leaf_name(name) in CACHES]
     if any(caches) and not all(caches) and wish.kv_cache != "bf16":
         raise InputError(
             "The allow and block lists keep only some layers' KV caches in BF16, but vLLM has one cache type for "
@@ -80,10 +91,18 @@ def settle_scheme(wish: Quantization, target: Target, architecture: Architecture
         modules = replace(
             modules, block_types=tuple(dict.fromkeys([*modules.block_types, *ATTENTION_CLASSES.values()]))
         )
-    scheme = Scheme(target, method, kv_cache, modules, (*wish.inc_options, *architecture.family.inc_options))
+    options = (*wish.inc_options, *architecture.family.inc_options)
+    scheme = Scheme(target, method, kv_cache, modules, options, _keeps_source(wish, architecture))
     if not scheme.selected_modules(architecture):
         raise InputError("The allow and block lists leave no module to quantize. Widen them.")
     return scheme
+
+
+def _keeps_source(wish: Quantization, architecture: Architecture) -> bool:
+    """DeepSeek publishes blocks that are made for dynamic activations. Any further wish needs new rounding."""
+    lists = wish.allow_names or wish.allow_types or wish.block_types or wish.block_names is not None
+    is_published = architecture.family.latent and architecture.source_block == KEPT_BLOCK
+    return is_published and wish.preset == "dynamic" and not (wish.scale_method or lists or wish.ranks_layers)
 
 
 def check_bundle_loads(scheme: Scheme, architecture: Architecture) -> None:
@@ -94,4 +113,18 @@ def check_bundle_loads(scheme: Scheme, architecture: Architecture) -> None:
         raise InputError(
             f"Stock vLLM cannot load experts quantized by {scheme.scale_method}: it takes per-tensor weights with "
             "static activations, or per-row weights with dynamic ones. Use maxabs_hw or maxabs_pcs_pow2."
+        )
+
+
+def check_blocks_split(scheme: Scheme, architecture: Architecture, tp: int, expert_parallel: bool) -> None:
+    """vLLM cuts a matrix only between its blocks."""
+    if not scheme.keeps_source or tp == 1:
+        return
+    cut = (linear for linear in scheme.linears(architecture) if linear.kind in ("column", "row"))
+    widths = {span.size for linear in cut for span in linear.spans}
+    widths |= {experts.width for experts in architecture.experts if not expert_parallel}
+    if uneven := sorted(width for width in widths if width % (tp * KEPT_BLOCK[0])):
+        raise InputError(
+            f"{tp} ranks would cut through the source's FP8 blocks, in a matrix {uneven[0]} wide. "
+            "Use fewer ranks, or set scale_method to maxabs_pcs_pow2, which rounds the weights anew."
         )

@@ -60,6 +60,7 @@ class _Inspector:
         self.tensors = tensors
         self.device = DEVICES[manifest.target]
         self.method = SCALE_METHODS[manifest.scale_method]
+        self.block = quantization["config_groups"]["group_0"]["weights"].get("block_structure")
         self.ignored = set(quantization["ignore"])
         self.largest_code = int(torch.tensor(self.device.fp8_max).to(torch.float8_e4m3fn).view(torch.uint8))
 
@@ -100,7 +101,9 @@ class _Inspector:
             # Without its sign bit, a code's order is its magnitude's; NaN is the last code.
             if int((self.tensors.read(name).view(torch.uint8) & 0x7F).max()) > self.largest_code:
                 yield f"{name} holds NaN, or a value above {self.device.fp8_max:g}"
-            shape = (info.shape[0], 1) if self.method.per_row else (1,)
+            shape: tuple[int, ...] = (info.shape[0], 1) if self.method.per_row else (1,)
+            if self.block:
+                shape = tuple(-(-size // side) for size, side in zip(info.shape, self.block, strict=True))
             yield from self.check_scale(f"{member}.weight_scale", shape, activation=False)
             if not self.method.dynamic:
                 yield from self.check_scale(f"{member}.input_scale", (1,), activation=True)

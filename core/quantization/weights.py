@@ -12,12 +12,14 @@ from torch import Tensor
 from kiln.core.checkpoint.architecture import EMBEDDING, HEAD
 from kiln.core.checkpoint.checkpoint import Checkpoint, expert_tensors
 from kiln.core.checkpoint.finite import finite
+from kiln.core.checkpoint.fp8_source import WidenedTensors
 from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.checkpoint.shard_writer import Piece, write_shards
 from kiln.core.files import write_json
 from kiln.core.progress import Progress, no_progress
 from kiln.core.quantization.checkpoint_config import bundle_config
 from kiln.core.quantization.groups import Group, fused_groups
+from kiln.core.quantization.kept_blocks import kept_pieces, unquantized_modules, write_changes
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
 from kiln.kernels.fp8 import to_fp8
@@ -36,7 +38,8 @@ def write_checkpoint(
     """Everything that vLLM loads. A tensor that is not converted is copied as it is, known to the model or not."""
     architecture = checkpoint.architecture
     stored = ChainMap(overrides, scales.tensors)  # type: ignore[arg-type]  # it is only read
-    pieces = []
+    kept = checkpoint.tensors if scheme.keeps_source and isinstance(checkpoint.tensors, WidenedTensors) else None
+    pieces = kept_pieces(kept, scheme.target) if kept else []
     for group in fused_groups(checkpoint, scheme):
         # Scales go beside their weight, for loaders that take one shard at a time.
         names = [f"{member}.{leaf}" for member in group.members for leaf in ("weight_scale", "input_scale")]
@@ -49,11 +52,15 @@ def write_checkpoint(
     placed = {name for piece in pieces for name in piece.sizes}
     cache_scales = {name: scale.nbytes for name, scale in scales.tensors.items() if name not in placed}
     pieces.append(Piece(cache_scales, lambda: {name: stored[name] for name in cache_scales}))
-    placed |= {*cache_scales, *(name for experts in scheme.experts(architecture) for name in expert_tensors(experts))}
+    placed |= set(cache_scales)
+    placed |= {name for experts in scheme.experts(architecture) if not kept for name in expert_tensors(experts)}
     if _head_is_duplicate(checkpoint):
         placed.add(f"{HEAD}.weight")
     pieces += _copies(checkpoint, checkpoint.tensors.info.keys() - placed, overrides)
-    _write_files(checkpoint, pieces, bundle_config(architecture, scheme), ledger, progress)
+    config = bundle_config(architecture, scheme, unquantized_modules(kept) if kept else ())
+    _write_files(checkpoint, pieces, config, ledger, progress)
+    if kept:
+        write_changes(ledger.folder, kept, scheme.target, progress)
 
 
 def write_widened(checkpoint: Checkpoint, ledger: Ledger, progress: Progress = no_progress) -> None:

@@ -55,10 +55,11 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
         dtype = torch.uint8 if self._is_fp8 else torch.bfloat16
         self.attn = PagedRows(f"{prefix}.attn", kv_lora_rank + qk_rope_head_dim, dtype, cache_config.block_size)
         # A checkpoint that declares scales must bring them. An FP8 cache that only a flag asks for has scales of 1.
-        unloaded = torch.nan if getattr(quant_config, "kv_cache_scheme", None) else 1.0
         for name in SCALES:
-            value = torch.full((1,), 1.0 if name == "q_scale" else unloaded, dtype=torch.float32)
-            self.attn.register_parameter(name, nn.Parameter(value, requires_grad=False))
+            value = torch.ones(1, dtype=torch.float32)
+            if getattr(quant_config, "kv_cache_scheme", None):
+                value = nn.Parameter(value if name == "q_scale" else value * torch.nan, requires_grad=False)
+            setattr(self.attn, name, value)
 
     def adopt_loaded_values(self) -> None:
         """Once the linears are packed."""

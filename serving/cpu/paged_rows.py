@@ -8,7 +8,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
-from vllm.v1.kv_cache_interface import MLAAttentionSpec
+from vllm.v1.kv_cache_interface import KVCacheGroup, MLAAttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from kiln.serving.cpu.attention import KilnAttentionBackend
@@ -59,3 +59,25 @@ class PagedRows(nn.Module, AttentionLayerBase):
         if self._window:
             return SlidingWindowManager.layer_config(self._spec, sliding_window=self._window)
         return FullAttentionManager.layer_config(self._spec)
+
+
+def group_rows(layer_configs: dict[str, Any]) -> list[KVCacheGroup]:
+    """Which caches share a block table. vLLM's own rule loses some when their widths come in unequal numbers.
+
+    Every block is as large as the largest group. So the caches without a window are one group, and the others fill
+    groups of about that size.
+    """
+    recent = {name: config for name, config in layer_configs.items() if config.manager_cls is SlidingWindowManager}
+    lasting = {name: config for name, config in layer_configs.items() if name not in recent}
+
+    def size(group: dict[str, Any]) -> int:
+        return sum(config.spec.page_size_bytes for config in group.values())
+
+    block = max(size(lasting), *(config.spec.page_size_bytes for config in recent.values()))
+    groups: list[dict[str, Any]] = []
+    for name, config in sorted(recent.items(), key=lambda item: -item[1].spec.page_size_bytes):
+        roomy = next((group for group in groups if size(group) + config.spec.page_size_bytes <= block), None)
+        if roomy is None:
+            groups.append(roomy := {})
+        roomy[name] = config
+    return [KVCacheGroup.from_layers(group) for group in (lasting, *groups) if group]

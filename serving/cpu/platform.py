@@ -6,6 +6,7 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from kiln.core.checkpoint.families import OWN_FORMAT_FAMILIES
 from kiln.serving.cpu.settings import BLOCK_SIZE
 from kiln.serving.cpu.target import fp8_limit
 
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 DEFAULT_CACHE_BYTES = 1 << 30
-FLOAT32_MODELS = ("deepseek_v4", "deepseek_v41")
 FIT_TO_CACHE = -1  # as --max-model-len auto
 
 
@@ -24,7 +24,7 @@ class KilnPlatform(Platform):
     dispatch_key = "CPU"
     dist_backend = "gloo"
     simple_compile_backend = "eager"
-    supported_quantization: ClassVar[list[str]] = ["compressed-tensors", "deepseek_v4_fp8"]
+    supported_quantization: ClassVar[list[str]] = ["compressed-tensors"]
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -39,7 +39,7 @@ class KilnPlatform(Platform):
         if vllm_config.lora_config:
             raise ValueError("Kiln's CPU backend does not serve LoRA adapters; merge the adapter into the checkpoint")
         # BF16 as on a Gaudi. Kiln's own model class can also be compared with its definition, in float32.
-        has_float32 = model and model.hf_config.model_type in FLOAT32_MODELS
+        has_float32 = model and model.hf_config.model_type in OWN_FORMAT_FAMILIES
         if model and model.dtype != torch.bfloat16 and not (has_float32 and model.dtype == torch.float32):
             raise ValueError(f"Kiln's CPU backend computes in BF16, not {model.dtype}; pass --dtype bfloat16")
         if cache.user_specified_block_size and cache.block_size % BLOCK_SIZE:

@@ -1,4 +1,4 @@
-"""Random DeepSeek V4 and V4.1 checkpoints in the published formats, written without any of Kiln's code for them."""
+"""Random DeepSeek checkpoints in the published formats, written without any of Kiln's code for them."""
 
 import json
 from dataclasses import dataclass
@@ -6,13 +6,14 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 
 from kiln.core.checkpoint.deepseek.checkpoint import V4Checkpoint
 from kiln.core.checkpoint.manifest import LaunchSettings, Manifest, SourceRecord
 from kiln.core.quantization.deepseek.bundle import NO_DATA, write_rank_bundle
-from support.tiny_models import tiny_tokenizer
+from support.edits import editing_json, editing_tensors
+from support.tiny_models import save_tiny_model, tiny_tokenizer
 
 FP8, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 LEVELS = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -69,15 +70,15 @@ class Published:
     values: dict  # what those stand for, in float32, without the scales
 
 
-def block_fp8(values, block):
-    """Codes, E8M0 scales, and the values that they stand for."""
+def block_fp8(values, block, dtype=E8M0):
+    """Codes, scales, and the values that they stand for."""
     rows, columns = values.shape
     padded = pad(values, (0, -columns % block[1], 0, -rows % block[0]))
     peaks = padded.abs().view(-1, block[0], padded.shape[1] // block[1], block[1]).amax((1, 3))
-    scales = (peaks / 448).log2().ceil().exp2()
+    scales = (peaks / 448).log2().ceil().exp2() if dtype == E8M0 else peaks / 448
     each = torch.kron(scales, torch.ones(block))[:rows, :columns]
     codes = (values / each).to(FP8)
-    return codes, scales.to(E8M0), codes.float() * each
+    return codes, scales.to(dtype), codes.float() * each
 
 
 def mxfp4(values):
@@ -223,6 +224,46 @@ def save_published(folder, version="v4", block=None, fp4=True, **overrides):
     return Published(folder, stored, values)
 
 
+def save_published_v3(folder):
+    """Block FP8 with float32 scales, and a draft layer after the model's two."""
+    shape = {"hidden_size": 256, "q_lora_rank": 128, "moe_intermediate_size": 128, "initializer_range": 0.04}
+    save_tiny_model(folder, "deepseek_v3", num_hidden_layers=3, **shape)
+    with editing_tensors(folder) as stored:
+        stored["model.layers.2.eh_proj.weight"] = torch.randn(256, 512).bfloat16()
+        values = {name: tensor.float() for name, tensor in stored.items()}
+        for name in (name for name in values if name.endswith(("_proj.weight", "_mqa.weight")) and "eh_" not in name):
+            stored[name], stored[f"{name}_scale_inv"], values[name] = block_fp8(values[name], (128, 128), torch.float32)
+    with editing_json(folder / "config.json") as config:
+        config |= {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+        config["quantization_config"] = {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+        }
+    return Published(folder, stored, values)
+
+
+@dataclass
+class Changes:
+    report: dict
+    lists: dict
+
+    def check(self, name, before, after):
+        """Whether the report counts and lists just the values in which the two differ."""
+        positions = (before != after).flatten().nonzero()[:, 0]
+        pairs = torch.stack([before.flatten()[positions], after.flatten()[positions]], 1)
+        listed = [self.lists.get(f"{name}:{part}", torch.empty(0)).tolist() for part in ("positions", "values")]
+        counted = self.report["matrices"].get(name, {"changed": 0})["changed"]
+        return (counted, listed) == (len(positions), [positions.tolist(), pairs.tolist()])
+
+
+def reported_changes(bundle):
+    lists = {
+        name: tensor for file in bundle.glob("conversion/*.safetensors") for name, tensor in load_file(file).items()
+    }
+    return Changes(json.loads((bundle / "conversion/report.json").read_text()), lists)
+
+
 def transformers_reference(published, folder):
     """transformers' V4 in float32, loaded by its own renaming from the values that the checkpoint stands for."""
     from transformers import AutoModelForCausalLM
@@ -259,6 +300,7 @@ class SharedModels:
 
     def __init__(self, new_folder):
         self.source = cache(lambda version: save_published(new_folder(version), version))
+        self.v3 = cache(lambda: save_published_v3(new_folder("v3")))
         self.reference = cache(lambda: transformers_reference(self.source("v4"), new_folder("reference")))
         self.bundle = cache(
             lambda version, *options: make_rank_bundle(

@@ -1,5 +1,7 @@
 """Random two-layer checkpoints of each family, with a byte-level tokenizer, saved as transformers saves them."""
 
+from copy import deepcopy
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -23,6 +25,24 @@ SHAPE = {
 }
 WINDOWED = {"head_dim": 16, "sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
 QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 24,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
+YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "original_max_position_embeddings": 64,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
 FAMILIES = {
     "llama": {},
     "mistral": {"head_dim": 16, "sliding_window": 24},
@@ -37,6 +57,8 @@ FAMILIES = {
     "qwen2_moe": QWEN_EXPERTS | {"shared_expert_intermediate_size": 64},
     "qwen3_moe": QWEN_EXPERTS | {"head_dim": 16},
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "attention_multiplier": 0.125},
+    "deepseek_v2": LATENT | {"q_lora_rank": None, "n_shared_experts": 2},
+    "deepseek_v3": LATENT | {"q_lora_rank": 48, "n_group": 1, "topk_group": 1, "rope_parameters": YARN},
 }
 
 LLAMA_405B = {
@@ -65,7 +87,7 @@ def tiny_tokenizer(chat_template=CHAT_TEMPLATE):
 
 def save_tiny_model(folder, family="llama", seed=0, dtype=torch.bfloat16, max_shard_size="1GB", **overrides):
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **(SHAPE | FAMILIES.get(family, {}) | overrides))
+    config = AutoConfig.for_model(family, **deepcopy(SHAPE | FAMILIES.get(family, {}) | overrides))
     AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     tiny_tokenizer().save_pretrained(folder)
     return folder

@@ -78,6 +78,10 @@ class Catalog:
         self._expect(name, info.shape == shape and info.dtype in dtypes, f"{list(shape)} in {' or '.join(dtypes)}")
         if info.dtype == FP8:
             check_names(self.info, [scale_of(name)], self.folder)
+        if name.endswith("tid2eid"):
+            least, most = self.rows(name).aminmax()
+            count = self.config.n_routed_experts
+            self._expect(name, bool(least >= 0 and most < count), f"a table of experts 0 to {count - 1}")
 
     def _check_scale(self, name: str) -> None:
         """Of every quantized matrix, in draft layers too."""

@@ -21,6 +21,7 @@ class V4Architecture(Architecture):
 
     def __init__(self, raw_config: dict[str, Any]) -> None:
         self.raw_config, self.family = raw_config, Family()
+        self.latent, self.source_block, self.draft_layers = None, None, range(0)
         self.config = config = parse_v4_config(raw_config)
         self.hidden, self.heads = config.hidden_size, config.num_attention_heads
         self.kv_heads, self.head_size = 1, config.head_dim

@@ -92,9 +92,8 @@ def widen_scales(grid: Tensor) -> Tensor:
 def widen_blocks(codes: Tensor, grid: Tensor, block: Shape, first_row: int = 0) -> Tensor:
     """Some rows of a block FP8 matrix in float32. Blocks at the edges may be ragged."""
     by_row = widen_scales(grid)[torch.arange(first_row, first_row + len(codes)) // block[0]]
-    values = (
-        torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
-    )  # a lookup is faster than torch's cast
+    # A lookup is faster than torch's cast.
+    values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
     wide = values.index_select(0, codes.view(torch.uint8).flatten().int()).view(codes.shape)
     return wide.mul_(by_row.repeat_interleave(block[1], dim=1)[:, : codes.shape[1]])
 

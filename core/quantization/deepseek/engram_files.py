@@ -9,7 +9,7 @@ from torch import Tensor
 from kiln.core.checkpoint.deepseek.buckets import bucket_sizes
 from kiln.core.checkpoint.deepseek.catalog import Catalog
 from kiln.core.checkpoint.deepseek.names import ENGRAM_TABLE
-from kiln.core.checkpoint.deepseek.prepared import ENGRAM_FILE
+from kiln.core.checkpoint.deepseek.prepared import ENGRAM_FILE, PREPARED
 from kiln.core.checkpoint.deepseek.shares import checked, row_pieces, widen_scales
 from kiln.core.checkpoint.source import read_json_object
 from kiln.core.checkpoint.streamed_file import Entries, write_streamed
@@ -51,13 +51,11 @@ def write_engram_files(
     return {"engram_file": record, "engram_host_shards": shards}
 
 
-def named_engram_file(folder: Path) -> Path | None:
-    """Where the fork will look for the tables."""
-    if not (folder / "engram-tp0.json").is_file():
-        return None
-    return next(
-        (Path(table["file"]) for table in read_json_object(folder / "engram-tp0.json")["tables"].values()), None
-    )
+def is_in_place(bundle: Path) -> bool:
+    """Whether the fork will look for the tables in this bundle. After a move, it looks where the bundle was."""
+    shard = bundle / PREPARED / "engram-tp0.json"
+    tables = read_json_object(shard)["tables"].values() if shard.is_file() else ()
+    return all(Path(table["file"]).resolve() == (bundle / PREPARED / ENGRAM_FILE).resolve() for table in tables)
 
 
 def _rank_rows(info: TensorInfo, sizes: list[int], tp: int, rank: int) -> dict[str, Any]:

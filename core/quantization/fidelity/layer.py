@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
+from kiln.core.calibration.inc.nodes import leaf_name
 from kiln.core.checkpoint.architecture import Experts, Layer
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.quantization.fidelity.capture import LayerInputs, Seen
@@ -22,6 +23,8 @@ from kiln.kernels.fp8 import to_fp8
 from kiln.kernels.maxabs import column_maxabs
 
 LEAST_FACTOR = 2.0**-7  # Gemma stores a gain less one, and BF16 cannot come much nearer to -1
+# Attention's linears that are alone in reading a norm. Factors for o_proj would change what the KV cache holds.
+SOLE_READERS = {"qkv_proj": "input_layernorm", "q_b_proj": "self_attn.q_a_layernorm"}
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,12 @@ class LayerTuner:
     reports: list[MatrixReport] = field(default_factory=list)
 
     def tune(self) -> None:
-        qkv, o, *mlp = (linear.node for linear in self.layer.linears if linear.kind != "router")
-        self._tune(qkv, self._evidence(qkv), norm="input_layernorm")
-        self._tune(o, self._evidence(o))  # factors in v would change what the KV cache holds
+        mlp = []
+        for linear in (linear for linear in self.layer.linears if linear.kind != "router"):
+            if linear.module.startswith("self_attn."):
+                self._tune(linear.node, self._evidence(linear.node), norm=SOLE_READERS.get(leaf_name(linear.node)))
+            else:
+                mlp.append(linear.node)
         if mlp:
             gate_up, down = mlp
             sandwiched = hasattr(self.module, "pre_feedforward_layernorm")

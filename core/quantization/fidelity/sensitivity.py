@@ -141,6 +141,11 @@ class _LayerProbe:
         self._cache_scales = [
             float(scales.tensors[f"{layer.attention}.{name}_scale"]) for name in "qkv" if scheme.kv_cache == "fp8"
         ]
+        self._latent = layer.latent
+        if self._latent and self._cache_scales:
+            self._module.get_submodule("self_attn.kv_b_proj").register_forward_pre_hook(
+                partial(_note_latent, self._sites, self._cache_scales[1], self._limit)
+            )
         for node, part, twin in fp8.twins(layer, self._module, model.device):
             part.register_forward_hook(partial(_note_site, self._sites, node, twin))
 
@@ -160,7 +165,17 @@ class _LayerProbe:
 
     def _see_attention(self, seen: AttentionTensors) -> None:
         for values, scale in zip((seen.q, seen.k, seen.v), self._cache_scales, strict=True):
-            self._sites.append((KV_CACHE, values, through_fp8(values.detach(), scale, self._limit) - values.detach()))
+            error = through_fp8(values.detach(), scale, self._limit) - values.detach()
+            if self._latent and values is not seen.q:  # of these, a latent cache holds only the keys' rotary part
+                error[..., : self._latent.plain if values is seen.k else None] = 0
+            self._sites.append((KV_CACHE, values, error))
+
+
+@torch.no_grad()
+def _note_latent(
+    sites: list[tuple[str, Tensor, Tensor]], scale: float, limit: float, module: nn.Module, arguments: tuple[Tensor]
+) -> None:
+    sites.append((KV_CACHE, arguments[0], through_fp8(arguments[0], scale, limit) - arguments[0]))
 
 
 @torch.no_grad()

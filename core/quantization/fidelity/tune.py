@@ -123,7 +123,7 @@ class _Stream:
         model, layers = self._model, job.checkpoint.architecture.layers
         layer, module = layers[index], model.load_layer(index)
         outputs = {}
-        if (qkv := layer.linears[0].node) in job.groups:
+        if (qkv := layer.linears[0].node) in job.groups and not layer.latent:
             outputs[qkv] = attention_curvature(model, layer, index, module, self._batches[FIT][0], self._hidden[FIT][0])
         if layer is layers[-1] and not layer.experts and not hasattr(module, "post_feedforward_layernorm"):
             outputs[layer.linears[-1].node] = head_curvature(model, self._texts.fit)  # down feeds the head directly

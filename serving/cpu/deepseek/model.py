@@ -13,7 +13,7 @@ from vllm.sequence import IntermediateTensors
 from kiln.serving.cpu.deepseek.network import Network, Residual
 from kiln.serving.cpu.deepseek.state import Step, page_tokens, recent_tokens
 from kiln.serving.cpu.deepseek.weights import Place, Weights
-from kiln.serving.cpu.paged_rows import PagedRows
+from kiln.serving.cpu.paged_rows import PagedRows, group_rows
 from kiln.serving.cpu.target import fp8_limit
 
 
@@ -37,6 +37,10 @@ class DeepseekV4ForCausalLM(nn.Module, SupportsPP):
             PagedRows(rows.name, rows.width, rows.dtype, page, rows.tokens_per_row, reach if rows.is_recent else None)
             for rows in self.network.state
         )
+
+    @classmethod
+    def get_kv_cache_groups(cls, vllm_config: Any, layer_configs: dict[str, Any]) -> list[Any]:
+        return group_rows(layer_configs)
 
     def load_weights(self, weights: Any) -> None:
         """They are loaded. vLLM's stream of them is never started."""

@@ -30,10 +30,9 @@ def test_every_family_gives_a_sound_bundle(tiny_source, tmp_path, family):
     bundle = make_bundle(tiny_source(family), tmp_path / "bundle", block_names=())
     assert find_problems(bundle) == []
     matrices = {name for name, tensor in all_tensors(bundle).items() if tensor.ndim > 1 and tensor.dtype != FP8}
-    assert all(
-        name.endswith(("embed_tokens.weight", "lm_head.weight", "gate.weight", "router.layer.weight"))
-        for name in matrices
-    )
+    left = ["embed_tokens", "lm_head", "gate", "router.layer", "kv_b_proj"]
+    left += ["q_a_proj", "kv_a_proj_with_mqa"] if family == "deepseek_v3" else []  # fused in a class that INC skips
+    assert all(name.removesuffix(".weight").endswith(tuple(left)) for name in matrices)
 
 
 @pytest.mark.parametrize("method", SCALE_METHODS)

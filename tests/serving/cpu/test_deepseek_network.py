@@ -60,7 +60,7 @@ def test_in_bf16_a_source_differs_by_that_rounding_and_a_bundle_by_fp8(deepseek)
         logits = torch.cat(run_network(folder, TEXTS, dtype=torch.bfloat16))
         return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()
 
-    source, bundle = error(deepseek.source("v4").folder), error(deepseek.bundle("v4"))
+    source, bundle = error(deepseek.source("v4").folder), error(deepseek.bundle("v4", "gaudi2", 1, 1))
     assert source < 0.1 and 2 * source < bundle < 0.5  # unrelated logits would give 1.4
 
 
