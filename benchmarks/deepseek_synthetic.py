@@ -98,7 +98,7 @@ def _size(entry: Entry) -> int:
 
 
 def _pools(experts: int) -> dict[str, bytes]:
-    """Random values of each dtype, to cut tensors from. The FP8 ones reach 448, so that nearly every block is halved."""
+    """Random values of each dtype, to cut tensors from. The FP8 ones reach 448, so nearly every block is halved."""
     torch.manual_seed(0)
     noise = torch.randn(POOL_VALUES)
     pools = {

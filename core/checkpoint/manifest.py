@@ -35,6 +35,9 @@ class DataRecord(Record):
     measured_on: str
 
 
+NO_DATA = DataRecord(fingerprint="", samples=0, measured_on="nothing")
+
+
 class LaunchSettings(Record):
     kv_cache: KvCache
     tp: int

@@ -7,8 +7,9 @@ from kiln.core.calibration.inc.nodes import Nodes
 from kiln.core.calibration.inc.tree import quant_config_path, relocated_quant_config
 from kiln.core.checkpoint.architecture import Architecture
 from kiln.core.checkpoint.checkpoint import Checkpoint
+from kiln.core.checkpoint.deepseek.checkpoint import V4Checkpoint
 from kiln.core.checkpoint.ledger import Ledger
-from kiln.core.checkpoint.manifest import Manifest, check_replaceable, damaged_files, is_bundle, read_manifest
+from kiln.core.checkpoint.manifest import NO_DATA, Manifest, check_replaceable, damaged_files, is_bundle, read_manifest
 from kiln.core.checkpoint.rank_files import write_rank_files
 from kiln.core.checkpoint.rank_shares import Layout
 from kiln.core.checkpoint.source import read_json_object
@@ -16,6 +17,7 @@ from kiln.core.files import atomic_folder
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.progress import Progress, no_progress
 from kiln.core.quantization.conversion import REPORT_FILE
+from kiln.core.quantization.deepseek.bundle import write_rank_bundle
 from kiln.core.quantization.deepseek.engram_files import is_in_place
 from kiln.core.quantization.inc_files import write_inc_files
 from kiln.core.quantization.scales import Scales
@@ -40,7 +42,7 @@ def holds_build(folder: Path, build_key: str) -> bool:
         return is_in_place(folder)
     # The configs in inc/ name the folder that the bundle was written to.
     inc, device = folder / "inc", DEVICES[manifest.target]
-    return relocated_quant_config(inc, device) == read_json_object(quant_config_path(inc, device))
+    return not inc.is_dir() or relocated_quant_config(inc, device) == read_json_object(quant_config_path(inc, device))
 
 
 def write_bundle(
@@ -53,7 +55,13 @@ def write_bundle(
     progress: Progress = no_progress,
     overrides: Overrides | None = None,
 ) -> None:
-    """`manifest` comes without its file hashes. An earlier bundle in `folder` stays until the new one is whole."""
+    """`manifest` comes without its file hashes. An earlier bundle in `folder` stays until the new one is whole.
+
+    `ranks` is empty if nothing was measured, and the bundle then has no files for INC.
+    """
+    if isinstance(checkpoint, V4Checkpoint):
+        write_rank_bundle(folder, checkpoint, manifest, progress)
+        return
     check_replaceable(folder)
     reuse_freed_memory()
     with atomic_folder(folder, resumable=True) as scratch:
@@ -67,16 +75,17 @@ def write_bundle(
             "revision": manifest.source.revision,
             **manifest.data.model_dump(),
         }
-        write_inc_files(
-            scratch / "inc",
-            folder / "inc",
-            checkpoint.architecture,
-            scheme,
-            [ranks],
-            launch.expert_parallel,
-            manifest.data.samples,
-            provenance,
-        )
+        if ranks:
+            write_inc_files(
+                scratch / "inc",
+                folder / "inc",
+                checkpoint.architecture,
+                scheme,
+                [ranks],
+                launch.expert_parallel,
+                manifest.data.samples,
+                provenance,
+            )
         (scratch / "README.md").write_text(_model_card(manifest, scheme, checkpoint.architecture), encoding="utf-8")
         manifest.model_copy(update={"files": ledger.digests()}).write(scratch)
         ledger.close()
@@ -87,6 +96,7 @@ def _model_card(manifest: Manifest, scheme: Scheme, architecture: Architecture) 
     source, data, device = manifest.source, manifest.data, scheme.device
     name = source.model if source.revision else Path(source.model).name
     measured = f"{data.samples} samples, on {data.measured_on}" if data.samples else "recordings from cards"
+    measured = "nothing: all activation scales are dynamic" if data == NO_DATA else measured
     gaudi2_note = "\nOn Gaudi 2, vLLM needs `VLLM_SCALE_ADJUSTMENT=false` for these weights; `kiln serve` sets it.\n"
     scales = f"the source's, by block (see `{REPORT_FILE}`)" if scheme.keeps_source else f"`{scheme.scale_method}`"
     caveat = f"\n{UNSTACKED_EXPERTS}\n" if scheme.unstacks_experts(architecture) else ""

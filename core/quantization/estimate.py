@@ -1,14 +1,19 @@
 """What a release will need, from the config alone: memory, disk and cards."""
 
 from dataclasses import dataclass
+from itertools import product
 
 from kiln.core.calibration.lanes import MOST_LANES
 from kiln.core.calibration.measure import batch_tokens
 from kiln.core.checkpoint.architecture import Architecture, Experts, Layer
+from kiln.core.checkpoint.deepseek.checkpoint import V4Architecture
+from kiln.core.checkpoint.deepseek.sizes import lasting_values, weight_sizes
+from kiln.core.checkpoint.shard_writer import SHARD_BYTES
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.recipe import Recipe
 
 LIBRARY_BYTES = 1 << 30  # torch, transformers, Prefect and MLflow
+STREAMING_BYTES = 1 << 29  # to write rank files a piece at a time
 CARD_SHARE = 0.9 * 0.9  # vLLM takes 90% of a card, and vllm-gaudi keeps a tenth of that for graphs
 SERVED_TOKENS = 32_768  # a card count fits if it leaves a KV cache of this many tokens
 LAYOUTS_SHOWN = 4
@@ -30,6 +35,8 @@ class Estimate:
 
 def estimate_release(recipe: Recipe, architecture: Architecture, scheme: Scheme, fp8_source: bool) -> Estimate:
     """Norms and biases are left out: they are under a thousandth of a model."""
+    if isinstance(architecture, V4Architecture):
+        return _estimate_published(recipe, architecture, scheme)
     table = architecture.config.vocab_size * architecture.hidden
     by_layer = [_layer_size(layer, architecture) for layer in architecture.layers]
     ends = table * (1 if architecture.tied else 2)
@@ -59,12 +66,15 @@ def estimate_release(recipe: Recipe, architecture: Architecture, scheme: Scheme,
     round_tokens = min(recipe.data.samples, recipe.measure.round_samples) * recipe.data.max_tokens
     journal = 2 * round_tokens * architecture.hidden * 4  # one layer's input and output
     tuned = converted if recipe.quantization.preset != "intel" and not scheme.keeps_source else 0
+    working = _working_bytes(architecture, max(by_layer), bool(tuned))
+    if not scheme.needs_ranges(architecture):
+        journal, working = 0, SHARD_BYTES
     return Estimate(
         parameters=ends + sum(by_layer),
         source_bytes=width * ends + in_layers * sum(by_layer),
         bundle_bytes=bundle * (2 if serving.rank_files else 1),
         scratch_bytes=journal + tuned + (bundle if recipe.until in (None, "plan") else 0),
-        memory_bytes=LIBRARY_BYTES + max(_working_bytes(architecture, max(by_layer), bool(tuned)), width * table),
+        memory_bytes=LIBRARY_BYTES + max(working, width * table),
         kv_bytes_per_token=kv_bytes,
         fits=holds(served, kv_bytes, serving.tp, serving.pp),
         original_fits=holds(2 * ends + min(in_layers, 2) * sum(by_layer), 2 * kv_values, serving.tp, serving.pp),
@@ -76,6 +86,33 @@ def estimate_release(recipe: Recipe, architecture: Architecture, scheme: Scheme,
 def describe_layouts(estimate: Estimate) -> str:
     flags = [f"--tp {layout['tp']}" + f" --pp {layout['pp']}" * (layout["pp"] > 1) for layout in estimate.layouts]
     return ", ".join(flags) or "none"
+
+
+def _estimate_published(recipe: Recipe, architecture: V4Architecture, scheme: Scheme) -> Estimate:
+    """V4 and V4.1 keep their size. Every rank holds the whole cache, and the host any Engram tables."""
+    config, serving = architecture.config, recipe.serving
+    sizes, per_token = weight_sizes(config), lasting_values(config)
+
+    def holds(tp: int, pp: int) -> bool:
+        cache = tp * per_token * min(SERVED_TOKENS, architecture.max_positions)
+        return sizes.card_bytes + cache <= tp * pp * CARD_SHARE * scheme.device.memory_bytes
+
+    every = product(architecture.parallel_sizes(), range(1, len(config.stage_starts) + 2))
+    layouts = sorted((both for both in every if holds(*both)), key=lambda both: (both[0] * both[1], both[1]))
+    source = sizes.card_bytes + sizes.host_bytes
+    bundle = source + sizes.sidecar_bytes * (scheme.target == "gaudi2")
+    return Estimate(
+        parameters=sizes.parameters,
+        source_bytes=source,
+        bundle_bytes=bundle,
+        scratch_bytes=bundle if recipe.until in (None, "plan") else 0,
+        memory_bytes=LIBRARY_BYTES + STREAMING_BYTES,
+        kv_bytes_per_token=per_token,
+        fits=holds(serving.tp, serving.pp),
+        original_fits=holds(serving.tp, serving.pp),
+        cards=min((tp * pp for tp, pp in layouts), default=None),
+        layouts=[{"tp": tp, "pp": pp} for tp, pp in layouts[:LAYOUTS_SHOWN]],
+    )
 
 
 def _experts_size(experts: Experts | None, architecture: Architecture) -> int:

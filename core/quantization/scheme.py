@@ -7,6 +7,7 @@ from kiln.core.calibration.inc.module_filter import ModuleFilter
 from kiln.core.calibration.inc.nodes import CACHES, leaf_name
 from kiln.core.calibration.rank_nodes import ATTENTION_CLASSES, EXPERTS_CLASS, model_modules
 from kiln.core.checkpoint.architecture import Architecture, Experts, Linear
+from kiln.core.checkpoint.deepseek.checkpoint import V4Architecture
 from kiln.core.choices import IncOption, KvCache, ScaleMethodName, Target
 from kiln.core.errors import InputError
 from kiln.core.numerics.devices import DEVICES, DeviceProfile
@@ -36,6 +37,10 @@ class Scheme:
     def as_json(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if key != "keeps_source" or value}
 
+    def needs_ranges(self, architecture: Architecture) -> bool:
+        """Kept weights have no static scale beside them, unless it is a latent cache's."""
+        return not self.keeps_source or (self.kv_cache == "fp8" and architecture.family.latent)
+
     def linears(self, architecture: Architecture) -> list[Linear]:
         """Those that a bundle holds in FP8. vLLM builds routers unquantized, whatever a checkpoint says.
 
@@ -62,6 +67,8 @@ class Scheme:
 
 
 def settle_scheme(wish: Quantization, target: Target, architecture: Architecture) -> Scheme:
+    if isinstance(architecture, V4Architecture):
+        return _published_scheme(wish, target, architecture.config.label)
     method = wish.chosen_method
     if wish.preset == "dynamic" and not SCALE_METHODS[method].dynamic:
         raise InputError(
@@ -99,15 +106,33 @@ def settle_scheme(wish: Quantization, target: Target, architecture: Architecture
 
 
 def _keeps_source(wish: Quantization, architecture: Architecture) -> bool:
-    """DeepSeek publishes blocks that are made for dynamic activations. Any further wish needs new rounding."""
-    lists = wish.allow_names or wish.allow_types or wish.block_types or wish.block_names is not None
+    """DeepSeek publishes blocks that are made for dynamic activations."""
     is_published = architecture.family.latent and architecture.source_block == KEPT_BLOCK
-    return is_published and wish.preset == "dynamic" and not (wish.scale_method or lists or wish.ranks_layers)
+    return is_published and wish.preset == "dynamic" and not _needing_new_rounding(wish)
+
+
+def _needing_new_rounding(wish: Quantization) -> list[str]:
+    lists = ("allow_names", "allow_types", "block_names", "block_types")
+    keys = ("scale_method", *lists, "sensitivity", "keep_share", "max_kl")
+    return [key for key in keys if getattr(wish, key) != getattr(Quantization(), key)]
+
+
+def _published_scheme(wish: Quantization, target: Target, label: str) -> Scheme:
+    """The method stands for what these models do anyway: weights keep their scales, and each token gets its own."""
+    if (
+        keys := _needing_new_rounding(wish)
+        + ["inc_options"] * bool(wish.inc_options)
+        + ["kv_cache"] * (wish.kv_cache == "bf16")
+    ):
+        raise InputError(
+            f"{label} comes quantized, and Kiln keeps its weights and caches so. Unset quantization.{keys[0]}."
+        )
+    return Scheme(target, "maxabs_pcs_pow2", "fp8", ModuleFilter(), keeps_source=True)
 
 
 def check_bundle_loads(scheme: Scheme, architecture: Architecture) -> None:
     """Refuse what stock vLLM or vllm-gaudi would not load."""
-    if not scheme.linears(architecture) and not scheme.experts(architecture):
+    if not (scheme.keeps_source or scheme.linears(architecture) or scheme.experts(architecture)):
         raise InputError("The allow and block lists leave no weight that a bundle can hold in FP8. Widen them.")
     if scheme.experts(architecture) and scheme.method.per_row != scheme.method.dynamic:
         raise InputError(

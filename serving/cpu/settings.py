@@ -7,6 +7,7 @@ BIND_VARIABLE = "KILN_CPU_BIND"
 REPLAY_VARIABLE = "KILN_CPU_REPLAY"
 SPLIT_ROUTER_VARIABLE = "KILN_CPU_SPLIT_ROUTER"
 BLOCK_SIZE = 32  # the attention kernel's page
+STEP_TOKENS = 2048
 
 
 def server_flags(kv_cache_bytes: int) -> list[str]:
@@ -16,7 +17,7 @@ def server_flags(kv_cache_bytes: int) -> list[str]:
         *("--kv-cache-memory-bytes", str(kv_cache_bytes)),
         # vLLM would size these two for a GPU with as much memory as this host.
         *("--max-num-seqs", "64"),
-        *("--max-num-batched-tokens", "2048"),
+        *("--max-num-batched-tokens", str(STEP_TOKENS)),
     ]
 
 

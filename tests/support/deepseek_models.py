@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 
 from kiln.core.checkpoint.deepseek.checkpoint import V4Checkpoint
-from kiln.core.checkpoint.manifest import LaunchSettings, Manifest, SourceRecord
-from kiln.core.quantization.deepseek.bundle import NO_DATA, write_rank_bundle
+from kiln.core.checkpoint.manifest import NO_DATA, LaunchSettings, Manifest, SourceRecord
+from kiln.core.quantization.deepseek.bundle import write_rank_bundle
 from support.edits import editing_json, editing_tensors
 from support.tiny_models import save_tiny_model, tiny_tokenizer
 
@@ -281,7 +281,6 @@ def transformers_reference(published, folder):
 
 def make_rank_bundle(source, folder, target="gaudi2", tp=1, pp=1, progress=lambda *_: None, key="key"):
     manifest = Manifest(
-        kind="rank-files",
         kiln_version="0",
         build_key=key,
         source=SourceRecord(model=str(source), revision=None, files={}),
@@ -289,7 +288,7 @@ def make_rank_bundle(source, folder, target="gaudi2", tp=1, pp=1, progress=lambd
         data=NO_DATA,
         target=target,
         scale_method="maxabs_pcs_pow2",
-        launch=LaunchSettings(kv_cache="fp8", tp=tp, pp=pp, expert_parallel=False, rank_files=True),
+        launch=LaunchSettings(kv_cache="fp8", tp=tp, pp=pp, expert_parallel=False),
     )
     write_rank_bundle(folder, V4Checkpoint(source), manifest, progress)
     return folder

@@ -6,9 +6,10 @@ from itertools import accumulate
 
 import torch
 
+from kiln.core.checkpoint.deepseek.sizes import page_tokens, recent_tokens
 from kiln.kernels.attention import Batch
 from kiln.serving.cpu.deepseek.network import Network
-from kiln.serving.cpu.deepseek.state import Step, page_tokens, recent_tokens
+from kiln.serving.cpu.deepseek.state import Step
 from kiln.serving.cpu.deepseek.weights import Place, Weights
 
 

@@ -21,7 +21,7 @@ from kiln.core.checkpoint.deepseek.prepared import (
     rank_metadata,
 )
 from kiln.core.checkpoint.deepseek.shares import SourceShare
-from kiln.core.checkpoint.manifest import MANIFEST, DataRecord, Manifest, check_replaceable
+from kiln.core.checkpoint.manifest import MANIFEST, Manifest, check_replaceable
 from kiln.core.checkpoint.streamed_file import NOTE_SUFFIX, entry_bytes, write_streamed
 from kiln.core.files import atomic_folder, file_sha256, fingerprint, folder_sha256, write_json
 from kiln.core.numerics.devices import DEVICES
@@ -33,7 +33,6 @@ from kiln.core.quantization.deepseek.gaudi_range import HalvedSource
 from kiln.core.quantization.deepseek.sidecars import PROJECTIONS, sidecar_matrices, write_sidecars
 from kiln.kernels.mxfp4 import BLOCK, GROUP
 
-NO_DATA = DataRecord(fingerprint="", samples=0, measured_on="nothing")
 KEY_FILE = "build-key" + NOTE_SUFFIX
 
 
@@ -60,7 +59,9 @@ def write_rank_bundle(
         for note in list(scratch.rglob(f"*{NOTE_SUFFIX}")):
             note.unlink()
         known = {f"{PREPARED}/{record['file']}": record["sha256"] for record in written}
-        manifest.model_copy(update={"files": folder_sha256(scratch, known)}).write(scratch)
+        launch = manifest.launch.model_copy(update={"rank_files": False})  # that names the other families' `ranks/`
+        own = {"kind": "rank-files", "loaded_by": ("kiln",), "launch": launch, "files": folder_sha256(scratch, known)}
+        manifest.model_copy(update=own).write(scratch)
         check_replaceable(folder)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from tokenizers import Regex, Tokenizer, normalizers
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kiln.core.checkpoint.deepseek.buckets import bucket_sizes
 from kiln.core.checkpoint.deepseek.shares import widen_blocks
@@ -47,11 +48,12 @@ class Engram:
         config, prefix = weights.config, f"layers.{layer}.engram"
         self._config, self._classes = config, token_classes(weights.folder / "tokenizer.json")
         count = config.engram_compressed_vocab_size
-        if (len(self._classes), int(self._classes.max()) + 1) != (config.vocab_size, count):
+        if len(self._classes) > config.vocab_size or int(self._classes.max()) + 1 != count:
             raise InputError(
                 f"The tokenizer in {weights.folder} has {len(self._classes)} tokens in {int(self._classes.max()) + 1} "
                 f"classes, but config.json says {config.vocab_size} in {count}. It must be the model's own."
             )
+        self._classes = pad(self._classes, (0, config.vocab_size - len(self._classes)))  # ids that no text has
         # Odd, and small enough that a class times one fits in 63 bits.
         drawn = np.random.default_rng(SEED_PER_LAYER * layer).integers(
             (2**63 - 1) // count // 2, size=config.engram_max_ngram_size

@@ -10,8 +10,9 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.models.interfaces import SupportsPP
 from vllm.sequence import IntermediateTensors
 
+from kiln.core.checkpoint.deepseek.sizes import page_tokens, recent_tokens
 from kiln.serving.cpu.deepseek.network import Network, Residual
-from kiln.serving.cpu.deepseek.state import Step, page_tokens, recent_tokens
+from kiln.serving.cpu.deepseek.state import Step
 from kiln.serving.cpu.deepseek.weights import Place, Weights
 from kiln.serving.cpu.paged_rows import PagedRows, group_rows
 from kiln.serving.cpu.target import fp8_limit
@@ -26,8 +27,10 @@ class DeepseekV4ForCausalLM(nn.Module, SupportsPP):
         folder, parallel = Path(vllm_config.model_config.model), vllm_config.parallel_config
         if not folder.is_dir():
             raise ValueError(f"Kiln's DeepSeek V4 reads a folder, and {folder} is none; start it with `kiln serve`")
-        if parallel.enable_expert_parallel or vllm_config.cache_config.cache_dtype != "auto":
-            raise ValueError("Kiln's DeepSeek V4 takes neither --enable-expert-parallel nor --kv-cache-dtype")
+        if parallel.enable_expert_parallel or parallel.data_parallel_size > 1:
+            raise ValueError("Kiln's DeepSeek V4 has neither expert nor data parallelism; use --tp or --pp")
+        if vllm_config.cache_config.cache_dtype != "auto":
+            raise ValueError("Kiln's DeepSeek V4 rounds its caches as the model defines; drop --kv-cache-dtype")
         tp, pp = get_tp_group(), get_pp_group()
         place = Place(tp.world_size, tp.rank_in_group, pp.world_size, pp.rank_in_group, tp.all_reduce, tp.all_gather)
         self.network = Network(Weights(folder, place, vllm_config.model_config.dtype, fp8_limit()))

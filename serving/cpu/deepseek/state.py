@@ -4,7 +4,6 @@ Nothing is kept by request. A row depends only on the tokens up to its own, and 
 So whatever vLLM does with pages (sharing a cached prefix, preempting, chunking a prompt) carries the state with it.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +11,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from kiln.core.checkpoint.deepseek.config import V4Config
 from kiln.kernels.attention import Batch
 
 
@@ -55,14 +53,3 @@ class Rows:
     def _places(self, step: Step, requests: Tensor | int, rows: Tensor) -> tuple[Tensor, Tensor]:
         per_block = self.pages.shape[1]
         return step.batches[self.name].block_table[requests, rows // per_block].long(), rows % per_block
-
-
-def page_tokens(config: V4Config, least: int) -> int:
-    """A page holds whole summaries, so a cached prefix ends where every pooling does."""
-    return math.lcm(least, *(role.ratio for role in config.roles if role.ratio))
-
-
-def recent_tokens(config: V4Config) -> int:
-    """How far back any layer reads single tokens, the current one included."""
-    pooled = (role.ratio * (1 if role.index_source is None else 2) for role in config.roles)
-    return max(config.sliding_window, config.engram_max_ngram_size, *pooled)
