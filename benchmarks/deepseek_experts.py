@@ -19,7 +19,6 @@ from torch import Tensor
 from kiln.kernels import mxfp4
 
 HIDDEN, WIDTH, EXPERTS, CHOSEN, CLAMP = 4096, 2048, 36, 6, 10.0
-ROUNDS = 2
 LEVELS = torch.tensor([*mxfp4.LEVELS, *(-level for level in mxfp4.LEVELS)])
 PAIRS = torch.stack([LEVELS.repeat(16), LEVELS.repeat_interleave(16)], dim=1)  # the two values of each byte
 
@@ -44,7 +43,7 @@ def widened_product(dtype: torch.dtype, rows_at_once: int, x: Tensor, matrix: Ma
 
 def median_ms(run: Callable[[Tensor], Tensor]) -> float:
     seconds = []
-    for ids in torch.arange(EXPERTS, dtype=torch.int32).view(-1, 1, CHOSEN).repeat(ROUNDS, 1, 1):
+    for ids in torch.arange(EXPERTS, dtype=torch.int32).view(-1, 1, CHOSEN):
         start = time.perf_counter()
         run(ids)
         seconds.append(time.perf_counter() - start)

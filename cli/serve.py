@@ -33,7 +33,7 @@ def add_parser(subparsers: Subparsers) -> None:
     parser.add_argument(
         "--route", choices=get_args(Route), default="prepared", help="inc serves a bundle's original with QUANT_CONFIG"
     )
-    parser.add_argument("--original", metavar="MODEL", help="for that route, where the original is, if it has moved")
+    parser.add_argument("--original", metavar="MODEL", help="where a bundle's original is, if it has moved")
     parser.add_argument("--quant-config", type=path, metavar="FILE", help="serve a plain checkpoint through INC")
     parser.add_argument("--buckets", type=path, metavar="FILE", help="on Gaudi, a file from `kiln buckets`")
     parser.add_argument(
@@ -83,8 +83,9 @@ def _serve(args: argparse.Namespace) -> int:
 
 def _describe(args: argparse.Namespace, backend: Backend, cache: Path) -> tuple[Deployment, Target | None]:
     """With the generation that the cards must have, if it matters."""
-    from kiln.core.checkpoint.manifest import read_manifest
-    from kiln.core.checkpoint.source import locate_model
+    from kiln.core.checkpoint.manifest import is_bundle, read_manifest
+    from kiln.core.checkpoint.opening import model_type_in
+    from kiln.serving import fork
     from kiln.serving.buckets.bucket_file import clean_copy
     from kiln.serving.deployments import describe_model, resized
 
@@ -92,18 +93,23 @@ def _describe(args: argparse.Namespace, backend: Backend, cache: Path) -> tuple[
     if backend == "cpu" and (uses_inc or args.buckets):
         raise InputError("INC and buckets need the backend hpu. Leave them out, or add --backend hpu --dry-run.")
     name, folder = _locate(args.model, download=not args.dry_run)
+    family, tp = model_type_in(folder), args.tp
+    if uses_fork := backend == "hpu" and family in fork.LAYOUTS:
+        print(f"Note: {fork.NOTES[family]}", file=sys.stderr)
+        if family == "deepseek_v4":
+            folder, tp = _original(args, folder) if is_bundle(folder) else folder, tp or fork.LAYOUTS[family][0][0]
     deployment = describe_model(folder, name, None, args.passed_on, check_files=not (args.dry_run or uses_inc))
-    deployment = resized(deployment, args.tp, args.pp, args.dp, args.expert_parallel)
-    target = deployment.target if deployment.prepared else None
+    deployment = resized(deployment, tp, args.pp, args.dp, args.expert_parallel)
+    target = "gaudi2" if uses_fork else deployment.target if deployment.prepared else None
     if uses_inc:
         from kiln.serving.inc_route import bundle_quant_config, through_inc
 
         config = args.quant_config
         if deployment.prepared:
-            manifest = read_manifest(folder)
-            named = (args.original,) if args.original else (manifest.source.model, manifest.source.revision)
-            source, config = locate_model(*named), config or bundle_quant_config(folder, manifest, cache)
-            folder = source.config_path().parent if args.dry_run else source.fetch()
+            if not (config or (folder / "inc").is_dir()):
+                raise InputError(f"{args.model} was made without calibration, so it has no route inc. Leave that out.")
+            config = config or bundle_quant_config(folder, read_manifest(folder), cache)
+            folder = _original(args, folder)
         elif not config:
             raise InputError(f"{args.model} is not a bundle, so the route inc needs --quant-config FILE.")
         deployment = through_inc(deployment, folder, config)
@@ -113,6 +119,15 @@ def _describe(args: argparse.Namespace, backend: Backend, cache: Path) -> tuple[
         if limits:  # they override the manifest's
             deployment = replace(deployment, max_model_len=None, max_num_seqs=None)
     return deployment, target
+
+
+def _original(args: argparse.Namespace, bundle: Path) -> Path:
+    from kiln.core.checkpoint.manifest import read_manifest
+    from kiln.core.checkpoint.source import locate_model
+
+    recorded = read_manifest(bundle).source
+    source = locate_model(args.original) if args.original else locate_model(recorded.model, recorded.revision)
+    return source.config_path().parent if args.dry_run else source.fetch()
 
 
 def _locate(model: str, download: bool) -> tuple[str, Path]:

@@ -9,13 +9,13 @@ from kiln.tasks.benchmark import enter_original
 from kiln.tasks.checkpoint import fetch_checkpoint
 from kiln.tasks.dataset import draw_datasets
 from kiln.tasks.form import without_demo_leftovers
-from kiln.tasks.measure import measure_ranges
+from kiln.tasks.measure import UNMEASURED, measure_ranges
 from kiln.tasks.plan import plan_run
 from kiln.tasks.prepare import prepare_bundle, verify_prepared
 from kiln.tasks.recordings import expand_recordings, postprocess_recordings, unify_recordings
 from kiln.tasks.register import hand_over
 from kiln.tasks.run import tracked_run
-from kiln.tasks.scales import choose_scales
+from kiln.tasks.scales import choose_scales, no_scales
 from kiln.tasks.sensitivity import spare_sensitive_layers
 from kiln.tasks.tune import tune_rounding
 
@@ -41,15 +41,15 @@ def release(recipe: Recipe = DEMO) -> Outcome:
             recorded = postprocess_recordings(plan)
             ranges = expand_recordings(plan, recorded, unify_recordings(plan, model, recorded))
         else:
-            ranges = measure_ranges(plan, model, datasets)
+            ranges = measure_ranges(plan, model, datasets) if plan.data else UNMEASURED
         if recipe.until == "measure":
             return outcome
 
         wish = plan.recipe.quantization
         if wish.ranks_layers:
             plan = spare_sensitive_layers(plan, model, datasets, ranges)
-        scales = choose_scales(plan, model, ranges)
-        if wish.preset != "intel":
+        scales = choose_scales(plan, model, ranges) if plan.scheme.needs_ranges(plan.architecture) else no_scales(plan)
+        if wish.preset != "intel" and not plan.scheme.keeps_source:
             scales = tune_rounding(plan, model, datasets, ranges, scales)
         outcome.bundle = prepare_bundle(plan, model, ranges, scales)
         bundle = verify_prepared(outcome.bundle)

@@ -105,8 +105,8 @@ def reference_mix_mxfp4_experts(
     out = torch.zeros(x.shape, dtype=torch.float32)
     for expert in ids.unique().tolist():
         tokens, choices = torch.where(ids == expert)
-        inner = clamped_swiglu(*product(x[tokens], gate_up.matrix(expert)).chunk(2, dim=-1), clamp)
-        inner = (inner * shares[tokens, choices, None]).to(x.dtype)
+        gate, up = product(x[tokens], gate_up.matrix(expert)).chunk(2, dim=-1)
+        inner = (clamped_swiglu(gate, up, clamp) * shares[tokens, choices, None]).to(x.dtype)
         out.index_add_(0, tokens, product(inner, down.matrix(expert))[:, : x.shape[1]].float())
     return out.to(x.dtype)
 

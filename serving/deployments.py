@@ -4,20 +4,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from kiln.core.checkpoint.architecture import Architecture
+from kiln.core.checkpoint.deepseek.checkpoint import V4Architecture
+from kiln.core.checkpoint.deepseek.config import is_v4_config
 from kiln.core.checkpoint.manifest import Manifest, damaged_files, describe_problems, is_bundle, read_manifest
 from kiln.core.checkpoint.source import read_json_object
-from kiln.core.errors import KilnError
+from kiln.core.errors import InputError, KilnError
 from kiln.core.files import fingerprint
-from kiln.serving.launch import Deployment
+from kiln.serving.launch import Deployment, cache_bytes_for
+
+V4_REQUESTS = (8192, 4)  # tokens, and how many at once: what `kiln serve` leaves room for on a CPU
 
 
 def describe_model(folder: Path, name: str, tp: int | None, extra_flags: list[str], *, check_files: bool) -> Deployment:
     if not is_bundle(folder):
-        return _describe_checkpoint(folder, name, tp or 1, extra_flags)
+        return _with_room_for_state(_describe_checkpoint(folder, name, tp or 1, extra_flags))
     manifest = read_manifest(folder)
     if check_files and (problems := damaged_files(folder, manifest, served_only=True)):
         raise KilnError(describe_problems(folder, problems))
-    return resized(describe_bundle(folder, manifest, name, extra_flags), tp=tp)
+    return _with_room_for_state(resized(describe_bundle(folder, manifest, name, extra_flags), tp=tp))
 
 
 def describe_bundle(folder: Path, manifest: Manifest, name: str, extra_flags: list[str]) -> Deployment:
@@ -39,6 +43,9 @@ def resized(
     same_shares = (tp, pp, expert_parallel) == before
     if deployment.prepared and not same_shares:
         config = read_json_object(deployment.folder / "config.json")
+        if is_v4_config(config):
+            sizes = f"--tp {deployment.tp} --pp {deployment.pp}"
+            raise InputError(f"{deployment.folder} is cut for {sizes}. Serve it so, or prepare it at the other sizes.")
         config.pop("quantization_config", None)
         Architecture(config).check_parallel_size(tp, expert_parallel, pp)
     dp = dp or deployment.dp
@@ -53,6 +60,14 @@ def weights_identity(deployment: Deployment) -> str:
     files = sorted(path for path in deployment.folder.iterdir() if path.is_file())
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return fingerprint(stamps, deployment.inc and deployment.inc.measurements)
+
+
+def _with_room_for_state(deployment: Deployment) -> Deployment:
+    """At its published size, one request of V4 would not fit in the usual cache."""
+    if not is_v4_config(config := read_json_object(deployment.folder / "config.json")):
+        return deployment
+    needed = cache_bytes_for(V4Architecture(config), *V4_REQUESTS)
+    return replace(deployment, cpu_cache_bytes=max(deployment.cpu_cache_bytes, needed))
 
 
 def _describe_checkpoint(folder: Path, name: str, tp: int, extra_flags: list[str]) -> Deployment:

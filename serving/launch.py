@@ -6,11 +6,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kiln.core.checkpoint.architecture import Architecture
+from kiln.core.checkpoint.deepseek.checkpoint import V4Architecture
+from kiln.core.checkpoint.deepseek.sizes import cpu_state_bytes
+from kiln.core.checkpoint.families import FAMILIES, OWN_FORMAT_FAMILIES
+from kiln.core.checkpoint.opening import model_type_in
 from kiln.core.choices import Backend, KvCache, Target
 from kiln.serving.buckets.bucket_file import limit_flags
 from kiln.serving.buckets.shapes import Limits
 from kiln.serving.cpu import settings as cpu_settings
 from kiln.serving.engine_python import vllm_python
+from kiln.serving.fork import fork_launch
 from kiln.serving.ranks.entry import LOAD_FORMAT, SWITCH_VARIABLE
 from kiln.serving.server import LOOPBACK, Launch
 
@@ -53,15 +58,19 @@ class Deployment:
 
 def cache_bytes_for(architecture: Architecture, length: int, requests: int) -> int:
     """A BF16 KV cache for this many requests at once, with room to spare for partly filled blocks."""
-    per_token = 2 * 2 * len(architecture.layers) * architecture.kv_heads * architecture.head_size
-    return per_token * (length + GAUDI_BLOCK_SIZE) * (requests + 1)
+    if isinstance(architecture, V4Architecture):
+        return cpu_state_bytes(architecture.config, length, requests, cpu_settings.BLOCK_SIZE, cpu_settings.STEP_TOKENS)
+    return 2 * architecture.cached_values * (length + GAUDI_BLOCK_SIZE) * (requests + 1)
 
 
 def build_launch(deployment: Deployment, backend: Backend, port: int) -> Launch:
     # -P keeps the working folder off the path: a folder there named vllm or kernels would hide the real package.
     python = vllm_python()
-    program = ["-P"] * (python == sys.executable) + ["-m", "vllm.entrypoints.cli.main"]  # Python 3.10 has no -P
-    command = [python, *program, "serve", str(deployment.folder)]
+    program = [python, *["-P"] * (python == sys.executable)]  # Python 3.10 has no -P
+    if backend == "hpu" and (family := model_type_in(deployment.folder)) in OWN_FORMAT_FAMILIES:
+        launch = fork_launch(deployment, family, program, port)
+        return launch if python == sys.executable else replace(launch, env={**launch.env, "PYTHONSAFEPATH": "1"})
+    command = [*program, "-m", "vllm.entrypoints.cli.main", "serve", str(deployment.folder)]
     command += ["--host", LOOPBACK, "--port", str(port), "--served-model-name", deployment.name]
     command += ["--tensor-parallel-size", str(deployment.tp)]
     if deployment.pp > 1:
@@ -113,6 +122,8 @@ def _gaudi_environment(deployment: Deployment) -> dict[str, str | None]:
         env["HPU_ALIGNED_SCALE"] = None  # would round an aligned scale up to the next one
     elif deployment.quantized_by:
         env["VLLM_SCALE_ADJUSTMENT"] = None  # FP8 from elsewhere reaches 448, which a Gaudi 2 must halve
+    if (family := FAMILIES.get(model_type_in(deployment.folder))) and family.latent:
+        env["VLLM_HPU_FORCE_CHANNEL_FP8"] = "0"  # or block FP8 is rounded again, by row, as it loads
     if deployment.inc:
         env["QUANT_CONFIG"] = str(deployment.inc.quant_config)
         if deployment.inc.static_per_row:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.digests import hash_files
+from kiln.core.checkpoint.opening import open_checkpoint
 from kiln.core.checkpoint.source import TOKENIZER_FILES
 from kiln.core.files import fingerprint
 from kiln.tasks.plan import Plan
@@ -31,7 +32,7 @@ class Model:
 def fetch_checkpoint(plan: Plan) -> Model:
     run = current_run()
     run.progress(0, 0, f"fetching {plan.source.model}")
-    checkpoint = Checkpoint(plan.source.fetch())
+    checkpoint = open_checkpoint(plan.source.fetch())
     digests, run.cached = hash_files(checkpoint.folder, checkpoint.files, run.home.cache / "digests", run.progress)
     model = Model(checkpoint, digests)
     run.tracker.tags({"kiln.weights": model.weights_key})

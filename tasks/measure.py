@@ -13,7 +13,7 @@ from kiln.core.calibration.settling import settling_curve
 from kiln.core.calibration.split import measure_in_parts
 from kiln.core.calibration.statistics import Statistics, load_statistics
 from kiln.core.card_locks import hold_device
-from kiln.core.checkpoint.manifest import DataRecord
+from kiln.core.checkpoint.manifest import NO_DATA, DataRecord
 from kiln.core.choices import Target
 from kiln.tasks.cache import input_key
 from kiln.tasks.checkpoint import Model
@@ -27,6 +27,7 @@ from kiln.tasks.stage import stage
 log = logging.getLogger(__name__)
 
 STATISTICS_FILE = "statistics.safetensors"
+UNMEASURED = Ranges("", NO_DATA, lambda size: [])
 
 
 @stage("measure")

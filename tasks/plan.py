@@ -10,8 +10,10 @@ from kiln.core.calibration.datasets.sources import Source, resolve_source
 from kiln.core.calibration.inc.recordings import Recording, read_recording
 from kiln.core.card_locks import check_free
 from kiln.core.checkpoint.architecture import Architecture
-from kiln.core.checkpoint.checkpoint import QUANTIZATION, Checkpoint, source_architecture
+from kiln.core.checkpoint.checkpoint import QUANTIZATION
+from kiln.core.checkpoint.deepseek.checkpoint import V4Architecture
 from kiln.core.checkpoint.manifest import check_replaceable
+from kiln.core.checkpoint.opening import check_index_alone, open_architecture, open_checkpoint
 from kiln.core.checkpoint.source import ModelSource, locate_model
 from kiln.core.choices import Backend, Target
 from kiln.core.errors import InputError
@@ -19,8 +21,8 @@ from kiln.core.evaluation.loads import needed_context
 from kiln.core.evaluation.task_scores import Tasks, plan_tasks
 from kiln.core.files import check_writable
 from kiln.core.quantization.estimate import Estimate, describe_layouts, estimate_release
-from kiln.core.quantization.scheme import Scheme, check_bundle_loads, settle_scheme
-from kiln.core.recipe import Data, Recipe, model_slug
+from kiln.core.quantization.scheme import Scheme, check_blocks_split, check_bundle_loads, settle_scheme
+from kiln.core.recipe import Data, Recipe, changed, model_slug
 from kiln.kernels.registry import describe_choice
 from kiln.serving.backends import Engine, choose_backend, engine_warnings, find_engine
 from kiln.serving.buckets.bucket_file import DERIVE, read_buckets
@@ -44,7 +46,7 @@ class Plan:
     scheme: Scheme
     backend: Backend
     device: DeviceName  # for measuring
-    data: Source | None  # None if recordings are all that the preset needs
+    data: Source | None  # None if recordings are all that the preset needs, or nothing is measured
     recording: Recording | None
     evaluation: Source | None  # None if the run stops at measure or prepare
     engine: Engine | None  # None if it stops before serving
@@ -66,7 +68,9 @@ def plan_run(recipe: Recipe) -> Plan:
     plan = make_plan(recipe)
     asked = recipe.flat()
     for key, value in plan.recipe.flat().items():
-        if value != asked[key] and key == "quantization.preset":
+        if value != asked[key] and key == "quantization.preset" and plan.scheme.keeps_source:
+            log.info("This model comes quantized, with dynamic scales, so nothing is calibrated or tuned.")
+        elif value != asked[key] and key == "quantization.preset":
             log.info("Recordings with no data beside them imply the preset intel.")
         elif value != asked[key]:
             log.info("%s is lowered to %s: the model has %d positions.", key, value, plan.architecture.max_positions)
@@ -117,14 +121,19 @@ def make_plan(recipe: Recipe) -> Plan:
         read_buckets(Path(str(serving.buckets)).expanduser())
 
     raw_config = source.read_config()
-    architecture = source_architecture(raw_config)
-    _check_folder(source, recipe, output)
+    architecture = open_architecture(raw_config)
+    backend = choose_backend(serving.backend)
+    if isinstance(architecture, V4Architecture):
+        _check_published_run(recipe, architecture.config.label, serves and backend == "hpu")
+        recipe = changed(recipe, {"quantization.preset": "dynamic"})
+    _check_folder(source, architecture, recipe, output)
     architecture.check_parallel_size(serving.tp, serving.expert_parallel, serving.pp)
     target = _choose_target(recipe.target, recording)
     scheme = settle_scheme(wish, target, architecture)
     if recipe.until != "measure":
         check_bundle_loads(scheme, architecture)
-    backend = choose_backend(serving.backend)
+        check_blocks_split(scheme, architecture, serving.tp, serving.expert_parallel)
+        data = data if scheme.needs_ranges(architecture) else None
     recipe = _fit_lengths(recipe, architecture.max_positions)
     estimate = estimate_release(recipe, architecture, scheme, bool(raw_config.get(QUANTIZATION)))
     engine = find_engine(backend, target, serving.cards) if serves else None
@@ -154,7 +163,21 @@ def make_plan(recipe: Recipe) -> Plan:
     )
 
 
-def _check_folder(source: ModelSource, recipe: Recipe, output: Path | None) -> None:
+def _check_published_run(recipe: Recipe, label: str, serves_on_cards: bool) -> None:
+    if recipe.until == "measure" or recipe.measure.recordings:
+        raise InputError(
+            f"{label} has dynamic scales, so there is nothing to calibrate. Use `kiln run` with no recordings."
+        )
+    if recipe.serving.dp > 1:
+        raise InputError(f"{label} is served without data parallelism. Use --tp or --pp.")
+    if serves_on_cards:
+        raise InputError(
+            f"On Gaudi, the fork serves {label} in only one form, so the gate would have no original to compare with. "
+            "Gate it with --backend cpu, or stop with --until prepare and then use `kiln serve` and `kiln bench`."
+        )
+
+
+def _check_folder(source: ModelSource, architecture: Architecture, recipe: Recipe, output: Path | None) -> None:
     """A local model's headers are read now. A plan alone can be made from config.json, before the weights arrive."""
     if source.commit:
         return
@@ -162,7 +185,9 @@ def _check_folder(source: ModelSource, recipe: Recipe, output: Path | None) -> N
     if output and folder.is_relative_to(output):
         raise InputError(f"The output {output} holds the model itself. Choose another folder.")
     if recipe.until != "plan" or any(path.suffix in WEIGHT_SUFFIXES for path in folder.iterdir()):
-        Checkpoint(folder)
+        open_checkpoint(folder)
+    else:
+        check_index_alone(folder, architecture)
 
 
 def _warn_of_shortages(plan: Plan) -> None:

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kiln.core.checkpoint.manifest import MANIFEST, LaunchSettings, Manifest, SourceRecord, read_manifest
+from kiln.core.checkpoint.source import read_json_object
 from kiln.core.errors import InputError
 from kiln.core.files import fingerprint
 from kiln.core.quantization.bundle import UNSTACKED_EXPERTS, holds_build, write_bundle
+from kiln.core.quantization.conversion import REPORT_FILE
 from kiln.core.quantization.split import RoundedElsewhere
 from kiln.core.quantization.verify import verify_bundle
 from kiln.core.quantization.weights import Overrides
@@ -67,13 +69,25 @@ def prepare_bundle(plan: Plan, model: Model, ranges: Ranges, chosen: ChosenScale
         with _rounded_weights(plan, model, chosen) as overrides:
             write_bundle(folder, model.checkpoint, plan.scheme, chosen.scales, ranks, manifest, run.progress, overrides)
     leave_ray()
-    run.tracker.artifact(folder / "inc", "measurements/inc")
+    if (folder / "inc").is_dir():
+        run.tracker.artifact(folder / "inc", "measurements/inc")
+    if (folder / REPORT_FILE).is_file():
+        _report_conversion(folder / REPORT_FILE)
     run.tracker.tags({"kiln.bundle": str(folder)})
     return folder
 
 
+def _report_conversion(path: Path) -> None:
+    report, tracker = read_json_object(path), current_run().tracker
+    tracker.artifact(path, "conversion")
+    tracker.metrics({"conversion/changed_values": report["changed"]})
+    log.info(
+        "Converting the FP8 weights (%s) changed %s values; see %s.", report["rule"], f"{report['changed']:,}", path
+    )
+
+
 def _rounded_weights(plan: Plan, model: Model, chosen: ChosenScales) -> AbstractContextManager[Overrides | None]:
-    if plan.recipe.workers == 1:
+    if plan.recipe.workers == 1 or plan.scheme.keeps_source:
         return nullcontext(chosen.overrides)
     spread = over_ray(plan.recipe.workers, model, chosen.key)
     return closing(RoundedElsewhere(model.checkpoint, plan.scheme, chosen.scales, chosen.overrides, spread))

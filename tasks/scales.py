@@ -20,6 +20,11 @@ class ChosenScales:
     overrides: Overrides | None = None  # from tuning, which `key` then covers too
 
 
+def no_scales(plan: Plan) -> ChosenScales:
+    """For a bundle that keeps its source's."""
+    return ChosenScales(input_key(plan.scheme.as_json()), Scales())
+
+
 @stage("scales")
 def choose_scales(plan: Plan, model: Model, ranges: Ranges) -> ChosenScales:
     run = current_run()

@@ -48,7 +48,7 @@ class ConversionReport:
 
     def add(self, group: str, differences: dict[str, Difference]) -> None:
         """The changes of a `group`, such as a layer, go into one file."""
-        lists = {}
+        lists: dict[str, Tensor] = {}
         for name, difference in differences.items():
             positions, pairs = difference.listed()
             errors = (pairs[:, 1] - pairs[:, 0]).double()

@@ -50,7 +50,7 @@ def _kept(tensors: WidenedTensors, name: str, target: Target) -> dict[str, Tenso
 
 
 def _difference(tensors: WidenedTensors, name: str) -> Difference:
-    before, after = tensors.blocks(name), _kept(tensors, name, "gaudi2").values()
-    difference = Difference(before[0].shape[1])
-    difference.add(*(widen_blocks(codes, grid, KEPT_BLOCK) for codes, grid in (before, after)))
+    before, after = widen_blocks(*tensors.blocks(name), KEPT_BLOCK), _kept(tensors, name, "gaudi2")
+    difference = Difference(before.shape[1])
+    difference.add(before, widen_blocks(after[name], after[f"{name}_scale"], KEPT_BLOCK))
     return difference

@@ -29,6 +29,8 @@ def weight_sizes(config: V4Config) -> WeightSizes:
             on_cards += count * (1 / 2 + SCALE_SHARE)
         elif ENGRAM_TABLE.fullmatch(name):
             on_host += count * (1 + SCALE_SHARE)
+        elif not name.endswith(".weight"):
+            on_cards += 4 * count
         else:
             on_cards += count * (1 if config.quant_method and any(part in name for part in _FP8) else 2)
             copied += count * (config.is_v41 and any(part in name for part in _IN_SIDECARS))

@@ -1,7 +1,7 @@
 """The network as a vLLM model. It reads its own weights, and asks vLLM only for pages and collectives."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -61,7 +61,7 @@ class DeepseekV4ForCausalLM(nn.Module, SupportsPP):
         self, input_ids: Tensor, positions: Tensor, intermediate_tensors: Any = None, inputs_embeds: None = None
     ) -> Any:
         for rows, cache in zip(self.network.state, self.caches, strict=True):
-            rows.pages = cache.kv_cache
+            rows.pages = cast(PagedRows, cache).kv_cache
         step = Step(input_ids.long(), positions, get_forward_context().attn_metadata)
         residual = self.network.run(step, None if self.network.is_first else Residual(**intermediate_tensors.tensors))
         return self.network.hidden(residual) if self.network.is_last else IntermediateTensors(residual._asdict())

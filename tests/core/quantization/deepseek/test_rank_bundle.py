@@ -14,6 +14,7 @@ from kiln.core.checkpoint import streamed_file
 from kiln.core.checkpoint.deepseek import shares
 from kiln.core.checkpoint.deepseek.checkpoint import V4Checkpoint
 from kiln.core.checkpoint.deepseek.prepared import Prepared
+from kiln.core.checkpoint.deepseek.sizes import weight_sizes
 from kiln.core.checkpoint.manifest import read_manifest
 from kiln.core.errors import InputError, KilnError
 from kiln.core.quantization.bundle import holds_build
@@ -246,6 +247,14 @@ def test_sizes_that_do_not_fit_name_those_that_do(deepseek):
     ):
         with pytest.raises(InputError, match=complaint):
             architecture.check_parallel_size(*sizes)
+
+
+@pytest.mark.parametrize("version", ["v4", "v41"])
+def test_the_config_alone_gives_the_text_models_size(deepseek, version):
+    published = deepseek.source(version)
+    sizes = weight_sizes(V4Checkpoint(published.folder).architecture.config)
+    stored = sum(tensor.nbytes for name, tensor in published.stored.items() if not name.startswith("mtp."))
+    assert sizes.card_bytes + sizes.host_bytes == pytest.approx(stored, rel=0.01)
 
 
 def test_ragged_blocks_join_too(tmp_path):
