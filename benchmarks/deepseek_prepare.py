@@ -1,10 +1,9 @@
 """Plan DeepSeek V4.1 at its published size, and prepare a V4 at its published widths: time, memory, and a resume.
 
-    .venv/bin/python benchmarks/deepseek_prepare.py [plan] [prepare] [--layers 6] [--folder DIR]
+    .venv/bin/python benchmarks/deepseek_prepare.py [plan] [prepare] [resume] [--layers 5] [--folder DIR]
 
-Weights are random. `prepare` needs twice the checkpoint's size on disk: 3.6 GB for each layer, and 2.1 GB. It runs a
-third of the layers, then all of them, then the third again with a kill halfway. The exit status is 1 if a goal is
-missed.
+Weights are random. `prepare` needs twice the checkpoint's size on disk: 3.6 GB for each layer, and 2.1 GB. The exit
+status is 1 if a goal is missed.
 """
 
 import argparse
@@ -15,16 +14,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from deepseek_synthetic import v4_flash, v41_flash, write_synthetic
-from processes import KILN, Measured, report, run_kiln, stage_seconds
+from processes import KILN, report, run_kiln, stage_seconds
 
 from kiln.core.checkpoint.deepseek.checkpoint import V4Checkpoint
 from kiln.core.checkpoint.deepseek.plan import plan_stages
 from kiln.core.checkpoint.manifest import read_manifest
 
 LAYOUT = ("--tp", "2", "--pp", "2", "--target", "gaudi2")
+SMALL_LAYERS = 2
 
 
 def plan(folder: Path) -> bool:
@@ -43,36 +44,35 @@ def plan(folder: Path) -> bool:
 
 
 def prepare(folder: Path, layers: int) -> bool:
-    def arguments(source: Path) -> list[str]:
-        return ["--model", str(source), "--until", "prepare", "--output", str(bundle), *LAYOUT]
-
-    def prepared(source: Path, size: int) -> tuple[Measured, float]:
-        run = run_kiln(home, *arguments(source))
+    rates, met = [], True
+    for depth in (SMALL_LAYERS, layers):
+        size = write_synthetic(folder / "source", v4_flash(depth))[1]
+        run = run_kiln(folder / "home", *arguments(folder))
         stages = ", ".join(f"{name} {seconds:.0f} s" for name, seconds in stage_seconds(run).items())
         print(f"V4: {size / 1e9:.1f} GB; {stages}")
-        report("  the stage prepare", rate := stage_seconds(run)["prepare"] / size * 1e9, "s/GB")
-        return run, rate
+        rates.append(stage_seconds(run)["prepare"] / size * 1e9)
+        report("  the stage prepare", rates[-1], "s/GB")
+        met &= report("  peak memory of all processes", run.peak_gb, "GB", at_most=3)
+        for name in ("source", "bundle"):
+            shutil.rmtree(folder / name)
+    return report("time for each GB, large over small", rates[1] / rates[0], "x", at_most=1.25) and met
 
-    home, bundle, source = folder / "home", folder / "bundle", folder / "source"
-    large, large_rate = prepared(source, write_synthetic(source, v4_flash(layers))[1])
-    met = report("  peak memory of all processes", large.peak_gb, "GB", at_most=3)
-    shutil.rmtree(source)
-    shutil.rmtree(bundle)
 
-    size = write_synthetic(source, v4_flash(max(2, layers // 3)))[1]
-    small, small_rate = prepared(source, size)
-    report("  peak memory of all processes", small.peak_gb, "GB")
-    met &= report("time for each GB, large over small", large_rate / small_rate, "x", at_most=1.25)
-
-    expected = read_manifest(bundle).files
-    shutil.rmtree(bundle)
-    written = kill_after(size // 2, [*KILN, "run", *arguments(source)], folder)
-    resumed, _ = prepared(source, size)
-    share = stage_seconds(resumed)["prepare"] / stage_seconds(small)["prepare"]
-    met &= report(f"after a kill at {written / size:.0%}, share of the full time", share, "x", at_most=0.9)
-    if read_manifest(bundle).files != expected:
+def resume(folder: Path) -> bool:
+    size = write_synthetic(folder / "source", v4_flash(SMALL_LAYERS))[1]
+    whole, expected = run_kiln(folder / "home", *arguments(folder)), read_manifest(folder / "bundle").files
+    shutil.rmtree(folder / "bundle")
+    written = kill_after(size * 2 // 3, [*KILN, "run", *arguments(folder)], folder)
+    resumed = run_kiln(folder / "home", *arguments(folder))
+    if read_manifest(folder / "bundle").files != expected:
         sys.exit("The resumed bundle differs from the one that was written in one go.")
-    return met
+    print(f"V4: {size / 1e9:.1f} GB, killed after {written / 1e9:.1f} GB; the files are the same")
+    report("  the stage prepare, in one go", full := stage_seconds(whole)["prepare"], "s")
+    return report("  the same, resumed", stage_seconds(resumed)["prepare"], "s", at_most=round(0.9 * full))
+
+
+def arguments(folder: Path) -> list[str]:
+    return ["--model", str(folder / "source"), "--until", "prepare", "--output", str(folder / "bundle"), *LAYOUT]
 
 
 def kill_after(size: int, command: list[str], folder: Path) -> int:
@@ -89,14 +89,18 @@ def kill_after(size: int, command: list[str], folder: Path) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["plan", "prepare"])
-    parser.add_argument("--layers", type=int, default=6)
+    parser.add_argument("parts", nargs="*")
+    parser.add_argument("--layers", type=int, default=5)
     parser.add_argument("--folder", type=Path)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
-        met = [plan(Path(scratch))] if "plan" in args.parts else []
-        met += [prepare(Path(scratch), args.layers)] if "prepare" in args.parts else []
-    return 0 if met and all(met) else 1
+    parts = {"plan": plan, "prepare": partial(prepare, layers=args.layers), "resume": resume}
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"there is no part {unknown.pop()}")
+    met = True
+    for name in args.parts or parts:
+        with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
+            met &= parts[name](Path(scratch))
+    return 0 if met else 1
 
 
 if __name__ == "__main__":

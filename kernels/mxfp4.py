@@ -120,5 +120,9 @@ def _to_lanes(matrix: Tensor, column_multiple: int, filling: int) -> Tensor:
     if matrix.dtype != torch.uint8 or matrix.ndim != 2:
         raise ValueError(f"MXFP4 is stored as a matrix of bytes, not {matrix.dtype} {list(matrix.shape)}")
     padding = (0, -matrix.shape[1] % column_multiple, 0, -len(matrix) % BLOCK)
-    blocks = (pad(matrix, padding, value=filling) if any(padding) else matrix).unflatten(0, (-1, BLOCK))
-    return blocks.mT.contiguous()
+    padded = (pad(matrix, padding, value=filling) if any(padding) else matrix).contiguous().numpy()
+    # Whole words move first, and then the bytes within the cache. That takes under half the time of one step.
+    columns, word = padded.shape[1], min(8, column_multiple)
+    words = padded.view(f"u{word}").reshape(-1, BLOCK, columns // word).transpose(0, 2, 1).copy()
+    lanes = words.view("u1").reshape(-1, BLOCK, word).transpose(0, 2, 1).copy()
+    return torch.from_numpy(lanes).view(-1, columns, BLOCK)
