@@ -6,6 +6,7 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from kiln.core.checkpoint.families import OWN_FORMAT_FAMILIES
 from kiln.serving.cpu.settings import BLOCK_SIZE
 from kiln.serving.cpu.target import fp8_limit
 
@@ -27,7 +28,7 @@ class KilnPlatform(Platform):
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        return [torch.bfloat16]  # as on a Gaudi
+        return [torch.bfloat16, torch.float32]
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
@@ -37,7 +38,9 @@ class KilnPlatform(Platform):
         model, cache, parallel = vllm_config.model_config, vllm_config.cache_config, vllm_config.parallel_config
         if vllm_config.lora_config:
             raise ValueError("Kiln's CPU backend does not serve LoRA adapters; merge the adapter into the checkpoint")
-        if model and model.dtype != torch.bfloat16:
+        # BF16 as on a Gaudi. Kiln's own model class can also be compared with its definition, in float32.
+        has_float32 = model and model.hf_config.model_type in OWN_FORMAT_FAMILIES
+        if model and model.dtype != torch.bfloat16 and not (has_float32 and model.dtype == torch.float32):
             raise ValueError(f"Kiln's CPU backend computes in BF16, not {model.dtype}; pass --dtype bfloat16")
         if cache.user_specified_block_size and cache.block_size % BLOCK_SIZE:
             raise ValueError(f"Kiln's CPU backend needs a --block-size that is a multiple of {BLOCK_SIZE}")
@@ -54,7 +57,7 @@ class KilnPlatform(Platform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
         if attn_selector_config.use_mla or attn_selector_config.use_sparse:
-            raise ValueError("Kiln's CPU backend has no latent or sparse attention")
+            raise ValueError("Kiln's CPU backend has latent or sparse attention only for DeepSeek V2, V3, V4 and V4.1")
         return "kiln.serving.cpu.attention.KilnAttentionBackend"
 
     @classmethod
