@@ -20,4 +20,4 @@ class Table:
 
 def as_text(text: str) -> str:
     """Shown in Markdown as it stands."""
-    return re.sub(r"[\\`*_\[\]<>&|!#~:@]", lambda mark: f"&#{ord(mark[0])};", " ".join(text.split()))
+    return re.sub(r"[\\`*\[\]<>|~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))

@@ -3,7 +3,7 @@
 from prefect import flow
 
 from kiln.core.recipe import DEMO, Recipe
-from kiln.flows.judging import judge_and_promote
+from kiln.flows.judging import concluded, judge_and_promote
 from kiln.flows.outcome import Outcome, begin_outcome
 from kiln.tasks.benchmark import enter_original
 from kiln.tasks.checkpoint import fetch_checkpoint
@@ -57,4 +57,4 @@ def release(recipe: Recipe = DEMO) -> Outcome:
             judge_and_promote(outcome, plan, datasets, original, bundle)
         elif recipe.hand_over and not recipe.until:
             outcome.handed_over_to = hand_over(plan, bundle)
-        return outcome
+        return concluded(outcome)

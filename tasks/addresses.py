@@ -44,6 +44,7 @@ class Addresses:
         """None for a store of the user's that no known server shows."""
         site = self.mlflow or f"http://{LOOPBACK}:{MLFLOW_PORT}"
         page = f"{without_secrets(site).rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}"
+        page += "?workflowType=machine_learning"  # or MLflow opens on its pages for traces
         return page if site.startswith("http") else None
 
 

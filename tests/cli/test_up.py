@@ -188,6 +188,7 @@ def test_the_runs_page_shows_stages_progress_and_verdict_and_mlflow_links_back(u
 
     show("verdict")
     page.get_by_role("heading", name="PASS: tiny").wait_for()
+    assert page.get_by_text("Recipe: intel, maxabs_hw, KV cache").is_visible()
     assert page.evaluate("[...document.images].filter(image => image.naturalWidth == 900).length") == 3
     show("mlflow-run")
     page.goto(page.get_by_role("link", name="This run in MLflow").get_attribute("href"))
