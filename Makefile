@@ -9,7 +9,7 @@ run: install
 	$(BIN)/kiln run $(ARGS)
 
 test: install .venv/gaudi-pins
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 # mypy and import-linter need a real folder named `kiln`; the editable install only maps names.
 lint: install

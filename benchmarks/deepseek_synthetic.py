@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from kiln.core.checkpoint.deepseek.config import parse_v4_config
-from kiln.core.checkpoint.deepseek.names import ENGRAM_TABLE, EXPERT, model_shapes, scale_of
+from kiln.core.checkpoint.deepseek.names import LOOKUP_TABLE, ROUTED_EXPERT, model_shapes, scale_of
 from kiln.core.checkpoint.mapped import TORCH_DTYPES
 
 FILE_BYTES = 11e9
@@ -82,11 +82,11 @@ def write_synthetic(folder: Path, raw_config: dict[str, Any], *, hollow: bool = 
 def _entries(raw_config: dict[str, Any]) -> Iterator[Entry]:
     config = parse_v4_config(raw_config)
     for name, shape in model_shapes(config).items():
-        if EXPERT.fullmatch(name):
+        if ROUTED_EXPERT.fullmatch(name):
             yield name, "I8", (shape[0], shape[1] // 2)
             yield scale_of(name), "F8_E8M0", (shape[0], shape[1] // 32)
-        elif ENGRAM_TABLE.fullmatch(name) or name.removesuffix(".weight").endswith(FP8_MATRICES):
-            block = (1, 32) if ENGRAM_TABLE.fullmatch(name) else config.weight_block_size
+        elif LOOKUP_TABLE.fullmatch(name) or name.removesuffix(".weight").endswith(FP8_MATRICES):
+            block = (1, 32) if LOOKUP_TABLE.fullmatch(name) else config.weight_block_size
             yield name, "F8_E4M3", shape
             yield scale_of(name), "F8_E8M0", tuple(-(-size // side) for size, side in zip(shape, block, strict=True))
         else:

@@ -1,4 +1,4 @@
-"""Whether the gate tells a regression from noise: reruns of an unchanged release, and five faults that it must name.
+"""Whether the gate tells a regression from noise: reruns of an unchanged release, and the faults that it must name.
 
     .venv/bin/python benchmarks/gate.py [--reruns 20] [--faults NAME ...] [--home DIR]
 
@@ -59,6 +59,7 @@ SERVER_FAULTS = {
     "slower_server": (slower_server, "The server is slower"),
     "forgetful_server": (forgetful_server, f"only on long prompts: it is sound below {WINDOW + 1}"),
 }
+ENGINE_FAULT = "forgetful_engine"  # as the last, but of the original and the champion too
 
 
 def with_fault(bundle: Path, folder: Path, fault: Callable[[Tensors], str]) -> str:
@@ -93,6 +94,9 @@ def measure(reruns: int, faults: list[str], scratch: Path) -> bool:
         if name in BUNDLE_FAULTS:
             expected = with_fault(champion.bundle, scratch / name, BUNDLE_FAULTS[name])
             outcome = promote(str(scratch / name), anew)
+        elif name == ENGINE_FAULT:
+            expected = SERVER_FAULTS["forgetful_server"][1]
+            outcome = release(changed(anew, {"serving.extra_flags": forgetful_server([])}))
         else:
             spoil, expected = SERVER_FAULTS[name]
 
@@ -121,7 +125,9 @@ def measure(reruns: int, faults: list[str], scratch: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--reruns", type=int, default=20)
-    parser.add_argument("--faults", nargs="*", choices=(faults := [*BUNDLE_FAULTS, *SERVER_FAULTS]), default=faults)
+    parser.add_argument(
+        "--faults", nargs="*", choices=(faults := [*BUNDLE_FAULTS, *SERVER_FAULTS, ENGINE_FAULT]), default=faults
+    )
     parser.add_argument("--home", help="a KILN_HOME to keep; default: a new one")
     options = parser.parse_args()
     set_library_defaults()

@@ -35,6 +35,7 @@ def add_parser(subparsers: Subparsers) -> None:
     add_benchmark_arguments(parser)
     for key, summary in (
         ("samples", "how many held-out samples"),
+        ("long_tokens", "the longest context to judge; default: the recipe's served limit, or else 1024"),
         ("prompt_tokens", "speed: tokens in each mixed prompt"),
         ("output_tokens", "speed: tokens generated for each"),
         ("requests", "speed: prompts in one repeat"),
@@ -55,8 +56,11 @@ def _bench(args: argparse.Namespace) -> int:
     from kiln.core.recipe import DEMO, Gate
     from kiln.core.recipe_file import load_recipe
 
-    recipe = load_recipe(args.recipe, overrides(args))
-    limits = Gate() if recipe.gate == DEMO.gate and not args.recipe else recipe.gate  # the demo's suit no other model
+    quick = DEMO.model_copy(update={"gate": Gate()})  # the demo's limits suit no other model
+    recipe = load_recipe(args.recipe, overrides(args), quick)
+    limits, wish = recipe.gate, recipe.benchmark
+    if recipe.serving.max_model_len and "benchmark.long_tokens" not in overrides(args):
+        wish = wish.model_copy(update={"long_tokens": recipe.serving.max_model_len})
     source, tasks = resolve_source(recipe.benchmark.source), plan_tasks(recipe.benchmark)
     for output in filter(None, (args.save, args.report)):
         check_file_writable(output)
@@ -71,7 +75,7 @@ def _bench(args: argparse.Namespace) -> int:
             elif given:
                 sides[role] = load_results(Path(given).expanduser(), endpoints.Results)
         sides = {"candidate": endpoints.connect(args.url, args.model, args.tokenizer, key), **sides}
-        results = endpoints.measure_endpoints(sides, recipe.benchmark, source, tasks, terminal.progress)
+        results = endpoints.measure_endpoints(sides, wish, source, tasks, terminal.progress)
     if args.save:
         save_results(args.save, endpoints.Results, results["candidate"])
     report = _report(results, isinstance(sides.get("champion"), endpoints.Endpoint), limits)

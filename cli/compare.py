@@ -58,7 +58,7 @@ def _sweep(args: argparse.Namespace) -> int:
         )
         if result.outcome:
             show_outcome(result.outcome, session.home, as_json=False)
-    return exit_status(result.outcome and result.outcome.verdict) if result.winner else GATE_NOT_PASSED
+    return exit_status(result.outcome.verdict if result.outcome else None) if result.winner else GATE_NOT_PASSED
 
 
 def _compare(args: argparse.Namespace) -> int:

@@ -11,7 +11,9 @@ from kiln.cli.arguments import Subparsers, add_command, path
 
 def add_parser(subparsers: Subparsers) -> None:
     parser = add_command(subparsers, "deploy", "have one Prefect work pool prepare bundles, and another serve them")
-    parser.epilog = "A pool that does not exist is created, for process workers."
+    parser.epilog = (
+        "A pool that does not exist is created, for process workers. KILN_WEBHOOK_URL works as for `kiln up`."
+    )
     parser.add_argument("recipe", nargs="?", type=path, help="fills the run form; default: the demo")
     for flag, summary in (("--prepare-pool", "measures and prepares"), ("--serve-pool", "benchmarks and promotes")):
         parser.add_argument(flag, required=True, type=_pool_name, metavar="POOL", help=f"the pool that {summary}")
@@ -29,11 +31,20 @@ def _pool_name(text: str) -> str:
 
 
 def _deploy(args: argparse.Namespace) -> int:
+    from kiln.core.drift.schedule import check_schedule
     from kiln.core.errors import InputError
     from kiln.core.recipe_file import load_recipe
-    from kiln.tasks.addresses import PREFECT_VARIABLE, bypass_proxy_for_loopback, check_reachable, without_secrets
+    from kiln.tasks.addresses import (
+        PREFECT_VARIABLE,
+        bypass_proxy_for_loopback,
+        check_reachable,
+        take_webhook_url,
+        without_secrets,
+    )
 
-    recipe = load_recipe(args.recipe)
+    recipe, webhook = load_recipe(args.recipe), take_webhook_url()
+    if recipe.schedule.cron:
+        check_schedule(recipe, str(args.recipe), runs_here=False)
     if not (url := os.environ.get(PREFECT_VARIABLE)):
         raise InputError(f"Set {PREFECT_VARIABLE} to the Prefect server that the pools' workers use.")
     bypass_proxy_for_loopback()
@@ -41,9 +52,12 @@ def _deploy(args: argparse.Namespace) -> int:
     from prefect.exceptions import PrefectHTTPStatusError
 
     from kiln.flows.pools import deploy_to_pools
+    from kiln.tasks.notifications import set_webhook
 
     try:
         pools = deploy_to_pools(recipe, args.prepare_pool, args.serve_pool, allow_code=args.allow_code)
+        if webhook:
+            set_webhook(webhook)
     except PrefectHTTPStatusError as error:
         if error.response.status_code not in (401, 403):
             raise

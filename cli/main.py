@@ -26,7 +26,7 @@ from kiln.cli import (
     up,
     verify,
 )
-from kiln.core.errors import KilnError
+from kiln.core.errors import KilnError, Terminated
 from kiln.serving.environment import set_library_defaults
 
 INTERRUPTED = 130
@@ -85,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ["KILN_VLLM_PYTHON"] = args.vllm_python
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores it
-            signal.signal(number, signal.default_int_handler)
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else _terminate)
     try:
         return int(args.handler(args))
     except KeyboardInterrupt:
@@ -96,6 +96,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return KilnError.exit_status
     except Exception as error:
         return _fail(f"Error: {_describe_unexpected(error)}", KilnError.exit_status, args)
+
+
+def _terminate(*_: object) -> None:
+    raise Terminated
 
 
 def _describe_unexpected(error: Exception) -> str:

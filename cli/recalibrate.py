@@ -44,7 +44,7 @@ def _drift(args: argparse.Namespace) -> int:
     from kiln.core.drift.traffic import read_traffic
     from kiln.core.recipe_file import load_recipe
     from kiln.tasks.addresses import bypass_proxy_for_loopback
-    from kiln.tasks.drift_check import check_drift
+    from kiln.tasks.drift_check import check_drift, traffic_folder
     from kiln.tasks.home import open_home
     from kiln.tasks.registry import fetch_bundle
 
@@ -59,7 +59,9 @@ def _drift(args: argparse.Namespace) -> int:
     bundle = given if given.is_dir() else fetch_bundle(home, address)[1]
     with Terminal() as terminal:
         most, drift = max(schedule.drift_samples, schedule.min_requests), None
-        traffic = read_traffic(schedule.traffic, schedule.window_hours, most, home.cache, progress=terminal.progress)
+        traffic = read_traffic(
+            schedule.traffic, schedule.window_hours, most, traffic_folder(home), progress=terminal.progress
+        )
         if len(traffic.rows) >= schedule.min_requests:
             device = choose_device(recipe.measure.device)
             drift = check_drift(home, bundle, traffic.rows, schedule, device, terminal.progress)

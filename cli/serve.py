@@ -16,6 +16,7 @@ from kiln.core.choices import Backend, BackendChoice, Route, Target
 from kiln.core.errors import InputError
 
 if TYPE_CHECKING:
+    from kiln.core.checkpoint.manifest import Verification
     from kiln.serving.launch import Deployment
     from kiln.serving.server import Launch
 
@@ -68,7 +69,7 @@ def _serve(args: argparse.Namespace) -> int:
     find_engine(backend, target, count_cards(launch.command))
     for warning in engine_warnings(backend):
         print(f"Warning: {warning}", file=sys.stderr)
-    with boot_vllm("vLLM", launch, backend, cache, weights, None) as server:
+    with boot_vllm("vLLM", launch, backend, cache, weights, None, lasting=True) as server:
         try:
             server.wait_until_ready(stall_s=args.boot_timeout)
             print(f"Serving {name} at {launch.url}/v1 on the {backend} backend. Ctrl-C stops it.", file=sys.stderr)
@@ -85,6 +86,7 @@ def _describe(args: argparse.Namespace, backend: Backend, cache: Path) -> tuple[
     """With the generation that the cards must have, if it matters."""
     from kiln.core.checkpoint.manifest import is_bundle, read_manifest
     from kiln.core.checkpoint.opening import model_type_in
+    from kiln.core.quantization.deepseek.relocation import as_if_written_here
     from kiln.serving import fork
     from kiln.serving.buckets.bucket_file import clean_copy
     from kiln.serving.deployments import describe_model, resized
@@ -94,13 +96,20 @@ def _describe(args: argparse.Namespace, backend: Backend, cache: Path) -> tuple[
         raise InputError("INC and buckets need the backend hpu. Leave them out, or add --backend hpu --dry-run.")
     name, folder = _locate(args.model, download=not args.dry_run)
     family, tp = model_type_in(folder), args.tp
+    if is_bundle(folder) and (judged := read_manifest(folder).verification):
+        _note_differences(judged, args, backend)
     if uses_fork := backend == "hpu" and family in fork.LAYOUTS:
         print(f"Note: {fork.NOTES[family]}", file=sys.stderr)
         if family == "deepseek_v4":
-            folder, tp = _original(args, folder) if is_bundle(folder) else folder, tp or fork.LAYOUTS[family][0][0]
+            folder, tp = (
+                _original(args, folder, cache) if is_bundle(folder) else folder,
+                tp or fork.LAYOUTS[family][0][0],
+            )
     deployment = describe_model(folder, name, None, args.passed_on, check_files=not (args.dry_run or uses_inc))
     deployment = resized(deployment, tp, args.pp, args.dp, args.expert_parallel)
     target = "gaudi2" if uses_fork else deployment.target if deployment.prepared else None
+    if uses_fork and deployment.prepared:
+        deployment = replace(deployment, folder=as_if_written_here(folder, cache / "moved"))
     if uses_inc:
         from kiln.serving.inc_route import bundle_quant_config, through_inc
 
@@ -109,7 +118,7 @@ def _describe(args: argparse.Namespace, backend: Backend, cache: Path) -> tuple[
             if not (config or (folder / "inc").is_dir()):
                 raise InputError(f"{args.model} was made without calibration, so it has no route inc. Leave that out.")
             config = config or bundle_quant_config(folder, read_manifest(folder), cache)
-            folder = _original(args, folder)
+            folder = _original(args, folder, cache)
         elif not config:
             raise InputError(f"{args.model} is not a bundle, so the route inc needs --quant-config FILE.")
         deployment = through_inc(deployment, folder, config)
@@ -121,13 +130,28 @@ def _describe(args: argparse.Namespace, backend: Backend, cache: Path) -> tuple[
     return deployment, target
 
 
-def _original(args: argparse.Namespace, bundle: Path) -> Path:
+def _note_differences(judged: Verification, args: argparse.Namespace, backend: Backend) -> None:
+    """They are never applied unasked: a bundle may come from anywhere, and vLLM's flags can run code."""
+    if judged.extra_flags and not args.passed_on:
+        print(f"Note: the gate served it with -- {shlex.join(judged.extra_flags)}", file=sys.stderr)
+    if judged.buckets and backend == "hpu" and not args.buckets:
+        print(f"Note: the gate served it with the buckets {judged.buckets!r}. See --buckets.", file=sys.stderr)
+
+
+def _original(args: argparse.Namespace, bundle: Path, cache: Path) -> Path:
+    from kiln.core.checkpoint.digests import hash_files
     from kiln.core.checkpoint.manifest import read_manifest
     from kiln.core.checkpoint.source import locate_model
 
     recorded = read_manifest(bundle).source
     source = locate_model(args.original) if args.original else locate_model(recorded.model, recorded.revision)
-    return source.config_path().parent if args.dry_run else source.fetch()
+    if args.dry_run:
+        return source.config_path().parent
+    folder = source.fetch()
+    found = hash_files(folder, [name for name in recorded.loaded if (folder / name).is_file()], cache / "digests")[0]
+    if other := [name for name, digest in recorded.loaded.items() if found.get(name) != digest]:
+        raise InputError(f"{bundle} was not made from {folder}: {other[0]} differs. Name its original with --original.")
+    return folder
 
 
 def _locate(model: str, download: bool) -> tuple[str, Path]:

@@ -37,14 +37,12 @@ def _up(args: argparse.Namespace) -> int:
     from kiln.tasks.mlflow_server import start_mlflow
     from kiln.tasks.prefect_server import BOOT_TIMEOUT_S, migration_lock, start_prefect
 
-    home, recipes, webhook = open_home(), _scheduled(args.recipes), os.environ.pop("KILN_WEBHOOK_URL", None)
+    home, recipes, webhook = open_home(), _scheduled(args.recipes), addresses.take_webhook_url()
     addresses.bypass_proxy_for_loopback()
     own_prefect, own_mlflow = (not os.environ.get(v) for v in (addresses.PREFECT_VARIABLE, addresses.MLFLOW_VARIABLE))
     check_exposure(args.host, prefect=own_prefect, mlflow=own_mlflow)
     if args.prefect_port == args.mlflow_port:
         raise InputError(f"Prefect and MLflow cannot share port {args.mlflow_port}. Give each its own.")
-    if webhook and not webhook.startswith(("http://", "https://")):
-        raise InputError("KILN_WEBHOOK_URL must begin with https:// or http://.")
     if args.allow_code:
         os.environ["KILN_ALLOW_CODE"] = "1"
     with suppress(KeyboardInterrupt), addresses.sole_announcer(home), ExitStack() as stack:

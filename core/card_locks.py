@@ -20,6 +20,7 @@ FOLDER_VARIABLE = "KILN_CARD_LOCKS"
 DEFAULT_FOLDER = "/tmp/kiln-card-locks"  # not TMPDIR, which differs between users of one host
 POLL_S = 1.0
 RELEASE_WAIT_S = 20  # the driver frees a card's memory some seconds after its process has ended
+_LEASED: set[int] = set()  # by this process, at any time
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Lease:
 class CardUse:
     free: list[int]
     locked: list[int]  # by a Kiln run, which will give them back
-    busy: list[int]  # held by some other program
+    busy: list[int]  # held by some other program, or by `kiln serve`
 
 
 def card_use() -> CardUse:
@@ -53,8 +54,11 @@ def card_use() -> CardUse:
 
 
 def check_free(count: int) -> None:
-    """Refuse now if waiting for other runs would not help."""
-    _refuse_if_held_by_others(card_use(), count)
+    """Refuse if waiting for other runs would not help: at once, unless this process has itself used a busy card."""
+    deadline = time.monotonic() + RELEASE_WAIT_S
+    while _usable(use := card_use()) < count and _LEASED & set(use.busy) and time.monotonic() < deadline:
+        time.sleep(POLL_S)
+    _refuse_if_held_by_others(use, count)
 
 
 def try_lease(count: int) -> Lease | None:
@@ -64,15 +68,16 @@ def try_lease(count: int) -> Lease | None:
     chosen = _neighbours(use.free, count)
     lease = Lease(chosen, tuple(held.pop(module) for module in chosen))
     Lease(tuple(held), tuple(held.values())).release()
+    _LEASED.update(chosen)
     return lease if chosen else None
 
 
-def lease_cards(count: int) -> Lease:
-    """Waits for other Kiln runs for as long as they take."""
+def lease_cards(count: int, *, lasting: bool = False) -> Lease:
+    """Waits for other Kiln runs for as long as they take. Nobody waits for a `lasting` lease, which has no end."""
     last_hope, told = time.monotonic(), False
     while not (lease := try_lease(count)):
         use = card_use()
-        if len(use.free) + len(use.locked) >= count:
+        if _usable(use) >= count:
             last_hope = time.monotonic()
             if use.locked and not told:
                 log.info("Another Kiln process holds module(s) %s. Waiting for it.", _listed(use.locked))
@@ -80,6 +85,8 @@ def lease_cards(count: int) -> Lease:
         elif not use.busy or time.monotonic() - last_hope > RELEASE_WAIT_S:
             _refuse_if_held_by_others(use, count)
         time.sleep(POLL_S)
+    if lasting:
+        lease.descriptors += tuple(filter(None, (_lock(f"served-{one}", fcntl.LOCK_EX) for one in lease.modules)))
     return lease
 
 
@@ -115,9 +122,9 @@ def _survey() -> tuple[CardUse, Lease]:
         is_busy = dict.fromkeys(visible_ids() or range(cards.count if cards else 0), False)
     use, descriptors = CardUse([], [], []), []
     for module, busy in is_busy.items():
-        descriptor = _lock(module)
+        descriptor = _lock(f"module-{module}", fcntl.LOCK_EX | fcntl.LOCK_NB)
         if descriptor is None:
-            use.locked.append(module)
+            (use.busy if _is_served(module) else use.locked).append(module)
         elif busy:
             use.busy.append(module)
             os.close(descriptor)
@@ -127,9 +134,19 @@ def _survey() -> tuple[CardUse, Lease]:
     return use, Lease(tuple(use.free), tuple(descriptors))
 
 
-def _lock(module: int) -> int | None:
+def _is_served(module: int) -> bool:
+    if (descriptor := _lock(f"served-{module}", fcntl.LOCK_SH | fcntl.LOCK_NB)) is not None:
+        os.close(descriptor)
+    return descriptor is None
+
+
+def _usable(use: CardUse) -> int:
+    return len(use.free) + len(use.locked)
+
+
+def _lock(name: str, how: int) -> int | None:
     folder = Path(os.environ.get(FOLDER_VARIABLE) or DEFAULT_FOLDER)
-    path = folder / f"module-{module}"
+    path = folder / name
     try:
         with suppress(FileExistsError):
             folder.mkdir(parents=True)
@@ -143,7 +160,7 @@ def _lock(module: int) -> int | None:
             f"Cannot lock cards in {folder}: {error.strerror}. Set {FOLDER_VARIABLE} to a folder that all runs share."
         ) from None
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, how)
     except BlockingIOError:
         os.close(descriptor)
         return None
@@ -160,7 +177,7 @@ def _neighbours(free: list[int], count: int) -> tuple[int, ...]:
 
 
 def _refuse_if_held_by_others(use: CardUse, count: int) -> None:
-    if (usable := len(use.free) + len(use.locked)) < count:
+    if (usable := _usable(use)) < count:
         cure = f"Another program holds module(s) {_listed(use.busy)}: `hl-smi` names it. Stop it, or lower --tp."
         lack = f"Lower --tp, or widen {VISIBLE_VARIABLE}."
         raise InputError(f"{count} card(s) are needed, and {usable} can be had. {cure if use.busy else lack}")

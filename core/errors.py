@@ -11,6 +11,10 @@ class WriteError(KilnError):
     """A file could not be written, most often for lack of room. What was finished is worth keeping."""
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM or SIGHUP. Unlike Ctrl-C it says nothing against the work, so what can be resumed is kept."""
+
+
 class InputError(KilnError):
     """A flag, recipe, model or file that the user gave cannot be used."""
 

@@ -112,8 +112,9 @@ def atomic_folder(path: Path, *, resumable: bool = False) -> Iterator[Path]:
                 path.rename(replaced)
             scratch.rename(path)
             shutil.rmtree(replaced, ignore_errors=True)
-        except (OSError, WriteError):
-            keep = resumable
+        except BaseException as error:
+            is_killed = not isinstance(error, Exception) and type(error) is not KeyboardInterrupt
+            keep = resumable and (is_killed or isinstance(error, OSError | WriteError))
             raise
         finally:
             if replaced.exists() and not path.exists():  # interrupted between the two renames

@@ -192,6 +192,9 @@ class Gate(Section):
     )
     max_champion_kl_ratio: float = Field(1.5, gt=0, description="Candidate's KL over the champion's.")
     max_slowdown: float = Field(1.10, gt=0, description="Time for the same requests, over the champion's.")
+    hold_to_earlier_engine: bool = Field(
+        True, description="After a change of engine or settings, also compare with the original as it was before."
+    )
     require_backend: Backend | None = Field(None, description="Promote only what passed on this backend.")
 
 

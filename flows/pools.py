@@ -7,12 +7,15 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
+from prefect.schedules import Cron
 from prefect.types.entrypoint import EntrypointType
 
 from kiln.core.errors import InputError
 from kiln.core.recipe import Recipe, changed
 from kiln.flows.promote import promote
+from kiln.flows.recalibrate import recalibrate
 from kiln.flows.release import release
+from kiln.tasks.notifications import TAG
 
 # Job variables are fields of the run form. Prefect's own template has the command and the environment among them,
 # and merges in an `env` that no template declares, unless undeclared variables are refused.
@@ -30,8 +33,14 @@ def deploy_to_pools(recipe: Recipe, prepare_pool: str, serve_pool: str, *, allow
         for pool in missing:
             client.create_work_pool(WorkPoolCreate(name=pool, type="process", base_job_template=PROCESS_TEMPLATE))
     judge = _deploy(promote, serve_pool, serve_pool, recipe)
-    maker = _deploy(release, recipe.name or prepare_pool, prepare_pool, changed(recipe, {"hand_over": judge}))
-    return {maker: prepare_pool, judge: serve_pool}
+    recipe = changed(recipe, {"hand_over": judge})
+    makers = [_deploy(release, recipe.name or prepare_pool, prepare_pool, recipe)]
+    if recipe.schedule.cron:
+        schedule = Cron(recipe.schedule.cron, timezone=recipe.schedule.timezone)
+        makers.append(
+            _deploy(recalibrate, str(recipe.name), prepare_pool, recipe, schedule=schedule, concurrency_limit=1)
+        )
+    return dict.fromkeys(makers, prepare_pool) | {judge: serve_pool}
 
 
 def open_variables(template: dict[str, Any]) -> list[str]:
@@ -60,7 +69,7 @@ def _exists(client: SyncPrefectClient, pool: str, allow_code: bool) -> bool:
     return True
 
 
-def _deploy(flow: Any, name: str, pool: str, recipe: Recipe) -> str:
+def _deploy(flow: Any, name: str, pool: str, recipe: Recipe, **options: Any) -> str:
     """By module path: workers import the Kiln that is installed, and fetch no code."""
     RunnerDeployment.from_flow(
         flow,
@@ -68,5 +77,7 @@ def _deploy(flow: Any, name: str, pool: str, recipe: Recipe) -> str:
         parameters={"recipe": recipe.model_dump(mode="json")},
         work_pool_name=pool,
         entrypoint_type=EntrypointType.MODULE_PATH,
+        tags=[TAG],
+        **options,
     ).apply()
     return f"{flow.name}/{name}"

@@ -2,7 +2,7 @@
 
 from prefect import flow
 
-from kiln.core.recipe import Recipe
+from kiln.core.recipe import Recipe, model_slug
 from kiln.flows.judging import concluded, judge_and_promote
 from kiln.flows.outcome import Outcome, begin_outcome
 from kiln.tasks.benchmark import enter_original
@@ -11,7 +11,7 @@ from kiln.tasks.dataset import draw_datasets
 from kiln.tasks.plan import plan_run
 from kiln.tasks.prepare import verify_prepared
 from kiln.tasks.prepared import find_prepared, take_bundle
-from kiln.tasks.run import tracked_run
+from kiln.tasks.run import failure_announced, tracked_run
 
 
 @flow(name="promote", persist_result=False)
@@ -22,8 +22,9 @@ def promote(bundle: str, recipe: Recipe) -> Outcome:
         bundle: A bundle's folder, or an address such as models:/NAME@candidate.
         recipe: Where the original is, and how to serve and judge. What made the bundle comes from its manifest.
     """
-    prepared = find_prepared(bundle)
-    recipe = prepared.settle(recipe)
+    with failure_announced(recipe.name or model_slug(recipe.model)):
+        prepared = find_prepared(bundle)
+        recipe = prepared.settle(recipe)
     with tracked_run(recipe) as run:
         plan = plan_run(recipe)
         outcome = begin_outcome(run, plan)

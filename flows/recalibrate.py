@@ -52,7 +52,8 @@ def recalibrate(recipe: Recipe, force: bool = False) -> Recalibration:
         else:
             _act(result, plan, changed(recipe, {"until": None}), force)
         log.info("%s: %s.", result.action.capitalize(), "; ".join(result.reasons))
-        publish_recalibration(result.action, result.reasons, result.drift, result.outcome and result.outcome.verdict)
+        verdict = result.outcome.verdict if result.outcome else None
+        publish_recalibration(result.action, result.reasons, result.drift, verdict)
         return result
 
 
@@ -71,7 +72,7 @@ def _act(result: Recalibration, plan: Plan, recipe: Recipe, force: bool) -> None
         result.action, result.reasons = "release", reasons
         result.outcome = release(with_traffic(plan, recipe, traffic))
         if result.outcome.release:
-            remember_release(plan, result.outcome.release.version)
+            remember_release(plan, result.outcome.release.version, traffic)
     elif review.retest_for and review.champion:
         result.action, result.reasons = "retest", review.retest_for
         result.outcome = promote(f"models:/{plan.name}/{review.champion.number}", with_traffic(plan, recipe, traffic))

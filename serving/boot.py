@@ -20,12 +20,15 @@ def settle_launch(launch: Launch, backend: Backend, cache: Path, weights: str, l
     return with_compile_cache(launch, cache / "graphs", weights)
 
 
-def boot_vllm(name: str, launch: Launch, backend: Backend, cache: Path, weights: str, log: Path | None) -> Server:
+def boot_vllm(
+    name: str, launch: Launch, backend: Backend, cache: Path, weights: str, log: Path | None, *, lasting: bool = False
+) -> Server:
     """The locks pass to the server's guard, so the cards stay locked for exactly as long as they are in use."""
     if backend != "hpu":
         return Server(name, launch, log)
-    with lease_cards(count_cards(launch.command)) as lease:
+    with lease_cards(count_cards(launch.command), lasting=lasting) as lease:
         launch = settle_launch(launch, backend, cache, weights, lease)
         if launch.ready_marker:
-            launch.ready_marker.with_suffix("").mkdir(parents=True, exist_ok=True)
+            (graphs := launch.ready_marker.with_suffix("")).mkdir(parents=True, exist_ok=True)
+            graphs.touch()  # pruning goes by the last use
         return Server(name, launch, log, lease.descriptors)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from kiln.core.checkpoint.deepseek.prepared import PREPARED
 from kiln.core.errors import InputError
-from kiln.core.quantization.deepseek.engram_files import is_in_place
 from kiln.serving.cpu.settings import TARGET_VARIABLE
 from kiln.serving.server import LOOPBACK, Launch
 
@@ -56,11 +55,6 @@ def _check(deployment: Deployment, family: str) -> None:
         raise InputError(
             "The fork serves V4.1 only from rank files, on Gaudi 2. "
             f"Make them with `kiln run --target gaudi2`, at {layouts}."
-        )
-    elif not is_in_place(deployment.folder):
-        raise InputError(
-            f"{deployment.folder} has moved, and the fork finds its Engram tables by their absolute path. "
-            "Move it back, or prepare it here with --output."
         )
     if (deployment.tp, deployment.pp) not in LAYOUTS[family] or deployment.dp > 1 or deployment.expert_parallel:
         raise InputError(f"The fork serves this model only at {layouts}. Prepare and serve it at those sizes.")

@@ -1,5 +1,6 @@
 """The command and environment that start vLLM on a model, for each backend."""
 
+import logging
 import os
 import sys
 from dataclasses import dataclass, field, replace
@@ -14,11 +15,14 @@ from kiln.core.choices import Backend, KvCache, Target
 from kiln.serving.buckets.bucket_file import limit_flags
 from kiln.serving.buckets.shapes import Limits
 from kiln.serving.cpu import settings as cpu_settings
-from kiln.serving.engine_python import vllm_python
+from kiln.serving.engine_python import engine_versions, vllm_python
 from kiln.serving.fork import fork_launch
 from kiln.serving.ranks.entry import LOAD_FORMAT, SWITCH_VARIABLE
 from kiln.serving.server import LOOPBACK, Launch
 
+log = logging.getLogger(__name__)
+
+WEEK_S = 7 * 86_400
 GAUDI_BLOCK_SIZE = 128
 GAUDI_STOP_GRACE_S = 60  # workers release their cards one by one
 # vllm-gaudi's own classes for these are used only when they are asked for. It finds FP8 and MXFP4 by itself.
@@ -93,7 +97,9 @@ def build_launch(deployment: Deployment, backend: Backend, port: int) -> Launch:
         command += ["--max-model-len", str(deployment.max_model_len)]
     if deployment.max_num_seqs:
         command += ["--max-num-seqs", str(deployment.max_num_seqs)]
-    if deployment.rank_files:
+    if deployment.rank_files and not engine_versions()["gaudi-kiln"]:
+        log.warning("Kiln is not installed where vLLM runs, so workers read the whole checkpoint, not their shares.")
+    elif deployment.rank_files:
         command += ["--load-format", LOAD_FORMAT]
         env |= {SWITCH_VARIABLE: "1", "VLLM_PP_LAYER_PARTITION": None}  # the files follow vLLM's own partition
         if allowed := env.get("VLLM_PLUGINS") or os.environ.get("VLLM_PLUGINS"):
@@ -115,6 +121,8 @@ def _gaudi_environment(deployment: Deployment) -> dict[str, str | None]:
     env: dict[str, str | None] = {
         cpu_settings.TARGET_VARIABLE: None,
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # forked workers can hang at exit
+        # With data parallelism, vLLM's own wait ends after ten minutes of warm-up. Kiln's goes by progress.
+        "VLLM_ENGINE_READY_TIMEOUT_S": os.environ.get("VLLM_ENGINE_READY_TIMEOUT_S", str(WEEK_S)),
     }
     if deployment.prepared:
         # Left on, Gaudi 2 halves weights that already fit. Turned off, Gaudi 3 shrinks the KV scales and clips.

@@ -16,6 +16,7 @@ from typing import Self
 import httpx
 
 from kiln.core.errors import InputError, KilnError
+from kiln.serving.server_log import LOG_TAIL_BYTES as LOG_TAIL_BYTES
 from kiln.serving.server_log import ServerLog
 
 LOOPBACK = "127.0.0.1"

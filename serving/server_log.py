@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import IO
 
 TAIL_LINES = 2000
+LOG_TAIL_BYTES = 1 << 18  # of those lines, which are searched for a cause
 LONGEST_LINE = 1 << 16
 _EXCEPTION_LINE = re.compile(r"\b\w*(?:Error|Exception|error): .+")
 # Intel's runtime fails without a Python exception.
@@ -37,7 +38,8 @@ class ServerLog:
 
     def cause(self) -> str | None:
         """The last error that explains anything."""
-        lines = [line for line in self._tail.copy() if not any(text in line for text in _NOT_A_CAUSE)]
+        tail = "\n".join(self._tail.copy())[-LOG_TAIL_BYTES:]
+        lines = [line for line in tail.split("\n") if not any(text in line for text in _NOT_A_CAUSE)]
         for pattern in (_EXCEPTION_LINE, _DRIVER_LINE):
             if found := [match[0] for line in lines if (match := pattern.search(line))]:
                 return found[-1][:400].strip()

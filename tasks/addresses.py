@@ -117,3 +117,11 @@ def bypass_proxy_for_loopback() -> None:
 def without_secrets(text: str) -> str:
     """Drops the login and the query, which can hold one too, from every URL in `text`."""
     return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"(?<=://)\S*@", "", text))
+
+
+def take_webhook_url() -> str | None:
+    """Out of the environment, since it is often a secret and no child needs it."""
+    url = os.environ.pop("KILN_WEBHOOK_URL", None)
+    if url and not url.startswith(("http://", "https://")):
+        raise InputError("KILN_WEBHOOK_URL must begin with https:// or http://.")
+    return url

@@ -20,8 +20,12 @@ from kiln.tasks.buckets import settle_buckets
 from kiln.tasks.cache import input_key
 from kiln.tasks.champion import SPEED_ARTIFACT, Champion, find_champion
 from kiln.tasks.checkpoint import Model
+from kiln.tasks.contestant import LOG_FILE as LOG_FILE
+from kiln.tasks.contestant import RESULTS_FILE as RESULTS_FILE
+from kiln.tasks.contestant import SERVER_OVERHEAD_BYTES as SERVER_OVERHEAD_BYTES
 from kiln.tasks.contestant import Contestant as Contestant
 from kiln.tasks.dataset import Datasets
+from kiln.tasks.earlier_original import compare_with_earlier, remember_answers
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
 from kiln.tasks.run import current_run
@@ -77,6 +81,7 @@ def serve_and_benchmark(plan: Plan, datasets: Datasets, original: Contestant, bu
     suites = {name: original.suite(samples) for name, samples in held_out.items() if samples}
 
     before = {name: original.answers(suite) for name, suite in suites.items()}
+    remember_answers(original, suites[FIXED], before[FIXED])
     task_scores = original.task_scores(plan.tasks) if plan.tasks else {}
     findings.speeds["original"] = original.speed()
     original.stop()
@@ -95,11 +100,18 @@ def serve_and_benchmark(plan: Plan, datasets: Datasets, original: Contestant, bu
         common = before[name] if champion and champion.shares_original(bundle.manifest) else None
         if found := compare_with_champion(common, after[name], answers):
             findings.against_champion[name] = found
+    baseline = champion.speed() if champion else None
+    if baseline and baseline.backend == engine.backend and plan.recipe.gate.hold_to_earlier_engine:
+        compare_with_earlier(findings, original, suites[FIXED], after[FIXED], baseline)
     if not findings.comparisons[FIXED].quality:
         findings.notes.append("A server offers no logprobs, so only generated tokens were compared.")
     findings.tasks = compare_tasks(task_scores, candidate.task_scores(plan.tasks)) if plan.tasks else []
     findings.speeds["candidate"] = candidate.speed()
-    _judge_speed(findings, candidate, champion, rival, is_itself)
+    if baseline:
+        _judge_speed(findings, candidate, baseline, rival, is_itself)
+    else:
+        lack = "the champion has no record of its speed" if champion else "there is no champion yet"
+        findings.notes.append(f"Speed has no baseline: {lack}.")
 
     contestants = list(filter(None, (original, candidate, rival)))
     for contestant in contestants:
@@ -137,13 +149,10 @@ def _enter_champion(
 
 
 def _judge_speed(
-    findings: Findings, candidate: Contestant, champion: Champion | None, rival: Contestant | None, is_itself: bool
+    findings: Findings, candidate: Contestant, baseline: SpeedRecord, rival: Contestant | None, is_itself: bool
 ) -> None:
-    record, baseline = findings.speeds["candidate"], champion.speed() if champion else None
-    if baseline is None:
-        lack = "the champion has no record of its speed" if champion else "there is no champion yet"
-        findings.notes.append(f"Speed has no baseline: {lack}.")
-    elif difference := why_not_comparable(record, baseline):
+    record = findings.speeds["candidate"]
+    if difference := why_not_comparable(record, baseline):
         findings.notes.append(f"Speed is not comparable: {difference}.")
     elif is_itself and record.software == baseline.software:
         findings.notes.append("The candidate is the champion, on the engine on which it passed.")

@@ -18,6 +18,7 @@ from kiln.core.files import atomic_folder, file_sha256, fingerprint, folder_sha2
 log = logging.getLogger(__name__)
 
 CONTENTS = "contents.json"
+BASELINES = "baselines"  # entries that could not be made again, since their text or engine may be gone
 KILN_VERSION = version("gaudi-kiln")
 
 

@@ -16,6 +16,7 @@ from kiln.tasks.registry import fetch_version, find_version, is_whole
 from kiln.tasks.run import current_run
 
 SPEED_ARTIFACT = "evaluation/speed.json"
+RETESTED_TAG = "kiln.retested_in"  # the run in which a version passed again, under other settings or loads
 _VOCABULARY_FILES = tuple(name for name in TOKENIZER_FILES if "config" not in name and "template" not in name)
 
 
@@ -40,25 +41,17 @@ class Champion:
         return None
 
     def shares_original(self, candidate: Manifest) -> bool:
-        return self.manifest is not None and original_of(self.manifest) == original_of(candidate)
+        return self.manifest is not None and self.manifest.source.loaded == candidate.source.loaded
 
     def speed(self) -> SpeedRecord | None:
-        """As it was when it passed. None if that run's record is gone, or predates such records."""
+        """As it was when it last passed. None if that run's record is gone, or predates such records."""
+        run_id = self.version.tags.get(RETESTED_TAG, self.version.run_id)
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                path = current_run().tracker.client.download_artifacts(self.version.run_id, SPEED_ARTIFACT, scratch)
+                path = current_run().tracker.client.download_artifacts(run_id, SPEED_ARTIFACT, scratch)
                 return load_results(Path(path), SpeedRecord)
             except (MlflowException, OSError, InputError):
                 return None
-
-
-def original_of(manifest: Manifest) -> dict[str, str]:
-    """The hashes of its weights and config."""
-    return {
-        name: digest
-        for name, digest in manifest.source.files.items()
-        if name.endswith(".safetensors") or name == "config.json"
-    }
 
 
 def find_champion(name: str) -> Champion | None:

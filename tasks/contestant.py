@@ -12,6 +12,7 @@ import psutil
 
 from kiln.core.calibration.datasets.samples import Samples
 from kiln.core.card_locks import card_use
+from kiln.core.checkpoint.deepseek.prepared import PREPARED
 from kiln.core.checkpoint.manifest import read_manifest
 from kiln.core.errors import KilnError
 from kiln.core.evaluation.client import Completions
@@ -23,7 +24,7 @@ from kiln.core.evaluation.stored import load_results, save_results
 from kiln.core.evaluation.suite import Answers, Suite, ask, make_suite
 from kiln.core.evaluation.task_scores import Tasks, TaskScores, score_tasks
 from kiln.serving.boot import boot_vllm
-from kiln.serving.buckets.bucket_file import read_buckets
+from kiln.serving.buckets.bucket_file import DERIVE, read_buckets
 from kiln.serving.deployments import describe_bundle, resized
 from kiln.serving.launch import Deployment, build_launch, cache_bytes_for
 from kiln.serving.server import Server, claim_port
@@ -60,7 +61,9 @@ class Contestant:
         """How it is served, apart from what its own files decide."""
         names = {"tp", "pp", "dp", "expert_parallel", "max_num_seqs"}
         settings = self.plan.recipe.serving.model_dump(mode="json", include=names | {"extra_flags"})
-        return settings | {"served_limit": self.plan.served_limit, "buckets": self.plan.recipe.serving.buckets}
+        buckets = self.plan.recipe.serving.buckets
+        buckets = self.buckets.name if self.buckets and buckets != DERIVE else buckets  # named for its content
+        return settings | {"served_limit": self.plan.served_limit, "buckets": buckets}
 
     @property
     def entry(self) -> Entry:
@@ -108,7 +111,8 @@ class Contestant:
             return True
         if self.plan.backend == "hpu":
             return len(card_use().free) >= cards
-        weights = sum(path.stat().st_size for path in self.deployment.folder.glob("*.safetensors"))
+        folders = self.deployment.folder, self.deployment.folder / PREPARED
+        weights = sum(path.stat().st_size for folder in folders for path in folder.glob("*.safetensors"))
         return psutil.virtual_memory().available > 2 * (weights + cards * SERVER_OVERHEAD_BYTES)
 
     def boot(self) -> Server:
@@ -181,6 +185,7 @@ class Contestant:
         flags = list(serving.extra_flags)
         if self.role == "original":
             sizes = serving.model_dump(include={"tp", "pp", "dp", "expert_parallel"})
+            sizes |= {"tp": plan.original_tp, "dp": 1} if plan.original_tp else {}
             deployment = Deployment(folder, self.role, plan.scheme.target, prepared=False, extra_flags=flags, **sizes)
         else:
             deployment = describe_bundle(folder, read_manifest(folder), self.role, flags)

@@ -1,6 +1,7 @@
 """Measure traffic against a bundle. Shared by the flow `recalibrate` and by `kiln drift`."""
 
 import logging
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from kiln.core.calibration.datasets.rows import Row
 from kiln.core.calibration.datasets.sampling import draw_samples
 from kiln.core.calibration.datasets.sources import resolve_source
 from kiln.core.card_locks import hold_device
-from kiln.core.checkpoint.manifest import Manifest, read_manifest
+from kiln.core.checkpoint.manifest import NO_DATA, Manifest, read_manifest
 from kiln.core.checkpoint.source import ModelSource
 from kiln.core.drift.fit import Fit, measure_fit
 from kiln.core.drift.judgement import Drift, judge_drift
@@ -23,27 +24,50 @@ from kiln.core.evaluation.tokenizer import load_tokenizer
 from kiln.core.files import fingerprint
 from kiln.core.progress import Progress
 from kiln.core.recipe import Data, Schedule
-from kiln.tasks.cache import Entry, cache_entry, input_key
+from kiln.tasks.cache import BASELINES, Entry, cache_entry, input_key
 from kiln.tasks.home import Home
 
 FIT_FILE = "fit.json"
-BASELINES = "baselines"  # in the cache: a few kilobytes each, and they may outlive the text they came from
+
+
+def traffic_folder(home: Home) -> Path:
+    """For every copy of private text, so that pruning finds even those that a killed run has left."""
+    (folder := home.cache / "traffic").mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def check_drift(
     home: Home, bundle: Path, rows: list[Row], limits: Schedule, device: DeviceName, progress: Progress
 ) -> Drift:
     manifest = read_manifest(bundle)
-    if manifest.kind != "compressed-tensors":
+    if manifest.data == NO_DATA:
         return Drift(0, [], [], ["The bundle was made without calibration, so it has no scales that could drift."])
     data, tokenizer = _data_of(manifest), load_tokenizer(ModelSource(str(bundle), None))
-    with tempfile.TemporaryDirectory(dir=home.cache) as scratch:
-        write_rows(path := Path(scratch) / "traffic.jsonl", rows)
-        count = min(len(rows), drift_samples(limits, data))
-        samples = draw_samples(resolve_source(str(path)), tokenizer, count=count, max_tokens=data.max_tokens).tokens
+    samples = _draw(home, rows, tokenizer, drift_samples(limits, data), data)
+    if len(samples) > 1 and all(tokens == samples[0] for tokens in samples):
+        raise InputError(
+            f"All requests are the same in their first {data.max_tokens} tokens, as under a long system prompt, "
+            "so drift cannot show. Raise data.max_tokens, and release again."
+        )
     entry = cache_entry(home.cache, "drift", input_key(manifest.model_fingerprint, samples, device))
     fresh = _fit(entry, bundle, samples, device, progress)
     return judge_drift(fresh, calibrated_fit(home, bundle, limits, device, progress, tokenizer), limits)
+
+
+def remember_fit(
+    home: Home, bundle: Path, rows: list[Row] | None, limits: Schedule, device: DeviceName, progress: Progress
+) -> None:
+    """What later traffic is set beside: the traffic that the bundle was made for, or else its calibration text."""
+    manifest = read_manifest(bundle)
+    if manifest.data == NO_DATA:
+        return
+    if rows is None:
+        calibrated_fit(home, bundle, limits, device, progress)
+        return
+    data, tokenizer = _data_of(manifest), load_tokenizer(ModelSource(str(bundle), None))
+    samples = _draw(home, rows, tokenizer, min(limits.drift_samples, max(limits.min_requests, data.samples)), data)
+    shutil.rmtree((entry := _baseline(home, manifest)).folder, ignore_errors=True)
+    _fit(entry, bundle, samples, device, progress)
 
 
 def drift_samples(limits: Schedule, data: Data) -> int:
@@ -56,7 +80,7 @@ def calibrated_fit(
 ) -> Fit | None:
     """Of the bundle's own calibration text. Measured once, and None if that text is gone or has changed by then."""
     manifest = read_manifest(bundle)
-    entry, data = cache_entry(home.cache, BASELINES, fingerprint(manifest.model_fingerprint)), _data_of(manifest)
+    entry, data = _baseline(home, manifest), _data_of(manifest)
     if entry.is_whole():
         return load_results(entry.folder / FIT_FILE, Fit)
     tokenizer = tokenizer or load_tokenizer(ModelSource(str(bundle), None))
@@ -69,6 +93,17 @@ def calibrated_fit(
     if drawn.fingerprint() != manifest.data.fingerprint:
         return None
     return _fit(entry, bundle, drawn.tokens[: limits.drift_samples], device, progress)
+
+
+def _baseline(home: Home, manifest: Manifest) -> Entry:
+    return cache_entry(home.cache, BASELINES, fingerprint(manifest.model_fingerprint))
+
+
+def _draw(home: Home, rows: list[Row], tokenizer: Any, most: int, data: Data) -> list[list[int]]:
+    with tempfile.TemporaryDirectory(dir=traffic_folder(home)) as scratch:
+        write_rows(path := Path(scratch) / "traffic.jsonl", rows)
+        source, count = resolve_source(str(path)), min(len(rows), most)
+        return draw_samples(source, tokenizer, count=count, max_tokens=data.max_tokens).tokens
 
 
 def _data_of(manifest: Manifest) -> Data:

@@ -21,13 +21,20 @@ def apply_gate(plan: Plan, bundle: Bundle, figures: Figures) -> Decision:
     assert plan.engine, "a plan that serves has an engine"
     if read_manifest(bundle.folder).files != bundle.manifest.files:
         raise KilnError(f"{bundle.folder} was replaced while it was benchmarked. Give each run its own --output.")
-    tracker, limits = current_run().tracker, plan.recipe.gate
+    tracker, limits, serving = current_run().tracker, plan.recipe.gate, plan.recipe.serving
     decision = judge(figures.findings, limits, plan.backend)
     causes = read_symptoms(figures.findings, decision, limits)
-    if any(check.subject != "speed" and not check.passed for check in decision.checks):
+    quality_is_in_doubt = any(check.subject != "speed" and not check.passed for check in decision.checks)
+    if quality_is_in_doubt and bundle.manifest.kind == "compressed-tensors":
         causes = inspect_bundle(bundle.folder, bundle.manifest, Checkpoint(plan.source.fetch())) + causes
     decision = replace(decision, causes=tuple(causes))
-    verification = Verification(backend=plan.backend, engine=plan.engine.software, verdict=decision.verdict)
+    verification = Verification(
+        backend=plan.backend,
+        engine=plan.engine.software,
+        verdict=decision.verdict,
+        extra_flags=serving.extra_flags,
+        buckets=serving.buckets,
+    )
     bundle.manifest.model_copy(update={"verification": verification}).write(bundle.folder)
     tracker.artifact(bundle.folder / MANIFEST)
     texts = {"reasons": decision.reasons, "causes": decision.causes, "notes": figures.findings.notes}

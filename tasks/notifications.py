@@ -15,7 +15,7 @@ _PAYLOAD = """{"event": {{ event.event | tojson }}, "name": {{ event.resource.na
 Happening = Literal["promoted", "refused", "failed"]
 
 
-def announce(happening: Happening, name: str, text: str, mlflow_run_id: str) -> None:
+def announce(happening: Happening, name: str, text: str, mlflow_run_id: str | None) -> None:
     """`text` holds figures and names of layers, never a prompt."""
     resource = {"prefect.resource.id": f"kiln.model.{name}", "prefect.resource.name": name}
     payload = {"text": text, "mlflow_run_id": mlflow_run_id}

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kiln.core.accelerators import DeviceName, choose_device, find_cards
@@ -54,6 +54,7 @@ class Plan:
     estimate: Estimate
     fresh: Source | None = None  # a second held-out set
     tasks: Tasks | None = None
+    original_tp: int | None = None  # if the original needs more cards than its FP8 form
 
     @property
     def served_limit(self) -> int:
@@ -135,15 +136,15 @@ def make_plan(recipe: Recipe) -> Plan:
         check_blocks_split(scheme, architecture, serving.tp, serving.expert_parallel)
         data = data if scheme.needs_ranges(architecture) else None
     recipe = _fit_lengths(recipe, architecture.max_positions)
-    estimate = estimate_release(recipe, architecture, scheme, bool(raw_config.get(QUANTIZATION)))
+    is_fp8 = bool(raw_config.get(QUANTIZATION))
+    estimate = estimate_release(recipe, architecture, scheme, is_fp8)
     engine = find_engine(backend, target, serving.cards) if serves else None
+    original_tp = None
     if serves and backend == "hpu":
-        check_free(serving.cards)
-    if serves and backend == "hpu" and not estimate.original_fits:
-        raise InputError(
-            f"The benchmark serves the original too, which does not fit on {serving.tp * serving.pp} "
-            f"{scheme.device.label} card(s). Raise --tp or --pp, or stop with --until prepare."
-        )
+        original_tp = None if estimate.original_fits else _room_for_original(recipe, architecture, scheme, is_fp8)
+        check_free(max(serving.cards, (original_tp or 1) * serving.pp))
+    elif is_fp8 and judges and backend == "cpu" and not isinstance(architecture, V4Architecture):
+        estimate = replace(estimate, scratch_bytes=estimate.scratch_bytes + 2 * estimate.parameters)  # its BF16 copy
     return Plan(
         recipe=recipe,
         name=recipe.name or f"{model_slug(source.model)}-{target}",
@@ -160,6 +161,20 @@ def make_plan(recipe: Recipe) -> Plan:
         estimate=estimate,
         fresh=resolve_source(fresh) if judges and fresh else None,
         tasks=plan_tasks(recipe.benchmark) if judges else None,
+        original_tp=original_tp,
+    )
+
+
+def _room_for_original(recipe: Recipe, architecture: Architecture, scheme: Scheme, is_fp8: bool) -> int:
+    """The least tensor parallel size at which it fits on this host."""
+    serving, cards = recipe.serving, find_cards()
+    for tp in architecture.parallel_sizes(serving.expert_parallel):
+        estimate = estimate_release(changed(recipe, {"serving.tp": tp}), architecture, scheme, is_fp8)
+        if cards and tp * serving.pp <= cards.count and estimate.original_fits:
+            return tp
+    raise InputError(
+        f"The benchmark serves the original too, which does not fit on this host's {scheme.device.label} cards. "
+        "Raise --pp if cards are left over, or stop with --until prepare."
     )
 
 
@@ -170,7 +185,9 @@ def _check_published_run(recipe: Recipe, label: str, serves_on_cards: bool) -> N
         )
     if recipe.serving.dp > 1:
         raise InputError(f"{label} is served without data parallelism. Use --tp or --pp.")
-    if serves_on_cards:
+    if recipe.serving.buckets:
+        raise InputError(f"The fork that serves {label} on Gaudi takes no bucket file. Unset serving.buckets.")
+    if serves_on_cards or (recipe.hand_over and not recipe.until and recipe.serving.backend != "cpu"):
         raise InputError(
             f"On Gaudi, the fork serves {label} in only one form, so the gate would have no original to compare with. "
             "Gate it with --backend cpu, or stop with --until prepare and then use `kiln serve` and `kiln bench`."

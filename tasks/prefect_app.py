@@ -1,20 +1,19 @@
 """Prefect's server, closed to other web pages. Its CORS setting hides answers from them, but still lets them ask."""
 
 import os
-from collections.abc import Awaitable, Callable
 from typing import Any
 from urllib.parse import urlsplit
 
+from kiln.tasks.prefect_retries import App, retrying
+
 AUTH_VARIABLE = "PREFECT_SERVER_API_AUTH_STRING"
 LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
-
-App = Callable[..., Awaitable[None]]
 
 
 def create_app() -> App:
     from prefect.server.api.server import create_app as create_prefect_app
 
-    return same_origin_only(create_prefect_app(), any_host=bool(os.environ.get(AUTH_VARIABLE)))
+    return same_origin_only(retrying(create_prefect_app()), any_host=bool(os.environ.get(AUTH_VARIABLE)))
 
 
 def same_origin_only(app: App, *, any_host: bool) -> App:

@@ -68,6 +68,7 @@ def prepare_bundle(plan: Plan, model: Model, ranges: Ranges, chosen: ChosenScale
         ranks = ranges.ranks(launch.tp)
         with _rounded_weights(plan, model, chosen) as overrides:
             write_bundle(folder, model.checkpoint, plan.scheme, chosen.scales, ranks, manifest, run.progress, overrides)
+    folder.touch()  # pruning goes by the last use
     leave_ray()
     if (folder / "inc").is_dir():
         run.tracker.artifact(folder / "inc", "measurements/inc")

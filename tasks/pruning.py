@@ -1,5 +1,6 @@
 """Free disk: old versions in the registry, and old bundles, cache entries and logs under KILN_HOME."""
 
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -12,12 +13,12 @@ from mlflow import MlflowClient
 from kiln.core.checkpoint.manifest import read_manifest
 from kiln.core.errors import InputError
 from kiln.tasks.abandoned import runs_under_way
+from kiln.tasks.cache import BASELINES
 from kiln.tasks.home import Home
 from kiln.tasks.registry import CHAMPION, all_versions, discard_copy, download_folder, predecessor
 from kiln.tasks.registry_lock import registry_lock
+from kiln.tasks.rollback import standing_rollback
 from kiln.tasks.tracking import mlflow_client
-
-_KEPT_CACHES = ("baselines",)  # tiny, and the traffic that they came from may be gone
 
 
 @dataclass
@@ -48,10 +49,13 @@ def prune(home: Home, days: float, names: list[str], *, dry_run: bool) -> Pruned
                 and version.creation_timestamp < 1000 * cutoff
                 and "kiln.build_key" in version.tags
             ]
+            copies = {_logged_model(client, version) for version in old}
             for version in () if dry_run else old:
                 client.delete_model_version(name, version.version)
-        for version in () if dry_run else old:
-            discard_copy(client, version.source.removeprefix("models:/"))
+        # A version that MLflow has copied to another model shares its files.
+        shared = {_logged_model(client, version) for other in models for version in all_versions(client, other)}
+        for model_id in () if dry_run else copies - shared - {None}:
+            discard_copy(client, str(model_id))
         pruned.versions += [f"{name}/{version.version}" for version in old]
 
     builds, downloads = {v.tags.get("kiln.build_key") for v in kept}, {download_folder(home, v) for v in kept}
@@ -65,18 +69,25 @@ def prune(home: Home, days: float, names: list[str], *, dry_run: bool) -> Pruned
 
 
 def _protected(client: MlflowClient, name: str) -> list[Any]:
-    """Every version with an alias, and the champion's predecessor."""
+    """Every version with an alias, the champion's predecessor, and one whose rollback holds recalibration."""
     aliases = client.get_registered_model(name).aliases
     versions = {alias: client.get_model_version(name, number) for alias, number in aliases.items()}
     earlier = predecessor(client, versions[CHAMPION]) if CHAMPION in versions else None
-    return list({version.version: version for version in (*versions.values(), earlier) if version}.values())
+    every = (*versions.values(), earlier, standing_rollback(client, name))
+    return list({version.version: version for version in every if version}.values())
+
+
+def _logged_model(client: MlflowClient, version: Any) -> str | None:
+    """The id of the model whose files it has."""
+    location = client.get_model_version_download_uri(version.name, version.version)
+    return found[1] if (found := re.search(r"/(m-[0-9a-f]{32})\b", location)) else None
 
 
 def _local_paths(home: Home) -> Iterator[Path]:
     """A cache entry's time is that of its last use."""
     yield from sorted(home.bundles.glob("*"))
     yield from sorted(path for path in home.logs.glob("*") if path.is_dir())
-    yield from sorted(path for path in home.cache.glob("*/*") if path.parent.name not in _KEPT_CACHES)
+    yield from sorted(path for path in home.cache.glob("*/*") if path.parent.name != BASELINES)
 
 
 def _is_one_of(path: Path, builds: set[str | None]) -> bool:

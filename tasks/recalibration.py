@@ -16,17 +16,16 @@ from kiln.core.recipe import Recipe, changed
 from kiln.serving.backends import find_engine
 from kiln.tasks.champion import Champion, find_champion
 from kiln.tasks.checkpoint import Model
-from kiln.tasks.drift_check import calibrated_fit, check_drift
+from kiln.tasks.drift_check import check_drift, remember_fit, traffic_folder
 from kiln.tasks.plan import Plan
 from kiln.tasks.register import TESTS_TAG, tests_key
-from kiln.tasks.registry import all_versions
-from kiln.tasks.rollback import ROLLED_BACK_TAG
+from kiln.tasks.registry import BASE_DATA_TAG, RECIPE_TAG
+from kiln.tasks.rollback import standing_rollback
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
 
 log = logging.getLogger(__name__)
 
-BASE_DATA_TAG = "kiln.base_data"  # of a version made from traffic: the recipe's own data source
 TRAFFIC_SHARE = 0.75  # of the calibration samples; the recipe's own data keeps the earlier ranges covered
 _NOT_DECIDING = ("data.column", "data.log_example", "measure.device", "measure.batch_size", "measure.recordings")
 
@@ -46,7 +45,9 @@ def collect_traffic(plan: Plan) -> Traffic | None:
     if not schedule.traffic:
         raise InputError("Recalibrating needs schedule.traffic: a folder or an s3:// prefix of request logs.")
     most = max(recipe.data.samples, recipe.benchmark.samples, schedule.drift_samples, schedule.min_requests)
-    traffic = read_traffic(schedule.traffic, schedule.window_hours, most, run.home.cache, progress=run.progress)
+    traffic = read_traffic(
+        schedule.traffic, schedule.window_hours, most, traffic_folder(run.home), progress=run.progress
+    )
     for note in traffic.notes:
         log.warning("%s", note)
     run.tracker.metrics({f"traffic/{key}": getattr(traffic, key) for key in ("files", "requests", "unreadable")})
@@ -67,7 +68,8 @@ def review_champion(plan: Plan, model: Model, recipe: Recipe) -> Review:
         release_for.append(
             "the checkpoint has changed" + f", to revision {plan.source.commit}" * bool(plan.source.commit)
         )
-    if keys := _changed_keys(champion.manifest, plan, tags.get(BASE_DATA_TAG)):
+    keys = _changed_keys(champion.manifest, plan, tags.get(BASE_DATA_TAG))
+    if keys and tags.get(RECIPE_TAG) != _recipe_key(plan):
         release_for.append(f"the recipe has changed: {', '.join(keys)}")
     if not recipe.hand_over:
         engine = find_engine(plan.backend, plan.scheme.target, recipe.serving.cards)
@@ -75,10 +77,8 @@ def review_champion(plan: Plan, model: Model, recipe: Recipe) -> Review:
             retest_for.append(f"the engine has changed from {tags.get('kiln.engine')} to {engine.software}")
         elif tags.get(TESTS_TAG, tests_key(plan.recipe)) != tests_key(plan.recipe):
             retest_for.append("the recipe's serving, benchmark or gate has changed")
-    judged = [one for one in all_versions(current_run().tracker.client, plan.name) if "kiln.backend" in one.tags]
-    newest = max(judged, key=lambda version: int(version.version), default=champion.version)
-    held = ROLLED_BACK_TAG in newest.tags and int(newest.version) != champion.number
-    return Review(champion, release_for, retest_for, f"version {newest.version} was rolled back" if held else None)
+    undone = standing_rollback(current_run().tracker.client, plan.name)
+    return Review(champion, release_for, retest_for, undone and f"version {undone.version} was rolled back")
 
 
 @stage("drift")
@@ -112,22 +112,29 @@ def with_traffic(plan: Plan, recipe: Recipe, traffic: Traffic | None) -> Recipe:
         log.warning("No traffic is held out: there is too little, or it would have to leave this host.")
         del sides["benchmark.fresh_source"]
     for key, side in sides.items():
-        path = _traffic_folder() / f"{fingerprint(ascii(side))[:32]}.jsonl"
+        path = traffic_folder(current_run().home) / f"{fingerprint(ascii(side))[:32]}.jsonl"
         write_rows(path, side)
         values[key] = str(path)
-    return changed(recipe, values | {"data.column": None, "measure.recordings": None})
+    values |= {"data.column": None, "measure.recordings": None}
+    if recipe.measure.recordings:  # they implied a preset, which stays
+        values["quantization.preset"] = plan.recipe.quantization.preset
+    return changed(recipe, values)
 
 
-def remember_release(plan: Plan, version: int) -> None:
-    """While the traffic is at hand: later checks are set beside it."""
+def remember_release(plan: Plan, version: int, traffic: Traffic | None) -> None:
+    """So that the same recipe and the same traffic are no reason next time, even if they left the bundle as it was."""
     run = current_run()
-    run.tracker.client.set_model_version_tag(plan.name, str(version), BASE_DATA_TAG, plan.recipe.data.source)
-    if (champion := find_champion(plan.name)) and champion.manifest and champion.manifest.kind == "compressed-tensors":
-        calibrated_fit(run.home, champion.folder, plan.recipe.schedule, plan.device, run.progress)
+    for tag, value in ((BASE_DATA_TAG, plan.recipe.data.source), (RECIPE_TAG, _recipe_key(plan))):
+        run.tracker.client.set_model_version_tag(plan.name, str(version), tag, value)
+    if (champion := find_champion(plan.name)) and champion.manifest and champion.number == version:
+        rows = traffic.rows if traffic else None
+        remember_fit(run.home, champion.folder, rows, plan.recipe.schedule, plan.device, run.progress)
 
 
-def _traffic_folder() -> Path:
-    return current_run().home.cache / "traffic"
+def _recipe_key(plan: Plan) -> str:
+    return fingerprint(
+        plan.recipe.model_dump(mode="json", include={"data", "measure", "quantization", "serving"}), plan.scheme.target
+    )
 
 
 def _own_rows(plan: Plan, count: int) -> list[Row]:
@@ -147,6 +154,6 @@ def _changed_keys(manifest: Manifest, plan: Plan, base_data: str | None) -> list
     }
     then |= {f"serving.{key}": value for key, value in manifest.launch.model_dump(exclude={"kv_cache"}).items()}
     now = plan.recipe.flat() | {"target": plan.scheme.target}
-    from_traffic = Path(then.get("data.source", "")).parent == _traffic_folder()
+    from_traffic = Path(then.get("data.source", "")).parent == traffic_folder(current_run().home)
     then |= {"target": manifest.target, "data.source": base_data or (now if from_traffic else then).get("data.source")}
     return [key for key, value in then.items() if key not in _NOT_DECIDING and now.get(key, value) != value]

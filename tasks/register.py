@@ -5,6 +5,7 @@ from typing import Any
 
 from kiln.core.files import fingerprint
 from kiln.core.recipe import Recipe, changed
+from kiln.tasks.champion import RETESTED_TAG
 from kiln.tasks.notifications import announce
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
@@ -45,7 +46,9 @@ def register_over(plan: Plan, bundle: Bundle, rival: int | None) -> Release | No
     release: Release | None
     if champion and tags.items() <= champion.tags.items() and is_whole_here(client, champion):
         run.cached, release = True, Release(plan.name, int(champion.version))
-        client.set_model_version_tag(plan.name, champion.version, TESTS_TAG, tests_key(plan.recipe))
+        if champion.tags.get(TESTS_TAG) != (tests := tests_key(plan.recipe)):
+            client.set_model_version_tag(plan.name, champion.version, RETESTED_TAG, run.tracker.run_id)
+            client.set_model_version_tag(plan.name, champion.version, TESTS_TAG, tests)
     else:
         if champion and not plan.recipe.name and champion.tags.get("kiln.model") != plan.source.model:
             earlier = champion.tags.get("kiln.model")
@@ -71,8 +74,11 @@ def hand_over(plan: Plan, bundle: Bundle) -> str:
     run, deployment = current_run(), str(plan.recipe.hand_over)
     run.progress(0, 0, "copying the bundle to the registry")
     tags = _identity(plan, bundle)
-    copy = copy_to_registry(run.tracker, plan.name, bundle.folder, tags)
-    address = f"models:/{plan.name}/{add_version(run.tracker, plan.name, copy, tags, CANDIDATE).version}"
+    waiting = find_version(run.tracker.client, plan.name, CANDIDATE)
+    if not (waiting and tags.items() <= waiting.tags.items() and is_whole_here(run.tracker.client, waiting)):
+        copy = copy_to_registry(run.tracker, plan.name, bundle.folder, tags)
+        waiting = add_version(run.tracker, plan.name, copy, tags, CANDIDATE)
+    address = f"models:/{plan.name}/{waiting.version}"
     recipe = changed(plan.recipe, {"name": plan.name, "hand_over": None, "output": None, "workers": 1})
     parameters = {"bundle": address, "recipe": recipe.model_dump(mode="json")}
     started: Any = run_deployment(deployment, parameters=parameters, timeout=0, as_subflow=False)

@@ -23,6 +23,8 @@ from kiln.tasks.tracking import Tracker, mlflow_client
 CHAMPION = "champion"
 CANDIDATE = "candidate"  # a bundle on its way to the hosts that will judge it
 REPLACED_TAG = "kiln.replaced"
+# Of a version that a recalibration released: the recipe's own data source, and a hash of its deciding keys.
+BASE_DATA_TAG, RECIPE_TAG = "kiln.base_data", "kiln.recipe_key"
 _URI = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[\w-]+)|/(?P<version>\d+))")
 # A missing alias is reported as an invalid parameter.
 _NOT_FOUND = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
@@ -105,7 +107,12 @@ def add_version(tracker: Tracker, name: str, model_id: str, tags: dict[str, str]
 
 
 def _crown(tracker: Tracker, name: str, model_id: str, tags: dict[str, str]) -> Release:
-    replaced = str(champion_number(tracker.client, name) or "none")
+    """The same bundle under a new engine takes its own place in the line, so a rollback reaches other weights."""
+    champion = find_version(tracker.client, name)
+    if champion and champion.tags.get("kiln.build_key", "none") == tags.get("kiln.build_key"):
+        tags = {key: champion.tags[key] for key in (RECIPE_TAG, BASE_DATA_TAG) if key in champion.tags} | tags
+        champion = predecessor(tracker.client, champion)
+    replaced = str(champion.version) if champion else "none"
     return add_version(tracker, name, model_id, tags | {REPLACED_TAG: replaced}, CHAMPION)
 
 
@@ -168,6 +175,7 @@ def fetch_version(home: Home, version: Any) -> Path:
             with atomic_folder(entry.folder) as scratch:
                 # Without the slash, MLflow would put the files into a folder named like the last part.
                 download_artifacts(f"{location.rstrip('/')}/", dst_path=str(scratch), tracking_uri=client.tracking_uri)
+        entry.folder.touch()  # pruning goes by the last use
     return entry.folder
 
 

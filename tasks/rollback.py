@@ -1,10 +1,21 @@
 """Return a model to the champion before the present one."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from mlflow import MlflowClient
 
 from kiln.core.errors import InputError, KilnError
 from kiln.tasks.home import Home
-from kiln.tasks.registry import CHAMPION, champion_number, find_version, is_whole_here, no_such, predecessor
+from kiln.tasks.registry import (
+    CHAMPION,
+    all_versions,
+    champion_number,
+    find_version,
+    is_whole_here,
+    no_such,
+    predecessor,
+)
 from kiln.tasks.registry_lock import registry_lock
 from kiln.tasks.tracking import mlflow_client
 
@@ -34,3 +45,11 @@ def roll_back(home: Home, name: str) -> Rollback:
         client.set_registered_model_alias(name, CHAMPION, earlier.version)
     client.set_model_version_tag(name, champion.version, ROLLED_BACK_TAG, "true")
     return Rollback(name, int(earlier.version), int(champion.version), earlier.tags.get("kiln.backend"))
+
+
+def standing_rollback(client: MlflowClient, name: str) -> Any | None:
+    """The newest version that passed, if it was rolled back. While there is one, recalibration holds still."""
+    judged = [version for version in all_versions(client, name) if "kiln.backend" in version.tags]
+    newest = max(judged, key=lambda version: int(version.version), default=None)
+    is_held = newest and ROLLED_BACK_TAG in newest.tags and int(newest.version) != champion_number(client, name)
+    return newest if is_held else None

@@ -76,8 +76,9 @@ def tracked_run(recipe: Recipe) -> Iterator[Run]:
         "mlflow.note.content": f"[This run in Prefect]({addresses.prefect_page(str(flow_run.id))})",
     }
     tags |= {"mlflow.parentRunId": parent.tracker.run_id} if parent else {}
-    tracker = Tracker(home, f"{name} {flow_run.name}", tags)
-    with marked_as_running(home, tracker.run_id):
+    with failure_announced(name):
+        tracker = Tracker(home, f"{name} {flow_run.name}", tags)
+    with marked_as_running(home, tracker.run_id), failure_announced(name, tracker.run_id):
         try:
             with ExitStack() as resources:
                 if not parent:
@@ -93,13 +94,20 @@ def tracked_run(recipe: Recipe) -> Iterator[Run]:
                 yield run
         except BaseException as error:
             _mark_failed(tracker, error)
-            if isinstance(error, Exception) and not parent:
-                # Not the cause itself: a reader's error may quote a line of private text.
-                announce(
-                    "failed", name, f"The run {flow_run.name} failed. Its page in Prefect says why.", tracker.run_id
-                )
             raise
         tracker.finish("FINISHED")
+
+
+@contextmanager
+def failure_announced(name: str, mlflow_run_id: str | None = None) -> Iterator[None]:
+    """Once, by the outermost run. Without the cause: a reader's error may quote a line of private text."""
+    is_child = _CURRENT.get(None) is not None
+    try:
+        yield
+    except Exception:
+        if not is_child:
+            announce("failed", name, f"The run {flow_run.name} failed. Its page in Prefect says why.", mlflow_run_id)
+        raise
 
 
 def _mark_failed(tracker: Tracker, error: BaseException) -> None:

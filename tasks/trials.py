@@ -56,7 +56,11 @@ def plan_trials(
 ) -> list[Trial]:
     """An empty list stands for the recipe's own choice. Combinations that come to the same are tried once."""
     base, trials = plan.recipe.quantization, {}
-    choices = presets or [base.preset], methods or [base.scale_method], kv_caches or [base.kv_cache]
+    choices: tuple[Sequence[str | None], ...] = (
+        presets or [base.preset],
+        methods or [base.scale_method],
+        kv_caches or [base.kv_cache],
+    )
     for preset, method, kv_cache in itertools.product(*choices):
         wish = base.model_copy(update={"preset": preset, "scale_method": method, "kv_cache": kv_cache})
         trial = Trial(wish.preset, wish.chosen_method, wish.kv_cache)

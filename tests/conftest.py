@@ -1,6 +1,7 @@
 import shutil
 import signal
 from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -10,6 +11,25 @@ from kiln.serving.environment import set_library_defaults
 set_library_defaults()
 settings.register_profile("quick", max_examples=50, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+# Each shares servers or engines, and so stays in one worker. The longest go first, lest one worker end far behind.
+LONG_GROUPS = ("flows", "cli/test_up.py", "serving/cpu", "cli/test_commands.py", "infra", "serving", "acceptance")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.pluginmanager.hasplugin("xdist"):
+        return
+
+    def place(item):
+        path = item.path.relative_to(Path(__file__).parent)
+        long = [(rank, group) for rank, group in enumerate(LONG_GROUPS) if path.is_relative_to(group)]
+        return long[0] if long else (len(LONG_GROUPS), str(path))
+
+    items.sort(key=place)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(place(item)[1].replace("/", "-")))
 
 
 @pytest.fixture(scope="session")

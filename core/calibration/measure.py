@@ -100,7 +100,7 @@ def _measure_rounds(
     starts = range(0, len(samples), settings.round_samples)
     for number, start in enumerate(starts):
         steps = range(max(first_step, number * depth), (number + 1) * depth)
-        groups = list(_pack(samples[start : start + settings.round_samples], settings, most_tokens))
+        groups = list(pack_batches(samples[start : start + settings.round_samples], settings, most_tokens))
         batches = [model.embed(group)[0] for group in groups] if steps else []
         for step in steps:
             progress(step, len(starts) * depth, "layers")
@@ -123,7 +123,7 @@ def batch_tokens(architecture: Architecture, device: DeviceName) -> int:
     return max(min(CPU_MOST_TOKENS, CPU_BATCH_VALUES // widest), CPU_LEAST_TOKENS)
 
 
-def _pack(samples: Sequence[Sample], settings: MeasureSettings, most_tokens: int) -> Iterator[list[Sample]]:
+def pack_batches(samples: Sequence[Sample], settings: MeasureSettings, most_tokens: int) -> Iterator[list[Sample]]:
     group: list[Sample] = []
     for sample in samples:
         too_long = sum(map(len, group)) + len(sample) > most_tokens

@@ -1,5 +1,6 @@
 """Record one decoder layer's ranges while batches pass through it."""
 
+from collections.abc import Iterator
 from functools import partial, reduce
 from typing import Any
 
@@ -14,10 +15,20 @@ from kiln.kernels.maxabs import column_maxabs
 # Up to one host's cards, each rank's partial product is measured. Beyond that it is bounded from the channel maxima.
 EXACT_PARTIALS_UP_TO = 8
 PARTIAL_TOKENS = 512
+EXPANDING = "self_attn.kv_b_proj"  # makes keys and values of a latent cache's entries
 
 
 def maxabs(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:
     return torch.maximum(values.amax(dim), -values.amin(dim)).abs().float()
+
+
+def latent_queries(seen: AttentionTensors, layer: Layer, module: nn.Module) -> Iterator[Tensor]:
+    """Each head's, as decoding multiplies them with the cache: [tokens, rank + rotary]."""
+    latent = layer.latent
+    assert latent, "only latent attention has them"
+    to_keys = module.get_parameter(f"{layer.linear(EXPANDING).module}.weight").view(len(seen.q), -1, latent.rank)
+    for queries, keys in zip(seen.q, to_keys, strict=True):
+        yield torch.cat([queries[:, : latent.plain] @ keys[: latent.plain], queries[:, latent.plain :]], dim=1)
 
 
 class LayerObserver:
@@ -57,14 +68,8 @@ class LayerObserver:
 
     def _latent_ranges(self, seen: AttentionTensors, latent: Latent) -> dict[str, Tensor]:
         """What decoding multiplies: the cache's entries, and the queries once they are taken into its space."""
-        expanding = self._layer.linear("self_attn.kv_b_proj")
-        to_keys = self._module.get_parameter(f"{expanding.module}.weight").view(len(seen.q), -1, latent.rank)
-        plain, rotary = seen.q.split([latent.plain, latent.rotary], dim=2)
-        absorbed = [
-            maxabs(queries @ keys[: latent.plain], (0, 1)) for queries, keys in zip(plain, to_keys, strict=True)
-        ]
-        q = torch.maximum(torch.stack(absorbed), maxabs(rotary, (1, 2)))
-        normed = self._statistics.maxima[f"{expanding.node}/input"].max()
+        q = torch.stack([maxabs(queries, (0, 1)) for queries in latent_queries(seen, self._layer, self._module)])
+        normed = self._statistics.maxima[f"{self._layer.linear(EXPANDING).node}/input"].max()
         cached = torch.maximum(normed, maxabs(seen.k[0, :, latent.plain :], (0, 1)))
         return {"latent_q": q, "scaled_q": q * seen.scaling, "latent": cached[None]}
 

@@ -15,7 +15,7 @@ from safetensors.torch import load, save
 
 from kiln.core.accelerators import DeviceName, open_device
 from kiln.core.calibration.layerwise import LayerwiseModel
-from kiln.core.calibration.measure import MeasureSettings, Sample, _pack, batch_tokens, measure_to_file
+from kiln.core.calibration.measure import MeasureSettings, Sample, batch_tokens, measure_to_file, pack_batches
 from kiln.core.calibration.observers import EXACT_PARTIALS_UP_TO, bound_wide_partials
 from kiln.core.calibration.settling import share_moved_since
 from kiln.core.calibration.statistics import Statistics, load_statistics
@@ -63,7 +63,7 @@ def _cut_samples(
     per_round = workers if settings.stop else math.ceil(workers / len(starts))
     most_tokens, cuts = batch_tokens(architecture, settings.device), {0}
     for start in starts:
-        batches = _pack(samples[start : start + settings.round_samples], settings, most_tokens)
+        batches = pack_batches(samples[start : start + settings.round_samples], settings, most_tokens)
         edges = list(accumulate(map(len, batches), initial=start))
         cuts |= {edges[(len(edges) - 1) * part // per_round] for part in range(1, per_round + 1)}
     return [slice(start, stop) for start, stop in pairwise(sorted(cuts))]

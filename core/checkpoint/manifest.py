@@ -28,6 +28,15 @@ class SourceRecord(Record):
     revision: str | None
     files: dict[str, str]  # name -> sha256
 
+    @property
+    def loaded(self) -> dict[str, str]:
+        """The hashes of its weights and config."""
+        return {
+            name: digest
+            for name, digest in self.files.items()
+            if name.endswith(".safetensors") or name == "config.json"
+        }
+
 
 class DataRecord(Record):
     fingerprint: str  # of the calibration tokens, or of the recordings
@@ -55,6 +64,8 @@ class Verification(Record):
     backend: Backend
     engine: str
     verdict: str
+    extra_flags: tuple[str, ...] = ()  # as in the recipe that it was judged under
+    buckets: str | None = None
 
 
 class Manifest(Record):

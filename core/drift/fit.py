@@ -13,6 +13,7 @@ from kiln.core.accelerators import DeviceName, open_device
 from kiln.core.allocator import reuse_freed_memory
 from kiln.core.calibration.attention import AttentionTensors
 from kiln.core.calibration.layerwise import LayerwiseModel
+from kiln.core.calibration.observers import EXPANDING, latent_queries
 from kiln.core.checkpoint.architecture import Experts, Layer
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.manifest import read_manifest
@@ -99,7 +100,8 @@ def _measure(bundle: Path, samples: Sequence[list[int]], device: DeviceName, pro
         states = [model.embed(batch) for batch in in_batches(samples[start : start + ROUND_SAMPLES])]
         for index, layer in enumerate(layers):
             progress(number * len(layers) + index, len(starts) * len(layers), "layers")
-            module, see_attention = model.load_layer(index), partial(counter.see_attention, index, layer)
+            module = model.load_layer(index)
+            see_attention = partial(counter.see_attention, index, layer, module)
             counter.watch(index, layer, module)
             states = [(batch, model.run_layer(module, index, batch, hidden, see_attention)) for batch, hidden in states]
     return fit
@@ -115,15 +117,25 @@ class _Counter:
         for linear in layer.linears:
             see = partial(self._see, index, linear.node, f"{linear.members[0]}.input_scale")
             module.get_submodule(linear.module).register_forward_pre_hook(lambda _, inputs, see=see: see(inputs[0]))
+        if layer.latent:
+            expanding = module.get_submodule(layer.linear(EXPANDING).module)
+            expanding.register_forward_pre_hook(lambda _, inputs: self._see_cached(index, layer, "k", inputs[0]))
         if experts := layer.experts:
             routed: Any = module.get_submodule(f"{experts.names.module}.experts")
             routed.register_forward_pre_hook(partial(self._see_routed, index, experts))
             down = f"{experts.block}.experts.down"
             routed.observe = lambda at, inner: self._see(index, down, f"{experts.members(at)[2]}.input_scale", inner)
 
-    def see_attention(self, index: int, layer: Layer, seen: AttentionTensors) -> None:
-        for part in "qkv":
-            self._see(index, f"{layer.attention}.{part}", f"{layer.attention}.{part}_scale", getattr(seen, part))
+    def see_attention(self, index: int, layer: Layer, module: nn.Module, seen: AttentionTensors) -> None:
+        if layer.latent:  # the rest of a cache entry is counted where it is expanded
+            self._see_cached(index, layer, "k", seen.k[0, :, layer.latent.plain :])
+            for queries in latent_queries(seen, layer, module):
+                self._see_cached(index, layer, "q", queries)
+        for part in "" if layer.latent else "qkv":
+            self._see_cached(index, layer, part, getattr(seen, part))
+
+    def _see_cached(self, index: int, layer: Layer, part: str, values: Tensor) -> None:
+        self._see(index, f"{layer.attention}.{part}", f"{layer.attention}.{part}_scale", values)
 
     def _see_routed(self, index: int, experts: Experts, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         self._see(index, f"{experts.block}.experts.gate_up", f"{experts.members(0)[0]}.input_scale", inputs[0])

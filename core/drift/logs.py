@@ -1,13 +1,16 @@
 """The request logs under a folder or an object-store prefix that may hold requests since some moment."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
 from kiln.core.calibration.datasets.formats.detection import has_unknown_format, is_data_file
+from kiln.core.calibration.datasets.options import Options, split_options
 from kiln.core.errors import InputError
 
 S3 = "s3://"
@@ -22,6 +25,7 @@ class Log:
 
 
 def check_traffic(location: str) -> None:
+    location = split_options(location)[0]
     if location.startswith(S3):
         if find_spec("boto3") is None:
             raise InputError(
@@ -38,7 +42,11 @@ def check_traffic(location: str) -> None:
 def find_logs(location: str, since: float, scratch: Path) -> Iterator[Log]:
     """A file that was last written before `since` holds nothing newer."""
     check_traffic(location)
-    logs = _objects(location, since, scratch) if location.startswith(S3) else _files(Path(location).expanduser(), since)
+    location, options = split_options(location)
+    if location.startswith(S3):
+        logs = _objects(location, options, since, scratch)
+    else:
+        logs = (log for log in _files(Path(location).expanduser(), since) if options.selects(log.name))
     for count, log in enumerate(logs):
         if count == MAX_FILES:
             raise InputError(f"{location} has over {MAX_FILES:,} logs in the window. Shorten it, or join them.")
@@ -64,19 +72,24 @@ def _files(root: Path, since: float) -> Iterator[Log]:
             yield Log(name, path, written_at)
 
 
-def _objects(location: str, since: float, scratch: Path) -> Iterator[Log]:
+def _objects(location: str, options: Options, since: float, scratch: Path) -> Iterator[Log]:
+    """The prefix is one object or a folder, so that `logs` leaves out `logs-of-another/`."""
     import boto3
     from botocore.exceptions import BotoCoreError, ClientError
 
     bucket, _, prefix = location.removeprefix(S3).partition("/")
+    folder = f"{prefix.rstrip('/')}/" if prefix else ""
     try:
-        store = boto3.client("s3")
+        store = boto3.Session().client("s3")
         for page in store.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
             for entry in page.get("Contents", []):
-                name, written_at = entry["Key"], entry["LastModified"].timestamp()
-                if entry["Size"] and _is_log(PurePosixPath(name).name) and written_at >= since:
+                key, written_at = entry["Key"], entry["LastModified"].timestamp()
+                name = PurePosixPath(key).name if key == prefix else key.removeprefix(folder)
+                is_wanted = (key == prefix or key.startswith(folder)) and _is_log(name) and options.selects(name)
+                if is_wanted and entry["Size"] and written_at >= since:
                     with tempfile.NamedTemporaryFile(dir=scratch) as copy:
-                        store.download_fileobj(bucket, name, copy)
+                        with suppress(store.exceptions.NoSuchKey):  # rotated away meanwhile, and so empty here
+                            shutil.copyfileobj(store.get_object(Bucket=bucket, Key=key)["Body"], copy)
                         copy.flush()
                         yield Log(name, Path(copy.name), written_at)
     except (BotoCoreError, ClientError) as error:

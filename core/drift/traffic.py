@@ -12,6 +12,7 @@ from typing import Any
 from kiln.core.calibration.datasets.chats import RowError
 from kiln.core.calibration.datasets.formats.detection import read_records
 from kiln.core.calibration.datasets.formats.files import DataFile
+from kiln.core.calibration.datasets.options import split_options
 from kiln.core.calibration.datasets.rows import Row, read_rows
 from kiln.core.drift.logs import Log, find_logs
 from kiln.core.errors import InputError
@@ -21,6 +22,7 @@ from kiln.core.progress import Progress, no_progress
 TIME_KEYS = ("timestamp", "@timestamp", "time", "ts", "created", "created_at")
 HELD_OUT_ONE_IN = 4
 NOTES_KEPT = 10
+TELLING_COUNT = 16  # so many unreadable records, and no other, are a format that Kiln does not know
 _UNREADABLE = object()
 
 
@@ -45,12 +47,12 @@ def read_traffic(
     window_hours: float,
     most: int,
     scratch: Path,
-    column: str | None = None,
     progress: Progress = no_progress,
 ) -> Traffic:
     """At most `most` different requests on each side: those of the lowest hashes, which is a fair and steady sample."""
     traffic, since = Traffic(), time.time() - 3600 * window_hours
     sides: tuple[dict[str, Row], dict[str, Row]] = {}, {}
+    column = split_options(location)[1].column
     for log in find_logs(location, since, scratch):
         progress(0, 0, f"reading logs: {traffic.requests:,} requests so far")
         traffic.files += 1
@@ -61,6 +63,11 @@ def read_traffic(
             side[digest] = row
             for surplus in heapq.nlargest(most, side) if len(side) == 2 * most else ():
                 del side[surplus]
+    if not traffic.requests and traffic.unreadable >= TELLING_COUNT:
+        raise InputError(
+            f"No request could be read in any of the {traffic.unreadable:,} records of the traffic. "
+            "If they are requests, name the field that holds the text, as in LOGS#column=input."
+        )
     traffic.calibration, traffic.held_out = ([side[digest] for digest in sorted(side)[:most]] for side in sides)
     if len(traffic.notes) > NOTES_KEPT:
         traffic.notes[NOTES_KEPT:] = [f"There are {len(traffic.notes) - NOTES_KEPT} more such notes."]

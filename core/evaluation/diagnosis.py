@@ -11,8 +11,8 @@ from kiln.core.calibration.inc.recordings import read_recording
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.manifest import Manifest
 from kiln.core.checkpoint.tensors import TensorFiles
-from kiln.core.evaluation.findings import Findings
-from kiln.core.evaluation.gate import Decision, kl_limits
+from kiln.core.evaluation.findings import EARLIER, Findings
+from kiln.core.evaluation.gate import OPENINGS, Decision, kl_limits
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS
 from kiln.core.recipe import Gate
@@ -40,6 +40,12 @@ def read_symptoms(findings: Findings, decision: Decision, limits: Gate) -> list[
             break
     if failed == {"decoding"}:
         causes.append("Prompts score well and decoding does not. Look at the KV cache, and the decoding kernels.")
+    failures = [check.name for check in decision.checks if check.verdict == "fail" and check.subject != "speed"]
+    if failures and all(name.startswith(OPENINGS[EARLIER]) for name in failures):
+        causes.append(
+            "The original has changed as the candidate has, so the cause is the new engine or its settings. "
+            "If that is meant, set gate.hold_to_earlier_engine to false for one run."
+        )
     if "speed" in failed:
         ours, theirs = findings.speeds["candidate"].software, findings.speeds["champion"].software
         change = f" The engine changed from {theirs} to {ours}." * (ours != theirs)

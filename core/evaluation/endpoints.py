@@ -44,6 +44,7 @@ class Results:
     tasks_key: str | None
     tasks: TaskScores
     speed: SpeedRecord
+    limit: int | None = None  # of the server's context
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def measure_endpoints(
     for role, watch in watches.items():
         scores = score_tasks(watch.server, tasks, folder, limit, wish.concurrency) if tasks else {}
         speed = SpeedRecord(UNKNOWN, UNKNOWN, UNKNOWN, {}, watch.results(), warm_up_s=watch.warm_up_s)
-        results[role] = Results(watch.server.model, suite, answers[role], tasks_key, scores, speed)
+        results[role] = Results(watch.server.model, suite, answers[role], tasks_key, scores, speed, live[role].limit)
     return results
 
 
@@ -132,20 +133,15 @@ def compare_results(results: dict[str, Results], *, side_by_side: bool) -> Findi
     findings = Findings(
         speeds={role: results[role].speed for role in ("original", "candidate", "champion") if role in results}
     )
-    if original and original.answers and candidate.answers and candidate.suite:
-        findings.comparisons[FIXED] = compare_answers(original.answers, candidate.answers, candidate.suite.top)
-        if not findings.comparisons[FIXED].quality:
-            findings.notes.append("A server offers no logprobs, so only generated tokens were compared.")
-        if original.tasks_key == candidate.tasks_key:
-            findings.tasks = compare_tasks(original.tasks, candidate.tasks)
-        elif candidate.tasks:
-            findings.notes.append("Tasks are not comparable: the original's results are for other problems.")
+    common = original.answers if original else None
+    if champion and champion.answers and candidate.answers:
+        found = compare_with_champion(common, candidate.answers, champion.answers)
+        findings.against_champion = {FIXED: found} if found else {}
+    if reference := original or champion:
+        _compare_quality(findings, reference, candidate, is_original=original is not None)
     if not champion:
         findings.notes.append("Speed has no baseline: no champion was given.")
         return findings
-    if champion.answers and candidate.answers:
-        found = compare_with_champion(original.answers if original else None, candidate.answers, champion.answers)
-        findings.against_champion = {FIXED: found} if found else {}
     if difference := why_not_comparable(candidate.speed, champion.speed):
         findings.notes.append(f"Speed is not comparable: {difference}.")
     elif side_by_side:
@@ -153,3 +149,22 @@ def compare_results(results: dict[str, Results], *, side_by_side: bool) -> Findi
     else:
         findings.slowdowns = slowdowns_from_records(candidate.speed, champion.speed)
     return findings
+
+
+def _compare_quality(findings: Findings, reference: Results, candidate: Results, *, is_original: bool) -> None:
+    """Without an original, the champion stands in for tasks, and for tokens where there are no logprobs."""
+    if not (reference.answers and candidate.answers and (suite := candidate.suite)):
+        return
+    if is_original or not findings.against_champion:
+        findings.comparisons[FIXED] = compare_answers(reference.answers, candidate.answers, suite.top)
+        if not findings.comparisons[FIXED].quality:
+            findings.notes.append("A server offers no logprobs, so only generated tokens were compared.")
+    if reference.tasks_key == candidate.tasks_key:
+        findings.tasks = compare_tasks(reference.tasks, candidate.tasks)
+    elif candidate.tasks:
+        findings.notes.append("Tasks are not comparable: the saved results are for other problems.")
+    judged = max(map(len, suite.prompts)) + suite.continuation_tokens
+    if candidate.limit and judged < candidate.limit:
+        findings.notes.append(
+            f"Contexts were judged up to {judged:,} of the server's {candidate.limit:,} tokens; see --long-tokens."
+        )

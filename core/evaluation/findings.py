@@ -8,6 +8,7 @@ from kiln.core.evaluation.task_scores import TaskFigure
 from kiln.core.numerics.intervals import Interval
 
 FIXED, FRESH = "fixed", "fresh"  # the two held-out sets
+EARLIER = "earlier"  # the fixed set, with the original's answers from the engine and settings that the champion had
 
 
 @dataclass

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from kiln.core.choices import Verdict as Verdict
-from kiln.core.evaluation.findings import FRESH, Findings
+from kiln.core.evaluation.findings import EARLIER, FRESH, Findings
 from kiln.core.evaluation.quality import Quality
 from kiln.core.evaluation.suite import AgainstChampion, Comparison
 from kiln.core.numerics.intervals import UNBOUNDED, Interval
@@ -16,6 +16,7 @@ Bound = Literal["at most", "at least"]
 Subject = Literal["prompts", "length", "decoding", "task", "champion", "speed"]
 SEVERITY: dict[Verdict, int] = {"pass": 0, "inconclusive": 1, "fail": 2}
 LEAST_KL_LIMIT = 1e-3
+OPENINGS = {FRESH: "on fresh text, ", EARLIER: "against the original on the champion's engine, "}
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def judge(findings: Findings, limits: Gate, backend: str | None = None) -> Decis
     for name in dict.fromkeys([*findings.comparisons, *findings.against_champion]):
         found = [*_original_checks(findings.comparisons[name], limits)] if name in findings.comparisons else []
         found += _champion_checks(findings.against_champion[name], limits) if name in findings.against_champion else []
-        checks += [replace(check, name=f"on fresh text, {check.name}") for check in found] if name == FRESH else found
+        checks += [replace(check, name=OPENINGS.get(name, "") + check.name) for check in found]
     checks += [
         _check(f"drop in {task.name}", task.drop, "at most", limits.max_task_drop, "task") for task in findings.tasks
     ]

@@ -4,13 +4,14 @@ import base64
 import io
 from typing import Any
 
-from kiln.core.evaluation.findings import Findings
+from kiln.core.evaluation.findings import EARLIER, Findings
 from kiln.core.evaluation.gate import Check
 
 VERDICT_COLOURS = {"pass": "#1a7f37", "inconclusive": "#b7791f", "fail": "#cf222e"}
 SERIES_COLOURS = {
     "fixed": "#0969da",
     "fresh": "#8250df",
+    "earlier": "#bc4c00",
     "original": "#8c959f",
     "champion": "#bf8700",
     "candidate": "#0969da",
@@ -39,7 +40,8 @@ def plot_by_length(findings: Findings, limit: float) -> str:
     figure, axes = _figure(2.8)
     for name, comparison in findings.comparisons.items():
         ends, kl = [band.longest for band in comparison.bands], [band.kl for band in comparison.bands]
-        axes.plot(ends, [one.value for one in kl], "o-", color=SERIES_COLOURS[name], label=f"{name} text")
+        label = "earlier engine" if name == EARLIER else f"{name} text"
+        axes.plot(ends, [one.value for one in kl], "o-", color=SERIES_COLOURS[name], label=label)
         highs = [min(one.high, 10 * one.value + limit) for one in kl]
         axes.fill_between(ends, [one.low for one in kl], highs, color=SERIES_COLOURS[name], alpha=0.15, linewidth=0)
         axes.set_xscale("log", base=2)

@@ -127,6 +127,7 @@ def compare(original: Scores, candidate: Scores) -> Quality:
     if original.likeliest:
         intervals["kl"] = positive_interval(original.by_sample(divergences(original, candidate)), counts)
     kl = intervals["kl"].value if original.likeliest else None
+    intervals = intervals if original.lengths else {}  # they are over samples
     return Quality(positions, _exp(before), _exp(after), _exp(after - before), sum(agreed) / positions, kl, intervals)
 
 

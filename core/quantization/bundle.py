@@ -18,7 +18,6 @@ from kiln.core.numerics.devices import DEVICES
 from kiln.core.progress import Progress, no_progress
 from kiln.core.quantization.conversion import REPORT_FILE
 from kiln.core.quantization.deepseek.bundle import write_rank_bundle
-from kiln.core.quantization.deepseek.engram_files import is_in_place
 from kiln.core.quantization.inc_files import write_inc_files
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
@@ -38,8 +37,6 @@ def holds_build(folder: Path, build_key: str) -> bool:
     manifest = read_manifest(folder)
     if manifest.build_key != build_key or damaged_files(folder, manifest):
         return False
-    if manifest.kind == "rank-files":
-        return is_in_place(folder)
     # The configs in inc/ name the folder that the bundle was written to.
     inc, device = folder / "inc", DEVICES[manifest.target]
     return not inc.is_dir() or relocated_quant_config(inc, device) == read_json_object(quant_config_path(inc, device))

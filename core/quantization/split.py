@@ -15,7 +15,7 @@ from kiln.core.parts import Part, Spread
 from kiln.core.quantization.groups import Group, fused_groups
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
-from kiln.core.quantization.weights import Overrides, _convert
+from kiln.core.quantization.weights import Overrides, convert_group
 
 
 class RoundedElsewhere(Mapping[str, Tensor]):
@@ -88,5 +88,5 @@ def _round(checkpoint: Path, scheme: Scheme, nodes: set[str], weight_scales: byt
     for group in fused_groups(Checkpoint(checkpoint), scheme):
         if group.node in nodes:
             names = [f"{member}.{leaf}" for member in group.members for leaf in ("weight_scale", "weight")]
-            weights |= _convert(group, names, scales, scheme.device.fp8_max)
+            weights |= convert_group(group, names, scales, scheme.device.fp8_max)
     return save({name: tensor.contiguous() for name, tensor in weights.items() if name not in scales})

@@ -47,7 +47,7 @@ def write_checkpoint(
         sizes |= {
             f"{member}.weight": rows * group.columns for member, rows in zip(group.members, group.rows, strict=True)
         }
-        pieces.append(Piece(sizes, partial(_convert, group, list(sizes), stored, scheme.device.fp8_max)))
+        pieces.append(Piece(sizes, partial(convert_group, group, list(sizes), stored, scheme.device.fp8_max)))
 
     placed = {name for piece in pieces for name in piece.sizes}
     cache_scales = {name: scale.nbytes for name, scale in scales.tensors.items() if name not in placed}
@@ -79,7 +79,7 @@ def _write_files(
         shutil.copyfile(checkpoint.folder / name, ledger.folder / name)
 
 
-def _convert(group: Group, names: list[str], stored: Overrides, limit: float) -> dict[str, Tensor]:
+def convert_group(group: Group, names: list[str], stored: Overrides, limit: float) -> dict[str, Tensor]:
     tensors = {name: stored[name] for name in names if name in stored}
     if len(tensors) < len(names):
         for member, weight in zip(group.members, group.read().split(list(group.rows)), strict=True):

@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,9 @@ import pytest
 from mlflow import MlflowClient
 
 from kiln.cli.main import main
+from kiln.core.evaluation.client import Completions
+from kiln.core.evaluation.loads import Load
+from kiln.core.evaluation.speed import Stopwatch, run_repeats, vocabulary_of
 from kiln.serving.server import LOOPBACK, claim_port
 from support.processes import survivors
 from support.tiny_models import LLAMA_405B
@@ -25,7 +29,8 @@ KILN = Path(sys.executable).with_name("kiln")
 RECIPE = """
 name: tiny
 data: {samples: 4, max_tokens: 64}
-benchmark: {samples: 4, max_tokens: 64, prompt_tokens: 8, output_tokens: 4, requests: 2, concurrency: 2}
+benchmark: {samples: 4, max_tokens: 64, prompt_tokens: 8, output_tokens: 4, requests: 2, concurrency: 2,
+            long_tokens: 256, continuation_tokens: 16}
 gate: {max_perplexity_ratio: 1.1, min_top1_agreement: 0.5}
 """
 
@@ -109,7 +114,7 @@ def test_ctrl_c_leaves_no_server_no_bundle_and_a_failed_run(folder):
 
 
 @pytest.mark.slow
-def test_a_release_is_made_served_and_shown(folder):
+def test_a_release_is_made_served_and_benchmarked(folder, capsys):
     summary = kiln(folder, "run", "recipe.yaml", "--output", "bundle")
     for words in (
         "PASS",
@@ -130,27 +135,24 @@ def test_a_release_is_made_served_and_shown(folder):
         }
         answer = httpx.post(f"{url}/chat/completions", json=request, timeout=120, trust_env=False).json()
         assert answer["usage"]["completion_tokens"] == 3
-        interrupt(server)
 
-    with started(folder, "up", "--prefect-port", claim_port(), "--mlflow-port", claim_port(), "--json") as up:
-        pages = json.loads(up.stdout.readline())
-        assert all(
-            "<html" in httpx.get(page, follow_redirects=True, trust_env=False).text.lower() for page in pages.values()
-        )
+        def cached_tokens():
+            metrics = httpx.get(url.replace("/v1", "/metrics"), trust_env=False).text
+            return float(re.search(r"(?m)^vllm:prefix_cache_hits_total\S* (\S+)", metrics)[1])
 
-        # The same two servers, now as someone else's that the environment names.
-        (folder / "strict.yaml").write_text(
-            (folder / "recipe.yaml").read_text().replace("agreement: 0.5", "agreement: 1")
-        )
-        servers = {"PREFECT_API_URL": f"{pages['prefect']}/api", "MLFLOW_TRACKING_URI": pages["mlflow"]}
-        refused = json.loads(kiln(folder, "run", "strict.yaml", "--json", status=3, **servers))
-        assert refused["verdict"] == "fail" and refused["stages"]["benchmark"]["cached"]
-        flow_run = MlflowClient(pages["mlflow"]).get_run(refused["mlflow_run_id"]).data.tags["prefect.flow_run_id"]
-        assert (
-            httpx.get(f"{pages['prefect']}/api/flow_runs/{flow_run}", trust_env=False).json()["state_type"]
-            == "COMPLETED"
-        )
-        assert "Traceback" not in interrupt(up)
+        assert main(["bench", "--url", url, "--samples", "4", "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["perplexity"] > 1
+        before = cached_tokens()
+        with closing(Completions(url.removesuffix("/v1"), "tiny")) as client:
+            run_repeats([Stopwatch(client, [Load("mixed", 2, 128, 4, 4)], vocabulary_of([[5, 6]]))], 3)
+            assert cached_tokens() == before
+            for _ in range(2):
+                client.complete([5] * 128, max_tokens=1)
+        assert cached_tokens() > before
+
+        children = psutil.Process(server.pid).children(recursive=True)
+        server.kill()
+        assert len(children) >= 3 and survivors(children, timeout_s=60) == []
 
 
 @pytest.mark.slow

@@ -175,9 +175,10 @@ def test_a_run_is_started_from_the_form_cancelled_and_retried(up, page):
 @in_chromium
 def test_the_runs_page_shows_stages_progress_and_verdict_and_mlflow_links_back(up, page):
     flow_run = runs_of(up)[0]["id"]
-    page.goto(f"{up.prefect}/runs/flow-run/{flow_run}?tab=Task+Runs")
+    page.goto(f"{up.prefect}/runs/flow-run/{flow_run}")
+    page.get_by_role("tab", name="Task Runs").click()
     page.get_by_role("link", name="benchmark").first.wait_for()
-    page.goto(f"{up.prefect}/runs/flow-run/{flow_run}?tab=Artifacts")
+    page.get_by_role("tab", name="Artifacts").click()
     page.get_by_text("benchmark: done").first.wait_for()
     artifacts = up.api.post(
         "/artifacts/filter", json={"flow_runs": {"id": {"any_": [flow_run]}}, "sort": "CREATED_DESC"}
@@ -237,7 +238,9 @@ def test_a_schedule_fires(up):
     up.api.patch(
         f"/deployments/{scheduled['id']}/schedules/{schedule['id']}", json={"schedule": cron}
     ).raise_for_status()
-    fired = until(lambda: runs_of(up, "recalibrate/tiny", flow_runs={"state": {"type": {"any_": ["RUNNING"]}}}))[0]
+    # The scheduler looks at a deployment that has just changed within seconds, and at others once a minute.
+    up.api.patch(f"/deployments/{scheduled['id']}", json={"description": "soon"}).raise_for_status()
+    fired = until(lambda: runs_of(up, "recalibrate/tiny", flow_runs={"state": {"type": {"any_": ["RUNNING"]}}}), 90)[0]
     assert fired["auto_scheduled"]
     assert until(lambda: any("kiln.name" in run.data.tags for run in mlflow_runs(up, fired["id"])))
 

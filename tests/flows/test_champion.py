@@ -4,6 +4,7 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 
@@ -60,6 +61,16 @@ def test_a_new_engine_reruns_the_evaluation_and_answers_for_its_speed(first, rel
     assert outcome.verdict == "fail" and "The engine changed" in outcome.causes[0]
 
 
+def test_a_fault_that_hits_the_original_too_is_found_against_its_earlier_answers(first, release_on_gaudi, serve_as):
+    fault = {"long_noise": 1, "long_from": 128}
+    serve_as(original=fault, champion=fault, candidate=fault)
+    keys = {"name": "rival", "serving__extra_flags": ["--enforce-eager"], "until": "gate"}
+    outcome = release_on_gaudi(**keys)
+    assert outcome.verdict == "fail" and all("on the champion's engine" in line for line in outcome.reasons)
+    assert "only on long prompts" in outcome.causes[0] and "the new engine or its settings" in outcome.causes[1]
+    assert release_on_gaudi(**keys, gate__hold_to_earlier_engine=False).verdict == "pass"
+
+
 def test_quality_must_keep_up_with_the_champions_and_other_settings_do_not_compare(first, release_on_gaudi, serve_as):
     serve_as(candidate={"noise": 0.25})
     outcome = release_on_gaudi(name="rival", quantization__kv_cache="bf16", serving__max_num_seqs=3)
@@ -73,7 +84,7 @@ def test_a_bundle_prepared_without_a_card_is_promoted_on_one(run_release, recipe
     from kiln.flows.promote import promote
 
     bundle = run_release(until="prepare", output=str(tmp_path / "made")).bundle.rename(tmp_path / "moved")
-    files, keys = read_manifest(bundle).files, {"name": "later", "gate__require_backend": "hpu"}
+    files, keys = read_manifest(bundle).files, {"name": "later", "gate__require_backend": "hpu", "until": "prepare"}
     with gaudi_host(tmp_path, busy=[]):
         with pytest.raises(InputError, match="was not made from"):
             promote(str(bundle), recipe_for(own_source("qwen2"), **keys))
@@ -123,8 +134,8 @@ def test_rollback_and_pruning_follow_the_line_of_champions(first, home, mlflow, 
     from kiln.tasks.registry import fetch_bundle, promote
     from kiln.tasks.tracking import Tracker
 
-    def add():
-        return promote(Tracker(home, "maker", {}), "line", first.bundle, {"kiln.build_key": "k"}).version
+    def add(key=None):
+        return promote(Tracker(home, "maker", {}), "line", first.bundle, {"kiln.build_key": key or uuid4().hex}).version
 
     monkeypatch.setattr(registry_lock, "STALE_S", 0.3)
     mlflow.create_registered_model("line.lock")  # as a killed run leaves it
@@ -140,6 +151,12 @@ def test_rollback_and_pruning_follow_the_line_of_champions(first, home, mlflow, 
     assert (main(["rollback", "line"]), champion(mlflow, "line")) == (0, 2)  # past 3, which was rolled back
     assert (main(["rollback", "line"]), main(["rollback", "unknown"]), champion(mlflow, "line")) == (2, 2, 2)
     assert "no earlier champion" in capsys.readouterr().err
+
+    assert [add("same"), add("same")] == [5, 6]  # as after a new engine
+    mlflow.copy_model_version("models:/line/5", "copied")
+    assert sorted(pruning.prune(home, 0, ["line"], dry_run=False).versions) == ["line/4", "line/5"]
+    assert (fetch_bundle(home, "models:/copied/1")[1] / "manifest.json").exists()
+    assert (main(["rollback", "line"]), champion(mlflow, "line")) == (0, 2)
 
 
 def test_pruning_keeps_what_is_young_and_the_champions_bundle(first, home):

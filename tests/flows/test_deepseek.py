@@ -28,6 +28,8 @@ def test_v4_is_released_without_calibration(run_release, deepseek, mlflow, home)
     assert mlflow.get_run(outcome.mlflow_run_id).data.metrics["conversion/changed_values"] > 0
     registered = fetch_bundle(home, "models:/v4@champion")[1]
     assert read_manifest(registered).kind == "rank-files" and find_problems(registered) == []
+    refused = run_release(deepseek.source("v4").folder, name="v4", **LOOSE | {"gate__max_kl": 1e-9})
+    assert refused.verdict == "fail" and refused.report.is_file()
 
 
 def test_v3_is_calibrated_and_released(run_release, deepseek):
@@ -53,6 +55,8 @@ def test_published_weights_are_kept_and_a_second_run_reuses_them(run_release, de
         ({"quantization__kv_cache": "bf16"}, "Unset quantization.kv_cache"),
         ({"quantization__block_names": ["lm_head"]}, "Unset quantization.block_names"),
         ({"serving__backend": "hpu"}, "no original to compare with"),
+        ({"hand_over": "promote/gaudi"}, "no original to compare with"),
+        ({"serving__buckets": "derive"}, "takes no bucket file"),
         ({"serving__tp": 3}, "sizes that fit: 1, 2, 4"),
     ],
 )

@@ -49,8 +49,8 @@ def test_damaged_files(rerun, home, tmp_path):
 
 
 def test_a_damaged_manifest_under_kiln_home(run_release):
-    manifest = run_release(until="prepare").bundle / "manifest.json"
+    manifest = run_release(until="prepare", name="damaged").bundle / "manifest.json"
     whole = manifest.read_bytes()
     manifest.write_bytes(whole[: len(whole) // 2])
-    assert not run_release(until="prepare").stages["prepare"].cached
+    assert not run_release(until="prepare", name="damaged").stages["prepare"].cached
     assert manifest.read_bytes() == whole

@@ -1,5 +1,6 @@
 """The services of infra/compose.yaml as real processes: PostgreSQL, S3, both servers with logins, and two workers."""
 
+import gzip
 import json
 import os
 import shutil
@@ -12,11 +13,13 @@ import httpx
 import pytest
 
 from kiln.cli.main import main
+from kiln.core.drift.traffic import read_traffic
+from kiln.core.errors import InputError
 from support.compose import INFRA, Compose
 from support.gaudi import gaudi_host
 from support.stores import BOOT_TIMEOUT_S, postgres, program, seaweedfs
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stack")]
+pytestmark = pytest.mark.slow
 
 RUN_TIMEOUT_S = 600
 RECIPE = {
@@ -109,18 +112,34 @@ def rows(stack, database, query):
         return cursor.fetchall()
 
 
-def stored_object(stack, ending):
+@pytest.fixture
+def s3(stack, monkeypatch):
     import boto3
 
-    login = stack.environment("mlflow")
-    keys = (login["AWS_ACCESS_KEY_ID"], login["AWS_SECRET_ACCESS_KEY"])
-    with mock.patch.dict(os.environ, AWS_EC2_METADATA_DISABLED="true"):
-        s3 = boto3.Session(*keys, region_name="us-east-1").client("s3", endpoint_url=stack.url("s3"))
-        names = [item["Key"] for item in s3.list_objects_v2(Bucket="kiln")["Contents"]]
-        return s3.get_object(Bucket="kiln", Key=next(name for name in names if name.endswith(ending)))["Body"].read()
+    login = {name: value for name, value in stack.environment("mlflow").items() if name.startswith("AWS_")}
+    place = {"AWS_ENDPOINT_URL": stack.url("s3"), "AWS_DEFAULT_REGION": "us-east-1"}
+    for name, value in (login | place | {"AWS_EC2_METADATA_DISABLED": "true"}).items():
+        monkeypatch.setenv(name, value)
+    return boto3.Session().client("s3")
 
 
-def test_a_cpu_worker_prepares_and_a_gaudi_worker_promotes(stack, prefect, deploy, tmp_path):
+def stored_object(s3, ending):
+    names = [item["Key"] for item in s3.list_objects_v2(Bucket="kiln")["Contents"]]
+    return s3.get_object(Bucket="kiln", Key=next(name for name in names if name.endswith(ending)))["Body"].read()
+
+
+def test_traffic_is_read_from_a_prefix_in_the_store(s3, tmp_path):
+    logs = {"logs/a.jsonl": b'{"prompt": "one"}\n', "logs/day/b.jsonl.gz": gzip.compress(b'{"prompt": "two"}\n')}
+    for key, body in (logs | {"logs-of-another/c.jsonl": b'{"prompt": "three"}\n'}).items():
+        s3.put_object(Bucket="kiln", Key=key, Body=body)
+    for prefix, rows in (("logs", ["one", "two"]), ("logs/a.jsonl", ["one"]), ("logs/#files=day/*", ["two"])):
+        assert sorted(read_traffic(f"s3://kiln/{prefix}", 1, 9, tmp_path).rows) == rows
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(InputError, match="Check the bucket"):
+        read_traffic("s3://no-such-bucket/logs", 1, 9, tmp_path)
+
+
+def test_a_cpu_worker_prepares_and_a_gaudi_worker_promotes(stack, prefect, deploy, s3, tmp_path):
     status, printed = deploy(*stack.command("deploy")[2:])
     assert status == 0 and "release/tiny runs on: prefect worker start --pool cpu" in printed
     start_run(prefect, "release/tiny").raise_for_status()
@@ -130,7 +149,7 @@ def test_a_cpu_worker_prepares_and_a_gaudi_worker_promotes(stack, prefect, deplo
     assert rows(stack, "mlflow", aliases) == [("candidate", 1)]
     (prepared,) = (stack.folder / "prepare").glob("kiln/bundles/*/model.safetensors")
     weights = prepared.read_bytes()
-    assert stored_object(stack, "/model.safetensors") == weights
+    assert stored_object(s3, "/model.safetensors") == weights
     shutil.rmtree(stack.folder / "prepare")  # only the registry has the bundle now
 
     with gaudi_host(tmp_path):
@@ -188,6 +207,15 @@ def test_a_pool_that_lets_runs_name_programs_needs_the_operators_word(prefect, d
     assert status == 2 and "command, env" in printed and "--allow-code" in printed
     assert prefect.get("/work_pools/other").status_code == 404
     assert deploy(*arguments, "--allow-code")[0] == 0
+
+
+def test_a_schedule_is_deployed_on_the_pool_that_prepares(prefect, deploy, tmp_path):
+    schedule = {"cron": "0 3 1 1 *", "traffic": "/only/on/the/workers"}
+    (tmp_path / "recipe.yaml").write_text(json.dumps({"model": "org/any", "name": "fed", "schedule": schedule}))
+    assert deploy(str(tmp_path / "recipe.yaml"), "--prepare-pool", "makers", "--serve-pool", "judges")[0] == 0
+    found = prefect.get("/deployments/name/recalibrate/fed").json()
+    assert (found["work_pool_name"], found["parameters"]["recipe"]["hand_over"]) == ("makers", "promote/judges")
+    assert found["schedules"][0]["schedule"]["cron"] == "0 3 1 1 *"
 
 
 def test_a_wrong_login_is_named(deploy):

@@ -3,11 +3,16 @@
 import json
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
 from kiln.cli.main import main
+from kiln.core.checkpoint.deepseek.prepared import Prepared
 from kiln.core.errors import InputError
+from kiln.core.files import file_sha256
+from kiln.core.quantization.verify import find_problems
+from kiln.serving.server import claim_port
 from support.bundles import make_bundle
 
 
@@ -41,14 +46,33 @@ def test_v4_starts_the_forks_launcher_on_the_original(deepseek, dry_run):
     assert f"vllm.entrypoints.cli.main serve {bundle} " in dry_run(bundle, backend="cpu")[0]
 
 
-def test_what_the_fork_cannot_serve_is_refused(deepseek, dry_run, tmp_path):
+def test_a_moved_v41_is_served_from_links_with_paths_that_hold(deepseek, dry_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("KILN_HOME", str(tmp_path / "home"))
+    moved = shutil.copytree(deepseek.bundle("v41", "gaudi2", 2, 2), tmp_path / "moved")
+    prepared = Prepared(Path(dry_run(moved)[0].partition("deepseek_v41 ")[2].split()[0]))
+    assert prepared.folder.is_relative_to(tmp_path / "home") and len(list(prepared.sidecars(0, 1))) > 1
+    for record in prepared.manifest["engram_host_shards"].values():
+        shard = prepared.folder / record["file"]
+        assert file_sha256(shard) == record["sha256"]
+        tables = json.loads(shard.read_text())["tables"].values()
+        assert {table["file"] for table in tables} == {str(moved / "prepared/engram.safetensors")}
+    assert find_problems(moved) == []
+
+
+def test_another_checkpoint_is_not_served_under_a_bundles_name(deepseek, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("KILN_HOME", str(tmp_path))
+    bundle, other = deepseek.bundle("v4", "gaudi2", 1, 1), deepseek.source("v41").folder
+    assert main(["serve", str(bundle), "--backend", "hpu", "--original", str(other), "--port", str(claim_port())]) == 2
+    assert "was not made from" in capsys.readouterr().err
+
+
+def test_what_the_fork_cannot_serve_is_refused(deepseek, dry_run):
     bundle, status = deepseek.bundle("v41", "gaudi2", 2, 2), InputError.exit_status
     for model, flags, complaint in (
         (deepseek.source("v41").folder, (), "only from rank files"),
         (deepseek.bundle("v41", "gaudi3", 4, 1), (), "on Gaudi 2"),
         (bundle, ("--tp", "4"), "is cut for --tp 2 --pp 2"),
         (bundle, ("--route", "inc"), "made without calibration"),
-        (shutil.copytree(bundle, tmp_path / "moved"), (), "has moved"),
         (deepseek.source("v4").folder, ("--tp", "4"), "only at --tp 2 --pp 1"),
     ):
         assert complaint in dry_run(model, *flags, status=status)

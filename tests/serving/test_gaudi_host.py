@@ -88,6 +88,13 @@ def test_runs_take_different_cards_and_wait_for_each_other(tmp_path, monkeypatch
         assert (card_use().free, card_use().locked) == ([6], [3])
 
 
+def test_no_run_waits_for_the_cards_of_kiln_serve(tmp_path):
+    with gaudi_host(tmp_path, count=2, busy=[]):
+        with lease_cards(1, lasting=True), lease_cards(1):
+            assert (card_use().busy, card_use().locked) == ([0], [1])
+        assert card_use().free == [0, 1]
+
+
 def test_cards_stay_locked_until_the_server_of_a_killed_kiln_has_ended(tmp_path):
     stubborn = "import signal, time; signal.signal(15, signal.SIG_IGN); print('up', flush=True); time.sleep(300)"
     script = (

@@ -36,6 +36,7 @@ LATENT = {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 32,
 }
+GROUPED = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2}
 YARN = {
     "rope_type": "yarn",
     "factor": 32.0,
@@ -57,8 +58,10 @@ FAMILIES = {
     "qwen2_moe": QWEN_EXPERTS | {"shared_expert_intermediate_size": 64},
     "qwen3_moe": QWEN_EXPERTS | {"head_dim": 16},
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "attention_multiplier": 0.125},
-    "deepseek_v2": LATENT | {"q_lora_rank": None, "n_shared_experts": 2},
-    "deepseek_v3": LATENT | {"q_lora_rank": 48, "n_group": 1, "topk_group": 1, "rope_parameters": YARN},
+    "deepseek_v2": LATENT
+    | {"q_lora_rank": None, "n_shared_experts": 2, "topk_method": "group_limited_greedy"}
+    | GROUPED,
+    "deepseek_v3": LATENT | {"q_lora_rank": 48, "rope_parameters": YARN} | GROUPED,
 }
 
 LLAMA_405B = {
@@ -88,6 +91,10 @@ def tiny_tokenizer(chat_template=CHAT_TEMPLATE):
 def save_tiny_model(folder, family="llama", seed=0, dtype=torch.bfloat16, max_shard_size="1GB", **overrides):
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **deepcopy(SHAPE | FAMILIES.get(family, {}) | overrides))
-    AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    model = AutoModelForCausalLM.from_config(config).to(dtype)
+    for name, bias in model.state_dict().items():
+        if name.endswith("e_score_correction_bias"):  # it starts as zeros, which would hide its loss
+            bias.normal_(std=0.2)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
     tiny_tokenizer().save_pretrained(folder)
     return folder

@@ -40,8 +40,9 @@ def test_from_a_deployment_only_harmless_flags_are_taken(monkeypatch, flag):
 def test_another_model_typed_into_the_form_gets_the_full_defaults(monkeypatch):
     import logging
 
-    monkeypatch.setattr(form, "is_from_a_deployment", lambda: True)
+    monkeypatch.setattr(form, "_form_opened_with_demo", lambda: True)
     monkeypatch.setattr(form, "get_run_logger", logging.getLogger)
-    typed = {"model": "org/large", "data.samples": 100}
+    typed = {"model": "org/large", "revision": None, "data.samples": 100, "gate.max_kl": 0.01}
     assert form.without_demo_leftovers(changed(DEMO, typed)) == changed(Recipe(model="org/large"), typed)
-    assert form.without_demo_leftovers(DEMO) == DEMO
+    for whole in (DEMO, changed(Recipe(model="org/large"), {"data.samples": 32, "benchmark.profile": "quick"})):
+        assert form.without_demo_leftovers(whole) == whole

@@ -11,7 +11,14 @@ from torch import Tensor
 
 from kiln.core.checkpoint.deepseek.buckets import bucket_sizes
 from kiln.core.checkpoint.deepseek.config import V4Config
-from kiln.core.checkpoint.deepseek.names import ENGRAM_TABLE, EXPERT, Shape, model_shapes, published_name, scale_of
+from kiln.core.checkpoint.deepseek.names import (
+    LOOKUP_TABLE,
+    ROUTED_EXPERT,
+    Shape,
+    model_shapes,
+    published_name,
+    scale_of,
+)
 from kiln.core.checkpoint.mapped import TORCH_DTYPES, map_rows
 from kiln.core.checkpoint.tensors import TensorFiles, TensorInfo
 from kiln.core.errors import InputError
@@ -56,11 +63,11 @@ class Catalog:
         return rows.view(torch.uint8) if self.is_mxfp4(name) else rows
 
     def is_mxfp4(self, name: str) -> bool:
-        return name.endswith(".weight") and self.info[name].dtype in NIBBLES and bool(EXPERT.fullmatch(name))
+        return name.endswith(".weight") and self.info[name].dtype in NIBBLES and bool(ROUTED_EXPERT.fullmatch(name))
 
     def is_block_fp8(self, name: str) -> bool:
         is_fp8 = name.endswith(".weight") and name in self.info and self.info[name].dtype == FP8
-        return is_fp8 and scale_of(name) in self.info and not ENGRAM_TABLE.fullmatch(name)
+        return is_fp8 and scale_of(name) in self.info and not LOOKUP_TABLE.fullmatch(name)
 
     def _check_shape(self, name: str, shape: Shape) -> None:
         info = self.info[name]
@@ -71,7 +78,7 @@ class Catalog:
             return
         if name.endswith("tid2eid"):
             dtypes: tuple[str, ...] = ("I32", "I64")
-        elif ENGRAM_TABLE.fullmatch(name):
+        elif LOOKUP_TABLE.fullmatch(name):
             dtypes = (FP8,)
         else:
             dtypes = (*FLOATS, FP8) if name.endswith(".weight") and len(shape) == 2 and "." in name[:-7] else FLOATS
@@ -91,7 +98,7 @@ class Catalog:
             cell = (1, GROUP // 2)
         elif self.is_block_fp8(name):
             cell, dtypes = self.config.weight_block_size, (*EXPONENTS, *FLOATS)  # type: ignore[assignment]
-        elif name.endswith(".weight") and ENGRAM_TABLE.fullmatch(name):
+        elif name.endswith(".weight") and LOOKUP_TABLE.fullmatch(name):
             check_names(self.info, [scale_of(name)], self.folder)
             cell = (1, GROUP)
         else:
@@ -119,7 +126,9 @@ def check_index(stored: Collection[str], config: V4Config, folder: Path) -> None
     """What an index can show before the weights arrive."""
     found = {published_name(name) for name in stored}
     stacked = any(map(_STACKED.fullmatch, found))
-    check_names(found, [name for name in model_shapes(config) if not (stacked and EXPERT.fullmatch(name))], folder)
+    check_names(
+        found, [name for name in model_shapes(config) if not (stacked and ROUTED_EXPERT.fullmatch(name))], folder
+    )
 
 
 def _as_bytes(name: str, info: TensorInfo) -> TensorInfo:

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from kiln.core.checkpoint.deepseek.config import V4Config
 
-EXPERT = re.compile(r"((?:layers|mtp)\.\d+\.ffn\.experts)\.(\d+)\.(w[123])\.(weight|scale)")
-ENGRAM_TABLE = re.compile(r"layers\.(\d+)\.engram\.embed\.(weight|scale)")
+_KIND = r"(?:weight|scale)"
+ROUTED_EXPERT = re.compile(rf"(?P<experts>(?:mtp|layers)\.\d+\.ffn\.experts)\.\d+\.w[1-3]\.{_KIND}")
+LOOKUP_TABLE = re.compile(rf"layers\.\d+\.engram\.embed\.{_KIND}")
 Shape = tuple[int, ...]
 
 # In this order. `save_pretrained` writes a mixture of both spellings, so each rule stands alone.
@@ -41,7 +42,7 @@ _RENAMES = [
 
 
 def published_name(name: str) -> str:
-    if EXPERT.fullmatch(name) or not name.removeprefix("model.").startswith(
+    if ROUTED_EXPERT.fullmatch(name) or not name.removeprefix("model.").startswith(
         ("layers.", "mtp.", "embed", "lm_", "hc_", "norm.", "head.")
     ):
         return name

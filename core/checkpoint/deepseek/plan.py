@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kiln.core.checkpoint.deepseek.catalog import Catalog, check_names
-from kiln.core.checkpoint.deepseek.names import ENGRAM_TABLE, EXPERT, Shape, model_shapes, scale_of
+from kiln.core.checkpoint.deepseek.names import LOOKUP_TABLE, ROUTED_EXPERT, Shape, model_shapes, scale_of
 from kiln.core.errors import InputError
 from kiln.kernels.mxfp4 import BLOCK, GROUP
 
@@ -61,7 +61,7 @@ def plan_stages(catalog: Catalog, tp: int, pp: int) -> list[Specs]:
 
     def stage_of(name: str) -> Specs:
         if match := _LAYER.match(name):
-            return stage_of_layer.get(int(match[1]), stages[-1])
+            return stage_of_layer.get(int(match["experts"]), stages[-1])
         return stages[0 if name.startswith(_IN_FIRST_STAGE) else -1]
 
     packed: dict[str, set[str]] = defaultdict(set)
@@ -71,10 +71,10 @@ def plan_stages(catalog: Catalog, tp: int, pp: int) -> list[Specs]:
         stage_of(prefix).update(_expert_specs(catalog, prefix, packed[prefix], tp))
 
     for name in catalog.info:
-        if ENGRAM_TABLE.fullmatch(name) or (name.endswith(".scale") and catalog.is_block_fp8(name[:-5] + "weight")):
+        if LOOKUP_TABLE.fullmatch(name) or (name.endswith(".scale") and catalog.is_block_fp8(name[:-5] + "weight")):
             continue
-        if (match := EXPERT.fullmatch(name)) and match[1] in packed:
-            if name not in packed[match[1]]:
+        if (match := ROUTED_EXPERT.fullmatch(name)) and match["experts"] in packed:
+            if name not in packed[match["experts"]]:
                 raise InputError(f"{name} is not MXFP4, as other experts of its layer are. Fetch the checkpoint again.")
             continue
         stage_of(name).update(_sliced_specs(catalog, name, tp, name in needed))

@@ -28,7 +28,7 @@ ENGRAM_FILE = "engram.safetensors"
 SIDECARS = "sidecars"
 
 
-def canonical_hash(value: Any) -> str:
+def fork_fingerprint(value: Any) -> str:
     """The fork's fingerprint of a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
@@ -69,7 +69,7 @@ class Prepared:
         check_format_version(self.manifest.get("prepared_layout_version"), LAYOUT_VERSION, folder / MANIFEST)
         agrees = all(self.manifest.get(key) == value for key, value in self._plan.items() if key != "ranks")
         self._require(
-            agrees and canonical_hash(self._plan) == self.manifest.get("plan_fingerprint"),
+            agrees and fork_fingerprint(self._plan) == self.manifest.get("plan_fingerprint"),
             PLAN_FILE,
             "is not the plan of its manifest",
         )

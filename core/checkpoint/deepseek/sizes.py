@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from kiln.core.checkpoint.deepseek.config import V4Config
-from kiln.core.checkpoint.deepseek.names import ENGRAM_TABLE, EXPERT, model_shapes
+from kiln.core.checkpoint.deepseek.names import LOOKUP_TABLE, ROUTED_EXPERT, model_shapes
 
 _FP8 = ("attn.wq_a.", "attn.wkv.", ".wq_b.", ".wo_a.", ".wo_b.", "_experts.", ".experts.", "engram.wkv.")
 _IN_SIDECARS = (".attn.wq_b.", ".wo_a.", ".wo_b.", "engram.wkv.")
@@ -25,9 +25,9 @@ def weight_sizes(config: V4Config) -> WeightSizes:
     parameters, on_cards, on_host, copied = 0, 0.0, 0.0, 0
     for name, shape in model_shapes(config).items():
         parameters += (count := math.prod(shape))
-        if config.expert_dtype == "fp4" and EXPERT.fullmatch(name):
+        if config.expert_dtype == "fp4" and ROUTED_EXPERT.fullmatch(name):
             on_cards += count * (1 / 2 + SCALE_SHARE)
-        elif ENGRAM_TABLE.fullmatch(name):
+        elif LOOKUP_TABLE.fullmatch(name):
             on_host += count * (1 + SCALE_SHARE)
         elif not name.endswith(".weight"):
             on_cards += 4 * count

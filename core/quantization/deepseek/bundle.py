@@ -17,7 +17,7 @@ from kiln.core.checkpoint.deepseek.prepared import (
     PREPARED,
     Prepared,
     RankFile,
-    canonical_hash,
+    fork_fingerprint,
     rank_metadata,
 )
 from kiln.core.checkpoint.deepseek.shares import SourceShare
@@ -87,7 +87,7 @@ def _write_prepared(
     plan = _describe_plan(folder, checkpoint, stages, manifest)
     write_json(folder / PLAN_FILE, plan)
     published = {key: value for key, value in plan.items() if key != "ranks"} | {
-        "plan_fingerprint": canonical_hash(plan)
+        "plan_fingerprint": fork_fingerprint(plan)
     }
     entries = [{name: (spec.dtype, spec.shape) for name, spec in specs.items()} for specs in stages]
     sizes = [entry_bytes(*entry) for file in (*entries * tp, engram_entries(catalog)) for entry in file.values()]
@@ -152,7 +152,7 @@ def _describe_plan(folder: Path, checkpoint: V4Checkpoint, stages: list[Specs], 
         "upstream_lock_sha256": None,  # of the fork's build, which Kiln does not know
         "engram_sharding": "complete_hash_heads",
         "quantization": quantization,
-        "quantization_fingerprint": canonical_hash(quantization),
+        "quantization_fingerprint": fork_fingerprint(quantization),
         "ranks": {rank_name(stage, rank): described[stage] for stage in range(launch.pp) for rank in range(launch.tp)},
     }
 

@@ -8,17 +8,16 @@ from torch import Tensor
 
 from kiln.core.checkpoint.deepseek.buckets import bucket_sizes
 from kiln.core.checkpoint.deepseek.catalog import Catalog
-from kiln.core.checkpoint.deepseek.names import ENGRAM_TABLE
-from kiln.core.checkpoint.deepseek.prepared import ENGRAM_FILE, PREPARED
+from kiln.core.checkpoint.deepseek.names import LOOKUP_TABLE
+from kiln.core.checkpoint.deepseek.prepared import ENGRAM_FILE
 from kiln.core.checkpoint.deepseek.shares import checked, row_pieces, widen_scales
-from kiln.core.checkpoint.source import read_json_object
 from kiln.core.checkpoint.streamed_file import Entries, write_streamed
 from kiln.core.checkpoint.tensors import TensorInfo, read_header
 from kiln.core.files import file_sha256, write_json
 
 
 def engram_entries(catalog: Catalog) -> Entries:
-    return {name: (info.dtype, info.shape) for name, info in catalog.info.items() if ENGRAM_TABLE.fullmatch(name)}
+    return {name: (info.dtype, info.shape) for name, info in catalog.info.items() if LOOKUP_TABLE.fullmatch(name)}
 
 
 def write_engram_files(
@@ -49,13 +48,6 @@ def write_engram_files(
         shards[str(rank)] = {"file": shard.name, "sha256": file_sha256(shard)}
     record = {"file": ENGRAM_FILE, "sha256": digest, "bytes": path.stat().st_size}
     return {"engram_file": record, "engram_host_shards": shards}
-
-
-def is_in_place(bundle: Path) -> bool:
-    """Whether the fork will look for the tables in this bundle. After a move, it looks where the bundle was."""
-    shard = bundle / PREPARED / "engram-tp0.json"
-    tables = read_json_object(shard)["tables"].values() if shard.is_file() else ()
-    return all(Path(table["file"]).resolve() == (bundle / PREPARED / ENGRAM_FILE).resolve() for table in tables)
 
 
 def _rank_rows(info: TensorInfo, sizes: list[int], tp: int, rank: int) -> dict[str, Any]:

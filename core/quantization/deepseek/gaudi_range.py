@@ -12,6 +12,7 @@ from kiln.kernels.fp8 import FP8, LIMITS, to_fp8
 LIMIT = LIMITS["gaudi2"]
 LARGEST_CODE = 0x77  # 240
 SMALLEST_NORMAL_CODE = 0x08  # 2^-6
+_POWERS = torch.tensor([2.0**exponent for exponent in range(-126, 128)])  # those that are normal in float32
 
 
 def blocks_beyond_range(codes: Tensor, block: Shape) -> Tensor:
@@ -60,8 +61,6 @@ def to_row_scales(values: Tensor) -> tuple[Tensor, Tensor]:
     Its matrix engine takes no subnormals, so those become zero.
     """
     peaks = torch.maximum(values.amax(1, keepdim=True), -values.amin(1, keepdim=True))
-    fraction, exponent = peaks.frexp()  # log2 would round at the edges
-    exponent = (exponent - 8 + (fraction > LIMIT / 256)).clamp(min=-126)
-    scales = torch.where(peaks > 0, exponent.float().exp2(), 1.0)
+    scales = torch.where(peaks > 0, _POWERS[torch.searchsorted(_POWERS.double() * LIMIT, peaks.double())], 1.0)
     bits = to_fp8(values, scales, LIMIT).view(torch.uint8)
     return bits.mul_((bits & 0x7F) >= SMALLEST_NORMAL_CODE).view(FP8), scales

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kiln.core.checkpoint.deepseek.names import scale_of
 from kiln.core.checkpoint.deepseek.plan import Specs, rank_name
-from kiln.core.checkpoint.deepseek.prepared import SIDECARS, Prepared, RankFile, StoredTensors, canonical_hash
+from kiln.core.checkpoint.deepseek.prepared import SIDECARS, Prepared, RankFile, StoredTensors, fork_fingerprint
 from kiln.core.checkpoint.deepseek.shares import RankWeights, widen_blocks
 from kiln.core.checkpoint.manifest import MANIFEST
 from kiln.core.checkpoint.streamed_file import write_streamed
@@ -68,7 +68,7 @@ def write_sidecars(prepared: Prepared) -> None:
         for name, rank in ranks.items():
             if matrices := sidecar_matrices(sidecar, rank.specs):
                 path = folder / f"{name}.safetensors"
-                metadata = {"quantization_fingerprint": canonical_hash(recipe), "source_rank": name}
+                metadata = {"quantization_fingerprint": fork_fingerprint(recipe), "source_rank": name}
                 digest = _write_file(path, rank, matrices, groups if sidecar == "wo_a_fp8" else None, metadata)
                 source = prepared.manifest["rank_files"][name]["sha256"]
                 records[name] = {
@@ -77,7 +77,7 @@ def write_sidecars(prepared: Prepared) -> None:
                     "bytes": path.stat().st_size,
                     "source_sha256": source,
                 }
-        manifest = {"version": 1, "quantization": recipe, "quantization_fingerprint": canonical_hash(recipe)}
+        manifest = {"version": 1, "quantization": recipe, "quantization_fingerprint": fork_fingerprint(recipe)}
         manifest |= {"source_manifest_sha256": file_sha256(prepared.folder / MANIFEST), "rank_files": records}
         write_json(folder / MANIFEST, manifest)
 

@@ -31,6 +31,13 @@ def test_a_bundle_fits_its_own_calibration_with_the_headroom_it_was_given(tiny_s
     assert judge_drift(fit, fit, Schedule()).reasons == []
 
 
+def test_latent_attention_is_counted_where_it_is_rounded(tiny_source, tmp_path):
+    bundle = make_bundle(tiny_source("deepseek_v3"), tmp_path / "bundle", scale_method="maxabs_arbitrary")
+    modules = measure_fit(bundle, random_samples()).modules
+    assert "model.layers.0.self_attn.v" not in modules
+    assert 3.5 < modules["model.layers.0.self_attn.k"].headroom < 4.5  # scales leave four times the room
+
+
 @pytest.mark.parametrize(("factor", "words"), [(2**-6, "newly clip"), (2**12, "newly round to zero")])
 def test_values_that_leave_a_scales_range_are_named(tiny_source, tmp_path, factor, words):
     bundle = make_bundle(tiny_source(), tmp_path / "bundle", "gaudi3")

@@ -53,6 +53,15 @@ def test_logs_in_any_state_are_read_and_never_quoted(tmp_path):
     assert "private" not in str(traffic.notes)
 
 
+def test_a_field_that_kiln_cannot_guess_is_named_with_the_files(tmp_path):
+    for name in ("mine", "other"):
+        (tmp_path / f"{name}.log").write_text(lines(*({"asked": f"{name} {n}", "said": "no"} for n in range(8))))
+    with pytest.raises(InputError, match="any of the 16 records"):
+        read(tmp_path)
+    traffic = read_traffic(f"{tmp_path}#column=asked,files=mine*", 24, 100, tmp_path)
+    assert sorted(traffic.rows) == [f"mine {n}" for n in range(8)]
+
+
 @given(st.lists(st.integers(0, 60), max_size=80), st.integers(1, 9))
 def test_the_sample_is_bounded_and_no_request_ever_changes_sides(tmp_path_factory, numbers, most):
     folder = tmp_path_factory.mktemp("logs")
@@ -77,6 +86,7 @@ def test_a_chat_with_tools_survives_its_copy(tmp_path):
         ({"name": None}, "needs name"),
         ({"schedule.cron": "every day"}, "cannot be used"),
         ({"schedule.cron": "0 0 31 2 *"}, "cannot be used"),
+        ({"schedule.cron": "0 0 3 * * *"}, "five fields"),
         ({"schedule.timezone": "Mars/Base"}, "no time zone"),
         ({"schedule.traffic": "no/such/folder"}, "does not exist"),
         ({"schedule.traffic": "s3://key:secret@bucket/logs"}, "holds a login"),

@@ -43,7 +43,7 @@ def test_a_close_copy_passes_on_every_figure(bench):
     assert 0 < kl["low"] < kl["value"] < kl["high"] < 0.01
     assert [band["longest"] for band in found["bands"]] == [128, 256, 583]
     assert 0 < found["greedy"]["diverged"]["value"] < 1 and found["greedy"]["kl"]["value"] > 0
-    assert result["notes"] == ["Speed has no baseline: no champion was given."]
+    assert "up to 600 of the server's 2,048" in result["notes"][0] and "no baseline" in result["notes"][1]
 
 
 @pytest.mark.parametrize(
@@ -84,6 +84,8 @@ def test_without_logprobs_tokens_are_compared(bench, refuses):
     assert result["comparisons"]["fixed"]["quality"] is None and "no logprobs" in result["notes"][0]
     result = bench(url=Behaviour(noise=9, refuses=refuses), original=Behaviour(), status=3)
     assert result["verdict"] == "fail" and "agreement of greedy decoding" in result["reasons"][0]
+    result = bench(url=Behaviour(noise=9, refuses=refuses), champion=Behaviour(refuses=refuses), status=3)
+    assert "agreement of greedy decoding" in result["reasons"][0]
 
 
 def test_saved_results_stand_in_for_a_server(bench, tmp_path):
@@ -92,7 +94,7 @@ def test_saved_results_stand_in_for_a_server(bench, tmp_path):
     live = bench(url=Behaviour(noise=0.1), original=Behaviour())
     assert bench(url=Behaviour(noise=0.1), original=saved)["comparisons"] == live["comparisons"]
     other_load = bench("--requests", 3, url=Behaviour(), champion=saved)
-    assert "not comparable" in other_load["notes"][0] and not other_load["slowdowns"]
+    assert "not comparable" in other_load["notes"][-1] and not other_load["slowdowns"]
     saved.write_text(saved.read_text().replace('"format_version": 1', '"format_version": 2'))
     assert "Upgrade Kiln" in bench(url=Behaviour(), original=saved, status=2)["error"]
 

@@ -76,8 +76,9 @@ def test_halving_rounds_each_code_as_torch_does():
     assert int((2 * halved.float() != codes.float()).sum()) == 16
 
 
-def test_for_gaudi2_the_report_lists_exactly_the_values_that_changed(deepseek):
-    published, bundle = deepseek.source("v4"), deepseek.bundle("v4", "gaudi2", 1, 1)
+@pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 2), (4, 1)])
+def test_for_gaudi2_the_report_lists_exactly_the_values_that_changed(deepseek, tp, pp):
+    published, bundle = deepseek.source("v4"), deepseek.bundle("v4", "gaudi2", tp, pp)
     joined, changes = dict(Prepared(bundle / "prepared").joined()), reported_changes(bundle)
     matrices = [name for name, tensor in published.stored.items() if tensor.dtype == FP8]
     for name in matrices:
@@ -127,7 +128,7 @@ def test_engram_shards_point_at_each_ranks_rows(deepseek, tmp_path):
             found = os.pread(file.fileno(), shard["shard_bytes"], shard["shard_offset"])
         start, stop = stop, stop + sum(shard["head_sizes"])
         assert found == table[start:stop].numpy().tobytes()
-    assert holds_build(bundle, "key") and not holds_build(shutil.copytree(bundle, tmp_path / "moved"), "key")
+    assert holds_build(bundle, "key") and holds_build(shutil.copytree(bundle, tmp_path / "moved"), "key")
 
 
 def flip_last_bit(path):
