@@ -211,6 +211,9 @@ class Schedule(Section):
     max_underflow_share: float = Field(0.05, ge=0, le=1, description="Share that newly round to zero.")
     max_range_growth: float = Field(2.0, gt=0, description="A module's largest value, over calibration's.")
     max_expert_shift: float = Field(0.25, ge=0, le=1, description="Share of a layer's tokens that changed experts.")
+    max_channel_shift: float = Field(
+        0.1, ge=0, le=1, description="For tuned weights: share of activations that moved to other channels."
+    )
     log_text: bool = Field(False, description="Let samples of traffic reach MLflow, Prefect and the log.")
 
 

@@ -51,7 +51,9 @@ def check_drift(
         )
     entry = cache_entry(home.cache, "drift", input_key(manifest.model_fingerprint, samples, device))
     fresh = _fit(entry, bundle, samples, device, progress)
-    return judge_drift(fresh, calibrated_fit(home, bundle, limits, device, progress, tokenizer), limits)
+    is_tuned = manifest.recipe.get("quantization", {}).get("preset", "intel") != "intel"
+    calibrated = calibrated_fit(home, bundle, limits, device, progress, tokenizer)
+    return judge_drift(fresh, calibrated, limits, is_tuned=is_tuned)
 
 
 def remember_fit(

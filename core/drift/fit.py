@@ -26,6 +26,7 @@ from kiln.core.quantization.fidelity.texts import in_batches
 ROUNDS_TO_ZERO = 2.0**-10  # half of E4M3's smallest step
 ROUND_SAMPLES = 64  # their activations stay in memory between layers
 LARGEST_HEADROOM = 1e9
+TOKEN_WEIGHT = 100_000  # the same for all, or the few tokens with huge activations would decide alone
 
 
 @dataclass
@@ -62,6 +63,8 @@ class Fit:
     tokens: int
     modules: dict[str, Tally] = field(default_factory=dict)
     expert_tokens: dict[int, list[int]] = field(default_factory=dict)  # by layer
+    # By layer, for the input of its last linear. Each token shares out TOKEN_WEIGHT by the sizes of its values.
+    channel_loads: dict[int, list[int]] = field(default_factory=dict)
 
 
 def measure_fit(
@@ -117,6 +120,7 @@ class _Counter:
         for linear in layer.linears:
             see = partial(self._see, index, linear.node, f"{linear.members[0]}.input_scale")
             module.get_submodule(linear.module).register_forward_pre_hook(lambda _, inputs, see=see: see(inputs[0]))
+        module.get_submodule(layer.linears[-1].module).register_forward_pre_hook(partial(self._see_channels, index))
         if layer.latent:
             expanding = module.get_submodule(layer.linear(EXPANDING).module)
             expanding.register_forward_pre_hook(lambda _, inputs: self._see_cached(index, layer, "k", inputs[0]))
@@ -136,6 +140,11 @@ class _Counter:
 
     def _see_cached(self, index: int, layer: Layer, part: str, values: Tensor) -> None:
         self._see(index, f"{layer.attention}.{part}", f"{layer.attention}.{part}_scale", values)
+
+    def _see_channels(self, index: int, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        shares = nn.functional.normalize(inputs[0].flatten(0, -2).float(), p=1).abs_().sum(0)
+        loads = (shares.cpu().double() * TOKEN_WEIGHT).round().long()
+        self.fit.channel_loads[index] = (loads + torch.tensor(self.fit.channel_loads.get(index, 0))).tolist()
 
     def _see_routed(self, index: int, experts: Experts, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         self._see(index, f"{experts.block}.experts.gate_up", f"{experts.members(0)[0]}.input_scale", inputs[0])

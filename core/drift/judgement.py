@@ -19,6 +19,7 @@ class LayerDrift:
     headroom: float | None
     range_growth: float | None
     expert_shift: float | None  # the share of routed tokens that would have to move to restore the earlier loads
+    channel_shift: float | None = None  # the same, for the sizes of values over channels
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,20 @@ class Drift:
     notes: list[str]
 
 
-def judge_drift(fresh: Fit, calibrated: Fit | None, limits: Schedule) -> Drift:
-    """Some modules clip and underflow on any text. Only what is new can be mended by calibrating again."""
+def judge_drift(fresh: Fit, calibrated: Fit | None, limits: Schedule, *, is_tuned: bool = True) -> Drift:
+    """Some modules clip and underflow on any text. Only what is new can be mended by calibrating again.
+
+    Tuned weights are rounded for the channels that their text used. Plain rounding is the same for any.
+    """
     before = calibrated.modules if calibrated else {}
     clipping = {name: now.clip_share - before.get(name, Tally(0)).clip_share for name, now in fresh.modules.items()}
     underflow = {name: fresh.modules[name].underflow_share - then.underflow_share for name, then in before.items()}
     growth = {name: then.headroom / fresh.modules[name].headroom for name, then in before.items()}
     loads = calibrated.expert_tokens if calibrated else {}
     shifts = {layer: _shift(fresh.expert_tokens[layer], then) for layer, then in loads.items()}
+    used = calibrated.channel_loads if calibrated else {}
+    moves = {layer: _shift(fresh.channel_loads[layer], then) for layer, then in used.items() if any(then)}
+    mean_move = {"the mean layer": float(np.mean([*moves.values()]))} if moves and is_tuned else {}
 
     reasons = [
         _worst(clipping, limits.max_clip_share, "{:.3g} of the values at {} newly clip"),
@@ -47,9 +54,10 @@ def judge_drift(fresh: Fit, calibrated: Fit | None, limits: Schedule) -> Drift:
             limits.max_expert_shift,
             "{:.3g} of the experts' load has moved in {}",
         ),
+        _worst(mean_move, limits.max_channel_shift, "{:.3g} of the activations have moved to other channels in {}"),
     ]
     layers = []
-    for index in sorted({tally.layer for tally in fresh.modules.values()} | fresh.expert_tokens.keys()):
+    for index in sorted({tally.layer for tally in fresh.modules.values()} | fresh.channel_loads.keys()):
         own = {name: tally for name, tally in fresh.modules.items() if tally.layer == index}
         layers.append(
             LayerDrift(
@@ -59,6 +67,7 @@ def judge_drift(fresh: Fit, calibrated: Fit | None, limits: Schedule) -> Drift:
                 headroom=min((tally.headroom for tally in own.values()), default=None),
                 range_growth=max((growth[name] for name in own if name in growth), default=None),
                 expert_shift=shifts.get(index),
+                channel_shift=moves.get(index),
             )
         )
     notes = ["The bundle has no static activation scales, so none can drift."] * (not fresh.modules)
@@ -68,7 +77,15 @@ def judge_drift(fresh: Fit, calibrated: Fit | None, limits: Schedule) -> Drift:
 
 def drift_table(drift: Drift) -> Table:
     rows = [[str(row.layer), *("" if x is None else f"{x:.3g}" for x in astuple(row)[1:])] for row in drift.layers]
-    columns = ["Layer", "Share clipped", "Share underflowed", "Headroom", "Range growth", "Expert shift"]
+    columns = [
+        "Layer",
+        "Share clipped",
+        "Share underflowed",
+        "Headroom",
+        "Range growth",
+        "Expert shift",
+        "Channel shift",
+    ]
     return Table(f"Each layer's worst module, over {drift.samples} requests", columns, rows)
 
 

@@ -143,7 +143,9 @@ def test_a_run_is_started_from_the_form_cancelled_and_retried(up, page):
     # The tiny model, so that the run is quick; the preset comes from its drop-down.
     up.api.patch(f"/deployments/{deployment(up)['id']}", json={"parameters": {"recipe": up.recipe}}).raise_for_status()
     page.goto(form)
-    field(page, "static scales, rounding that preserves").locator(".p-select-button").click()
+    arrows = field(page, "static scales, rounding that preserves").locator(".p-select-button__icon")
+    arrows.scroll_into_view_if_needed()
+    arrows.click()
     page.get_by_role("option", name="intel").last.click()
     page.get_by_role("button", name="Submit").click()
     (flow_run,) = (run["id"] for run in until(lambda: runs_of(up)))

@@ -11,6 +11,7 @@ import pytest
 from kiln.cli.main import main
 from kiln.core.checkpoint.manifest import read_manifest
 from kiln.core.errors import InputError
+from kiln.serving.server import claim_port
 from support.gaudi import gaudi_host
 
 pytestmark = pytest.mark.slow
@@ -92,6 +93,11 @@ def test_a_bundle_prepared_without_a_card_is_promoted_on_one(run_release, recipe
     assert outcome.verdict == "pass" and not {"measure", "prepare"} & outcome.stages.keys()
     assert mlflow.get_model_version_by_alias("later", "champion").tags["kiln.backend"] == "hpu"
     assert (read_manifest(bundle).verification.backend, read_manifest(bundle).files) == ("hpu", files)
+
+
+def test_another_checkpoint_is_not_served_as_a_bundles_original(first, tiny_source, capsys):
+    flags = ["--backend", "hpu", "--route", "inc", "--original", str(tiny_source("qwen2")), "--port", str(claim_port())]
+    assert main(["serve", str(first.bundle), *flags]) == 2 and "was not made from" in capsys.readouterr().err
 
 
 def test_a_candidate_that_is_overtaken_meets_the_new_champion(first, release_on_gaudi, mlflow, home, monkeypatch):

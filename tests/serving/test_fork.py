@@ -12,7 +12,6 @@ from kiln.core.checkpoint.deepseek.prepared import Prepared
 from kiln.core.errors import InputError
 from kiln.core.files import file_sha256
 from kiln.core.quantization.verify import find_problems
-from kiln.serving.server import claim_port
 from support.bundles import make_bundle
 
 
@@ -57,13 +56,6 @@ def test_a_moved_v41_is_served_from_links_with_paths_that_hold(deepseek, dry_run
         tables = json.loads(shard.read_text())["tables"].values()
         assert {table["file"] for table in tables} == {str(moved / "prepared/engram.safetensors")}
     assert find_problems(moved) == []
-
-
-def test_another_checkpoint_is_not_served_under_a_bundles_name(deepseek, tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("KILN_HOME", str(tmp_path))
-    bundle, other = deepseek.bundle("v4", "gaudi2", 1, 1), deepseek.source("v41").folder
-    assert main(["serve", str(bundle), "--backend", "hpu", "--original", str(other), "--port", str(claim_port())]) == 2
-    assert "was not made from" in capsys.readouterr().err
 
 
 def test_what_the_fork_cannot_serve_is_refused(deepseek, dry_run):

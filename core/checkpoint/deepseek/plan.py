@@ -61,7 +61,7 @@ def plan_stages(catalog: Catalog, tp: int, pp: int) -> list[Specs]:
 
     def stage_of(name: str) -> Specs:
         if match := _LAYER.match(name):
-            return stage_of_layer.get(int(match["experts"]), stages[-1])
+            return stage_of_layer.get(int(match[1]), stages[-1])
         return stages[0 if name.startswith(_IN_FIRST_STAGE) else -1]
 
     packed: dict[str, set[str]] = defaultdict(set)

@@ -48,3 +48,13 @@ def test_values_that_leave_a_scales_range_are_named(tiny_source, tmp_path, facto
     assert f"at {DOWN} {words}" in judge_drift(after, before, Schedule()).reasons[0]
     assert bool(judge_drift(after, None, Schedule()).reasons) == (words == "newly clip")
     assert judge_drift(after, after, Schedule()).reasons == []  # no new calibration would mend it
+
+
+def test_text_that_uses_other_channels_is_drift_for_tuned_weights_alone(tiny_source, tmp_path):
+    bundle, generator = make_bundle(tiny_source(), tmp_path / "bundle"), torch.Generator().manual_seed(0)
+    first, like, shifted = (
+        measure_fit(bundle, torch.randint(low, low + 4, (64, 64), generator=generator).tolist()) for low in (10, 10, 90)
+    )
+    limits = Schedule(max_range_growth=9)
+    assert judge_drift(like, first, limits).reasons == judge_drift(shifted, first, limits, is_tuned=False).reasons == []
+    assert "moved to other channels" in judge_drift(shifted, first, limits).reasons[0]

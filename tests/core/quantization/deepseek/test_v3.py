@@ -67,7 +67,7 @@ def test_expert_parallel_ranks_unify_to_one_and_expand_again(measured):
     unified = unify(four, 1, expert_parallel=True)
     assert unified[0].keys() == one[0].keys()
     assert all(unified[0][name].inputs == node.inputs for name, node in one[0].items())
-    assert experts(unified) == experts(one) and len(experts(one)[0].outputs) == 5
+    assert experts(unified) == experts(one) and len(experts(one)[0].outputs) == 9
     assert experts(expand(one[0], 4)) == experts(four)
 
 
