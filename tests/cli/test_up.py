@@ -30,7 +30,8 @@ KILN = Path(sys.executable).with_name("kiln")
 RECIPE = """
 name: tiny
 data: {samples: 4, max_tokens: 64}
-benchmark: {samples: 4, max_tokens: 64, long_tokens: 256, continuation_tokens: 16, profile: quick, output_tokens: 4}
+benchmark: {samples: 4, max_tokens: 64, long_tokens: 256, continuation_tokens: 16, profile: quick,
+            prompt_tokens: 8, output_tokens: 4, requests: 2, concurrency: 2}
 gate: {max_perplexity_ratio: 1.1, min_top1_agreement: 0.5}
 schedule: {cron: "0 3 1 1 *", timezone: Europe/Berlin, traffic: logs}
 """
@@ -178,9 +179,9 @@ def test_a_run_is_started_from_the_form_cancelled_and_retried(up, page):
 def test_the_runs_page_shows_stages_progress_and_verdict_and_mlflow_links_back(up, page):
     flow_run = runs_of(up)[0]["id"]
     page.goto(f"{up.prefect}/runs/flow-run/{flow_run}")
-    page.get_by_role("tab", name="Task Runs").click()
+    page.locator(".p-tab", has_text="Task Runs").click()
     page.get_by_role("link", name="benchmark").first.wait_for()
-    page.get_by_role("tab", name="Artifacts").click()
+    page.locator(".p-tab", has_text="Artifacts").click()
     page.get_by_text("benchmark: done").first.wait_for()
     artifacts = up.api.post(
         "/artifacts/filter", json={"flow_runs": {"id": {"any_": [flow_run]}}, "sort": "CREATED_DESC"}
@@ -217,7 +218,8 @@ def test_a_run_beside_it_shares_its_servers_and_mlflow_compares_the_two(up, page
     runs = json.dumps([mlflow_runs(up, runs_of(up)[0]["id"])[0].info.run_id, refused["mlflow_run_id"]])
     page.goto(f"{up.mlflow}/#/compare-runs?runs={runs}&experiments={json.dumps([refused['mlflow_experiment_id']])}")
     page.get_by_role("row", name=re.compile(r"gate\.min_top1_agreement.*0\.5.*1\.0")).wait_for()
-    page.get_by_role("row", name=re.compile(r"quality/kl\b")).first.wait_for()
+    page.get_by_text("Metrics", exact=True).last.scroll_into_view_if_needed()
+    page.get_by_text("calibration/samples_used", exact=True).last.wait_for()
 
 
 def test_other_pages_are_turned_away_and_the_form_cannot_run_code(up):

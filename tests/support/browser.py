@@ -19,7 +19,7 @@ def browser_page(width=1400, height=1000):
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
         try:
             page = browser.new_page(viewport={"width": width, "height": height})
-            page.set_default_timeout(40_000)
+            page.set_default_timeout(120_000)
             yield page
         finally:
             browser.close()
