@@ -107,7 +107,8 @@ def kill_in_every_stage(recipe: Recipe, scratch: Path, mlflow: Any, stages: list
     def arguments(seed: int) -> list[str]:
         """Another seed gives every stage from `dataset` on new work."""
         file = scratch / "recipe.json"
-        file.write_text(changed(recipe, {"name": "killed", "data.seed": seed}).model_dump_json())
+        keys = {"name": "killed", "data.seed": seed, "benchmark.reuse": False}  # a tiny model's weights may not differ
+        file.write_text(changed(recipe, keys).model_dump_json())
         return ["run", str(file), "--json"]
 
     champion, sound = run_measured([*KILN, *arguments(0)]).result["release"]["version"], 0

@@ -191,6 +191,9 @@ class Gate(Section):
         description="Candidate's perplexity over the champion's. Unset: half of max_perplexity_ratio's room.",
     )
     max_champion_kl_ratio: float = Field(1.5, gt=0, description="Candidate's KL over the champion's.")
+    max_scale_overshoot: float = Field(
+        1.5, gt=0, description="Where a scale is below what calibration called for: largest value over what it holds."
+    )
     max_slowdown: float = Field(1.10, gt=0, description="Time for the same requests, over the champion's.")
     hold_to_earlier_engine: bool = Field(
         True, description="After a change of engine or settings, also compare with the original as it was before."

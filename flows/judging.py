@@ -18,7 +18,7 @@ def judge_and_promote(outcome: Outcome, plan: Plan, datasets: Datasets, original
     """If another run moves the champion first, the candidate meets the new one."""
     while not outcome.release:
         outcome.figures = serve_and_benchmark(plan, datasets, original, bundle)
-        decision = apply_gate(plan, bundle, outcome.figures)
+        decision = apply_gate(plan, bundle, outcome.figures, datasets)
         outcome.verdict, outcome.reasons, outcome.causes = decision.verdict, decision.reasons, list(decision.causes)
         outcome.report = report_path()
         if decision.verdict != "pass" or plan.recipe.until == "gate":

@@ -8,25 +8,31 @@ from kiln.core.errors import KilnError
 from kiln.core.evaluation.diagnosis import inspect_bundle, read_symptoms
 from kiln.core.evaluation.gate import Decision, judge
 from kiln.tasks.benchmark import Figures
+from kiln.tasks.dataset import Datasets
 from kiln.tasks.notifications import announce
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
 from kiln.tasks.report import publish_report
 from kiln.tasks.run import current_run
+from kiln.tasks.scale_check import check_scales
 from kiln.tasks.stage import stage
 
 
 @stage("gate")
-def apply_gate(plan: Plan, bundle: Bundle, figures: Figures) -> Decision:
+def apply_gate(plan: Plan, bundle: Bundle, figures: Figures, datasets: Datasets | None = None) -> Decision:
     assert plan.engine, "a plan that serves has an engine"
     if read_manifest(bundle.folder).files != bundle.manifest.files:
         raise KilnError(f"{bundle.folder} was replaced while it was benchmarked. Give each run its own --output.")
     tracker, limits, serving = current_run().tracker, plan.recipe.gate, plan.recipe.serving
     decision = judge(figures.findings, limits, plan.backend)
-    causes = read_symptoms(figures.findings, decision, limits)
-    quality_is_in_doubt = any(check.subject != "speed" and not check.passed for check in decision.checks)
-    if quality_is_in_doubt and bundle.manifest.kind == "compressed-tensors":
-        causes = inspect_bundle(bundle.folder, bundle.manifest, Checkpoint(plan.source.fetch())) + causes
+    causes = []
+    if bundle.manifest.kind == "compressed-tensors":
+        source = Checkpoint(plan.source.fetch())
+        checks, faults = check_scales(plan, bundle, source, datasets)
+        decision = replace(decision, checks=(*decision.checks, *checks))
+        if any(check.subject != "speed" and not check.passed for check in decision.checks):
+            causes = inspect_bundle(bundle.folder, bundle.manifest, source, faults)
+    causes += read_symptoms(figures.findings, decision, limits)
     decision = replace(decision, causes=tuple(causes))
     verification = Verification(
         backend=plan.backend,

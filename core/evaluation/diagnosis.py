@@ -1,6 +1,7 @@
 """Why a candidate did not pass: what the pattern of its figures says, and what its files show."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -17,13 +18,22 @@ from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS
 from kiln.core.recipe import Gate
 
-# Tuning may shrink an input's few largest channels and lower its scale by one aligned step, so only more counts.
+# Tuning often shrinks an input's few largest channels and lowers its scale by an aligned step, so only more counts.
 CLIPPING = {"input": 17.0, "cache": 2.0}
 WASTED_RANGE = 1000.0
 SAMPLED_ROWS = 16
 # Rounding, and tuning's positive factors, keep nearly every sign. Another matrix keeps half.
 SAME_SIGNS = 0.8
 NAMED = 3
+
+
+@dataclass(frozen=True)
+class ScaleFault:
+    kind: str  # input or cache
+    module: str
+    factor: float  # by which it is off
+    is_below_due: bool  # smaller than the bundle's own method makes of the measurements
+    text: str
 
 
 def read_symptoms(findings: Findings, decision: Decision, limits: Gate) -> list[str]:
@@ -58,11 +68,17 @@ def read_symptoms(findings: Findings, decision: Decision, limits: Gate) -> list[
     return causes
 
 
-def inspect_bundle(bundle: Path, manifest: Manifest, source: Checkpoint) -> list[str]:
-    """Hashes prove only that files are as they were written. This sets them beside the source and the measurements."""
+def inspect_bundle(
+    bundle: Path, manifest: Manifest, source: Checkpoint, faults: list[ScaleFault] | None = None
+) -> list[str]:
+    """Hashes prove only that files are as they were written. This sets them beside the source and the measurements.
+
+    `faults` are those of `suspect_scales` that were confirmed; without it, all are taken to be.
+    """
     stored = TensorFiles(bundle)
-    found = _scale_faults(stored, manifest, source, _largest_inputs(bundle))
-    groups = [[text for kind, _, text in sorted(found, reverse=True) if kind == wanted] for wanted in CLIPPING]
+    faults = suspect_scales(bundle, manifest, source) if faults is None else faults
+    worst_first = sorted(faults, key=lambda fault: -fault.factor)
+    groups = [[fault.text for fault in worst_first if fault.kind == kind] for kind in CLIPPING]
     groups.append(list(_weight_faults(stored, source)))
     return [
         " ".join(texts[:NAMED]) + f" So do {len(texts) - NAMED} more." * (len(texts) > NAMED)
@@ -79,12 +95,12 @@ def _largest_inputs(bundle: Path) -> dict[str, float]:
     return largest
 
 
-def _scale_faults(
-    stored: TensorFiles, manifest: Manifest, source: Checkpoint, inputs: dict[str, float]
-) -> list[tuple[str, float, str]]:
-    """The kind of scale, by what factor it is off, and a sentence."""
+def suspect_scales(bundle: Path, manifest: Manifest, source: Checkpoint) -> list[ScaleFault]:
+    """By the source's ranges. Where tuning has shrunk channels, a scale may be sound though it looks too small."""
+    stored, inputs = TensorFiles(bundle), _largest_inputs(bundle)
     device, method, faults = DEVICES[manifest.target], SCALE_METHODS[manifest.scale_method], []
-    for kind, label, name, node in _activation_scales(source):
+    for kind, module, name, node in _activation_scales(source):
+        label = f"input scale of {module}" if kind == "input" else f"KV cache scale {name}"
         if name not in stored.info or not (largest := inputs.get(node)):
             continue
         scale = float(stored.read(name).float().max())
@@ -92,27 +108,25 @@ def _scale_faults(
         measured = f"it holds values up to {limit:.3g}, and calibration saw {largest:.3g}"
         if largest > limit * CLIPPING[kind] or (largest > limit and due > scale * CLIPPING[kind]):
             size = f" is {due / scale:.0f} times too small and" * (due > scale)
-            faults.append((kind, largest / limit, f"The {label}{size} clips: {measured}."))
+            faults.append(
+                ScaleFault(kind, module, largest / limit, due > scale, f"The {label}{size} clips: {measured}.")
+            )
         elif scale > due * WASTED_RANGE:
-            faults.append((kind, scale / due, f"The {label} is {scale / due:.0f} times too large: {measured}."))
+            text = f"The {label} is {scale / due:.0f} times too large: {measured}."
+            faults.append(ScaleFault(kind, module, scale / due, False, text))
     return faults
 
 
 def _activation_scales(source: Checkpoint) -> Iterator[tuple[str, str, str, str]]:
-    """The kind, a label, the tensor in the bundle, and the measured node."""
+    """The kind, the module, the tensor in the bundle, and the measured node."""
     for layer in source.architecture.layers:
         for linear in layer.linears:
-            yield "input", f"input scale of {linear.node}", f"{linear.members[0]}.input_scale", linear.node
+            yield "input", linear.node, f"{linear.members[0]}.input_scale", linear.node
         if experts := layer.experts:
-            yield (
-                "input",
-                f"input scale of {experts.block}.experts",
-                f"{experts.members(0)[0]}.input_scale",
-                experts.node,
-            )
+            yield "input", f"{experts.block}.experts.gate_up", f"{experts.members(0)[0]}.input_scale", experts.node
         for part, node in (("q", FUSED_ATTENTION), ("k", "k_cache"), ("v", "v_cache")):
-            name = f"{layer.attention}.{part}_scale"
-            yield "cache", f"KV cache scale {name}", name, f"{layer.attention_node}.{node}"
+            module = f"{layer.attention}.{part}"
+            yield "cache", module, f"{module}_scale", f"{layer.attention_node}.{node}"
 
 
 def _weight_faults(stored: TensorFiles, source: Checkpoint) -> Iterator[str]:

@@ -13,7 +13,7 @@ from kiln.core.numerics.intervals import UNBOUNDED, Interval
 from kiln.core.recipe import Gate
 
 Bound = Literal["at most", "at least"]
-Subject = Literal["prompts", "length", "decoding", "task", "champion", "speed"]
+Subject = Literal["prompts", "length", "decoding", "task", "champion", "speed", "scales"]
 SEVERITY: dict[Verdict, int] = {"pass": 0, "inconclusive": 1, "fail": 2}
 LEAST_KL_LIMIT = 1e-3
 OPENINGS = {FRESH: "on fresh text, ", EARLIER: "against the original on the champion's engine, "}

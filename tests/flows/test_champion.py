@@ -1,6 +1,7 @@
 """Meeting, moving and restoring the champion. The server is a stand-in, whose faults a test can choose."""
 
 import json
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +12,9 @@ import pytest
 from kiln.cli.main import main
 from kiln.core.checkpoint.manifest import read_manifest
 from kiln.core.errors import InputError
+from kiln.core.files import file_sha256
 from kiln.serving.server import claim_port
+from support.edits import editing_tensors
 from support.gaudi import gaudi_host
 
 pytestmark = pytest.mark.slow
@@ -93,6 +96,23 @@ def test_a_bundle_prepared_without_a_card_is_promoted_on_one(run_release, recipe
     assert outcome.verdict == "pass" and not {"measure", "prepare"} & outcome.stages.keys()
     assert mlflow.get_model_version_by_alias("later", "champion").tags["kiln.backend"] == "hpu"
     assert (read_manifest(bundle).verification.backend, read_manifest(bundle).files) == ("hpu", files)
+
+
+def test_a_scale_that_clips_fails_though_the_server_shows_nothing(first, recipe_for, tmp_path):
+    from kiln.flows.promote import promote
+
+    bundle = shutil.copytree(first.bundle, tmp_path / "bundle")
+    with editing_tensors(bundle) as tensors:
+        tensors["model.layers.1.mlp.down_proj.input_scale"] /= 256
+    manifest = read_manifest(bundle)
+    files = manifest.files | {"model.safetensors": file_sha256(bundle / "model.safetensors")}
+    manifest.model_copy(update={"files": files, "scale_method": "maxabs_pow2"}).write(bundle)
+    with gaudi_host(tmp_path, busy=[]):
+        outcome = promote(str(bundle), recipe_for(name="clipped"))
+    assert (outcome.verdict, len(outcome.reasons)) == ("fail", 1)
+    assert (
+        "overshoot of the scale at model.layers.1.mlp.down_proj" in outcome.reasons[0] and "clips" in outcome.causes[0]
+    )
 
 
 def test_another_checkpoint_is_not_served_as_a_bundles_original(first, tiny_source, capsys):
