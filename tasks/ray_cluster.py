@@ -63,7 +63,7 @@ def loopback_only() -> Iterator[None]:
     """For the nodes that are started meanwhile, and for this process as their driver."""
     with _environment(_LOCAL_SETTINGS):
         from ray._private import node, ray_constants
-        from ray._raylet import AuthenticationTokenLoader, Config
+        from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
         # Ray reads these on import, which another library may have done already.
         ray_constants.ENABLE_RAY_CLUSTER = False
