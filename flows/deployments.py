@@ -74,5 +74,7 @@ async def _serve(runner: Runner, servers: Sequence[Server]) -> None:
                 server.check_alive()
         taking.result()
     finally:
+        if runner.started:
+            await runner.astop()  # cancels its runs, for which it would otherwise wait
         taking.cancel()
         await asyncio.wait([taking])

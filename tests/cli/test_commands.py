@@ -156,6 +156,7 @@ def test_a_release_is_made_served_and_benchmarked(folder, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_405b_model_is_planned_from_its_config(folder):
     (folder / "large").mkdir()
     (folder / "large" / "config.json").write_text(json.dumps(LLAMA_405B))
@@ -164,6 +165,7 @@ def test_a_405b_model_is_planned_from_its_config(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_calibrate_takes_the_flags_of_intels_script(folder, tiny_source):
     (folder / "texts.csv").write_text("System_Prompt;Question\nBe brief.;What is FP8?\nBe kind.;Why is the sky blue?\n")
     model = tiny_source("mixtral")

@@ -261,5 +261,6 @@ def test_sigterm_ends_everything_and_the_state_survives_under_a_login(up):
         champion = f"{again.mlflow}/api/2.0/mlflow/registered-models/alias?name=tiny&alias=champion"
         assert again.api.post("/flows/filter").status_code == httpx.get(champion, trust_env=False).status_code == 401
         again.api.auth = ("me", "one")
+        assert runs_of(again, "recalibrate/tiny")[0]["state_type"] in ("CANCELLED", "CRASHED")
         assert len(runs_of(again)) == runs and deployment(again, "recalibrate/tiny")["paused"]
         assert httpx.get(champion, auth=("admin", "twelve letters"), trust_env=False).is_success

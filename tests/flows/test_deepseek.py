@@ -32,6 +32,7 @@ def test_v4_is_released_without_calibration(run_release, deepseek, mlflow, home)
     assert refused.verdict == "fail" and refused.report.is_file()
 
 
+@pytest.mark.extended
 def test_v3_is_calibrated_and_released(run_release, deepseek):
     outcome = run_release(deepseek.v3().folder, name="v3", **LOOSE)
     assert (outcome.verdict, list(outcome.stages)[3:]) == ("pass", ["measure", "scales", *JUDGING]), outcome.reasons

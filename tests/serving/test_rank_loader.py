@@ -23,6 +23,7 @@ def served_scores(bundle, log, rank_files):
         return score(client, random_samples())
 
 
+@pytest.mark.extended
 def test_workers_that_read_only_their_share_answer_the_same(tiny_source, tmp_path):
     bundle = make_bundle(tiny_source("qwen2_moe"), tmp_path / "bundle", tp=2, pp=2, rank_files=True)
     expected = served_scores(bundle, tmp_path / "whole.log", rank_files=False)

@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 
 from kiln.serving.cpu import settings
 from kiln.serving.environment import TELEMETRY_OFF
+from kiln.serving.ranks.entry import LOAD_FORMAT, SWITCH_VARIABLE
 from support.bundles import make_bundle
 from support.tiny_models import SHAPE, save_tiny_model
 
@@ -73,6 +74,7 @@ def serve(tmp_path_factory):
     """serve(model, *rounds of requests, **vLLM's options) runs an engine on the plugin, in a process of its own."""
     home = tmp_path_factory.mktemp("engines")
     changes = TELEMETRY_OFF | settings.server_environment("gaudi2")
+    changes |= {SWITCH_VARIABLE: "1", "VLLM_PLUGINS": f"{changes['VLLM_PLUGINS']},{LOAD_FORMAT}"}
     changes |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": str(home), "HF_HUB_OFFLINE": "1"}
     host = subprocess.Popen(
         [sys.executable, "-P", Path(__file__).with_name("engine_host.py")],

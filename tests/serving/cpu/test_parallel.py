@@ -1,5 +1,7 @@
 import pytest
 
+from kiln.serving.ranks.entry import LOAD_FORMAT
+
 pytestmark = pytest.mark.slow
 
 
@@ -30,3 +32,11 @@ def test_a_pipeline_changes_no_bit(serve, models):
     whole, split = (serve(models.bundle("llama"), pipeline_parallel_size=stages) for stages in (1, 2))
     assert split.logprobs().equal(whole.logprobs())
     assert split.replayed
+
+
+def test_workers_that_read_only_their_share_change_no_bit(serve, models):
+    bundle = models.bundle("qwen2_moe", tp=2, rank_files=True)
+    whole = serve(bundle, tensor_parallel_size=2)
+    (bundle / "model.safetensors").unlink()
+    shares = serve(bundle, tensor_parallel_size=2, load_format=LOAD_FORMAT)
+    assert shares.logprobs().equal(whole.logprobs())
