@@ -270,6 +270,11 @@ def model_slug(model: str) -> str:
     return re.sub(r"[^a-z0-9_]+", "-", PurePath(model).name.lower()).strip("-")[:80] or "model"
 
 
+def default_name(model: str, target: Target) -> str:
+    """In the registry, for a recipe without one."""
+    return f"{model_slug(model)}-{target}"
+
+
 # A 135M model loses far more to FP8 than those people deploy, so the demo has limits of its own.
 DEMO = Recipe(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -22,7 +22,7 @@ from kiln.core.evaluation.task_scores import Tasks, plan_tasks
 from kiln.core.files import check_writable
 from kiln.core.quantization.estimate import Estimate, describe_layouts, estimate_release
 from kiln.core.quantization.scheme import Scheme, check_blocks_split, check_bundle_loads, settle_scheme
-from kiln.core.recipe import Data, Recipe, changed, model_slug
+from kiln.core.recipe import Data, Recipe, changed, default_name
 from kiln.kernels.registry import describe_choice
 from kiln.serving.backends import Engine, choose_backend, engine_warnings, find_engine
 from kiln.serving.buckets.bucket_file import DERIVE, read_buckets
@@ -147,7 +147,7 @@ def make_plan(recipe: Recipe) -> Plan:
         estimate = replace(estimate, scratch_bytes=estimate.scratch_bytes + 2 * estimate.parameters)  # its BF16 copy
     return Plan(
         recipe=recipe,
-        name=recipe.name or f"{model_slug(source.model)}-{target}",
+        name=recipe.name or default_name(source.model, target),
         source=source,
         architecture=architecture,
         scheme=scheme,

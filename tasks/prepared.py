@@ -11,7 +11,7 @@ from kiln.core.calibration.datasets.sources import resolve_source
 from kiln.core.checkpoint.manifest import Manifest, read_manifest
 from kiln.core.errors import InputError
 from kiln.core.files import atomic_folder, fingerprint
-from kiln.core.recipe import Data, Recipe, changed, model_slug
+from kiln.core.recipe import Data, Recipe, changed, default_name
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.home import open_home
 from kiln.tasks.registry import fetch_bundle
@@ -37,7 +37,7 @@ class Prepared:
         }
         layout = manifest.launch.model_dump(exclude={"kv_cache"}, exclude_none=True)
         values |= {f"serving.{key}": value for key, value in layout.items()}
-        name = recipe.name or self.registered_as or f"{model_slug(manifest.source.model)}-{manifest.target}"
+        name = recipe.name or self.registered_as or default_name(manifest.source.model, manifest.target)
         values |= {"target": manifest.target, "name": name, "output": None}
         values |= {"hand_over": None, "workers": 1, "measure.recordings": None, "measure.device": "cpu"}
         values |= {"until": "gate" if recipe.until == "gate" else None, "data.log_example": False}
