@@ -27,6 +27,7 @@ from kiln.cli import (
     verify,
 )
 from kiln.core.errors import KilnError, Terminated
+from kiln.core.startup import spare_full_collections
 from kiln.serving.environment import set_library_defaults
 
 INTERRUPTED = 130
@@ -81,6 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
 
     set_library_defaults()
+    spare_full_collections()
     if getattr(args, "vllm_python", None):
         os.environ["KILN_VLLM_PYTHON"] = args.vllm_python
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

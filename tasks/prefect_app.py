@@ -4,6 +4,7 @@ import os
 from typing import Any
 from urllib.parse import urlsplit
 
+from kiln.core.startup import spare_full_collections
 from kiln.tasks.prefect_retries import App, retrying
 
 AUTH_VARIABLE = "PREFECT_SERVER_API_AUTH_STRING"
@@ -11,6 +12,7 @@ LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
 
 
 def create_app() -> App:
+    spare_full_collections()
     from prefect.server.api.server import create_app as create_prefect_app
 
     return same_origin_only(retrying(create_prefect_app()), any_host=bool(os.environ.get(AUTH_VARIABLE)))

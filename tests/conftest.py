@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 from functools import cache
@@ -6,9 +7,13 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from kiln.core.startup import spare_full_collections
 from kiln.serving.environment import set_library_defaults
 
 set_library_defaults()
+spare_full_collections()
+STARTUP = str(Path(__file__).with_name("support") / "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
 settings.register_profile("quick", max_examples=50, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
@@ -61,3 +66,12 @@ def deepseek(tmp_path_factory):
     from support.deepseek_models import SharedModels
 
     return SharedModels(tmp_path_factory.mktemp)
+
+
+@pytest.fixture(params=["cuda", pytest.param("hpu", marks=pytest.mark.hpu)])
+def real_card(request):
+    from kiln.core.accelerators import choose_device
+
+    if choose_device("auto") != request.param:
+        pytest.skip(f"this host has no {request.param} device")
+    return request.param

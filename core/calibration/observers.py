@@ -22,11 +22,13 @@ def maxabs(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:
     return torch.maximum(values.amax(dim), -values.amin(dim)).abs().float()
 
 
-def latent_queries(seen: AttentionTensors, layer: Layer, module: nn.Module) -> Iterator[Tensor]:
+def expanding_weight(layer: Layer, module: nn.Module) -> Tensor:
+    return module.get_parameter(f"{layer.linear(EXPANDING).module}.weight")
+
+
+def latent_queries(seen: AttentionTensors, latent: Latent, expanding: Tensor) -> Iterator[Tensor]:
     """Each head's, as decoding multiplies them with the cache: [tokens, rank + rotary]."""
-    latent = layer.latent
-    assert latent, "only latent attention has them"
-    to_keys = module.get_parameter(f"{layer.linear(EXPANDING).module}.weight").view(len(seen.q), -1, latent.rank)
+    to_keys = expanding.view(len(seen.q), -1, latent.rank)
     for queries, keys in zip(seen.q, to_keys, strict=True):
         yield torch.cat([queries[:, : latent.plain] @ keys[: latent.plain], queries[:, latent.plain :]], dim=1)
 
@@ -39,7 +41,8 @@ class LayerObserver:
         self._layer = layer
         self._statistics = statistics
         self._sizes = sizes
-        self._module = module
+        if layer.latent:  # not the module, whose hooks hold this object: the cycle would keep its weights in memory
+            self._expanding = expanding_weight(layer, module)
         for linear in layer.linears:
             target: Any = module.get_submodule(linear.module)
             target.register_forward_pre_hook(partial(self._see_input, linear.node))
@@ -68,7 +71,7 @@ class LayerObserver:
 
     def _latent_ranges(self, seen: AttentionTensors, latent: Latent) -> dict[str, Tensor]:
         """What decoding multiplies: the cache's entries, and the queries once they are taken into its space."""
-        q = torch.stack([maxabs(queries, (0, 1)) for queries in latent_queries(seen, self._layer, self._module)])
+        q = torch.stack([maxabs(queries, (0, 1)) for queries in latent_queries(seen, latent, self._expanding)])
         normed = self._statistics.maxima[f"{self._layer.linear(EXPANDING).node}/input"].max()
         cached = torch.maximum(normed, maxabs(seen.k[0, :, latent.plain :], (0, 1)))
         return {"latent_q": q, "scaled_q": q * seen.scaling, "latent": cached[None]}

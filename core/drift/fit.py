@@ -13,7 +13,7 @@ from kiln.core.accelerators import DeviceName, open_device
 from kiln.core.allocator import reuse_freed_memory
 from kiln.core.calibration.attention import AttentionTensors
 from kiln.core.calibration.layerwise import LayerwiseModel
-from kiln.core.calibration.observers import EXPANDING, latent_queries
+from kiln.core.calibration.observers import EXPANDING, expanding_weight, latent_queries
 from kiln.core.checkpoint.architecture import Experts, Layer
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.manifest import read_manifest
@@ -107,6 +107,7 @@ def _measure(bundle: Path, samples: Sequence[list[int]], device: DeviceName, pro
             see_attention = partial(counter.see_attention, index, layer, module)
             counter.watch(index, layer, module)
             states = [(batch, model.run_layer(module, index, batch, hidden, see_attention)) for batch, hidden in states]
+            del module, see_attention  # before the next layer is loaded
     return fit
 
 
@@ -133,7 +134,7 @@ class _Counter:
     def see_attention(self, index: int, layer: Layer, module: nn.Module, seen: AttentionTensors) -> None:
         if layer.latent:  # the rest of a cache entry is counted where it is expanded
             self._see_cached(index, layer, "k", seen.k[0, :, layer.latent.plain :])
-            for queries in latent_queries(seen, layer, module):
+            for queries in latent_queries(seen, layer.latent, expanding_weight(layer, module)):
                 self._see_cached(index, layer, "q", queries)
         for part in "" if layer.latent else "qkv":
             self._see_cached(index, layer, part, getattr(seen, part))

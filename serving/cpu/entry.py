@@ -2,11 +2,15 @@
 
 import os
 
+from kiln.core.startup import spare_full_collections
 from kiln.serving.cpu.settings import TARGET_VARIABLE
 
 
 def platform() -> str | None:
-    return "kiln.serving.cpu.platform.KilnPlatform" if os.environ.get(TARGET_VARIABLE) else None
+    if not os.environ.get(TARGET_VARIABLE):
+        return None
+    spare_full_collections()
+    return "kiln.serving.cpu.platform.KilnPlatform"
 
 
 def register() -> None:

@@ -64,6 +64,12 @@ def test_bounds_for_more_than_eight_cards_come_from_the_joined_ranges(tmp_path):
     assert any(key.endswith("/partial.16") for key in statistics.maxima)
 
 
+def test_parts_on_a_real_card_join_into_the_same_file(real_card, tmp_path):
+    source, workers = save_tiny_model(tmp_path / "wide", "mixtral", num_attention_heads=16), Workers()
+    measure_both_ways(source, MeasureSettings(real_card, 2), tmp_path, workers, workers=2)
+    assert len(workers.done) == 4  # two of samples, two of bounds
+
+
 def test_parts_stop_after_the_same_round(tiny_source, tmp_path):
     workers = Workers()
     statistics = measure_both_ways(

@@ -11,6 +11,7 @@ from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.errors import InputError
 from support.bundles import measure_samples, random_samples
 from support.edits import editing_tensors
+from support.resident_layers import resident_layers
 from support.tiny_models import FAMILIES
 
 SAMPLES = random_samples((150, 17, 64, 2, 33))  # past the sliding window, and past one block of queries
@@ -131,6 +132,13 @@ def test_goes_on_while_scales_still_move(tiny_source):
     assert statistics.samples > 2
     assert curve[0].final_share < curve[-1].final_share == 1
     assert curve[0].growth > curve[-1].growth == 1
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2_moe", "deepseek_v3"])
+def test_a_layer_is_freed_before_the_next_is_loaded(tiny_source, family):
+    with resident_layers() as held:
+        measure_samples(Checkpoint(tiny_source(family)), SAMPLES, batch_size=1, round_samples=3)
+    assert held == [0] * 4
 
 
 def test_only_one_layer_is_read_at_a_time(tiny_source, monkeypatch):

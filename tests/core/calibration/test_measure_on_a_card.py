@@ -2,15 +2,15 @@
 
 import pytest
 
-from kiln.core.accelerators import choose_device
 from kiln.core.calibration import measure
 from kiln.core.calibration.statistics import load_statistics
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.isolation import run_isolated
 from support.bundles import measure_samples, random_samples
 from support.card_measuring import measure_on_stand_in
+from support.tiny_models import FAMILIES
 
-FAMILIES = ("llama", "gemma2", "qwen2_moe", "granitemoe")
+STAND_IN_FAMILIES = ("llama", "gemma2", "qwen2_moe", "granitemoe")
 
 
 def assert_close_to_cpu(statistics, source):
@@ -21,16 +21,27 @@ def assert_close_to_cpu(statistics, source):
 
 
 def test_a_stand_in_card_measures_what_the_cpu_does(tiny_source, tmp_path):
-    sources = {family: tiny_source(family) for family in FAMILIES}
+    sources = {family: tiny_source(family) for family in STAND_IN_FAMILIES}
     run_isolated(measure_on_stand_in, sources, tmp_path)
     for family, source in sources.items():
         assert_close_to_cpu(load_statistics(tmp_path / family)[0], source)
 
 
-@pytest.mark.parametrize("device", ["cuda", pytest.param("hpu", marks=pytest.mark.hpu)])
-def test_a_real_card_measures_what_the_cpu_does(tiny_source, tmp_path, device):
-    if choose_device("auto") != device:
-        pytest.skip(f"this host has no {device} device")
-    source, output = tiny_source("qwen2_moe"), tmp_path / "statistics"
-    measure.measure_to_file(source, random_samples(), measure.MeasureSettings(device), tmp_path / "journal", output)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_real_card_measures_what_the_cpu_does(real_card, tiny_source, tmp_path, family):
+    source, output, settings = tiny_source(family), tmp_path / "statistics", measure.MeasureSettings(real_card)
+    measure.measure_to_file(source, random_samples(), settings, tmp_path / "journal", output)
     assert_close_to_cpu(load_statistics(output)[0], source)
+
+
+def test_a_real_card_resumes_to_the_same_file(real_card, tiny_source, tmp_path):
+    def interrupt(step, *_):
+        if step == 1:
+            raise KeyboardInterrupt
+
+    arguments = tiny_source("mixtral"), random_samples(), measure.MeasureSettings(real_card, 1, 2), tmp_path / "journal"
+    measure.measure_to_file(*arguments, tmp_path / "whole")
+    with pytest.raises(KeyboardInterrupt):
+        measure.measure_to_file(*arguments, tmp_path / "resumed", interrupt)
+    measure.measure_to_file(*arguments, tmp_path / "resumed")
+    assert (tmp_path / "resumed").read_bytes() == (tmp_path / "whole").read_bytes()

@@ -9,6 +9,7 @@ from kiln.core.recipe import Schedule
 from kiln.kernels.fp8 import to_fp8
 from support.bundles import make_bundle, random_samples
 from support.edits import editing_tensors
+from support.resident_layers import resident_layers
 
 DOWN = "model.layers.1.mlp.down_proj"
 
@@ -29,6 +30,23 @@ def test_a_bundle_fits_its_own_calibration_with_the_headroom_it_was_given(tiny_s
     assert len(fit.modules) == 2 * 7 and all(3 < tally.headroom < 5.5 for tally in fit.modules.values())
     assert [sum(counts) for counts in fit.expert_tokens.values()] == [2 * fit.tokens] * 2 * (family == "granitemoe")
     assert judge_drift(fit, fit, Schedule()).reasons == []
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "deepseek_v3"])
+def test_a_real_card_counts_what_the_cpu_does(real_card, tiny_source, tmp_path, family):
+    bundle = make_bundle(tiny_source(family), tmp_path / "bundle")
+    on_card, on_cpu = (measure_fit(bundle, random_samples(), device) for device in (real_card, "cpu"))
+    headroom = [{name: tally.headroom for name, tally in fit.modules.items()} for fit in (on_card, on_cpu)]
+    assert headroom[0] == pytest.approx(headroom[1], rel=0.1)
+    assert judge_drift(on_card, on_cpu, Schedule()).reasons == []
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2_moe", "deepseek_v3"])
+def test_a_layer_is_freed_before_the_next_is_loaded(tiny_source, tmp_path, family):
+    bundle = make_bundle(tiny_source(family), tmp_path / "bundle")
+    with resident_layers() as held:
+        measure_fit(bundle, random_samples())
+    assert held == [0, 0]
 
 
 def test_latent_attention_is_counted_where_it_is_rounded(tiny_source, tmp_path):

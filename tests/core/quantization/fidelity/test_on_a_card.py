@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import support
-from kiln.core.accelerators import choose_device
 from kiln.core.isolation import run_for_device
 from kiln.core.quantization.fidelity import tune
 from kiln.core.quantization.fidelity.ranking import load_sensitivity
@@ -62,11 +61,12 @@ def test_work_for_a_card_is_done_in_another_process(make_case, tiny_source, tmp_
     assert report.tokens["fit"] > 4096  # the child does not have this process's smaller budget
 
 
-@pytest.mark.parametrize("device", ["cuda", pytest.param("hpu", marks=pytest.mark.hpu)])
-def test_on_a_real_card(make_case, tiny_source, words, tmp_path, device):
-    if choose_device("auto") != device:
-        pytest.skip(f"this host has no {device} device")
-    case = make_case(tiny_source("qwen2_moe"))
-    case.tune(tmp_path, device=device)
-    sensitivity = measure_sensitivity(*inputs_of(case), device, tmp_path)
+@pytest.mark.parametrize(
+    ("family", "wishes"),
+    [("llama", {"kv_cache": "fp8"}), ("gemma2", {}), ("qwen2_moe", {}), ("granitemoe", {}), ("deepseek_v3", {})],
+)
+def test_on_a_real_card(real_card, make_case, tiny_source, words, tmp_path, family, wishes):
+    case = make_case(tiny_source(family), **wishes)
+    case.tune(tmp_path, device=real_card)
+    sensitivity = measure_sensitivity(*inputs_of(case), real_card, tmp_path)
     assert_as_good_as_on_the_cpu(case, tmp_path, sensitivity, words(seed=1))

@@ -12,10 +12,12 @@ from kiln.core.quantization.fidelity import layer
 from kiln.core.quantization.fidelity.logits import Head
 from kiln.core.quantization.fidelity.matrix import tune_matrix
 from kiln.core.quantization.fidelity.overrides import Overrides
+from kiln.core.quantization.fidelity.sensitivity import measure_sensitivity
 from kiln.core.quantization.fidelity.simulation import last_hidden
 from kiln.core.quantization.groups import fused_groups
 from kiln.core.quantization.weights import write_checkpoint
 from support.edits import editing_tensors
+from support.resident_layers import resident_layers
 from support.tiny_models import FAMILIES, save_tiny_model
 
 DYNAMIC = {"scale_method": "maxabs_pcs_pow2"}
@@ -213,3 +215,12 @@ def test_an_overflow_is_named(make_case, own_source, tmp_path):
     case.checkpoint = type(case.checkpoint)(case.checkpoint.folder)
     with pytest.raises(KilnError, match=r"infinity in the output of model\.layers\.1"):
         case.tune(tmp_path / "tuning")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2_moe", "deepseek_v3"])
+def test_a_layer_is_freed_before_the_next_is_loaded(make_case, tiny_source, tmp_path, family):
+    case = make_case(tiny_source(family))
+    with resident_layers() as held:
+        case.tune(tmp_path)
+        measure_sensitivity(case.checkpoint, case.scheme, case.scales, case.samples, "cpu", tmp_path / "scratch")
+    assert held == [0] * 6

@@ -1,0 +1,23 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import gc
+from kiln.core.startup import spare_full_collections
+
+usual, full = gc.get_threshold(), lambda: gc.get_stats()[2]["collections"]
+spare_full_collections()
+spare_full_collections()
+before, kept = full(), [[] for _ in range(500_000)]
+assert full() == before
+kept += [[] for _ in range(3_000_000)]
+assert full() > before and gc.get_threshold() == usual
+"""
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="its collector works in steps")
+def test_only_the_first_full_collection_is_put_off():
+    subprocess.run([sys.executable, "-P", "-c", SCRIPT], env=os.environ | {"PYTHONPATH": ""}, check=True)
