@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := cli flows tasks serving core kernels
 PIP := $(BIN)/python -m pip --disable-pip-version-check
+# .ci/run has quicker ways to do these two.
+INSTALL_PINNED ?= $(PIP) install --no-compile
+PRECOMPILE ?= $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib
 
 .PHONY: run test lint install lock
 
@@ -26,8 +29,8 @@ install: .venv/.kiln
 .venv/.dependencies: requirements.lock
 	$(PYTHON) -m venv .venv
 	$(PIP) install --quiet --no-compile --constraint requirements.lock torch
-	$(PIP) install --quiet --no-compile --no-deps --requirement requirements.lock
-	-$(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib
+	$(INSTALL_PINNED) --quiet --no-deps --requirement requirements.lock
+	-$(PRECOMPILE)
 	@touch $@
 
 .venv/.kiln: .venv/.dependencies pyproject.toml setup.py $(wildcard kernels/csrc/*)
