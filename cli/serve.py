@@ -149,8 +149,8 @@ def _original(args: argparse.Namespace, bundle: Path, cache: Path) -> Path:
         return source.config_path().parent
     folder = source.fetch()
     found = hash_files(folder, [name for name in recorded.loaded if (folder / name).is_file()], cache / "digests")[0]
-    if other := [name for name, digest in recorded.loaded.items() if found.get(name) != digest]:
-        raise InputError(f"{bundle} was not made from {folder}: {other[0]} differs. Name its original with --original.")
+    if other := recorded.first_difference(found):
+        raise InputError(f"{bundle} was not made from {folder}: {other} differs. Name its original with --original.")
     return folder
 
 

@@ -61,10 +61,9 @@ def find_prepared(bundle: str) -> Prepared:
 def take_bundle(prepared: Prepared, model: Model) -> Path:
     """The gate writes its verdict into the manifest, so a version in the registry is judged as a copy."""
     run, folder, source = current_run(), prepared.folder, prepared.manifest.source
-    loaded = ("config.json", *model.checkpoint.tensors.files)
-    if other := [name for name in loaded if source.files.get(name) != model.digests[name]]:
+    if other := source.first_difference(model.digests):
         raise InputError(
-            f"The bundle was not made from {model.checkpoint.folder}: {other[0]} differs. "
+            f"The bundle was not made from {model.checkpoint.folder}: {other} differs. "
             f"Name its original, {source.model}, with --model."
         )
     if prepared.registered_as:

@@ -77,6 +77,11 @@ OWN_FORMAT_FAMILIES = ("deepseek_v4", "deepseek_v41")  # kiln.core.checkpoint.de
 
 
 def find_family(model_type: object) -> Family:
+    if model_type == "deepseek_v32":
+        raise InputError(
+            "This is DeepSeek V3.2, whose sparse attention Kiln does not have, so its ranges would be wrong. "
+            "Use V3, V3.1, R1, V4 or V4.1."
+        )
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise InputError(
             f"config.json has model_type {model_type!r}. Kiln does not know how vLLM names and shards that family's "

@@ -31,11 +31,15 @@ class SourceRecord(Record):
     @property
     def loaded(self) -> dict[str, str]:
         """The hashes of its weights and config."""
-        return {
-            name: digest
-            for name, digest in self.files.items()
-            if name.endswith(".safetensors") or name == "config.json"
-        }
+        return _loaded(self.files)
+
+    def first_difference(self, files: dict[str, str]) -> str | None:
+        """A weights or config file that is changed, missing or extra among a checkpoint's hashes."""
+        return min((name for name, _ in self.loaded.items() ^ _loaded(files).items()), default=None)
+
+
+def _loaded(files: dict[str, str]) -> dict[str, str]:
+    return {name: digest for name, digest in files.items() if name.endswith(".safetensors") or name == "config.json"}
 
 
 class DataRecord(Record):

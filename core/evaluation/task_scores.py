@@ -99,6 +99,7 @@ def _evaluate(tasks: Tasks, model: dict[str, Any], generation: dict[str, float])
     with tempfile.TemporaryDirectory() as scratch, Path(os.devnull).open("w") as nowhere:
         if tasks.problems:
             os.environ |= {"HF_DATASETS_CACHE": scratch, "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+        os.dup2(nowhere.fileno(), 2)  # lm-eval runs git, which complains outside a repository
         with redirect_stdout(nowhere), redirect_stderr(nowhere):
             from lm_eval import simple_evaluate
 

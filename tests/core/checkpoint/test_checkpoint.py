@@ -60,6 +60,7 @@ def test_pickled_weights_are_refused_with_the_remedy(own_source):
     [
         ({"intermediate_size": 256}, r"gate_proj.*config\.json implies \[512, 64\]"),
         ({"num_hidden_layers": 3}, r"lacks the tensor model\.layers\.2"),
+        ({"model_type": "deepseek_v32"}, "V3.2, whose sparse attention"),
         ({"model_type": "mamba"}, r"'mamba'.*Known families: llama"),
         ({"hidden_size": "wide"}, "not a valid llama config"),
         ({"quantization_config": {"quant_method": "awq"}}, r"\(AWQ\).*Give the BF16"),
