@@ -22,6 +22,7 @@ from kiln.serving.server_log import ServerLog
 LOOPBACK = "127.0.0.1"
 GUARD = Path(__file__).with_name("guard.py")
 POLL_S = 0.2
+AT_ONCE_S = 2
 KILL_WAIT_S = 30  # a process that is stuck in a driver outlives even SIGKILL
 STANDARD_ERROR = 2
 
@@ -90,7 +91,8 @@ class Server:
         self, timeout_s: float = math.inf, *, stall_s: float = math.inf, on_step: Callable[[str], None] | None = None
     ) -> None:
         """Gives up after `timeout_s` in all, or when the log has shown nothing new for `stall_s`."""
-        deadline, waited, told = time.monotonic() + timeout_s, False, ""
+        deadline, told = time.monotonic() + timeout_s, ""
+        waited = time.monotonic() - self._started_at < AT_ONCE_S  # even if the first request is answered
         with httpx.Client(base_url=self.launch.url, timeout=5, trust_env=False) as http:
             while not self._answers(http):
                 now, step, waited = time.monotonic(), self.output.last_step, True

@@ -62,6 +62,7 @@ def run_in_fork(folder):
 
 
 if __name__ == "__main__":
+    import vllm.entrypoints.common.cli_args
     import vllm.model_executor.models.transformers
     from vllm import LLM, SamplingParams
 
@@ -69,5 +70,6 @@ if __name__ == "__main__":
 
     vllm.plugins.load_general_plugins()
     gc.freeze()  # vLLM collects garbage several times while it starts
+    gc.unfreeze = lambda: None  # and twice as it ends
     for line in sys.stdin:
         print(run_in_fork(Path(line.rstrip("\n"))), file=REPLIES, flush=True)
