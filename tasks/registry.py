@@ -161,7 +161,18 @@ def resolve_version(client: MlflowClient, uri: str) -> Any:
     except MlflowException as error:
         if error.error_code not in _NOT_FOUND:
             raise
-        raise no_such(client, uri) from None
+        raise _not_in_model(client, name, uri) or no_such(client, uri) from None
+
+
+def _not_in_model(client: MlflowClient, name: str, uri: str) -> InputError | None:
+    """None if the model itself is unknown."""
+    try:
+        aliases = client.get_registered_model(name).aliases
+    except MlflowException:
+        return None
+    newest = sorted(int(version.version) for version in all_versions(client, name))[-10:]
+    known = ", ".join([*(f"{name}/{number}" for number in newest), *(f"{name}@{alias}" for alias in aliases)])
+    return InputError(f"The model registry has no {uri}. It holds: {known}.") if known else None
 
 
 def fetch_version(home: Home, version: Any) -> Path:

@@ -50,3 +50,4 @@ def test_compare_says_what_differs(swept, capsys):
     assert compare(swept.winner.mlflow_run_id, "swept@champion")["scales_moved"] == {}
     assert main(["compare", aligned, arbitrary]) == 0 and "The same: weights, data, engine" in capsys.readouterr().out
     assert main(["compare", aligned, "0" * 32]) == 2
+    assert main(["compare", aligned, "swept/7"]) == 2 and "swept/1, swept@champion" in capsys.readouterr().err
