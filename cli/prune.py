@@ -31,10 +31,9 @@ def _prune(args: argparse.Namespace) -> int:
         print(json.dumps(asdict(pruned) | {"dry_run": args.dry_run}, indent=2, default=str))
         return 0
     verb = "Would delete" if args.dry_run else "Deleted"
-    entries = [path for path in pruned.paths if path.suffix != ".building"]  # not their lock files
-    for path in entries if args.dry_run else ():
+    for path in pruned.paths if args.dry_run else ():
         print(path)
-    print(f"{verb} {len(entries)} entries under {home.root}, {pruned.local_bytes / 1e9:.2f} GB.")
+    print(f"{verb} {len(pruned.paths)} entries under {home.root}, {pruned.local_bytes / 1e9:.2f} GB.")
     if args.names:
         print(f"{verb} from the registry: {', '.join(pruned.versions) or 'nothing'}.")
     print(f"Protected: {', '.join(pruned.kept) or 'nothing, as there is no champion'}.")

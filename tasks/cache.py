@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 CONTENTS = "contents.json"
 BASELINES = "baselines"  # entries that could not be made again, since their text or engine may be gone
+LOCK_SUFFIX = ".building"
 KILN_VERSION = version("gaudi-kiln")
 
 
@@ -47,7 +48,7 @@ class Entry:
 
     def locked(self) -> AbstractContextManager[object]:
         self.folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.folder.with_name(f".{self.folder.name}.building"))
+        lock = FileLock(self.folder.with_name(f".{self.folder.name}{LOCK_SUFFIX}"))
         try:
             return lock.acquire(timeout=0)
         except Timeout:

@@ -13,7 +13,7 @@ from mlflow import MlflowClient
 from kiln.core.checkpoint.manifest import read_manifest
 from kiln.core.errors import InputError
 from kiln.tasks.abandoned import runs_under_way
-from kiln.tasks.cache import BASELINES
+from kiln.tasks.cache import BASELINES, LOCK_SUFFIX
 from kiln.tasks.home import Home
 from kiln.tasks.registry import CHAMPION, all_versions, discard_copy, download_folder, predecessor
 from kiln.tasks.registry_lock import registry_lock
@@ -61,7 +61,8 @@ def prune(home: Home, days: float, names: list[str], *, dry_run: bool) -> Pruned
     builds, downloads = {v.tags.get("kiln.build_key") for v in kept}, {download_folder(home, v) for v in kept}
     for path in _local_paths(home):
         if path.lstat().st_mtime < cutoff and path not in downloads and not _is_one_of(path, builds):
-            pruned.paths.append(path)
+            if path.suffix != LOCK_SUFFIX:  # a lock file goes too, but is no entry
+                pruned.paths.append(path)
             pruned.local_bytes += sum(file.lstat().st_size for file in (path, *path.rglob("*")) if file.is_file())
             if not dry_run:
                 shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()

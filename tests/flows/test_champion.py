@@ -192,6 +192,7 @@ def test_pruning_keeps_what_is_young_and_the_champions_bundle(first, home):
     assert prune(home, 1, [], dry_run=True).paths == []
     old = prune(home, 0, [], dry_run=True).paths
     assert first.bundle not in old and {"measure", "logs"} <= {path.parent.name for path in old}
+    assert list(home.cache.glob("*/.*.building")) and ".building" not in {path.suffix for path in old}
     with marked_as_running(home, "another"), pytest.raises(InputError, match="under way"):
         prune(home, 0, [], dry_run=False)
 
