@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import signal
 import sys
 import tempfile
 import traceback
@@ -26,7 +25,8 @@ from kiln.cli import (
     up,
     verify,
 )
-from kiln.core.errors import KilnError, Terminated
+from kiln.cli.interrupts import raise_on_signals
+from kiln.core.errors import KilnError
 from kiln.core.startup import spare_full_collections
 from kiln.serving.environment import set_library_defaults
 
@@ -85,9 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     spare_full_collections()
     if getattr(args, "vllm_python", None):
         os.environ["KILN_VLLM_PYTHON"] = args.vllm_python
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores it
-            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else _terminate)
+    raise_on_signals()
     try:
         return int(args.handler(args))
     except KeyboardInterrupt:
@@ -98,10 +96,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return KilnError.exit_status
     except Exception as error:
         return _fail(f"Error: {_describe_unexpected(error)}", KilnError.exit_status, args)
-
-
-def _terminate(*_: object) -> None:
-    raise Terminated
 
 
 def _describe_unexpected(error: Exception) -> str:

@@ -3,19 +3,15 @@
 import atexit
 import gc
 
-FIRST_FULL_COLLECTION = 150  # in collections of the middle generation: a million objects, more than those imports make
+FULL_COLLECTION_EVERY = 150  # collections of the middle generation: a million objects, more than those imports make
 
 
 def spare_full_collections() -> None:
-    """Put off the first full collection, and skip those at exit. Call it before the large imports."""
+    """Make full collections rare, and skip those at exit. Call it before the large imports.
+
+    No entry in `gc.callbacks` sets the threshold back: a Ctrl-C during a collection would be raised there, and lost.
+    """
     young, middle, old = gc.get_threshold()
-    if not 0 < old < FIRST_FULL_COLLECTION:  # done already, or a Python that collects in steps
-        return
-
-    def as_before(phase: str, info: dict[str, int]) -> None:
-        if info["generation"] == 2:
-            gc.set_threshold(*gc.get_threshold()[:2], old)
-
-    gc.set_threshold(young, middle, FIRST_FULL_COLLECTION)
-    gc.callbacks.append(as_before)
-    atexit.register(gc.freeze)
+    if 0 < old < FULL_COLLECTION_EVERY:  # else done already, or a Python that collects in steps
+        gc.set_threshold(young, middle, FULL_COLLECTION_EVERY)
+        atexit.register(gc.freeze)

@@ -106,7 +106,7 @@ def test_ctrl_c_leaves_no_server_no_bundle_and_a_failed_run(folder):
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.02)
         errors = interrupt(process)
-    assert process.returncode == 130 and errors.endswith("Interrupted.\n") and "Traceback" not in errors
+    assert process.returncode == 130 and errors.endswith("Interrupted.\n") and "Traceback" not in errors, errors
     assert not list(folder.glob("*stopped*"))
     client = MlflowClient(f"sqlite:///{folder}/home/mlflow/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("kiln").experiment_id], "params.name = 'stopped'")

@@ -60,6 +60,12 @@ def webhook():
         server.shutdown()
 
 
+def why_it_failed(error):
+    """With the end of the log that the error names."""
+    logs = map(Path, re.findall(r"/\S+\.log", error))
+    return "\n".join([error, *(log.read_text()[-3000:] for log in logs)])
+
+
 @contextmanager
 def kiln_up(folder, *arguments, **variables):
     env = {name: value for name, value in os.environ.items() if not name.startswith(("PREFECT_", "MLFLOW_"))}
@@ -69,6 +75,7 @@ def kiln_up(folder, *arguments, **variables):
         process = subprocess.Popen(list(map(str, command)), cwd=folder, env=env, stdout=subprocess.PIPE, stderr=log)
     try:
         pages = json.loads(process.stdout.readline())
+        assert "error" not in pages, why_it_failed(pages["error"])
         api = httpx.Client(base_url=f"{pages['prefect']}/api", trust_env=False, timeout=60)
         yield SimpleNamespace(process=process, api=api, env=env, folder=folder, **pages)
     finally:

@@ -8,16 +8,17 @@ SCRIPT = """
 import gc
 from kiln.core.startup import spare_full_collections
 
-usual, full = gc.get_threshold(), lambda: gc.get_stats()[2]["collections"]
+full = lambda: gc.get_stats()[2]["collections"]
 spare_full_collections()
 spare_full_collections()
 before, kept = full(), [[] for _ in range(500_000)]
 assert full() == before
 kept += [[] for _ in range(3_000_000)]
-assert full() > before and gc.get_threshold() == usual
+assert full() > before
+assert not gc.callbacks  # Ctrl-C gets lost in them
 """
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="its collector works in steps")
-def test_only_the_first_full_collection_is_put_off():
+def test_full_collections_are_rare_but_still_happen():
     subprocess.run([sys.executable, "-P", "-c", SCRIPT], env=os.environ | {"PYTHONPATH": ""}, check=True)
