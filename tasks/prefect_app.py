@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from kiln.core.startup import spare_full_collections
+from kiln.tasks.prefect_automations import reload_automations_without_blocking
 from kiln.tasks.prefect_retries import App, retrying
 
 AUTH_VARIABLE = "PREFECT_SERVER_API_AUTH_STRING"
@@ -15,6 +16,7 @@ def create_app() -> App:
     spare_full_collections()
     from prefect.server.api.server import create_app as create_prefect_app
 
+    reload_automations_without_blocking()
     return same_origin_only(retrying(create_prefect_app()), any_host=bool(os.environ.get(AUTH_VARIABLE)))
 
 
