@@ -26,7 +26,7 @@ from kiln.cli import (
     verify,
 )
 from kiln.cli.interrupts import raise_on_signals
-from kiln.core.errors import KilnError
+from kiln.core.errors import KilnError, is_interruption
 from kiln.core.startup import spare_full_collections
 from kiln.serving.environment import set_library_defaults
 
@@ -95,6 +95,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `kiln recipe | head`
         return KilnError.exit_status
     except Exception as error:
+        if is_interruption(error):
+            return _fail("Interrupted.", INTERRUPTED, args)
         return _fail(f"Error: {_describe_unexpected(error)}", KilnError.exit_status, args)
 
 

@@ -19,3 +19,10 @@ class InputError(KilnError):
     """A flag, recipe, model or file that the user gave cannot be used."""
 
     exit_status = 2
+
+
+def is_interruption(error: BaseException | None) -> bool:
+    """Also what a library raises in its place, when it was stopped half-way and trips over its own state."""
+    if error is None or isinstance(error, KilnError | OSError):  # those are worth telling, whenever they happen
+        return False
+    return isinstance(error, KeyboardInterrupt) or is_interruption(error.__context__)

@@ -1,4 +1,4 @@
-"""Keep Prefect on SQLite from hanging for good when an automation changes (Prefect's issue 23055).
+"""Keep Prefect on SQLite from hanging for good when an automation changes (its issue 23055, fixed in 3.8.6).
 
 After the commit it blocks its event loop until it has a lock, which a check on that same loop takes every 5 s.
 """

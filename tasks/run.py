@@ -11,7 +11,7 @@ from prefect.artifacts import create_link_artifact
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
-from kiln.core.errors import KilnError
+from kiln.core.errors import KilnError, is_interruption
 from kiln.core.isolation import die_with_parent
 from kiln.core.recipe import Recipe, model_slug
 from kiln.serving.environment import set_library_defaults
@@ -104,16 +104,17 @@ def failure_announced(name: str, mlflow_run_id: str | None = None) -> Iterator[N
     is_child = _CURRENT.get(None) is not None
     try:
         yield
-    except Exception:
-        if not is_child:
+    except Exception as error:
+        if not is_child and not is_interruption(error):
             announce("failed", name, f"The run {flow_run.name} failed. Its page in Prefect says why.", mlflow_run_id)
         raise
 
 
 def _mark_failed(tracker: Tracker, error: BaseException) -> None:
     cause = str(error) if isinstance(error, KilnError) else repr(error)
+    was_stopped = is_interruption(error) or not isinstance(error, Exception)
     try:
-        tracker.tags({"kiln.error": without_secrets(cause) if isinstance(error, Exception) else "Interrupted."})
+        tracker.tags({"kiln.error": "Interrupted." if was_stopped else without_secrets(cause)})
         tracker.finish("FAILED")
     except Exception:  # must not hide the run's own error
         log.warning("MLflow could not be told that run %s failed.", tracker.run_id)

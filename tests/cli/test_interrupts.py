@@ -4,6 +4,9 @@ import sys
 
 import pytest
 
+from kiln.cli import doctor
+from kiln.cli.main import main
+
 SCRIPT = """
 import signal, sys, time
 from kiln.cli.interrupts import raise_on_signals
@@ -41,3 +44,24 @@ def test_nor_is_a_sigterm_that_prefects_handler_took():
 def test_other_errors_in_finalizers_are_reported_and_stop_nothing():
     done = finalizing("1 / 0", wait_s=0.2)
     assert done.stdout == "" and done.stderr.count("ZeroDivisionError") == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "status", "said"),
+    [
+        (KeyboardInterrupt(), ValueError("Task run is not set"), 130, "Interrupted."),
+        (KeyboardInterrupt(), OSError(28, "No space left on device"), 1, "Error: No space left on device"),
+        (KeyError(), ValueError("Task run is not set"), 1, "Error: ValueError"),
+    ],
+)
+def test_a_library_that_trips_over_ctrl_c_is_not_reported(monkeypatch, capsys, tmp_path, first, then, status, said):
+    def trip(_):
+        try:
+            raise first
+        finally:
+            raise then
+
+    monkeypatch.setattr(doctor, "_doctor", trip)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert main(["doctor"]) == status
+    assert capsys.readouterr().err.startswith(said)
