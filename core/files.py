@@ -99,14 +99,14 @@ def atomic_folder(path: Path, *, resumable: bool = False) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"Cannot write to {path.parent}: {error.strerror}. Choose another folder.") from None
     with held:
-        # Left by a writer that was killed; if that was between the two renames below, `replaced` is the only copy.
-        if replaced.exists() and not path.exists():
-            replaced.rename(path)
-        for leftover in [replaced] if resumable else [replaced, scratch]:
-            shutil.rmtree(leftover, ignore_errors=True)
-        scratch.mkdir(exist_ok=True)
         keep = False
         try:
+            # Left by a writer that was killed; if that was between the two renames below, `replaced` is the only copy.
+            if replaced.exists() and not path.exists():
+                replaced.rename(path)
+            for leftover in [replaced] if resumable else [replaced, scratch]:
+                shutil.rmtree(leftover, ignore_errors=True)
+            scratch.mkdir(exist_ok=True)
             yield scratch
             if path.exists():
                 path.rename(replaced)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from kiln.core.errors import InputError
@@ -17,3 +19,17 @@ def test_a_folder_that_a_killed_writer_had_moved_aside_comes_back(tmp_path):
     with pytest.raises(RuntimeError), atomic_folder(tmp_path / "out"):
         raise RuntimeError
     assert (tmp_path / "out" / "file").read_text() == "earlier"
+
+
+def test_ctrl_c_as_the_scratch_folder_is_made_leaves_nothing(tmp_path, monkeypatch):
+    make = Path.mkdir
+
+    def interrupted(folder, **options):
+        make(folder, **options)
+        if folder.name == ".out.partial":
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "mkdir", interrupted)
+    with pytest.raises(KeyboardInterrupt), atomic_folder(tmp_path / "out"):
+        pass
+    assert list(tmp_path.iterdir()) == []
