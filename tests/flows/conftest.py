@@ -41,6 +41,7 @@ def home(tmp_path_factory):
             os.environ.pop(name, None)
         set_library_defaults()
         with prefect_api(open_home()) as wait:
+            import prefect.main  # noqa: F401  (sets up logging; within a test, that would drop caplog's handler)
             from prefect.events.worker import EventsWorker
             from prefect.logging.handlers import APILogWorker
             from prefect.settings import PREFECT_API_URL, temporary_settings
