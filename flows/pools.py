@@ -15,6 +15,7 @@ from kiln.core.recipe import Recipe, changed
 from kiln.flows.promote import promote
 from kiln.flows.recalibrate import recalibrate
 from kiln.flows.release import release
+from kiln.flows.retest import retest
 from kiln.tasks.notifications import TAG
 
 # Job variables are fields of the run form. Prefect's own template has the command and the environment among them,
@@ -32,15 +33,14 @@ def deploy_to_pools(recipe: Recipe, prepare_pool: str, serve_pool: str, *, allow
         missing = [pool for pool in dict.fromkeys([prepare_pool, serve_pool]) if not _exists(client, pool, allow_code)]
         for pool in missing:
             client.create_work_pool(WorkPoolCreate(name=pool, type="process", base_job_template=PROCESS_TEMPLATE))
-    judge = _deploy(promote, serve_pool, serve_pool, recipe)
-    recipe = changed(recipe, {"hand_over": judge})
+    judges = [_deploy(promote, serve_pool, serve_pool, recipe)]
+    recipe = changed(recipe, {"hand_over": judges[0]})
     makers = [_deploy(release, recipe.name or prepare_pool, prepare_pool, recipe)]
     if recipe.schedule.cron:
-        schedule = Cron(recipe.schedule.cron, timezone=recipe.schedule.timezone)
-        makers.append(
-            _deploy(recalibrate, str(recipe.name), prepare_pool, recipe, schedule=schedule, concurrency_limit=1)
-        )
-    return dict.fromkeys(makers, prepare_pool) | {judge: serve_pool}
+        name, schedule = str(recipe.name), Cron(recipe.schedule.cron, timezone=recipe.schedule.timezone)
+        judges.append(_deploy(retest, name, serve_pool, recipe, concurrency_limit=1))
+        makers.append(_deploy(recalibrate, name, prepare_pool, recipe, schedule=schedule, concurrency_limit=1))
+    return dict.fromkeys(makers, prepare_pool) | dict.fromkeys(judges, serve_pool)
 
 
 def open_variables(template: dict[str, Any]) -> list[str]:

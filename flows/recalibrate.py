@@ -17,6 +17,7 @@ from kiln.tasks.listener import StageRecord
 from kiln.tasks.plan import Plan, plan_run
 from kiln.tasks.recalibration import collect_traffic, measure_drift, remember_release, review_champion, with_traffic
 from kiln.tasks.report import publish_recalibration
+from kiln.tasks.retesting import ask_serving_pool
 from kiln.tasks.run import tracked_run
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Recalibration:
     reasons: list[str] = field(default_factory=list)
     drift: Drift | None = None
     outcome: Outcome | None = None  # of the release or retest
+    handed_over_to: str | None = None  # the id of the flow run that checks the serving pool's engine
 
 
 @flow(name="recalibrate", persist_result=False)
@@ -51,10 +53,14 @@ def recalibrate(recipe: Recipe, force: bool = False) -> Recalibration:
             result.action, result.reasons = "skipped", [f"another recalibration of {plan.name} is running"]
         else:
             _act(result, plan, changed(recipe, {"until": None}), force)
-        log.info("%s: %s.", result.action.capitalize(), "; ".join(result.reasons))
-        verdict = result.outcome.verdict if result.outcome else None
-        publish_recalibration(result.action, result.reasons, result.drift, verdict)
-        return result
+        return published(result)
+
+
+def published(result: Recalibration) -> Recalibration:
+    log.info("%s: %s.", result.action.capitalize(), "; ".join(result.reasons))
+    verdict = result.outcome.verdict if result.outcome else None
+    publish_recalibration(result.action, result.reasons, result.drift, verdict)
+    return result
 
 
 def _act(result: Recalibration, plan: Plan, recipe: Recipe, force: bool) -> None:
@@ -77,7 +83,14 @@ def _act(result: Recalibration, plan: Plan, recipe: Recipe, force: bool) -> None
         result.action, result.reasons = "retest", review.retest_for
         result.outcome = promote(f"models:/{plan.name}/{review.champion.number}", with_traffic(plan, recipe, traffic))
     elif traffic:
-        result.reasons = ["the traffic fits the champion, and checkpoint, recipe and engine are as they were"]
+        checked = "checkpoint and recipe" if recipe.hand_over else "checkpoint, recipe and engine"
+        result.reasons = [f"the traffic fits the champion, and {checked} are as they were"]
     else:
         result.action = "no traffic"
         result.reasons = [f"the window has fewer than {recipe.schedule.min_requests} different requests"]
+
+    if recipe.hand_over and not reasons:
+        result.handed_over_to = ask_serving_pool(plan, recipe)
+        result.reasons.append(
+            "the serving pool will check its engine" if result.handed_over_to else "the engine was not checked"
+        )

@@ -13,13 +13,12 @@ from kiln.core.drift.traffic import Traffic, read_traffic, write_rows
 from kiln.core.errors import InputError
 from kiln.core.files import fingerprint
 from kiln.core.recipe import Recipe, changed
-from kiln.serving.backends import find_engine
 from kiln.tasks.champion import Champion, find_champion
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.drift_check import check_drift, remember_fit, traffic_folder
 from kiln.tasks.plan import Plan
-from kiln.tasks.register import TESTS_TAG, tests_key
 from kiln.tasks.registry import BASE_DATA_TAG, RECIPE_TAG
+from kiln.tasks.retesting import retest_reasons
 from kiln.tasks.rollback import standing_rollback
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
@@ -63,7 +62,7 @@ def review_champion(plan: Plan, model: Model, recipe: Recipe) -> Review:
         return Review(None, ["there is no champion yet"], [])
     if champion.manifest is None:
         return Review(champion, ["the champion's copy in the registry is damaged"], [])
-    release_for, retest_for, tags = [], [], champion.version.tags
+    release_for, tags = [], champion.version.tags
     if champion.manifest.source.files != model.digests:
         release_for.append(
             "the checkpoint has changed" + f", to revision {plan.source.commit}" * bool(plan.source.commit)
@@ -71,12 +70,7 @@ def review_champion(plan: Plan, model: Model, recipe: Recipe) -> Review:
     keys = _changed_keys(champion.manifest, plan, tags.get(BASE_DATA_TAG))
     if keys and tags.get(RECIPE_TAG) != _recipe_key(plan):
         release_for.append(f"the recipe has changed: {', '.join(keys)}")
-    if not recipe.hand_over:
-        engine = find_engine(plan.backend, plan.scheme.target, recipe.serving.cards)
-        if (tags.get("kiln.backend"), tags.get("kiln.engine")) != (engine.backend, engine.software):
-            retest_for.append(f"the engine has changed from {tags.get('kiln.engine')} to {engine.software}")
-        elif tags.get(TESTS_TAG, tests_key(plan.recipe)) != tests_key(plan.recipe):
-            retest_for.append("the recipe's serving, benchmark or gate has changed")
+    retest_for = [] if recipe.hand_over else retest_reasons(plan, tags)
     undone = standing_rollback(current_run().tracker.client, plan.name)
     return Review(champion, release_for, retest_for, undone and f"version {undone.version} was rolled back")
 

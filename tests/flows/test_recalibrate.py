@@ -88,3 +88,51 @@ def test_a_release_is_made_only_for_a_reason(home, mlflow, recipe_for, own_sourc
     texts = [path.read_bytes() for path in files if path.suffix not in (".png", ".html", ".safetensors", ".npz")]
     assert len(texts) > 50 and not any(SECRET.encode() in text for text in texts)
     assert SECRET not in (told := prefect_text()) + caplog.text and "still being written" in told
+
+
+def test_the_pool_that_serves_retests_when_its_engine_changes(home, mlflow, recipe_for, tmp_path, caplog):
+    """This process stands in for both pools' workers."""
+    from prefect import get_client
+
+    from kiln.flows.pools import deploy_to_pools
+    from kiln.flows.promote import promote
+    from kiln.flows.recalibrate import recalibrate
+    from kiln.flows.retest import retest
+
+    logs, data = tmp_path / "logs", tmp_path / "calibration.jsonl"
+    logs.mkdir()
+    write_log(data, "abcd ")
+    recipe = recipe_for(name="pooled", data__source=str(data), schedule__traffic=str(logs), hand_over="promote/judges")
+
+    def work(flow, run_id, versions=None):
+        with get_client(sync_client=True) as client:
+            parameters = client.read_flow_run(run_id).parameters
+        hidden = data.rename(tmp_path / "on-another-host")
+        with gaudi_host(tmp_path, versions=versions, busy=[]):
+            result = flow(**parameters)
+        hidden.rename(data)
+        return result
+
+    deploy_to_pools(recipe, "makers", "judges")
+    first = recalibrate(recipe)
+    assert (first.action, first.handed_over_to) == ("release", None)
+    assert work(promote, first.outcome.handed_over_to).verdict == "pass"
+    assert recalibrate(recipe).reasons[-1] == "the engine was not checked" and "`kiln deploy` creates" in caplog.text
+
+    assert (
+        deploy_to_pools(changed(recipe, {"schedule.cron": "0 3 1 1 *"}), "makers", "judges")["retest/pooled"]
+        == "judges"
+    )
+    asked, newer = recalibrate(recipe).handed_over_to, {"vllm-gaudi": "0.40.0"}
+    same = work(retest, asked)
+    assert (same.action, same.outcome) == ("no change", None)
+    upgraded = work(retest, asked, newer)
+    assert "vllm-gaudi 0.40.0" in mlflow.get_model_version_by_alias("pooled", "champion").tags["kiln.engine"]
+    assert mlflow.get_run(upgraded.mlflow_run_id).data.tags["kiln.action"] == "retest"
+    assert work(retest, asked, newer).action == "no change"
+
+    other_weights = recalibrate(changed(recipe, {"quantization.scale_method": "maxabs_arbitrary"}))
+    assert work(promote, other_weights.outcome.handed_over_to, newer).verdict == "pass"
+    assert main(["rollback", "pooled"]) == 0
+    held = work(retest, recalibrate(changed(recipe, {"gate.max_slowdown": 4})).handed_over_to, newer)
+    assert (held.action, held.outcome) == ("held", None) and "gate has changed" in held.reasons[-1]

@@ -91,11 +91,13 @@ def start_run(prefect, deployment, **body):
 
 
 def work_off(stack, prefect, service, pool, **env):
-    """Has a worker finish the pool's one run."""
-    query, deadline = {"work_pools": {"name": {"any_": [pool]}}}, time.monotonic() + RUN_TIMEOUT_S
+    """Has a worker finish the pool's one waiting run."""
+    query = {"work_pools": {"name": {"any_": [pool]}}, "flow_runs": {"state": {"type": {"any_": ["SCHEDULED"]}}}}
+    (waiting,) = (run for run in prefect.post("/flow_runs/filter", json=query).json() if not run["auto_scheduled"])
+    deadline = time.monotonic() + RUN_TIMEOUT_S
     with stack.start(service, PREFECT_WORKER_QUERY_SECONDS="1", **env) as worker:
         while time.monotonic() < deadline:
-            (run,) = prefect.post("/flow_runs/filter", json=query).json()
+            run = prefect.get(f"/flow_runs/{waiting['id']}").json()
             if run["state_type"] not in ("SCHEDULED", "PENDING", "RUNNING"):
                 break
             worker.check_alive()
@@ -165,6 +167,27 @@ def test_a_cpu_worker_prepares_and_a_gaudi_worker_promotes(stack, prefect, deplo
     assert rows(stack, "prefect", "SELECT count(*) FROM flow_run WHERE state_type = 'COMPLETED'") == [(2,)]
     logs = "".join(log.read_text() for log in stack.folder.rglob("*.log") if log.parent == stack.folder)
     assert not [name for name, secret in stack.secrets.items() if secret in logs]
+
+
+@pytest.mark.extended
+def test_an_upgrade_of_the_serving_pool_has_the_champion_retested(stack, prefect, deploy, tiny_source, tmp_path):
+    (tmp_path / "logs").mkdir()
+    schedule = {"cron": "0 3 1 1 *", "traffic": str(tmp_path / "logs")}
+    recipe = RECIPE | {"name": "upgraded", "model": str(tiny_source("qwen2")), "schedule": schedule}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    assert deploy(str(tmp_path / "recipe.yaml"), "--prepare-pool", "cpu", "--serve-pool", "gaudi")[0] == 0
+
+    for plugin, deployment in (("0.26.0", "promote/gaudi"), ("0.40.0", "retest/upgraded")):
+        start_run(prefect, "recalibrate/upgraded").raise_for_status()
+        work_off(stack, prefect, "prepare", "cpu")
+        with gaudi_host(tmp_path, versions={"vllm-gaudi": plugin}):
+            stand_ins = {"PYTHONPATH": os.pathsep.join(sys.path[:2]), "KILN_CARD_LOCKS": str(tmp_path / "locks")}
+            judging = work_off(stack, prefect, "serve", "gaudi", **stand_ins)
+        assert judging["deployment_id"] == prefect.get(f"/deployments/name/{deployment}").json()["id"]
+        with client(stack, "mlflow", "/api/2.0/mlflow") as mlflow:
+            champion = mlflow.get("/registered-models/alias", params={"name": "upgraded", "alias": "champion"}).json()
+        tags = {tag["key"]: tag["value"] for tag in champion["model_version"]["tags"]}
+        assert f"vllm-gaudi {plugin}" in tags["kiln.engine"]
 
 
 def test_every_server_wants_its_login_and_its_own_origin(stack, prefect):
