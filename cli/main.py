@@ -26,7 +26,7 @@ from kiln.cli import (
     verify,
 )
 from kiln.cli.interrupts import raise_on_signals
-from kiln.core.errors import KilnError, is_interruption
+from kiln.core.errors import KilnError, for_terminal, is_interruption
 from kiln.core.startup import spare_full_collections
 from kiln.serving.environment import set_library_defaults
 
@@ -91,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("Interrupted.", INTERRUPTED, args)
     except KilnError as error:
-        return _fail(f"Error: {error}", error.exit_status, args)
+        return _fail(f"Error: {error}", error.exit_status, args, error.quote)
     except BrokenPipeError:  # as in `kiln recipe | head`
         return KilnError.exit_status
     except Exception as error:
@@ -112,8 +112,8 @@ def _describe_unexpected(error: Exception) -> str:
     return f"{summary}\nKiln did not expect this. The details are in {file.name}."
 
 
-def _fail(message: str, status: int, args: argparse.Namespace) -> int:
-    print(message, file=sys.stderr)
+def _fail(message: str, status: int, args: argparse.Namespace, quote: str | None = None) -> int:
+    print(for_terminal(message, quote), file=sys.stderr)
     if getattr(args, "json", False):
         print(json.dumps({"error": message.removeprefix("Error: "), "exit_status": status}))
     return status

@@ -35,7 +35,7 @@ def _promote(args: argparse.Namespace) -> int:
 
         prepared = find_prepared(args.bundle)
         source = prepared.manifest.source
-        default = DEMO if source.model == DEMO.model else Recipe(model=source.model)
+        default = DEMO if source.model == DEMO.model else Recipe(model=str(source.model))
         return prepared.settle(load_recipe(args.recipe, overrides(args), default))
 
     with flow_session(settled) as session:

@@ -144,7 +144,7 @@ def _original(args: argparse.Namespace, bundle: Path, cache: Path) -> Path:
     from kiln.core.checkpoint.source import locate_model
 
     recorded = read_manifest(bundle).source
-    source = locate_model(args.original) if args.original else locate_model(recorded.model, recorded.revision)
+    source = locate_model(args.original) if args.original else locate_model(str(recorded.model), recorded.revision)
     if args.dry_run:
         return source.config_path().parent
     folder = source.fetch()

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from kiln.core.errors import for_terminal
 from kiln.core.table import Table
 from kiln.tasks.listener import LISTENER, Listener, StageRecord
 
@@ -70,7 +71,8 @@ class Terminal(Listener, logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         warns = record.levelno >= logging.WARNING
-        self._print(Text(f"  {'Warning: ' * warns}{record.getMessage()}", "yellow" if warns else "dim"))
+        text = for_terminal(record.getMessage(), getattr(record, "quote", None))
+        self._print(Text(f"  {'Warning: ' * warns}{text}", "yellow" if warns else "dim"))
 
     def stage_started(self, name: str) -> None:
         self._stage = name

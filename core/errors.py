@@ -2,9 +2,17 @@
 
 
 class KilnError(Exception):
-    """A stage could not do its work."""
+    """A stage could not do its work.
+
+    The message is recorded in MLflow and Prefect, so it holds none of the user's text. That goes in `quote`, which
+    only the terminal shows. A log line does the same with `extra={"quote": ...}`.
+    """
 
     exit_status = 1
+
+    def __init__(self, message: str, *, quote: str | None = None) -> None:
+        super().__init__(message)
+        self.quote = quote
 
 
 class WriteError(KilnError):
@@ -26,3 +34,9 @@ def is_interruption(error: BaseException | None) -> bool:
     if error is None or isinstance(error, KilnError | OSError):  # those are worth telling, whenever they happen
         return False
     return isinstance(error, KeyboardInterrupt) or is_interruption(error.__context__)
+
+
+def for_terminal(message: str, quote: str | None) -> str:
+    """With the private text below it. Control characters, as in a file's name, are shown and not obeyed."""
+    text = message + f"\n  > {quote}" * bool(quote)
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)

@@ -6,5 +6,6 @@ from kiln.core.errors import InputError
 
 
 def check_format_version(found: object, supported: int, path: Path) -> None:
-    if str(found) != str(supported):
-        raise InputError(f"{path} has format version {found}, and this Kiln reads version {supported}. Upgrade Kiln.")
+    """`supported` is the newest. Every version before it is read too."""
+    if str(found) not in map(str, range(1, supported + 1)):
+        raise InputError(f"{path} has format version {found}, and this Kiln reads up to {supported}. Upgrade Kiln.")

@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from kiln.core.choices import Target
+
 Version = tuple[int, ...]
 
 
@@ -38,6 +40,13 @@ MATRIX: dict[Version, tuple[tuple[Version, ...], Version | None]] = {
     (0, 24, 0): (((1, 24, 1),), (2, 11)),
     (0, 26, 0): (((1, 24, 1),), (2, 11)),
 }
+# Before this release, Intel reports corrupt batched decoding with an FP8 KV cache on Gaudi 2 (its pull request 1931).
+SOUND_FP8_CACHE: Version = (0, 33, 0)
+
+
+def corrupts_fp8_cache(target: Target, plugin: str | None) -> bool:
+    """`plugin` is vllm-gaudi's version. One that is not known counts as old."""
+    return target == "gaudi2" and _numbers(plugin or "") < SOUND_FP8_CACHE
 
 
 def check_stack(stack: Stack) -> list[Finding]:

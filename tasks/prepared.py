@@ -37,7 +37,7 @@ class Prepared:
         }
         layout = manifest.launch.model_dump(exclude={"kv_cache"}, exclude_none=True)
         values |= {f"serving.{key}": value for key, value in layout.items()}
-        name = recipe.name or self.registered_as or default_name(manifest.source.model, manifest.target)
+        name = recipe.name or self.registered_as or default_name(str(manifest.source.model), manifest.target)
         values |= {"target": manifest.target, "name": name, "output": None}
         values |= {"hand_over": None, "workers": 1, "measure.recordings": None, "measure.device": "cpu"}
         values |= {"until": "gate" if recipe.until == "gate" else None, "data.log_example": False}

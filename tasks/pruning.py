@@ -15,7 +15,8 @@ from kiln.core.errors import InputError
 from kiln.tasks.abandoned import runs_under_way
 from kiln.tasks.cache import BASELINES, LOCK_SUFFIX
 from kiln.tasks.home import Home
-from kiln.tasks.registry import CHAMPION, all_versions, discard_copy, download_folder, predecessor
+from kiln.tasks.promotion import predecessor
+from kiln.tasks.registry import CHAMPION, all_versions, discard_copy, download_folder
 from kiln.tasks.registry_lock import registry_lock
 from kiln.tasks.rollback import standing_rollback
 from kiln.tasks.tracking import mlflow_client

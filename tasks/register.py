@@ -9,15 +9,14 @@ from kiln.tasks.champion import RETESTED_TAG
 from kiln.tasks.notifications import announce
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
+from kiln.tasks.promotion import add_version, promote_over
 from kiln.tasks.registry import (
     CANDIDATE,
     Release,
-    add_version,
     champion_number,
     copy_to_registry,
     find_version,
     is_whole_here,
-    promote_over,
 )
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage

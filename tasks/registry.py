@@ -1,4 +1,4 @@
-"""MLflow's model registry: promote a bundle, and find one again."""
+"""MLflow's model registry: store a bundle's files, and find them again."""
 
 import re
 from dataclasses import dataclass
@@ -17,7 +17,6 @@ from kiln.core.errors import InputError
 from kiln.core.files import atomic_folder
 from kiln.tasks.cache import Entry
 from kiln.tasks.home import Home
-from kiln.tasks.registry_lock import registry_lock
 from kiln.tasks.tracking import Tracker, mlflow_client
 
 CHAMPION = "champion"
@@ -49,26 +48,6 @@ def find_version(client: MlflowClient, name: str, alias: str = CHAMPION) -> Any 
         raise
 
 
-def promote(tracker: Tracker, name: str, bundle: Path, tags: dict[str, str]) -> Release:
-    """Make a bundle the champion, whichever is now. `promote_over` is for a bundle that was judged against one."""
-    with_copy = copy_to_registry(tracker, name, bundle, tags)
-    with registry_lock(tracker.client, name):
-        return _crown(tracker, name, with_copy, tags)
-
-
-def promote_over(tracker: Tracker, name: str, bundle: Path, tags: dict[str, str], rival: int | None) -> Release | None:
-    """Only while version `rival` is the champion. None if another run was quicker."""
-    client = tracker.client
-    if champion_number(client, name) != rival:
-        return None
-    with_copy = copy_to_registry(tracker, name, bundle, tags)
-    with registry_lock(client, name):
-        if champion_number(client, name) == rival:
-            return _crown(tracker, name, with_copy, tags)
-    discard_copy(client, with_copy)
-    return None
-
-
 def champion_number(client: MlflowClient, name: str) -> int | None:
     champion = find_version(client, name)
     return int(champion.version) if champion else None
@@ -91,41 +70,6 @@ def discard_copy(client: MlflowClient, model_id: str) -> None:
     """MLflow would leave the files."""
     get_artifact_repository(client.get_logged_model(model_id).artifact_location, client.tracking_uri).delete_artifacts()
     client.delete_logged_model(model_id)
-
-
-def add_version(tracker: Tracker, name: str, model_id: str, tags: dict[str, str], alias: str) -> Release:
-    """The alias moves last, so it never names what is not whole."""
-    client = tracker.client
-    try:
-        client.create_registered_model(name)
-    except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
-            raise
-    version = client.create_model_version(name, f"models:/{model_id}", tracker.run_id, tags, model_id=model_id).version
-    client.set_registered_model_alias(name, alias, version)
-    return Release(name, int(version))
-
-
-def _crown(tracker: Tracker, name: str, model_id: str, tags: dict[str, str]) -> Release:
-    """The same bundle under a new engine takes its own place in the line, so a rollback reaches other weights."""
-    champion = find_version(tracker.client, name)
-    if champion and champion.tags.get("kiln.build_key", "none") == tags.get("kiln.build_key"):
-        tags = {key: champion.tags[key] for key in (RECIPE_TAG, BASE_DATA_TAG) if key in champion.tags} | tags
-        champion = predecessor(tracker.client, champion)
-    replaced = str(champion.version) if champion else "none"
-    return add_version(tracker, name, model_id, tags | {REPLACED_TAG: replaced}, CHAMPION)
-
-
-def predecessor(client: MlflowClient, version: Any) -> Any | None:
-    """The version that was the champion when this one took over, if it is still there."""
-    versions = {int(other.version): other for other in all_versions(client, version.name)}
-    if replaced := version.tags.get(REPLACED_TAG):
-        return versions.get(int(replaced)) if replaced.isdecimal() else None
-    # Releases without the tag followed one another in order. A bundle in transit has not passed on any backend.
-    earlier = [
-        number for number, other in versions.items() if number < int(version.version) and "kiln.backend" in other.tags
-    ]
-    return versions[max(earlier)] if earlier else None
 
 
 def all_versions(client: MlflowClient, name: str) -> list[Any]:

@@ -7,6 +7,7 @@ from mlflow import MlflowClient
 
 from kiln.core.errors import InputError, KilnError
 from kiln.tasks.home import Home
+from kiln.tasks.promotion import predecessor
 from kiln.tasks.registry import (
     CHAMPION,
     all_versions,
@@ -14,7 +15,6 @@ from kiln.tasks.registry import (
     find_version,
     is_whole_here,
     no_such,
-    predecessor,
 )
 from kiln.tasks.registry_lock import registry_lock
 from kiln.tasks.tracking import mlflow_client

@@ -12,11 +12,12 @@ from kiln.core.files import files_sha256, fingerprint, write_json
 from kiln.core.formats import check_format_version
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PROBLEMS_SHOWN = 5
 LOADED_SUFFIXES = (".safetensors", ".json", ".jinja", ".bin", ".py")
 # The 1Cat fork leaves these when it has hashed the Engram tables.
 FORK_NOTES = {f"prepared/engram.safetensors.host-identity.{suffix}" for suffix in ("json", "lock")}
+_UNCHECKED = {"format_version", "files", "checksum"}
 
 
 class Record(BaseModel):
@@ -24,7 +25,7 @@ class Record(BaseModel):
 
 
 class SourceRecord(Record):
-    model: str
+    model: str | None  # a hub id. None for a folder, whose path only version 1 recorded
     revision: str | None
     files: dict[str, str]  # name -> sha256
 
@@ -70,6 +71,7 @@ class Verification(Record):
     verdict: str
     extra_flags: tuple[str, ...] = ()  # as in the recipe that it was judged under
     buckets: str | None = None
+    max_model_len: int | None = None  # the context that was judged. Version 1 did not record it
 
 
 class Manifest(Record):
@@ -94,10 +96,11 @@ class Manifest(Record):
         return fingerprint({name: digest for name, digest in self.files.items() if _is_loaded(name)})
 
     def write(self, bundle: Path) -> None:
-        write_json(bundle / MANIFEST, self.model_dump(mode="json") | {"checksum": self.own_checksum()})
+        current = self.model_copy(update={"format_version": FORMAT_VERSION})
+        write_json(bundle / MANIFEST, current.model_dump(mode="json") | {"checksum": current.own_checksum()})
 
     def own_checksum(self) -> str:
-        return fingerprint(self.model_dump(mode="json", exclude={"files", "checksum"}, exclude_defaults=True))
+        return fingerprint(self.model_dump(mode="json", exclude=_UNCHECKED, exclude_defaults=True))
 
 
 def _is_loaded(name: str) -> bool:

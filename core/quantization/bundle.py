@@ -91,7 +91,7 @@ def write_bundle(
 
 def _model_card(manifest: Manifest, scheme: Scheme, architecture: Architecture) -> str:
     source, data, device = manifest.source, manifest.data, scheme.device
-    name = source.model if source.revision else Path(source.model).name
+    name = source.model if source.revision else Path(source.model or "").name
     measured = f"{data.samples} samples, on {data.measured_on}" if data.samples else "recordings from cards"
     measured = "nothing: all activation scales are dynamic" if data == NO_DATA else measured
     gaudi2_note = "\nOn Gaudi 2, vLLM needs `VLLM_SCALE_ADJUSTMENT=false` for these weights; `kiln serve` sets it.\n"

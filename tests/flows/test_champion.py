@@ -122,7 +122,7 @@ def test_another_checkpoint_is_not_served_as_a_bundles_original(first, tiny_sour
 
 def test_a_candidate_that_is_overtaken_meets_the_new_champion(first, release_on_gaudi, mlflow, home, monkeypatch):
     from kiln.flows import judging
-    from kiln.tasks.registry import promote
+    from kiln.tasks.promotion import promote
     from kiln.tasks.tracking import Tracker
 
     rivals, register_over = [], judging.register_over
@@ -140,7 +140,7 @@ def test_a_candidate_that_is_overtaken_meets_the_new_champion(first, release_on_
 
 
 def test_of_runs_that_promote_at_once_one_wins(first, home, mlflow):
-    from kiln.tasks.registry import promote_over
+    from kiln.tasks.promotion import promote_over
     from kiln.tasks.tracking import Tracker
 
     barrier = threading.Barrier(4)
@@ -157,7 +157,8 @@ def test_of_runs_that_promote_at_once_one_wins(first, home, mlflow):
 
 def test_rollback_and_pruning_follow_the_line_of_champions(first, home, mlflow, capsys, monkeypatch):
     from kiln.tasks import pruning, registry_lock
-    from kiln.tasks.registry import fetch_bundle, promote
+    from kiln.tasks.promotion import promote
+    from kiln.tasks.registry import fetch_bundle
     from kiln.tasks.tracking import Tracker
 
     def add(key=None):

@@ -181,7 +181,7 @@ def _counter(progress: Progress, total: int) -> Callable[[int], None]:
 
 def _model_card(manifest: Manifest, prepared: Prepared) -> str:
     source = manifest.source
-    name = source.model if source.revision else Path(source.model).name
+    name = source.model if source.revision else Path(source.model or "").name
     return f"""---
 tags: [fp8, mxfp4, gaudi]
 ---
