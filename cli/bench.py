@@ -58,10 +58,11 @@ def _bench(args: argparse.Namespace) -> int:
 
     quick = DEMO.model_copy(update={"gate": Gate()})  # the demo's limits suit no other model
     recipe = load_recipe(args.recipe, overrides(args), quick)
-    limits, wish = recipe.gate, recipe.benchmark
+    held_out, column = recipe.held_out
+    limits, wish = recipe.gate, recipe.benchmark.model_copy(update={"column": column})
     if recipe.serving.max_model_len and "benchmark.long_tokens" not in overrides(args):
         wish = wish.model_copy(update={"long_tokens": recipe.serving.max_model_len})
-    source, tasks = resolve_source(recipe.benchmark.source), plan_tasks(recipe.benchmark)
+    source, tasks = resolve_source(held_out), plan_tasks(recipe.benchmark)
     for output in filter(None, (args.save, args.report)):
         check_file_writable(output)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -42,6 +42,7 @@ def _drift(args: argparse.Namespace) -> int:
     from kiln.core.accelerators import choose_device
     from kiln.core.drift.logs import check_traffic
     from kiln.core.drift.traffic import read_traffic
+    from kiln.core.recipe import Recipe
     from kiln.core.recipe_file import load_recipe
     from kiln.tasks.addresses import bypass_proxy_for_loopback
     from kiln.tasks.drift_check import check_drift, traffic_folder
@@ -49,7 +50,7 @@ def _drift(args: argparse.Namespace) -> int:
     from kiln.tasks.registry import fetch_bundle
 
     given, home = Path(args.model).expanduser(), open_home()
-    recipe = load_recipe(given if given.is_file() else None, overrides(args))
+    recipe = load_recipe(given if given.is_file() else None, overrides(args), Recipe(model=args.model))
     schedule, name = recipe.schedule, recipe.name if given.is_file() else args.model
     if not (schedule.traffic and name):
         raise InputError("Drift needs a model's name and its traffic. Give --traffic, or a recipe with both.")

@@ -10,7 +10,9 @@ GATE_NOT_PASSED = 3
 
 def add_parser(subparsers: Subparsers) -> None:
     parser = add_command(subparsers, "run", "take a checkpoint to a benchmarked, registered FP8 release")
-    parser.epilog = "With no model named, the demo runs: SmolLM2-135M-Instruct. `kiln recipe` prints every setting."
+    parser.epilog = (
+        "With no model, recipe, name or data, the demo runs: SmolLM2-135M-Instruct. `kiln recipe` prints every setting."
+    )
     add_recipe_arguments(parser)
     add_vllm_python(parser)
     parser.set_defaults(handler=_run)
@@ -55,7 +57,7 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_benchmark_arguments(parser: argparse.ArgumentParser) -> None:
-    add_override(parser, "--eval-data", "benchmark.source", "DATA", "held-out text for the benchmarks")
+    add_override(parser, "--eval-data", "benchmark.source", "DATA", "held-out text; default: a part of --data")
     add_override(parser, "--profile", "benchmark.profile", choices.Profile, "three speed workloads, or the mixed alone")
     add_override(
         parser, "--tasks", "benchmark.tasks", names, "lm-eval tasks; default: gsm8k", nargs="?", const=["gsm8k"]

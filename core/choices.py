@@ -13,6 +13,7 @@ Until = Literal["plan", "measure", "prepare", "gate"]
 Profile = Literal["full", "quick"]
 Route = Literal["prepared", "inc"]
 Verdict = Literal["pass", "fail", "inconclusive"]
+NewModel = Literal["wait", "promote"]
 IncOption = Literal["const_scales", "use_qdq", "recalc_scales", "ignore_modules_wo_measures"]
 # What each puts into a QUANT_CONFIG.
 INC_OPTIONS: dict[IncOption, tuple[str, str | bool]] = {

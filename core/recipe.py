@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, field_validator
 
 from kiln.core.choices import (
     Backend,
@@ -14,6 +14,7 @@ from kiln.core.choices import (
     Effort,
     IncOption,
     KvCache,
+    NewModel,
     Preset,
     Profile,
     ScaleMethodName,
@@ -21,9 +22,22 @@ from kiln.core.choices import (
     Until,
 )
 
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
+PACKAGED = "builtin:"
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$"
+
+
+def _without_login(text: str) -> str:
+    if re.search(r"://[^\s/:]*:\S+@", text):
+        raise ValueError("a recipe is recorded, so no address in it may hold a login. Put that in the environment")
+    return text
+
+
+Text = Annotated[
+    str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096), AfterValidator(_without_login)
+]
+Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 # Not a path: lm-eval would load a YAML file there, which can name code.
-TaskName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$")]
+TaskName = Name
 Concurrency = Annotated[int, Field(ge=1, le=512)]
 MAX_SAMPLES = 100_000
 MAX_TOKENS = 131_072
@@ -43,7 +57,12 @@ def _form_label(key: str, _: object) -> str:
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, field_title_generator=_form_label
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        field_title_generator=_form_label,
+        hide_input_in_errors=True,
     )
 
 
@@ -55,7 +74,9 @@ class Data(Section):
     samples: int = Field(512, ge=1, le=MAX_SAMPLES, description="How many rows to draw.")
     max_tokens: int = Field(1024, ge=2, le=MAX_TOKENS, description="Longer samples are cut to this many tokens.")
     seed: int = Field(42, ge=0, description="Decides which rows are drawn.")
-    log_example: bool = Field(True, description="Log one rendered sample. Turn off for private text.")
+    log_example: bool = Field(
+        True, description="Record a sample of packaged text; of your own, only where the operator set KILN_LOG_TEXT=1."
+    )
 
 
 class Measuring(Section):
@@ -86,7 +107,10 @@ class Quantization(Section):
     sensitivity: bool = Field(False, description="Rank layers by the damage that FP8 does. A budget below implies it.")
     keep_share: float | None = Field(None, ge=0, lt=1, description="Keep the worst weights in BF16, up to this share.")
     max_kl: float | None = Field(None, gt=0, description="Keep the worst in BF16 until the estimated KL is this low.")
-    kv_cache: Literal["auto", KvCache] = Field("auto", description="auto is fp8 unless the lists below block it.")
+    kv_cache: Literal["auto", KvCache] = Field(
+        "auto",
+        description="auto is fp8 with static scales, but bf16 for Gaudi 2 unless vllm-gaudi 0.33 or later is here.",
+    )
     allow_names: tuple[Text, ...] = Field((), description="Regular expressions: quantize only these vLLM modules.")
     allow_types: tuple[Text, ...] = Field((), description="Class names: quantize only these vLLM modules.")
     block_names: tuple[Text, ...] | None = Field(
@@ -117,7 +141,12 @@ class Serving(Section):
     expert_parallel: bool = Field(False, description="Give each rank whole experts, not a slice of every expert.")
     port: int | None = Field(None, ge=1, le=65535, description="The candidate's port while it is benchmarked.")
     boot_timeout_s: int = Field(900, ge=1, description="How long a booting server may go without progress.")
-    max_model_len: int | None = Field(None, ge=16, le=1 << 20, description="The served limit, in tokens of context.")
+    max_model_len: int | None = Field(
+        None,
+        ge=16,
+        le=1 << 20,
+        description="The served limit, in tokens. Unset: long_tokens, or what your longest request needs.",
+    )
     max_num_seqs: int | None = Field(None, ge=1, le=4096, description="The most requests that vLLM runs at once.")
     buckets: Text | None = Field(
         None, description="On Gaudi: a bucket file, or `derive` for one made from the data. Unset: the plugin's own."
@@ -141,13 +170,17 @@ class Serving(Section):
 class Benchmark(Section):
     """What the original and the candidate are asked."""
 
-    source: Text = Field("builtin:evaluation", description="Held-out text: a file, a folder or a dataset id.")
+    source: Text | None = Field(
+        None, description="Held-out text: a file, a folder or a dataset id. Unset: a part of your data.source."
+    )
     column: Text | None = Field(None, description="The column that holds the text, if Kiln cannot tell.")
     samples: int = Field(64, ge=1, le=MAX_SAMPLES, description="How many rows to score.")
     max_tokens: int = Field(1024, ge=2, le=MAX_TOKENS, description="Longer samples are cut to this many tokens.")
     fresh_source: Text | None = Field(None, description="A second held-out set, such as new traffic, judged apart.")
     long_samples: int = Field(4, ge=0, le=256, description="Samples joined to fill the served limit.")
-    long_tokens: int = Field(4096, ge=16, le=1 << 20, description="That limit, if serving.max_model_len is unset.")
+    long_tokens: int = Field(
+        4096, ge=16, le=1 << 20, description="The least such limit, if serving.max_model_len is unset."
+    )
     continuations: int = Field(64, ge=1, le=MAX_SAMPLES, description="How many samples are continued greedily.")
     continuation_tokens: int = Field(64, ge=2, le=4096, description="The length of each continuation.")
     top_logprobs: int = Field(10, ge=1, le=20, description="How many likeliest tokens the KL is computed from.")
@@ -199,6 +232,10 @@ class Gate(Section):
         True, description="After a change of engine or settings, also compare with the original as it was before."
     )
     require_backend: Backend | None = Field(None, description="Promote only what passed on this backend.")
+    new_model: NewModel = Field(
+        "wait",
+        description="With other weights or another tokenizer than the champion's: wait for approval, or promote.",
+    )
 
 
 class Schedule(Section):
@@ -217,7 +254,7 @@ class Schedule(Section):
     max_channel_shift: float = Field(
         0.1, ge=0, le=1, description="For tuned weights: share of activations that moved to other channels."
     )
-    log_text: bool = Field(False, description="Let samples of traffic reach MLflow, Prefect and the log.")
+    log_text: bool = Field(False, description="Record a sample of traffic too, where the operator set KILN_LOG_TEXT=1.")
 
 
 class Recipe(Section):
@@ -226,7 +263,7 @@ class Recipe(Section):
     format_version: Literal[1] = Field(1, description="The version of the recipe format.")
     model: Text = Field(description="A Hugging Face model id, or a checkpoint folder.")
     revision: Text | None = Field(None, description="A branch, tag or commit of a hub model. Runs record the commit.")
-    name: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$")] | None = Field(
+    name: Name | None = Field(
         None, description="The name in the model registry: letters, digits, - and _. Unset: model and target."
     )
     target: Target | None = Field(None, description="Unset: the card that is found, otherwise gaudi2.")
@@ -244,12 +281,25 @@ class Recipe(Section):
     gate: Gate = Gate()
     schedule: Schedule = Schedule()
 
+    @property
+    def held_out(self) -> tuple[str, str | None]:
+        """The source and the column of the text that the gate scores."""
+        if self.benchmark.source:
+            return self.benchmark.source, self.benchmark.column
+        if is_packaged(self.data.source):
+            return f"{PACKAGED}evaluation", self.benchmark.column
+        return self.data.source, self.benchmark.column or self.data.column
+
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted key, as in `data.samples`."""
         values: dict[str, Any] = {}
         for key, value in self.model_dump(mode="json").items():
             values |= {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
         return values
+
+
+def is_packaged(source: str) -> bool:
+    return source.startswith(PACKAGED)
 
 
 def changed(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
@@ -294,4 +344,9 @@ DEMO = Recipe(
         concurrency=4,
     ),
     gate=Gate(max_perplexity_ratio=1.15, min_top1_agreement=0.80, max_kl=0.06),
+)
+# What the demo's limits are good for. A run that names another of these is no demo.
+DEMO_SUBJECT = (
+    *("model", "revision", "name", "data.source", "measure.recordings"),
+    *("benchmark.source", "benchmark.fresh_source", "schedule.traffic"),
 )

@@ -4,6 +4,7 @@ import difflib
 import logging
 import os
 import re
+import reprlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from kiln.core.calibration.datasets.options import split_options
 from kiln.core.calibration.inc.quant_config import QuantConfig, quant_config_in
 from kiln.core.choices import INC_OPTIONS
 from kiln.core.errors import InputError
-from kiln.core.recipe import DEMO, Recipe, nest
+from kiln.core.recipe import DEMO, DEMO_SUBJECT, Recipe, nest
 from kiln.core.text import read_text
 
 log = logging.getLogger(__name__)
@@ -45,11 +46,18 @@ CHOICES = (
     "serving.backend",
     "benchmark.profile",
     "gate.require_backend",
+    "gate.new_model",
 )
+# Left blank, as by a template's unset variable, these would mean other inputs, another name or other limits.
+_NEVER_BLANK = (*INPUT_PATHS, "name", "revision", *(key for key in KNOWN_KEYS if key.startswith("gate.")))
+_SHOWN = reprlib.Repr()
+_SHOWN.maxstring = 80
 
 
-def load_recipe(path: Path | None = None, overrides: Mapping[str, Any] | None = None, default: Recipe = DEMO) -> Recipe:
-    """`overrides` has dotted keys. With no model named anywhere, the `default` recipe supplies the rest."""
+def load_recipe(
+    path: Path | None = None, overrides: Mapping[str, Any] | None = None, default: Recipe | None = None
+) -> Recipe:
+    """`overrides` has dotted keys. With no model named, `default` supplies the rest; with nothing named, the demo."""
     from_file, origins = _read_file(path) if path else ({}, {})
     overrides = dict(overrides or {})
     if "model" in overrides and overrides["model"] != from_file.get("model", overrides["model"]):
@@ -59,7 +67,7 @@ def load_recipe(path: Path | None = None, overrides: Mapping[str, Any] | None = 
         raise InputError(f"{origins.get(key, 'Recipe')}: {_unknown_key(key)}")
 
     try:
-        return Recipe.model_validate(nest(given if "model" in given else default.flat() | given))
+        recipe = Recipe.model_validate(nest(given if "model" in given else (default or DEMO).flat() | given))
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(part for part in first["loc"] if isinstance(part, str))
@@ -68,7 +76,26 @@ def load_recipe(path: Path | None = None, overrides: Mapping[str, Any] | None = 
             raise InputError(f"{origin}: this Kiln reads recipe format 1 only. Upgrade Kiln.") from None
         if first["type"] == "value_error":  # the value is not repeated: it may hold a secret
             raise InputError(f"{origin}: {key}: {first['ctx']['error']}.") from None
-        raise InputError(f"{origin}: {key} cannot be {first['input']!r}. {first['msg']}.") from None
+        is_name = first["type"] == "string_pattern_mismatch"
+        rule = "Use up to 100 of the letters A to Z, digits, - and _, and begin with a letter or digit"
+        shown = _SHOWN.repr(first["input"])
+        raise InputError(f"{origin}: {key} cannot be {shown}. {rule if is_name else first['msg']}.") from None
+    if "model" not in given and not default:
+        _check_is_demo(path, given)
+    return recipe
+
+
+def _check_is_demo(path: Path | None, given: Mapping[str, Any]) -> None:
+    """Flags may vary how the demo is made, but it never stands in for a model that was left out."""
+    if path:
+        raise InputError(f"{path} names no model. Add `model:` to it, or give --model.")
+    if named := [key for key in DEMO_SUBJECT if key in given]:
+        raise InputError(f"{named[0]} is given, but no model. Add --model; the demo runs only if nothing is named.")
+    if output := given.get("output"):
+        from kiln.core.checkpoint.manifest import is_bundle, read_manifest
+
+        if is_bundle(folder := Path(output).expanduser()) and read_manifest(folder).source.model != DEMO.model:
+            raise InputError(f"{folder} holds another model than the demo's. Add --model, or choose a new folder.")
 
 
 def _unknown_key(key: str) -> str:
@@ -77,9 +104,9 @@ def _unknown_key(key: str) -> str:
         return f"'{key}' is a section. Indent its keys below it: {fields}."
     field = key.rpartition(".")[2]
     misplaced = [known for known in KNOWN_KEYS if known.rpartition(".")[2] == field]
-    close = misplaced or difflib.get_close_matches(key, KNOWN_KEYS, n=1)
+    close = misplaced or difflib.get_close_matches(key[:100], KNOWN_KEYS, n=1)
     cure = f"Did you mean {' or '.join(map(repr, close))}?" if close else "`kiln recipe` prints every key."
-    return f"unknown key '{key}'. {cure}"
+    return f"unknown key {_SHOWN.repr(key)}. {cure}"
 
 
 def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
@@ -97,7 +124,9 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or error
-        raise InputError(f"{where}: not valid YAML ({problem}). Indent with spaces; quote text that has ':'.") from None
+        raise InputError(
+            f"{where}: not valid YAML ({str(problem)[:200]}). Indent with spaces; quote text that has ':'."
+        ) from None
 
     for key in CHOICES:
         if isinstance(values.get(key), str):
@@ -127,17 +156,17 @@ def _parse_yaml(text: str, path: Path) -> tuple[dict[str, Any], dict[str, str]]:
                 raise InputError(f"{where}: a key must be a plain word.")
             key = prefix + key_node.value.strip().lower().replace("-", "_")
             if key in origins:
-                raise InputError(f"{where}: '{key}' is given twice. Keep one.")
+                raise InputError(f"{where}: {_SHOWN.repr(key)} is given twice. Keep one.")
             origins[key] = where
             if isinstance(node, yaml.MappingNode) and not prefix:
                 walk(node, f"{key}.")
             elif not isinstance(node, yaml.ScalarNode):
                 if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
-                    raise InputError(f"{where}: '{key}' takes a value or a list of values, with nothing nested in it.")
+                    raise InputError(f"{where}: {_SHOWN.repr(key)} takes a value or a list, with nothing nested in it.")
                 values[key] = [item.value for item in node.value]
             elif node.tag.endswith(":null"):
-                if key == "model":  # as an unset template variable leaves it; the demo would run
-                    raise InputError(f"{where}: 'model' has no value. Name a model, or remove the line.")
+                if key in ("model", "data.source") or (key in _NEVER_BLANK and not node.value):
+                    raise InputError(f"{where}: '{key}' has no value. Give it one, or remove the line.")
                 if key not in (*KNOWN_KEYS, *SECTIONS):
                     raise InputError(f"{where}: {_unknown_key(key)}")
             else:

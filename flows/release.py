@@ -2,13 +2,12 @@
 
 from prefect import flow
 
-from kiln.core.recipe import DEMO, Recipe
+from kiln.core.recipe import Recipe
 from kiln.flows.judging import concluded, judge_and_promote
 from kiln.flows.outcome import Outcome, begin_outcome
 from kiln.tasks.benchmark import enter_original
 from kiln.tasks.checkpoint import fetch_checkpoint
 from kiln.tasks.dataset import draw_datasets
-from kiln.tasks.form import without_demo_leftovers
 from kiln.tasks.measure import UNMEASURED, measure_ranges
 from kiln.tasks.plan import plan_run
 from kiln.tasks.prepare import prepare_bundle, verify_prepared
@@ -21,13 +20,12 @@ from kiln.tasks.tune import tune_rounding
 
 
 @flow(name="release", persist_result=False)
-def release(recipe: Recipe = DEMO) -> Outcome:
+def release(recipe: Recipe) -> Outcome:
     """Calibrate a model, prepare its FP8 weights, benchmark them against the original, and promote them if they hold.
 
     Args:
         recipe: Everything that decides the release.
     """
-    recipe = without_demo_leftovers(recipe)
     with tracked_run(recipe) as run:
         plan = plan_run(recipe)
         outcome = begin_outcome(run, plan)

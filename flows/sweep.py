@@ -6,10 +6,9 @@ from prefect import flow
 
 from kiln.core.choices import KvCache, Preset, ScaleMethodName
 from kiln.core.errors import InputError, KilnError
-from kiln.core.recipe import DEMO, Recipe, changed
+from kiln.core.recipe import Recipe, changed
 from kiln.flows.outcome import Outcome
 from kiln.flows.release import release
-from kiln.tasks.form import without_demo_leftovers
 from kiln.tasks.plan import plan_run
 from kiln.tasks.run import tracked_run
 from kiln.tasks.trials import Trial, name_winner, plan_trials
@@ -25,7 +24,7 @@ class Sweep:
 
 @flow(name="sweep", persist_result=False)
 def sweep(
-    recipe: Recipe = DEMO,
+    recipe: Recipe,
     presets: tuple[Preset, ...] = ("intel", "tuned", "dynamic"),
     scale_methods: tuple[ScaleMethodName, ...] = (),
     kv_caches: tuple[KvCache, ...] = (),
@@ -40,7 +39,6 @@ def sweep(
         kv_caches: Types of the KV cache. None: the recipe's.
         promote_winner: Make the winner the champion.
     """
-    recipe = without_demo_leftovers(recipe)
     with tracked_run(recipe) as run:
         plan = plan_run(changed(recipe, {"until": "plan"}))
         result = Sweep(run.tracker.run_id, plan_trials(plan, presets, scale_methods, kv_caches))

@@ -118,7 +118,7 @@ def serve_and_benchmark(plan: Plan, datasets: Datasets, original: Contestant, bu
         contestant.stop()
     run.cached = not any(contestant.worked for contestant in contestants)
     _record(findings)
-    shown = plan.recipe.data.log_example or plan.recipe.benchmark.source.startswith("builtin:")
+    shown = plan.recipe.data.log_example or plan.recipe.held_out[0].startswith("builtin:")
     return Figures(
         findings.comparisons[FIXED].quality,
         original.headline(findings.speeds["original"]),

@@ -2,10 +2,11 @@
 
 import os
 
+from prefect import get_client
 from prefect.runtime import deployment, flow_run
 
 from kiln.core.errors import InputError
-from kiln.core.recipe import Recipe
+from kiln.core.recipe import DEMO, DEMO_SUBJECT, Recipe
 from kiln.serving.flags import flag_name
 
 ALLOW_VARIABLE = "KILN_ALLOW_CODE"
@@ -27,6 +28,8 @@ def is_from_a_deployment() -> bool:
 
 
 def check_permitted(recipe: Recipe) -> None:
+    if deployment.id and deployment.name == "demo":
+        _check_stays_demo(recipe)
     if not is_from_a_deployment() or os.environ.get(ALLOW_VARIABLE) == "1":
         return
     flags = (flag_name(word) for word in recipe.serving.extra_flags if word.startswith("-"))
@@ -34,4 +37,16 @@ def check_permitted(recipe: Recipe) -> None:
         raise InputError(
             f"serving.extra_flags has {refused[0]}, and from Prefect only flags that cannot run code are taken. "
             f"Remove it, or have the operator start `kiln up --allow-code` (for workers: {ALLOW_VARIABLE}=1)."
+        )
+
+
+def _check_stays_demo(recipe: Recipe) -> None:
+    """Its form opens with limits that suit no other model. An operator's own recipe may be named demo too."""
+    with get_client(sync_client=True) as client:
+        stored = client.read_deployment(deployment.id).parameters.get("recipe", {})
+    given, demo = recipe.flat(), DEMO.flat()
+    if stored.get("name") is None and (other := [key for key in DEMO_SUBJECT if given[key] != demo[key]]):
+        raise InputError(
+            f"This deployment runs the demo, under limits that suit only the demo, and {other[0]} was changed. "
+            "For your own model or data, start release/release, or the deployment of your recipe."
         )

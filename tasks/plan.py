@@ -117,7 +117,7 @@ def make_plan(recipe: Recipe) -> Plan:
     needs_text = not recording or wish.preset != "intel" or wish.ranks_layers
     data = resolve_source(recipe.data.source) if needs_text else None
     judges, fresh = serves or recipe.until == "plan", recipe.benchmark.fresh_source
-    evaluation = resolve_source(recipe.benchmark.source) if judges else None
+    evaluation = resolve_source(recipe.held_out[0]) if judges else None
     if judges and serving.buckets not in (None, DERIVE):
         read_buckets(Path(str(serving.buckets)).expanduser())
 

@@ -1,8 +1,8 @@
 import pytest
 
 from kiln.core.errors import InputError
-from kiln.core.recipe import DEMO, Recipe, changed
-from kiln.tasks import form, permissions
+from kiln.core.recipe import DEMO, changed
+from kiln.tasks import permissions
 from kiln.tasks.exposure import check_exposure
 
 LOGINS = {
@@ -35,14 +35,3 @@ def test_from_a_deployment_only_harmless_flags_are_taken(monkeypatch, flag):
         permissions.check_permitted(recipe)
     monkeypatch.setenv("KILN_ALLOW_CODE", "1")
     permissions.check_permitted(recipe)
-
-
-def test_another_model_typed_into_the_form_gets_the_full_defaults(monkeypatch):
-    import logging
-
-    monkeypatch.setattr(form, "_form_opened_with_demo", lambda: True)
-    monkeypatch.setattr(form, "get_run_logger", logging.getLogger)
-    typed = {"model": "org/large", "revision": None, "data.samples": 100, "gate.max_kl": 0.01}
-    assert form.without_demo_leftovers(changed(DEMO, typed)) == changed(Recipe(model="org/large"), typed)
-    for whole in (DEMO, changed(Recipe(model="org/large"), {"data.samples": 32, "benchmark.profile": "quick"})):
-        assert form.without_demo_leftovers(whole) == whole
