@@ -44,6 +44,7 @@ CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_SNAPSHOT = re.compile(r"(?:.*/)?models--([^/]+)/snapshots/[0-9a-f]{40}/?")
 _UNREACHABLE = (httpx.TransportError, OfflineModeIsEnabled, LocalEntryNotFoundError)
 
 
@@ -51,6 +52,10 @@ _UNREACHABLE = (httpx.TransportError, OfflineModeIsEnabled, LocalEntryNotFoundEr
 class ModelSource:
     model: str  # a hub id, or an absolute folder
     commit: str | None  # None for a folder
+
+    @property
+    def label(self) -> str:
+        return model_label(self.model)
 
     def read_config(self) -> dict[str, Any]:
         return read_json_object(self.config_path())
@@ -80,6 +85,12 @@ class ModelSource:
             return Path(snapshot_download(self.model, revision=self.commit, allow_patterns=patterns))
         except (HfHubHTTPError, *_UNREACHABLE) as error:
             raise _hub_error(self.model, self.commit, error) from None
+
+
+def model_label(model: str) -> str:
+    """What a model is called: a snapshot in a Hugging Face cache by its hub id, and anything else as it is given."""
+    snapshot = _SNAPSHOT.fullmatch(model)
+    return snapshot[1].replace("--", "/") if snapshot else model
 
 
 def locate_model(model: str, revision: str | None = None) -> ModelSource:

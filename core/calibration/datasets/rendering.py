@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import sys
 from itertools import dropwhile
 from typing import Any
 
@@ -11,10 +12,19 @@ from kiln.core.calibration.datasets.chats import Chat, RowError
 from kiln.core.calibration.datasets.rows import Row
 from kiln.core.errors import InputError
 
+# Far more than any tokenizer packs into a token on average, so clipping a text here changes no token that is kept.
+CHARACTERS_PER_TOKEN = 64
+MIN_CLIP_CHARACTERS = 1 << 16
+
 
 class Renderer:
-    def __init__(self, tokenizer: Any) -> None:
+    """With `max_tokens`, a row's tokens beyond that many may be missing, since tokenizing them is slow."""
+
+    def __init__(self, tokenizer: Any, max_tokens: int | None = None) -> None:
         self.tokenizer = tokenizer
+        self.clip_characters = (
+            max(max_tokens * CHARACTERS_PER_TOKEN, MIN_CLIP_CHARACTERS) if max_tokens else sys.maxsize
+        )
         # Many tokenizers name a BOS that their model never sees first, so only one that is really added counts.
         self.adds_bos = self._encode("a", add_special_tokens=True)[:1] == [tokenizer.bos_token_id]
         self.reserved_options = set(inspect.signature(tokenizer.apply_chat_template).parameters) | {"messages"}
@@ -34,7 +44,7 @@ class Renderer:
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # JSON can hold half of a surrogate pair, as when a log cuts an emoji. Tokenizers cannot.
-        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        text = text[: self.clip_characters].encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         return list(self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
 
     def _apply_template(self, chat: Chat) -> str:

@@ -8,12 +8,12 @@ import heapq
 import logging
 import random
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from kiln.core.calibration.datasets.chats import RowError
-from kiln.core.calibration.datasets.rendering import Renderer
+from kiln.core.calibration.datasets.rendering import MIN_CLIP_CHARACTERS, Renderer
 from kiln.core.calibration.datasets.rows import Row
 from kiln.core.calibration.datasets.samples import Samples
 from kiln.core.calibration.datasets.sources import Source
@@ -27,9 +27,7 @@ MIN_TOKENS = 2  # one to read and one to predict
 MAX_TOTAL_TOKENS = 100_000_000
 SPARE_ROWS = 64  # so that a few unusable rows do not cost a second pass
 MAX_PASSES = 4
-# Far more than any tokenizer packs into a token on average, so clipping a text here changes no token that is kept.
-CHARACTERS_PER_TOKEN = 64
-MIN_CLIP_CHARACTERS = 1 << 16
+PREFIX_CHARACTERS = 8  # of a row's digest, by which `exclude_rows` names it
 
 
 class Candidate(NamedTuple):
@@ -48,7 +46,9 @@ class Lottery:
     pool_size: int
     clip_characters: int
     progress: Progress
+    barred: frozenset[str] = frozenset()  # left out before the draw, so that their copies cannot fill a pool
     empty_rows: int = 0
+    barred_rows: int = 0
 
     def __iter__(self) -> Iterator[Candidate]:
         last_ticket = -1.0
@@ -63,11 +63,14 @@ class Lottery:
 
     def _rows_after(self, last_ticket: float) -> Iterator[Candidate]:
         next_ticket = random.Random(self.seed).random
-        self.empty_rows = 0
+        self.empty_rows = self.barred_rows = 0
         for place, rows in self.source.rows(self.column, self.progress):
             self.empty_rows += not rows
             for row in rows:
-                if (ticket := next_ticket()) > last_ticket:
+                ticket = next_ticket()
+                if self.barred and row_digest(row)[:PREFIX_CHARACTERS] in self.barred:
+                    self.barred_rows += 1
+                elif ticket > last_ticket:
                     yield Candidate(ticket, place, _clipped(row, self.clip_characters))
 
 
@@ -93,14 +96,17 @@ def draw_samples(
     seed: int = 42,
     column: str | None = None,
     exclude: Samples | None = None,
+    exclude_rows: Collection[str] = (),
     progress: Progress = no_progress,
 ) -> Samples:
-    """Up to `count` samples of 2 to `max_tokens` tokens, none of which repeats one in `exclude`."""
+    """Up to `count` samples of 2 to `max_tokens` tokens, none of which repeats one in `exclude`.
+
+    Nor does any come from a row whose digest begins with one of `exclude_rows`.
+    """
     _check_request(count, max_tokens)
-    renderer, exclusion = Renderer(tokenizer), Exclusion(exclude)
+    renderer, exclusion = Renderer(tokenizer, max_tokens), Exclusion(exclude)
     pool_size = count + count // 4 + len(exclusion.sorted_tokens) + SPARE_ROWS
-    clip_characters = max(max_tokens * CHARACTERS_PER_TOKEN, MIN_CLIP_CHARACTERS)
-    lottery = Lottery(source, column, seed, pool_size, clip_characters, progress)
+    lottery = Lottery(source, column, seed, pool_size, renderer.clip_characters, progress, frozenset(exclude_rows))
 
     drawn: list[list[int]] = []
     digests: list[str] = []
@@ -114,7 +120,7 @@ def draw_samples(
         except RowError as reason:
             unusable.append(f"{place}: {reason}")
             continue
-        tokens, digest = whole[:max_tokens], fingerprint(ascii(_clipped(row, MIN_CLIP_CHARACTERS)))
+        tokens, digest = whole[:max_tokens], row_digest(row)
         if exclusion.covers(digest, tokens):
             repeats += 1
             continue
@@ -126,7 +132,7 @@ def draw_samples(
             break
 
     if not drawn:
-        raise InputError(_why_none(source, unusable, repeats, max_tokens))
+        raise InputError(_why_none(source, unusable, repeats + lottery.barred_rows, max_tokens))
     if unusable:
         log.warning("Skipped %d of the rows drawn. The first is %s.", len(unusable), unusable[0])
     if len(drawn) < count:
@@ -142,6 +148,11 @@ def draw_samples(
         example=tokenizer.decode(drawn[0]),
         row_digests=digests,
     )
+
+
+def row_digest(row: Row) -> str:
+    """The same wherever the row is cut."""
+    return fingerprint(ascii(_clipped(row, MIN_CLIP_CHARACTERS)))
 
 
 def _check_request(count: int, max_tokens: int) -> None:

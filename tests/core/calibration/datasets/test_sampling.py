@@ -70,6 +70,31 @@ def test_held_out_samples_avoid_those_already_drawn_wherever_they_are_cut(max_to
     assert len({tuple(tokens[:4]) for tokens in first.tokens + second.tokens}) == 30
 
 
+def test_rows_named_by_their_digests_are_left_out_and_the_others_keep_their_order(draw):
+    whole = draw(NUMBERED, count=20)
+    rest = draw(NUMBERED, count=15, exclude_rows=[digest[:8] for digest in whole.row_digests[:5]])
+    assert rest.tokens == whole.tokens[5:]
+
+
+def test_copies_of_a_row_that_is_left_out_do_not_hide_the_others(draw):
+    common = [draw(["common"]).row_digests[0][:8]]
+    assert draw(["common"] * 20_000 + NUMBERED[:3], count=3, exclude_rows=common).used == 3
+    with pytest.raises(InputError, match="no rows left"):
+        draw(["common"], exclude_rows=common)
+
+
+def test_only_the_start_of_a_chat_of_many_long_messages_is_tokenized(save, tokenizer, monkeypatch):
+    lengths, encode = [], type(tokenizer).__call__
+    monkeypatch.setattr(
+        type(tokenizer), "__call__", lambda self, text, **how: lengths.append(len(text)) or encode(self, text, **how)
+    )
+    chat = {"messages": [{"role": "user", "content": "abc " * 14_000}] * 90}
+    samples = draw_samples(resolve_source(save("chat.jsonl", json.dumps(chat))), tokenizer, count=1, max_tokens=12)
+    assert "<s><|user|>abc abc abc".startswith(samples.example)
+    assert (len(samples.tokens[0]), samples.cut) == (12, 1)
+    assert sum(lengths) < 100_000
+
+
 def test_another_row_with_the_same_tokens_is_held_out_too(draw):
     first = draw(["same start, one end"])
     with pytest.raises(InputError, match="no rows left"):
