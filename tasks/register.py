@@ -16,7 +16,7 @@ from kiln.tasks.registry import (
     champion_number,
     copy_to_registry,
     find_version,
-    is_whole_here,
+    is_stored_whole,
 )
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
@@ -43,7 +43,7 @@ def register_over(plan: Plan, bundle: Bundle, rival: int | None) -> Release | No
     tags = _identity(plan, bundle) | {"kiln.backend": plan.backend, "kiln.engine": plan.engine.software}
     champion = find_version(client, plan.name)
     release: Release | None
-    if champion and tags.items() <= champion.tags.items() and is_whole_here(client, champion):
+    if champion and tags.items() <= champion.tags.items() and is_stored_whole(run.home, champion):
         run.cached, release = True, Release(plan.name, int(champion.version))
         if champion.tags.get(TESTS_TAG) != (tests := tests_key(plan.recipe)):
             client.set_model_version_tag(plan.name, champion.version, RETESTED_TAG, run.tracker.run_id)
@@ -74,7 +74,7 @@ def hand_over(plan: Plan, bundle: Bundle) -> str:
     run.progress(0, 0, "copying the bundle to the registry")
     tags = _identity(plan, bundle)
     waiting = find_version(run.tracker.client, plan.name, CANDIDATE)
-    if not (waiting and tags.items() <= waiting.tags.items() and is_whole_here(run.tracker.client, waiting)):
+    if not (waiting and tags.items() <= waiting.tags.items() and is_stored_whole(run.home, waiting)):
         copy = copy_to_registry(run.tracker, plan.name, bundle.folder, tags)
         waiting = add_version(run.tracker, plan.name, copy, tags, CANDIDATE)
     address = f"models:/{plan.name}/{waiting.version}"

@@ -1,6 +1,7 @@
 """MLflow's model registry: store a bundle's files, and find them again."""
 
 import re
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from kiln.core.checkpoint.manifest import damaged_files, read_manifest
+from kiln.core.checkpoint.manifest import MANIFEST, Manifest, damaged_files, read_manifest
 from kiln.core.errors import InputError
 from kiln.core.files import atomic_folder
 from kiln.tasks.cache import Entry
@@ -78,10 +79,39 @@ def all_versions(client: MlflowClient, name: str) -> list[Any]:
     return list(client.search_model_versions(f"name = {quoted}", max_results=10_000))
 
 
-def is_whole_here(client: MlflowClient, version: Any) -> bool:
-    """False if the registry's copy is on this machine and is damaged. A remote copy is checked when it is fetched."""
-    folder = _local_folder(client.get_model_version_download_uri(version.name, version.version))
-    return folder is None or is_whole(folder)
+def is_stored_whole(home: Home, version: Any) -> bool:
+    client = mlflow_client(home)
+    location = client.get_model_version_download_uri(version.name, version.version)
+    if folder := _local_folder(location):
+        return is_whole(folder)
+    store, manifest = get_artifact_repository(location, client.tracking_uri), _manifest_at(client, location)
+    if not manifest:
+        return False
+    folders = {str(Path(name).parent) for name in manifest.files}
+    listed = {file.path for folder in folders for file in store.list_artifacts(None if folder == "." else folder)}
+    return manifest.files.keys() <= listed
+
+
+def stored_manifest(home: Home, version: Any) -> Manifest | None:
+    """Without fetching the weights. The run that made the version has it too."""
+    client = mlflow_client(home)
+    location = client.get_model_version_download_uri(version.name, version.version)
+    return _manifest_at(client, location) or _manifest_at(client, f"runs:/{version.run_id}")
+
+
+def _manifest_at(client: MlflowClient, location: str) -> Manifest | None:
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            download_artifacts(f"{location}/{MANIFEST}", dst_path=scratch, tracking_uri=client.tracking_uri)
+            manifest = read_manifest(Path(scratch))
+        except (MlflowException, OSError, InputError):
+            return None
+    return manifest if manifest.checksum == manifest.own_checksum() else None
+
+
+def fetch_whole(home: Home, version: Any) -> Path | None:
+    """None if the files are damaged."""
+    return folder if is_whole(folder := fetch_version(home, version)) else None
 
 
 def no_such(client: MlflowClient, what: str) -> InputError:

@@ -13,7 +13,7 @@ from kiln.tasks.registry import (
     all_versions,
     champion_number,
     find_version,
-    is_whole_here,
+    is_stored_whole,
     no_such,
 )
 from kiln.tasks.registry_lock import registry_lock
@@ -37,7 +37,7 @@ def roll_back(home: Home, name: str) -> Rollback:
         raise no_such(client, f"champion of {name}")
     if not (earlier := predecessor(client, champion)):
         raise InputError(f"Version {champion.version} of {name} has no earlier champion in the registry. It stays.")
-    if not is_whole_here(client, earlier):
+    if not is_stored_whole(home, earlier):
         raise KilnError(f"Version {earlier.version} of {name} is damaged, so the champion stays. Release it again.")
     with registry_lock(client, name):
         if champion_number(client, name) != int(champion.version):
