@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 RECORDING_TIMEOUT_S = 10
+DELIVERY_TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
@@ -55,28 +56,51 @@ def flow_session(recipe: Recipe | Callable[[], Recipe]) -> Iterator[FlowSession]
 
     A recipe that cannot be made without importing Prefect is given as a function.
     """
-    home = open_home()
-    bypass_proxy_for_loopback()
-    # Kiln tells of errors and progress itself. Prefect's own lines, tracebacks included, still reach its UI.
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    with redirect_stdout(sys.stderr), Terminal() as terminal, prefect_api(home) as wait_for_prefect:
+    with _booting_prefect() as (home, wait_for_prefect), Terminal() as terminal:
         terminal.progress(0, 0, "checking the recipe")
         from kiln.tasks.plan import make_plan
 
         yield FlowSession(home, make_plan(recipe() if callable(recipe) else recipe), terminal, wait_for_prefect)
 
 
+@contextmanager
+def prefect_session() -> Iterator[Home]:
+    """To announce an event, or to call a flow that has no plan. Import Prefect only inside the block."""
+    with _booting_prefect() as (home, wait_for_prefect):
+        import_module("kiln.tasks.notifications")  # and with it Prefect, while the server boots
+        wait_for_prefect()
+        try:
+            yield home
+        finally:
+            with suppress(Exception):  # must not hide the block's own error
+                _wait_until_recorded([], 0)
+
+
+@contextmanager
+def _booting_prefect() -> Iterator[tuple[Home, Callable[[], None]]]:
+    home = open_home()
+    bypass_proxy_for_loopback()
+    # Kiln tells of errors and progress itself. Prefect's own lines, tracebacks included, still reach its UI.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    with redirect_stdout(sys.stderr), prefect_api(home) as wait_for_prefect:
+        yield home, wait_for_prefect
+
+
 def _wait_until_recorded(flow_runs: list[Any], stages: int) -> None:
-    """Task states and logs travel in the background, and would be lost if the server stopped now."""
+    """Events, task states and logs travel in the background, and would be lost if the server stopped now."""
     from prefect import get_client
     from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
+    from kiln.tasks.notifications import wait_until_delivered
+
     APILogWorker.drain_all(timeout=RECORDING_TIMEOUT_S)
     EventsWorker.drain_all(timeout=RECORDING_TIMEOUT_S)
+    if not wait_until_delivered(DELIVERY_TIMEOUT_S):
+        print("Warning: Prefect has not confirmed this command's event. The webhook may lack it.", file=sys.stderr)
     deadline = time.monotonic() + RECORDING_TIMEOUT_S
     with get_client(sync_client=True) as client:
         while flow_runs and time.monotonic() < deadline:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -12,6 +11,8 @@ from filelock import FileLock, Timeout
 
 from kiln.core.errors import InputError
 from kiln.core.files import write_json
+from kiln.core.secrets import take_secret, without_login
+from kiln.core.secrets import without_secrets as without_secrets
 from kiln.serving.server import LOOPBACK
 from kiln.tasks.home import Home
 
@@ -35,7 +36,7 @@ class Addresses:
         """Where `kiln up` will show it, if no server is up now."""
         api = self.prefect_api or f"http://{LOOPBACK}:{PREFECT_PORT}"
         site = os.environ.get("PREFECT_UI_URL") or self.prefect_ui or api.rstrip("/").removesuffix("/api")
-        return without_secrets(site).rstrip("/")
+        return without_login(site).rstrip("/")
 
     def prefect_page(self, flow_run_id: str) -> str:
         return f"{self.prefect_site}/runs/flow-run/{flow_run_id}"
@@ -43,7 +44,7 @@ class Addresses:
     def mlflow_page(self, experiment_id: str, run_id: str) -> str | None:
         """None for a store of the user's that no known server shows."""
         site = self.mlflow or f"http://{LOOPBACK}:{MLFLOW_PORT}"
-        page = f"{without_secrets(site).rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}"
+        page = f"{without_login(site).rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}"
         page += "?workflowType=machine_learning"  # or MLflow opens on its pages for traces
         return page if site.startswith("http") else None
 
@@ -100,7 +101,7 @@ def check_reachable(url: str, variable: str) -> None:
         if "CERTIFICATE_VERIFY_FAILED" in str(error):  # each client has its own settings for certificates
             return
         raise InputError(
-            f"{variable} is {without_secrets(url)}, where no server answers. "
+            f"{variable} is {without_login(url)}, where no server answers. "
             f"Start it, or unset {variable} to use the one under KILN_HOME."
         ) from None
     except httpx.HTTPError:
@@ -114,14 +115,9 @@ def bypass_proxy_for_loopback() -> None:
         os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{listed},{LOOPBACK}".lstrip(",")
 
 
-def without_secrets(text: str) -> str:
-    """Drops the login and the query, which can hold one too, from every URL in `text`."""
-    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"(?<=://)\S*@", "", text))
-
-
 def take_webhook_url() -> str | None:
     """Out of the environment, since it is often a secret and no child needs it."""
-    url = os.environ.pop("KILN_WEBHOOK_URL", None)
+    url = take_secret("KILN_WEBHOOK_URL")
     if url and not url.startswith(("http://", "https://")):
         raise InputError("KILN_WEBHOOK_URL must begin with https:// or http://.")
     return url

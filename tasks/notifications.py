@@ -1,9 +1,14 @@
 """Outcomes as Prefect events, and the automation that passes them on to a webhook."""
 
+import time
 from contextlib import suppress
 from typing import Any, Literal
 
-from prefect.events import emit_event
+from prefect import get_client
+from prefect.events import Event, emit_event
+from prefect.events.filters import EventFilter, EventNameFilter, EventOccurredFilter
+
+from kiln.core.secrets import without_secrets
 
 TAG = "kiln"  # of Kiln's deployments
 BLOCK = "kiln-webhook"
@@ -12,19 +17,47 @@ _PAYLOAD = """{"event": {{ event.event | tojson }}, "name": {{ event.resource.na
 "text": {{ (event.resource.name ~ ": " ~ event.payload.get("text", "The run crashed.")) | tojson }},
 "mlflow_run_id": {{ event.payload.get("mlflow_run_id") | tojson }}}"""
 
-Happening = Literal["promoted", "refused", "failed"]
+Happening = Literal["promoted", "refused", "failed", "waiting", "approved", "rolled_back", "retest_failed", "no_winner"]
+_ANNOUNCED: list[Event] = []  # by this process, and not yet seen to have arrived
 
 
 def announce(happening: Happening, name: str, text: str, mlflow_run_id: str | None) -> None:
     """`text` holds figures and names of layers, never a prompt."""
     resource = {"prefect.resource.id": f"kiln.model.{name}", "prefect.resource.name": name}
-    payload = {"text": text, "mlflow_run_id": mlflow_run_id}
-    emit_event(f"kiln.release.{happening}", resource, payload=payload)
+    payload = {"text": without_secrets(text), "mlflow_run_id": mlflow_run_id}
+    if event := emit_event(f"kiln.release.{happening}", resource, payload=payload):
+        _ANNOUNCED.append(event)
+
+
+def wait_until_delivered(timeout_s: float) -> bool:
+    """Whether the server has stored what this process announced, and has called the webhook if there is one."""
+    if not _ANNOUNCED:
+        return True
+    deadline, ids = time.monotonic() + timeout_s, {str(event.id) for event in _ANNOUNCED}
+    since = _ANNOUNCED[0].occurred
+    _ANNOUNCED.clear()
+    with get_client(sync_client=True) as client:
+
+        def stored(*prefixes: str) -> list[Any]:
+            wanted = EventFilter(
+                event=EventNameFilter(prefix=list(prefixes)), occurred=EventOccurredFilter(since=since)
+            )
+            return client.read_events(wanted, limit=50).events
+
+        has_webhook = bool(client.read_automations_by_name(f"{BLOCK}-releases"))
+        while time.monotonic() < deadline:
+            arrived = {str(event.id) for event in stored("kiln.release.")}
+            if has_webhook:
+                calls = stored("prefect.automation.action.executed", "prefect.automation.action.failed")
+                arrived &= {cause.id.removeprefix("prefect.event.") for call in calls for cause in call.related}
+            if ids <= arrived:
+                return True
+            time.sleep(0.1)
+    return False
 
 
 def set_webhook(url: str | None) -> None:
     """The address is often a secret, so it is kept in a Prefect block and never in a recipe. None removes it."""
-    from prefect import get_client
     from prefect.blocks.webhook import Webhook
     from prefect.events.actions import CallWebhook
     from prefect.events.schemas.automations import AutomationCore, EventTrigger
