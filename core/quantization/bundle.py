@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kiln.core.allocator import reuse_freed_memory
 from kiln.core.calibration.inc.nodes import Nodes
-from kiln.core.calibration.inc.tree import quant_config_path, relocated_quant_config
+from kiln.core.calibration.inc.tree import dump_stats_path, quant_config_path
 from kiln.core.checkpoint.architecture import Architecture
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.deepseek.checkpoint import V4Checkpoint
@@ -16,8 +16,10 @@ from kiln.core.checkpoint.source import read_json_object
 from kiln.core.files import atomic_folder
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.progress import Progress, no_progress
+from kiln.core.quantization.address import Address, named_place
 from kiln.core.quantization.conversion import REPORT_FILE
 from kiln.core.quantization.deepseek.bundle import write_rank_bundle
+from kiln.core.quantization.deepseek.engram_files import tables_lie_at
 from kiln.core.quantization.inc_files import write_inc_files
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
@@ -30,16 +32,17 @@ UNSTACKED_EXPERTS = (
 )
 
 
-def holds_build(folder: Path, build_key: str) -> bool:
-    """Whether `folder` already is this very bundle, with every file whole."""
+def holds_build(folder: Path, build_key: str, address: Address = ...) -> bool:
+    """Whether `folder` already is this very bundle, with every file whole, and written for `address`."""
     if not is_bundle(folder):
         return False
     manifest = read_manifest(folder)
     if manifest.build_key != build_key or damaged_files(folder, manifest):
         return False
-    # The configs in inc/ name the folder that the bundle was written to.
-    inc, device = folder / "inc", DEVICES[manifest.target]
-    return not inc.is_dir() or relocated_quant_config(inc, device) == read_json_object(quant_config_path(inc, device))
+    place, device = named_place(folder, address), DEVICES[manifest.target]
+    if not (config := quant_config_path(folder / "inc", device)).is_file():
+        return tables_lie_at(folder, place)
+    return read_json_object(config)["dump_stats_path"] == dump_stats_path((place or Path()) / "inc", device)
 
 
 def write_bundle(
@@ -51,14 +54,17 @@ def write_bundle(
     manifest: Manifest,
     progress: Progress = no_progress,
     overrides: Overrides | None = None,
+    address: Address = ...,
 ) -> None:
     """`manifest` comes without its file hashes. An earlier bundle in `folder` stays until the new one is whole.
 
     `ranks` is empty if nothing was measured, and the bundle then has no files for INC.
+    `address` is the one absolute path that its files may name: where it will lie in the end.
     """
     if isinstance(checkpoint, V4Checkpoint):
-        write_rank_bundle(folder, checkpoint, manifest, progress)
+        write_rank_bundle(folder, checkpoint, manifest, progress, address)
         return
+    place = named_place(folder, address)
     check_replaceable(folder)
     reuse_freed_memory()
     with atomic_folder(folder, resumable=True) as scratch:
@@ -75,7 +81,7 @@ def write_bundle(
         if ranks:
             write_inc_files(
                 scratch / "inc",
-                folder / "inc",
+                place / "inc" if place else None,
                 checkpoint.architecture,
                 scheme,
                 [ranks],

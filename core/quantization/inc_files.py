@@ -13,7 +13,7 @@ from kiln.core.quantization.scheme import Scheme
 
 def write_inc_files(
     folder: Path,
-    final_folder: Path,
+    final_folder: Path | None,
     architecture: Architecture,
     scheme: Scheme,
     worlds: Sequence[Sequence[Nodes]],

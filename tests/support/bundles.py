@@ -37,6 +37,7 @@ def make_bundle(
     progress=None,
     pp=1,
     rank_files=False,
+    address=...,
     **wishes,
 ):
     """`wishes` are the recipe's `quantization` keys. Weights are rounded to nearest."""
@@ -60,7 +61,9 @@ def make_bundle(
         ),
     )
     scales = compute_scales(checkpoint, scheme, ranks(1)[0])
-    write_bundle(folder, checkpoint, scheme, scales, ranks(tp), manifest, progress or (lambda *_: None))
+    write_bundle(
+        folder, checkpoint, scheme, scales, ranks(tp), manifest, progress or (lambda *_: None), address=address
+    )
     return folder
 
 

@@ -279,7 +279,7 @@ def transformers_reference(published, folder):
     return model.requires_grad_(False)
 
 
-def make_rank_bundle(source, folder, target="gaudi2", tp=1, pp=1, progress=lambda *_: None, key="key"):
+def make_rank_bundle(source, folder, target="gaudi2", tp=1, pp=1, progress=lambda *_: None, key="key", address=...):
     manifest = Manifest(
         kiln_version="0",
         build_key=key,
@@ -290,7 +290,7 @@ def make_rank_bundle(source, folder, target="gaudi2", tp=1, pp=1, progress=lambd
         scale_method="maxabs_pcs_pow2",
         launch=LaunchSettings(kv_cache="fp8", tp=tp, pp=pp, expert_parallel=False),
     )
-    write_rank_bundle(folder, V4Checkpoint(source), manifest, progress)
+    write_rank_bundle(folder, V4Checkpoint(source), manifest, progress, address)
     return folder
 
 

@@ -33,7 +33,7 @@ def provenance_path(folder: Path, device: DeviceProfile) -> Path:
 def write_tree(
     folder: Path,
     *,
-    final_folder: Path,
+    final_folder: Path | None,
     worlds: Sequence[Sequence[Nodes]],
     modules: Sequence[Sequence[str]],
     device: DeviceProfile,
@@ -45,7 +45,8 @@ def write_tree(
 ) -> None:
     """Write both configs, the provenance, and each rank's files for each world size.
 
-    `folder` is a scratch folder that the caller then moves to `final_folder`, where the configs point.
+    `folder` is a scratch folder that the caller then moves to `final_folder`, where the configs point. With None they
+    hold no absolute path, and point at `folder` as seen from the folder above it.
     `modules[i]` lists the selected modules of `worlds[i]`, called or not.
     """
     world_sizes = [len(ranks) for ranks in worlds]
@@ -68,7 +69,7 @@ def write_tree(
     common = {
         "observer": "maxabs",
         **module_filter.as_config(),
-        "dump_stats_path": _dump_stats_path(final_folder, device),
+        "dump_stats_path": dump_stats_path(final_folder.resolve() if final_folder else Path(folder.name), device),
     }
     measure = {"method": "HOOKS", "mode": "MEASURE", "quantize_weight": False, "calibration_sample_interval": 1}
     quantize = {"mode": "QUANTIZE", "scale_method": scale_method, **(runtime_options or {})}
@@ -91,7 +92,7 @@ def relocated_quant_config(inc_folder: Path, device: DeviceProfile) -> dict[str,
     if not isinstance(config, dict) or not isinstance(config.get("dump_stats_path"), str):
         raise InputError(f"{path} is not a QUANT_CONFIG with a dump_stats_path. Calibrate again.")
     prefix = Path(config["dump_stats_path"]).name or PREFIX
-    return config | {"dump_stats_path": _dump_stats_path(inc_folder, device, prefix)}
+    return config | {"dump_stats_path": dump_stats_path(inc_folder.resolve(), device, prefix)}
 
 
 def stated_expert_layout(data_folder: Path, device: DeviceProfile, world_size: int) -> tuple[bool, str] | None:
@@ -103,8 +104,8 @@ def stated_expert_layout(data_folder: Path, device: DeviceProfile, world_size: i
     return None
 
 
-def _dump_stats_path(folder: Path, device: DeviceProfile, prefix: str = PREFIX) -> str:
-    return str(folder.resolve() / device.folder / prefix)
+def dump_stats_path(folder: Path, device: DeviceProfile, prefix: str = PREFIX) -> str:
+    return str(folder / device.folder / prefix)
 
 
 def _loadable(module: str, node: Node) -> Node:

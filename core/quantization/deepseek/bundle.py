@@ -26,6 +26,7 @@ from kiln.core.checkpoint.streamed_file import NOTE_SUFFIX, entry_bytes, write_s
 from kiln.core.files import atomic_folder, file_sha256, fingerprint, folder_sha256, write_json
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.progress import Progress, no_progress
+from kiln.core.quantization.address import Address, named_place
 from kiln.core.quantization.conversion import REPORT_FILE
 from kiln.core.quantization.deepseek.changes import report_changes
 from kiln.core.quantization.deepseek.engram_files import engram_entries, write_engram_files
@@ -37,7 +38,7 @@ KEY_FILE = "build-key" + NOTE_SUFFIX
 
 
 def write_rank_bundle(
-    folder: Path, checkpoint: V4Checkpoint, manifest: Manifest, progress: Progress = no_progress
+    folder: Path, checkpoint: V4Checkpoint, manifest: Manifest, progress: Progress = no_progress, address: Address = ...
 ) -> None:
     """As `write_bundle`. After a kill, the same call goes on from within the file that it was writing."""
     check_replaceable(folder)
@@ -49,7 +50,7 @@ def write_rank_bundle(
             (into / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(checkpoint.folder / name, into / name)
         written = _write_prepared(
-            scratch / PREPARED, folder.resolve() / PREPARED, checkpoint, stages, manifest, progress
+            scratch / PREPARED, named_place(folder, address), checkpoint, stages, manifest, progress
         )
         prepared = Prepared(scratch / PREPARED, hash_files=False)
         progress(0, 0, "writing sidecars")
@@ -76,7 +77,7 @@ def _keep_own_work(scratch: Path, key: str) -> None:
 
 def _write_prepared(
     folder: Path,
-    final_folder: Path,
+    address: Path | None,
     checkpoint: V4Checkpoint,
     stages: list[Specs],
     manifest: Manifest,
@@ -108,7 +109,7 @@ def _write_prepared(
         }
         for prefix, is_normal in _normal_scales(RankFile(path, share.specs)).items():
             normal.setdefault(prefix, []).append(is_normal)
-    engram = write_engram_files(folder, final_folder, catalog, tp, plan["model_revision"], advance)
+    engram = write_engram_files(folder, address, catalog, tp, plan["model_revision"], advance)
     write_json(folder / MANIFEST, published | {"rank_files": records, "normal_scales": normal} | engram)
     return [*records.values(), *filter(None, [engram["engram_file"]])]
 

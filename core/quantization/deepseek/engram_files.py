@@ -9,8 +9,9 @@ from torch import Tensor
 from kiln.core.checkpoint.deepseek.buckets import bucket_sizes
 from kiln.core.checkpoint.deepseek.catalog import Catalog
 from kiln.core.checkpoint.deepseek.names import LOOKUP_TABLE
-from kiln.core.checkpoint.deepseek.prepared import ENGRAM_FILE
+from kiln.core.checkpoint.deepseek.prepared import ENGRAM_FILE, PREPARED
 from kiln.core.checkpoint.deepseek.shares import checked, row_pieces, widen_scales
+from kiln.core.checkpoint.source import read_json_object
 from kiln.core.checkpoint.streamed_file import Entries, write_streamed
 from kiln.core.checkpoint.tensors import TensorInfo, read_header
 from kiln.core.files import file_sha256, write_json
@@ -21,9 +22,9 @@ def engram_entries(catalog: Catalog) -> Entries:
 
 
 def write_engram_files(
-    folder: Path, final_folder: Path, catalog: Catalog, tp: int, revision: str, advance: Callable[[int], None]
+    folder: Path, address: Path | None, catalog: Catalog, tp: int, revision: str, advance: Callable[[int], None]
 ) -> dict[str, Any]:
-    """Returns their entries in the manifest. The fork needs an absolute path, so they name `final_folder`."""
+    """Returns their entries in the manifest. The fork needs an absolute path, so they name the bundle's `address`."""
 
     def pieces(name: str) -> Iterator[Tensor]:
         for rows in row_pieces(catalog, name, 0, catalog.info[name].shape[0]):
@@ -34,7 +35,7 @@ def write_engram_files(
         return {"engram_file": None, "engram_host_shards": {}}
     path, buckets = folder / ENGRAM_FILE, bucket_sizes(catalog.config)
     digest = write_streamed(path, entries, {"format": "pt"}, pieces, advance)
-    where, shards = {"file": str(final_folder / ENGRAM_FILE), "source_sha256": digest}, {}
+    where, shards = {"file": str(_tables(address)), "source_sha256": digest}, {}
     for rank in range(tp):
         tables = {
             name: where | _rank_rows(info, buckets[int(name.split(".")[1])], tp, rank)
@@ -48,6 +49,16 @@ def write_engram_files(
         shards[str(rank)] = {"file": shard.name, "sha256": file_sha256(shard)}
     record = {"file": ENGRAM_FILE, "sha256": digest, "bytes": path.stat().st_size}
     return {"engram_file": record, "engram_host_shards": shards}
+
+
+def tables_lie_at(bundle: Path, address: Path | None) -> bool:
+    """Whether the bundle's files say that it lies at `address`, or with None name no place at all."""
+    shards = map(read_json_object, (bundle / PREPARED).glob("engram-tp*.json"))
+    return all(table["file"] == str(_tables(address)) for shard in shards for table in shard["tables"].values())
+
+
+def _tables(address: Path | None) -> Path:
+    return (address.resolve() if address else Path()) / PREPARED / ENGRAM_FILE
 
 
 def _rank_rows(info: TensorInfo, sizes: list[int], tp: int, rank: int) -> dict[str, Any]:

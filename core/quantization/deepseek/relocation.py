@@ -7,14 +7,13 @@ from kiln.core.checkpoint.deepseek.prepared import ENGRAM_FILE, PREPARED, SIDECA
 from kiln.core.checkpoint.manifest import MANIFEST, read_manifest
 from kiln.core.checkpoint.source import read_json_object
 from kiln.core.files import atomic_folder, file_sha256, fingerprint, write_json
+from kiln.core.quantization.deepseek.engram_files import tables_lie_at
 
 
 def as_if_written_here(bundle: Path, views: Path) -> Path:
     """The bundle itself if its paths hold. Otherwise a folder of links under `views`, in which they do."""
     bundle = bundle.resolve()
-    tables = bundle / PREPARED / ENGRAM_FILE
-    shards = sorted((bundle / PREPARED).glob("engram-tp*.json"))
-    if all(table["file"] == str(tables) for shard in shards for table in read_json_object(shard)["tables"].values()):
+    if tables_lie_at(bundle, bundle):
         return bundle
     files = read_manifest(bundle).files
     view = views / fingerprint(str(bundle), files)[:32]
@@ -23,7 +22,7 @@ def as_if_written_here(bundle: Path, views: Path) -> Path:
             for name in (MANIFEST, *files):
                 (scratch / name).parent.mkdir(parents=True, exist_ok=True)
                 (scratch / name).symlink_to(bundle / name)
-            _point_at(tables, scratch / PREPARED)
+            _point_at(bundle / PREPARED / ENGRAM_FILE, scratch / PREPARED)
     os.utime(view)  # pruning goes by the last use
     return view
 

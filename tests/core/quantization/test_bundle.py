@@ -105,6 +105,17 @@ def test_a_moved_bundle_is_sound_and_is_the_same_model(tiny_source, tmp_path):
     assert read_manifest(moved).model_fingerprint == read_manifest(elsewhere).model_fingerprint
 
 
+def test_a_bundle_names_only_the_address_that_it_is_given(tiny_source, tmp_path):
+    final = tmp_path / "final"
+    beside = make_bundle(tiny_source(), tmp_path / "beside", address=final)
+    nowhere = make_bundle(tiny_source(), tmp_path / "nowhere", address=None)
+    for bundle, prefix in ((beside, f"{final}/"), (nowhere, "")):
+        for config in ("maxabs_quant_g2.json", "maxabs_measure_g2.json"):
+            assert json.loads((bundle / "inc" / config).read_text())["dump_stats_path"] == f"{prefix}inc/g2/inc_output"
+    assert [holds_build(beside, "key", address) for address in (final, None, ...)] == [True, False, False]
+    assert [holds_build(nowhere, "key", address) for address in (final, None, ...)] == [False, True, False]
+
+
 @pytest.mark.parametrize(("is_bundle", "name"), [(False, "notes.txt"), (True, "notes.txt"), (True, "inc/g2/card.json")])
 def test_a_folder_with_the_users_files_is_never_replaced(tiny_source, tmp_path, is_bundle, name):
     folder = make_bundle(tiny_source(), tmp_path / "out") if is_bundle else tmp_path

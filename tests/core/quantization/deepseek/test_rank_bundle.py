@@ -19,6 +19,7 @@ from kiln.core.checkpoint.manifest import read_manifest
 from kiln.core.errors import InputError, KilnError
 from kiln.core.quantization.bundle import holds_build
 from kiln.core.quantization.deepseek.gaudi_range import halve_codes, to_row_scales
+from kiln.core.quantization.deepseek.relocation import as_if_written_here
 from kiln.core.quantization.verify import find_problems
 from support.deepseek_models import E8M0, FP8, make_rank_bundle, reported_changes, save_published
 from support.edits import editing_json, editing_tensors, reseal
@@ -128,7 +129,16 @@ def test_engram_shards_point_at_each_ranks_rows(deepseek, tmp_path):
             found = os.pread(file.fileno(), shard["shard_bytes"], shard["shard_offset"])
         start, stop = stop, stop + sum(shard["head_sizes"])
         assert found == table[start:stop].numpy().tobytes()
-    assert holds_build(bundle, "key") and holds_build(shutil.copytree(bundle, tmp_path / "moved"), "key")
+    assert holds_build(bundle, "key") and holds_build(shutil.copytree(bundle, tmp_path / "moved"), "key", bundle)
+    assert not holds_build(tmp_path / "moved", "key") and not holds_build(bundle, "key", None)
+
+
+def test_a_bundle_without_an_address_names_no_path_and_is_served_from_a_view(deepseek, tmp_path):
+    bundle = make_rank_bundle(deepseek.source("v41").folder, tmp_path / "bundle", address=None)
+    assert holds_build(bundle, "key", None) and not holds_build(bundle, "key")
+    assert not [path for path in bundle.rglob("*.json") if str(tmp_path) in path.read_text()]
+    shard = json.loads((as_if_written_here(bundle, tmp_path / "views") / "prepared/engram-tp0.json").read_text())
+    assert {table["file"] for table in shard["tables"].values()} == {f"{bundle}/prepared/engram.safetensors"}
 
 
 def flip_last_bit(path):
