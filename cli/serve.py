@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from kiln.cli.arguments import Subparsers, add_command, add_vllm_python, path, positive
-from kiln.core.choices import Backend, BackendChoice, Route, Target
+from kiln.core.choices import Backend, BackendChoice, KvCache, Route, Target
 from kiln.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -31,6 +31,9 @@ def add_parser(subparsers: Subparsers) -> None:
     parser.add_argument("--pp", type=positive, metavar="N", help="pipeline parallel size (default: the bundle's)")
     parser.add_argument("--dp", type=positive, metavar="N", help="data parallel size (default: the bundle's)")
     parser.add_argument("--expert-parallel", action=argparse.BooleanOptionalAction, help="default: as in the bundle")
+    parser.add_argument(
+        "--kv-cache", choices=get_args(KvCache), help="default: the model's own, but BF16 where FP8 corrupts batches"
+    )
     parser.add_argument(
         "--route", choices=get_args(Route), default="prepared", help="inc serves a bundle's original with QUANT_CONFIG"
     )
@@ -89,7 +92,7 @@ def _describe(args: argparse.Namespace, backend: Backend, cache: Path) -> tuple[
     from kiln.core.quantization.deepseek.relocation import as_if_written_here
     from kiln.serving import fork
     from kiln.serving.buckets.bucket_file import clean_copy
-    from kiln.serving.deployments import describe_model, resized
+    from kiln.serving.deployments import describe_model, resized, with_sound_cache
 
     uses_inc = args.route == "inc" or args.quant_config
     if backend == "cpu" and (uses_inc or args.buckets):
@@ -127,7 +130,10 @@ def _describe(args: argparse.Namespace, backend: Backend, cache: Path) -> tuple[
         deployment = replace(deployment, buckets=buckets, bucket_limits=limits)
         if limits:  # they override the manifest's
             deployment = replace(deployment, max_model_len=None, max_num_seqs=None)
-    return deployment, target
+    if args.kv_cache == "fp8" and deployment.kv_cache != "fp8":
+        raise InputError(f"{args.model} has no scales for an FP8 KV cache. Leave out --kv-cache.")
+    deployment = replace(deployment, kv_cache=args.kv_cache or deployment.kv_cache)
+    return with_sound_cache(deployment, backend, insists=bool(args.kv_cache)), target
 
 
 def _note_differences(judged: Verification, args: argparse.Namespace, backend: Backend) -> None:

@@ -39,6 +39,8 @@ MATRIX: dict[Version, tuple[tuple[Version, ...], Version | None]] = {
     (0, 21, 0): (((1, 24, 0),), (2, 10)),
     (0, 24, 0): (((1, 24, 1),), (2, 11)),
     (0, 26, 0): (((1, 24, 1),), (2, 11)),
+    (0, 30, 0): (((1, 24, 2),), (2, 13)),
+    (0, 33, 0): (((1, 24, 3),), (2, 14)),
 }
 # Before this release, Intel reports corrupt batched decoding with an FP8 KV cache on Gaudi 2 (its pull request 1931).
 SOUND_FP8_CACHE: Version = (0, 33, 0)

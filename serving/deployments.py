@@ -1,16 +1,26 @@
 """How to serve a folder: a bundle says so in its manifest, and a plain checkpoint gets defaults."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
+from kiln.core.accelerators import find_cards
 from kiln.core.checkpoint.architecture import Architecture
 from kiln.core.checkpoint.deepseek.checkpoint import V4Architecture
 from kiln.core.checkpoint.deepseek.config import is_v4_config
+from kiln.core.checkpoint.families import OWN_FORMAT_FAMILIES
 from kiln.core.checkpoint.manifest import Manifest, damaged_files, describe_problems, is_bundle, read_manifest
+from kiln.core.checkpoint.opening import model_type_in
 from kiln.core.checkpoint.source import read_json_object
+from kiln.core.choices import Backend
 from kiln.core.errors import InputError, KilnError
 from kiln.core.files import fingerprint
-from kiln.serving.launch import Deployment, cache_bytes_for
+from kiln.serving.compatibility import corrupts_fp8_cache
+from kiln.serving.engine_python import engine_versions
+from kiln.serving.flags import flag_value
+from kiln.serving.launch import CACHE_FLAG, Deployment, cache_bytes_for, declares_fp8_cache
+
+log = logging.getLogger(__name__)
 
 V4_REQUESTS = (8192, 4)  # tokens, and how many at once: what `kiln serve` leaves room for on a CPU
 
@@ -53,6 +63,26 @@ def resized(
     return replace(deployment, tp=tp, pp=pp, dp=dp, expert_parallel=expert_parallel, rank_files=rank_files)
 
 
+def with_sound_cache(deployment: Deployment, backend: Backend, *, insists: bool) -> Deployment:
+    """With a BF16 cache where an FP8 one would corrupt batches. Naming a type among vLLM's own flags insists too."""
+    # INC and the fork bring their own attention.
+    is_spared = deployment.inc or model_type_in(deployment.folder) in OWN_FORMAT_FAMILIES
+    insists = insists or flag_value(deployment.extra_flags, CACHE_FLAG) is not None
+    if backend != "hpu" or deployment.kv_cache != "fp8" or is_spared or insists:
+        return deployment
+    # A plain checkpoint runs on whatever cards there are. A dry run without any must suit both generations.
+    generation = deployment.target if deployment.prepared else cards.generation if (cards := find_cards()) else "gaudi2"
+    if not corrupts_fp8_cache(generation, plugin := engine_versions()["vllm-gaudi"]):
+        return deployment
+    log.warning(
+        "%s gets a BF16 KV cache in place of its FP8 one: on Gaudi 2, Intel reports corrupt batches with an FP8 cache "
+        "before vllm-gaudi 0.33, and %s is installed. Upgrade it, or insist with --kv-cache fp8.",
+        deployment.name,
+        plugin or "none",
+    )
+    return replace(deployment, kv_cache="bf16")
+
+
 def weights_identity(deployment: Deployment) -> str:
     """Changes when what vLLM would load does. Files without a manifest are known by their size and time."""
     if is_bundle(deployment.folder):
@@ -74,14 +104,13 @@ def _describe_checkpoint(folder: Path, name: str, tp: int, extra_flags: list[str
     config = read_json_object(folder / "config.json")
     quantization = config.get("quantization_config")
     method = str(quantization.get("quant_method")).lower() if isinstance(quantization, dict) else None
-    fp8_cache = isinstance(quantization, dict) and bool(quantization.get("kv_cache_scheme"))
     # Only the cpu backend reads the target, and Gaudi 3's range is that of FP8 checkpoints made elsewhere.
     return Deployment(
         folder,
         name,
         "gaudi3",
         prepared=False,
-        kv_cache="fp8" if fp8_cache else "bf16",
+        kv_cache="fp8" if declares_fp8_cache(folder) else "bf16",
         tp=tp,
         extra_flags=extra_flags,
         quantized_by=method,

@@ -13,7 +13,7 @@ def flag_name(word: str) -> str:
 def flag_value(command: Sequence[str], *names: str) -> str | None:
     values = [
         word.partition("=")[2] or following
-        for word, following in zip(command, [*command[1:], ""], strict=True)
+        for word, following in zip(command, [*command, ""][1:], strict=True)
         if flag_name(word) in names
     ]
     return values[-1] if values else None
@@ -21,7 +21,7 @@ def flag_value(command: Sequence[str], *names: str) -> str | None:
 
 def without_flags(command: Sequence[str], *names: str) -> list[str]:
     """For flags that take one value."""
-    before = ["", *command[:-1]]
+    before = ["", *command][:-1]
     pairs = zip(before, command, strict=True)
     return [word for last, word in pairs if flag_name(word) not in names and last.replace("_", "-") not in names]
 

@@ -11,11 +11,13 @@ from kiln.core.checkpoint.deepseek.checkpoint import V4Architecture
 from kiln.core.checkpoint.deepseek.sizes import cpu_state_bytes
 from kiln.core.checkpoint.families import FAMILIES, OWN_FORMAT_FAMILIES
 from kiln.core.checkpoint.opening import model_type_in
+from kiln.core.checkpoint.source import read_json_object
 from kiln.core.choices import Backend, KvCache, Target
 from kiln.serving.buckets.bucket_file import limit_flags
 from kiln.serving.buckets.shapes import Limits
 from kiln.serving.cpu import settings as cpu_settings
 from kiln.serving.engine_python import engine_versions, vllm_python
+from kiln.serving.flags import flag_value
 from kiln.serving.fork import fork_launch
 from kiln.serving.ranks.entry import LOAD_FORMAT, SWITCH_VARIABLE
 from kiln.serving.server import LOOPBACK, Launch
@@ -27,6 +29,7 @@ GAUDI_BLOCK_SIZE = 128
 GAUDI_STOP_GRACE_S = 60  # workers release their cards one by one
 # vllm-gaudi's own classes for these are used only when they are asked for. It finds FP8 and MXFP4 by itself.
 GAUDI_METHODS = {"awq": "awq_hpu", "gptq": "gptq_hpu"}
+CACHE_FLAG = "--kv-cache-dtype"
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,7 @@ def build_launch(deployment: Deployment, backend: Backend, port: int) -> Launch:
     else:
         command += _gaudi_flags(deployment)
         env |= _gaudi_environment(deployment)
+    command += _cache_flags(deployment, backend)
     if deployment.max_model_len:
         command += ["--max-model-len", str(deployment.max_model_len)]
     if deployment.max_num_seqs:
@@ -108,12 +112,26 @@ def build_launch(deployment: Deployment, backend: Backend, port: int) -> Launch:
     return launch if backend == "cpu" else replace(launch, grace_s=GAUDI_STOP_GRACE_S)
 
 
+def declares_fp8_cache(folder: Path) -> bool:
+    """By compressed-tensors' key, or by ModelOpt's."""
+    path = folder / "config.json"
+    quantization = read_json_object(path).get("quantization_config") if path.is_file() else None
+    return isinstance(quantization, dict) and any(map(quantization.get, ("kv_cache_scheme", "kv_cache_quant_algo")))
+
+
+def _cache_flags(deployment: Deployment, backend: Backend) -> list[str]:
+    if flag_value(deployment.extra_flags, CACHE_FLAG):
+        return []
+    if deployment.kv_cache == "fp8":
+        return [CACHE_FLAG, "fp8_inc"] * (backend == "hpu")
+    # vLLM's default, auto, follows the checkpoint's config. Only a type that is named wins over it.
+    return [CACHE_FLAG, "bfloat16"] * declares_fp8_cache(deployment.folder)
+
+
 def _gaudi_flags(deployment: Deployment) -> list[str]:
     flags = ["--dtype", "bfloat16", "--block-size", str(GAUDI_BLOCK_SIZE)]
     if method := "inc" if deployment.inc else GAUDI_METHODS.get(deployment.quantized_by or ""):
         flags += ["--quantization", method]
-    if deployment.kv_cache == "fp8":
-        flags += ["--kv-cache-dtype", "fp8_inc"]
     return flags + (limit_flags(deployment.bucket_limits) if deployment.bucket_limits else [])
 
 

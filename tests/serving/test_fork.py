@@ -72,5 +72,5 @@ def test_what_the_fork_cannot_serve_is_refused(deepseek, dry_run):
 
 def test_v3_starts_stock_vllm_gaudi_with_its_blocks_left_alone(tiny_source, tmp_path, dry_run):
     command, env, _ = dry_run(make_bundle(tiny_source("deepseek_v3"), tmp_path / "bundle", tp=4, expert_parallel=True))
-    assert "--tensor-parallel-size 4 --enable-expert-parallel" in command and "--kv-cache-dtype fp8_inc" in command
+    assert "--tensor-parallel-size 4 --enable-expert-parallel" in command and "--kv-cache-dtype bfloat16" in command
     assert (env["VLLM_HPU_FORCE_CHANNEL_FP8"], env["VLLM_SCALE_ADJUSTMENT"]) == ("0", "false")

@@ -1,5 +1,7 @@
 import json
+import re
 import shlex
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -25,7 +27,9 @@ def dry_run(capsys, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(("target", "adjustment"), [("gaudi2", "false"), ("gaudi3", None)])
 def test_a_bundle_boots_on_gaudi_as_its_generation_needs(tiny_source, tmp_path, dry_run, target, adjustment):
-    command, env = dry_run(make_bundle(tiny_source(), tmp_path / "bundle", target, tp=2), "--backend", "hpu")
+    command, env = dry_run(
+        make_bundle(tiny_source(), tmp_path / "bundle", target, tp=2), "--backend", "hpu", "--kv-cache", "fp8"
+    )
     for flag in ("--kv-cache-dtype fp8_inc", "--tensor-parallel-size 2", "--dtype bfloat16", "--host 127.0.0.1"):
         assert flag in command
     assert (env["VLLM_SCALE_ADJUSTMENT"], env["VLLM_WORKER_MULTIPROC_METHOD"]) == (adjustment, "spawn")
@@ -96,3 +100,28 @@ def test_checkpoints_made_elsewhere_launch_as_they_are(tmp_path, dry_run, method
     command, env = dry_run(tmp_path, "--backend", "hpu", "--tp", "2")
     assert f"--quantization {flag}" in command if flag else "--quantization" not in command
     assert env["VLLM_SCALE_ADJUSTMENT"] is env["QUANT_CONFIG"] is None
+
+
+@pytest.mark.parametrize(
+    ("target", "plugin", "flags", "cache"),
+    [
+        ("gaudi2", None, [], "bfloat16"),
+        ("gaudi2", "0.30.0", [], "bfloat16"),
+        ("gaudi2", "0.33.0", [], "fp8_inc"),
+        ("gaudi2", "0.30.0", ["--kv-cache", "fp8"], "fp8_inc"),
+        ("gaudi2", "0.30.0", ["--", "--kv-cache-dtype", "fp8_inc"], "fp8_inc"),
+        ("gaudi3", "0.26.0", [], "fp8_inc"),
+        ("gaudi3", "0.26.0", ["--kv-cache", "bf16"], "bfloat16"),
+    ],
+)
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_an_fp8_cache_is_served_only_where_it_is_sound(
+    tiny_source, tmp_path, dry_run, caplog, is_plain, target, plugin, flags, cache
+):
+    folder = make_bundle(tiny_source(), tmp_path / "model", target, kv_cache="fp8")
+    if is_plain:
+        (folder / "manifest.json").unlink()
+    with gaudi_host(tmp_path, target.upper(), versions={"vllm-gaudi": plugin}) if plugin else nullcontext():
+        command, _ = dry_run(folder, "--backend", "hpu", *flags)
+    assert re.findall(r"--kv-cache-dtype (\S+)", command) == [cache]
+    assert ("gets a BF16 KV cache" in caplog.text) == (cache == "bfloat16" and not flags)
