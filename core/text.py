@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, pairwise
 from pathlib import Path
+from typing import cast
 
 from kiln.core.errors import InputError
 
@@ -25,6 +26,10 @@ CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1e]")
 UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 # Western text has an accented letter here and there. In other scripts' code pages whole words are above ASCII.
 NON_WESTERN_WORD = re.compile(rb"[\xa1-\xff]{4}|(?:[\x81-\x9f][\xa1-\xff]){3}")
+NULS = re.compile("\0+")
+DAMAGE = "\uffff"  # Unicode reserves it for a program's own use
+MARK_DAMAGE = "kiln.mark_damage"
+codecs.register_error(MARK_DAMAGE, lambda error: (DAMAGE, cast(UnicodeDecodeError, error).end))
 
 
 def read_text(path: Path, limit_bytes: int) -> str:
@@ -47,19 +52,22 @@ def unreadable(path: Path | str, error: OSError) -> InputError:
     return InputError(f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions.")
 
 
-def decode(chunks: Iterable[bytes], name: str) -> Iterator[str]:
-    """Decode a stream piece by piece. Encodings are told apart within a chunk, so chunks should be large."""
-    chunks = iter(chunks)
+def decode(chunks: Iterable[bytes], name: str, *, mark_damage: bool = False) -> Iterator[str]:
+    """Decode a stream piece by piece. Encodings are told apart within a chunk, so chunks should be large.
+
+    Invalid bytes and runs of NULs are refused, or with `mark_damage` replaced by `DAMAGE`.
+    """
+    chunks, errors = iter(chunks), MARK_DAMAGE if mark_damage else "strict"
     head = next(chunks, b"")
     encoding = _declared_encoding(head) or _wide_encoding(head)
-    decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
+    decoder = codecs.getincrementaldecoder(encoding or "utf-8")(errors)
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1
     for chunk, following in pairwise(chain([head], filter(None, chunks), [b"", b""])):
         # UTF-8 and Windows-1252 agree on ASCII, so the choice waits for the first byte above it.
         if encoding is None and not chunk.isascii():
             encoding = _narrow_encoding(chunk, following, name)
-            decoder = codecs.getincrementaldecoder(encoding)()
+            decoder = codecs.getincrementaldecoder(encoding)(errors)
         try:
             text = newlines.decode(decoder.decode(chunk, final=not chunk), final=not chunk)
         except UnicodeDecodeError as error:
@@ -70,6 +78,8 @@ def decode(chunks: Iterable[bytes], name: str) -> Iterator[str]:
                 f"{name}, line {line}: byte 0x{error.object[error.start]:02x} is not valid {str(encoding).upper()}; "
                 "the file is damaged or in another encoding. Save it as UTF-8."
             ) from None
+        if mark_damage:
+            text = NULS.sub(DAMAGE, text)
         _refuse_binary(text, name, line)
         line += text.count("\n")
         # Files joined with `cat` keep their marks in the middle.

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +13,7 @@ from pathlib import Path, PurePosixPath
 from kiln.core.calibration.datasets.formats.detection import has_unknown_format, is_data_file
 from kiln.core.calibration.datasets.options import Options, split_options
 from kiln.core.errors import InputError
+from kiln.core.text import unreadable
 
 S3 = "s3://"
 MAX_FILES = 200_000
@@ -22,6 +24,7 @@ class Log:
     name: str
     path: Path  # for an object, a copy that lasts until the next log is asked for
     written_at: float
+    size: int
 
 
 def check_traffic(location: str) -> None:
@@ -46,7 +49,7 @@ def find_logs(location: str, since: float, scratch: Path) -> Iterator[Log]:
     if location.startswith(S3):
         logs = _objects(location, options, since, scratch)
     else:
-        logs = (log for log in _files(Path(location).expanduser(), since) if options.selects(log.name))
+        logs = _files(Path(location).expanduser(), options, since)
     for count, log in enumerate(logs):
         if count == MAX_FILES:
             raise InputError(f"{location} has over {MAX_FILES:,} logs in the window. Shorten it, or join them.")
@@ -59,17 +62,36 @@ def _is_log(name: str) -> bool:
     return not hidden and (is_data_file(name) or has_unknown_format(name))
 
 
-def _files(root: Path, since: float) -> Iterator[Log]:
-    if root.is_dir() and not os.access(root, os.R_OK | os.X_OK):
-        raise InputError(f"Cannot read the traffic folder {root}: permission denied.")
-    for path in sorted(root.rglob("*")) if root.is_dir() else [root]:
-        name = path.relative_to(root).as_posix() if root.is_dir() else path.name
+def _files(root: Path, options: Options, since: float) -> Iterator[Log]:
+    paths = {path.relative_to(root).as_posix(): path for path in _walk(root)} if root.is_dir() else {root.name: root}
+    names = [name for name in paths if _is_log(name) or not root.is_dir()]
+    if names and not any(map(options.selects, names)):
+        raise InputError(f"None of the {len(names):,} logs in {root} matches {options.files}. Correct the pattern.")
+    for name in filter(options.selects, names):
         try:
-            written_at = path.stat().st_mtime
-        except OSError:  # rotated away meanwhile
+            status = paths[name].stat()
+        except FileNotFoundError:  # rotated away meanwhile
             continue
-        if path.is_file() and _is_log(name) and written_at >= since:
-            yield Log(name, path, written_at)
+        except OSError as error:
+            raise unreadable(paths[name], error) from None
+        if stat.S_ISREG(status.st_mode) and status.st_mtime >= since:
+            yield Log(name, paths[name], status.st_mtime, status.st_size)
+
+
+def _walk(root: Path) -> list[Path]:
+    """A folder that cannot be listed is an error, since it may hold all the traffic."""
+
+    def fail(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            raise unreadable(error.filename, error) from None
+
+    paths, seen = [], {root.resolve()}
+    for parent, folders, names in os.walk(root, onerror=fail, followlinks=True):
+        places = {Path(parent, name).resolve(): name for name in folders if name[0] != "." and name != "lost+found"}
+        folders[:] = [name for place, name in places.items() if place not in seen]
+        seen.update(places)
+        paths += [Path(parent, name) for name in names]
+    return sorted(paths)
 
 
 def _objects(location: str, options: Options, since: float, scratch: Path) -> Iterator[Log]:
@@ -91,7 +113,7 @@ def _objects(location: str, options: Options, since: float, scratch: Path) -> It
                         with suppress(store.exceptions.NoSuchKey):  # rotated away meanwhile, and so empty here
                             shutil.copyfileobj(store.get_object(Bucket=bucket, Key=key)["Body"], copy)
                         copy.flush()
-                        yield Log(name, Path(copy.name), written_at)
+                        yield Log(name, Path(copy.name), written_at, copy.tell())
     except (BotoCoreError, ClientError) as error:
         raise InputError(
             f"Cannot read {location}: {type(error).__name__}. Check the bucket, AWS_ENDPOINT_URL and the AWS keys."

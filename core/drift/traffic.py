@@ -1,29 +1,29 @@
-"""Fresh requests from logs that nobody has tidied. The text is private, so no message here quotes any."""
+"""Fresh requests from logs that nobody has tidied. Their text is private, so only an error's `quote` holds any."""
 
 import heapq
 import json
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from kiln.core.calibration.datasets.chats import RowError
-from kiln.core.calibration.datasets.formats.detection import read_records
 from kiln.core.calibration.datasets.formats.files import DataFile
-from kiln.core.calibration.datasets.options import split_options
+from kiln.core.calibration.datasets.options import Options, split_options
 from kiln.core.calibration.datasets.rows import Row, read_rows
+from kiln.core.drift.log_records import read_log_records
 from kiln.core.drift.logs import Log, find_logs
+from kiln.core.drift.times import AmbiguousDateError, TimeError, time_of
 from kiln.core.errors import InputError
 from kiln.core.files import atomic_file, fingerprint
 from kiln.core.progress import Progress, no_progress
+from kiln.core.recipe import Schedule
+from kiln.core.text import DAMAGE
 
-TIME_KEYS = ("timestamp", "@timestamp", "time", "ts", "created", "created_at")
 HELD_OUT_ONE_IN = 4
 NOTES_KEPT = 10
-TELLING_COUNT = 16  # so many unreadable records, and no other, are a format that Kiln does not know
-_UNREADABLE = object()
+TELLING_COUNT = 16  # so many unreadable times in one log are a spelling that Kiln does not know, and not damage
 
 
 @dataclass
@@ -42,33 +42,61 @@ class Traffic:
         return self.calibration + self.held_out
 
 
+@dataclass
+class _Reading:
+    """How far one log could be read."""
+
+    log: Log
+    understood: int = 0  # records, of any age
+    unreadable: int = 0
+    unreadable_times: int = 0
+    cut: bool = False
+    unfinished: bool = False
+    cause: InputError | None = None  # of the first loss
+
+    def lose(self, cause: InputError, records: int | None) -> None:
+        self.cause = self.cause or cause
+        self.unreadable += records or 0
+        self.cut |= records is None
+
+    def notes(self) -> list[str]:
+        notes = {
+            "could not be read to its end.": self.cut,
+            f"has {self.unreadable} record(s) in which no request could be read.": self.unreadable,
+            "is still being written; its unfinished last line was left out.": self.unfinished,
+        }
+        return [f"{self.log.name} {note}" for note, applies in notes.items() if applies]
+
+
 def read_traffic(
     location: str,
     window_hours: float,
     most: int,
     scratch: Path,
     progress: Progress = no_progress,
+    *,
+    least: int = Schedule().min_requests,
 ) -> Traffic:
-    """At most `most` different requests on each side: those of the lowest hashes, which is a fair and steady sample."""
+    """At most `most` different requests on each side: those of the lowest hashes, which is a fair and steady sample.
+
+    Fewer than `least` count as no traffic, so that is an error if what could not be read may have held the rest.
+    """
     traffic, since = Traffic(), time.time() - 3600 * window_hours
     sides: tuple[dict[str, Row], dict[str, Row]] = {}, {}
-    column = split_options(location)[1].column
+    options, readings = split_options(location)[1], []
     for log in find_logs(location, since, scratch):
         progress(0, 0, f"reading logs: {traffic.requests:,} requests so far")
-        traffic.files += 1
-        for row in _fresh_rows(log, since, column, traffic):
+        readings.append(reading := _Reading(log))
+        for digest, row in _fresh_rows(reading, since, options):
             traffic.requests += 1
-            digest = fingerprint(_as_record(row))
             side = sides[int(digest[-8:], 16) % HELD_OUT_ONE_IN == 0]
             side[digest] = row
             for surplus in heapq.nlargest(most, side) if len(side) == 2 * most else ():
                 del side[surplus]
-    if not traffic.requests and traffic.unreadable >= TELLING_COUNT:
-        raise InputError(
-            f"No request could be read in any of the {traffic.unreadable:,} records of the traffic. "
-            "If they are requests, name the field that holds the text, as in LOGS#column=input."
-        )
+    _check_losses(readings, missing=least - sum(map(len, sides)))
     traffic.calibration, traffic.held_out = ([side[digest] for digest in sorted(side)[:most]] for side in sides)
+    traffic.files, traffic.unreadable = len(readings), sum(reading.unreadable for reading in readings)
+    traffic.notes = [note for reading in readings for note in reading.notes()]
     if len(traffic.notes) > NOTES_KEPT:
         traffic.notes[NOTES_KEPT:] = [f"There are {len(traffic.notes) - NOTES_KEPT} more such notes."]
     return traffic
@@ -86,70 +114,51 @@ def _as_record(row: Row) -> dict[str, Any]:
     return json.loads(json.dumps(record, default=str))
 
 
-def _fresh_rows(log: Log, since: float, column: str | None, traffic: Traffic) -> Iterator[Row]:
-    file, before = DataFile(log.path, log.name, column, every_column=True), traffic.unreadable
-    try:
-        for record in _records(file, traffic):
-            try:
-                if record is _UNREADABLE:
-                    traffic.unreadable += 1
-                elif (_time_of(record) or log.written_at) >= since:
-                    yield from read_rows(record, column)
-            except (RowError, RecursionError):
-                traffic.unreadable += 1
-    except InputError:
-        traffic.notes.append(f"{log.name} could not be read to its end: it is still being written, damaged, or no log.")
-    if skipped := traffic.unreadable - before:
-        traffic.notes.append(f"{log.name} has {skipped} record(s) in which no request could be read.")
-
-
-def _records(file: DataFile, traffic: Traffic) -> Iterator[Any]:
-    """JSON Lines a line at a time, so that one bad line costs only itself. Anything else as a data file."""
-    if not _is_json_lines(file):
-        yield from (record for _, record in read_records(file))
-        return
-    pending = False  # an unreadable line, which is no fault if it is the last
-    for line in filter(str.strip, file.lines()):
-        if pending:
-            yield _UNREADABLE
-        record = _parse(line)
-        if not (pending := record is _UNREADABLE):
-            yield record
-    if pending:
-        traffic.notes.append(f"{file.name} is still being written; its unfinished last line was left out.")
-
-
-def _is_json_lines(file: DataFile) -> bool:
-    """Rotation may have cut the first line. In an array or a document, whole records do not begin their lines."""
-    try:
-        head = [line for _, line in zip(range(3), filter(str.strip, file.lines()), strict=False)]
-    except InputError:
-        return False
-    if not head or head[0].strip() == "{" or head[0].lstrip().startswith("["):
-        return False
-    return any(isinstance(_parse(line), dict) for line in head) or (len(head) == 1 and head[0].startswith('{"'))
-
-
-def _parse(line: str) -> Any:
-    try:
-        return json.loads(line.lstrip("\ufeff"))
-    except (ValueError, RecursionError):
-        return _UNREADABLE
-
-
-def _time_of(record: Any) -> float | None:
-    """Seconds since 1970. A time without a zone counts as UTC."""
-    fields = {str(key).strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
-    for value in (fields[key] for key in TIME_KEYS if key in fields):
+def _fresh_rows(reading: _Reading, since: float, options: Options) -> Iterator[tuple[str, Row]]:
+    """Each with its hash."""
+    for place, record in _records(reading, options):
         try:
-            number = float(value)
-        except (TypeError, ValueError, OverflowError):
-            try:
-                moment = value if isinstance(value, datetime) else datetime.fromisoformat(str(value).strip())
-            except ValueError:
-                continue
-            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-        # Seconds, or their thousandths down to nanoseconds. A smaller number is a duration.
-        if seconds := [number / 1000**power for power in range(4) if 1e9 <= number / 1000**power < 1e11]:
-            return seconds[0]
-    return None
+            written_at = time_of(record, options.dates) or reading.log.written_at
+            rows = read_rows(record, options.column) if written_at >= since else []
+            copies = [_as_record(row) for row in rows]
+            if DAMAGE in json.dumps(copies, ensure_ascii=False):
+                raise RowError("it holds bytes that are not text. Remove it.")
+        except RowError as error:
+            reading.unreadable_times += isinstance(error, TimeError)
+            if isinstance(error, AmbiguousDateError) or reading.unreadable_times == TELLING_COUNT:
+                raise error.at(place) from None
+            reading.lose(error.at(place), 1)
+        except (RecursionError, TypeError):
+            reading.lose(InputError(f"{place}: nested too deeply, or not in JSON's terms. Remove it."), 1)
+        else:
+            reading.understood += 1
+            yield from zip(map(fingerprint, copies), rows, strict=True)
+
+
+def _records(reading: _Reading, options: Options) -> Iterator[tuple[str, Any]]:
+    log = reading.log
+    file = DataFile(log.path, log.name, options.column, options.rows, every_column=True, on_loss=reading.lose)
+    try:
+        reading.unfinished = yield from read_log_records(file)
+    except InputError as error:
+        reading.lose(error, None)
+
+
+def _check_losses(readings: list[_Reading], missing: int) -> None:
+    """`missing` is how many more requests it would take to count as traffic."""
+    damaged = [reading for reading in readings if reading.cause]
+    unread = [reading for reading in damaged if not reading.understood]
+    if sum(reading.log.size for reading in unread) > sum(
+        reading.log.size for reading in readings if reading.understood
+    ):
+        problem, worst = "Most of the traffic cannot be read", max(unread, key=lambda reading: reading.log.size)
+    elif missing > 0 and sum(missing if reading.cut else reading.unreadable for reading in damaged) >= missing:
+        problem = "Too few requests can be read to go by, and the traffic may hold more"
+        worst = max(damaged, key=lambda reading: (reading.cut, reading.unreadable))
+    else:
+        return
+    assert worst.cause
+    raise InputError(
+        f"{problem}. {worst.cause} If that file is no log of requests, name those that are, as in LOGS#files=chat-*.",
+        quote=worst.cause.quote,
+    )

@@ -8,12 +8,14 @@ from kiln.core.calibration.datasets.sources import resolve_source
 from kiln.core.errors import InputError
 
 MAX_PROBLEMS = 100_000
+NEVER_EMPTY = ("question", "answer")  # lm-eval would score such a problem, and both models would get it wrong
 
 Problem = dict[str, Any]
 
 
 def read_problems(source: str) -> list[Problem]:
     problems: list[Problem] = []
+    places: list[str] = []
     found = resolve_source(source)
     for name, path in found.files().items():
         for place, record in read_records(DataFile(path, name, found.options.column, every_column=True)):
@@ -22,10 +24,15 @@ def read_problems(source: str) -> list[Problem]:
             problem = {_column(key): _tidy(value) for key, value in record.items()}
             if any(value not in ("", None) for value in problem.values()):
                 problems.append(problem)
+                places.append(place)
             if len(problems) > MAX_PROBLEMS:
                 raise InputError(f"{source} has more than {MAX_PROBLEMS:,} problems. Give fewer.")
     if not problems:
         raise InputError(f"{source} has no problems. Check that it is the right file.")
+    for column in (column for column in NEVER_EMPTY if any(column in problem for problem in problems)):
+        for place, problem in zip(places, problems, strict=True):
+            if problem.get(column) in ("", None):
+                raise InputError(f"{place}: the problem has no {column}. Fill it in, or remove the row.")
     return problems
 
 

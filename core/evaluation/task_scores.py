@@ -118,7 +118,7 @@ def _evaluate(tasks: Tasks, model: dict[str, Any], generation: dict[str, float])
                 )
             except Exception as error:  # from the hub, the task's templates, or the server
                 cure = "Check the file's columns." if tasks.problems else "Without the hub, give a local file."
-                raise KilnError(f"lm-eval failed: {type(error).__name__}: {str(error)[:300]}. {cure}") from None
+                raise KilnError(f"lm-eval failed with {type(error).__name__}. {cure}", quote=str(error)[:300]) from None
     return _by_problem(results["samples"], results["higher_is_better"])
 
 

@@ -6,6 +6,8 @@ import reprlib
 from dataclasses import dataclass, field
 from typing import Any
 
+from kiln.core.errors import InputError
+
 ROLES = {
     "system": "system",
     "developer": "system",
@@ -24,11 +26,19 @@ ROLES = {
     "observation": "tool",
     "ipython": "tool",
 }
+QUOTE_CHARACTERS = 300
 PASSED_TO_TEMPLATE = ("name", "tool_call_id", "reasoning", "reasoning_content")
 
 
 class RowError(Exception):
-    """What is wrong with a row, and the cure. Whoever knows the file and line adds them."""
+    """What is wrong with a row, and the cure. Anything that the row holds, even a key, goes in `quote` alone."""
+
+    def __init__(self, message: str, *, quote: str | None = None) -> None:
+        super().__init__(message)
+        self.quote = quote and quote[:QUOTE_CHARACTERS]
+
+    def at(self, place: str) -> InputError:
+        return InputError(f"{place}: {self}", quote=self.quote)
 
 
 @dataclass(frozen=True)
@@ -61,13 +71,13 @@ def parse_nested(value: Any, column: str) -> Any:
             return parse(value.strip())
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             continue
-    raise RowError(f"'{column}' holds {reprlib.repr(value)}, which is not JSON. Write it as JSON.")
+    raise RowError(f"'{column}' is not JSON. Write it as JSON.", quote=reprlib.repr(value))
 
 
 def read_chat(turns: Any, tools: Any = None, template_options: Any = None) -> Chat | None:
     """None if nothing is said."""
     if not isinstance(turns, list):
-        raise RowError(f"the conversation is {reprlib.repr(turns)}. Make it a list of messages.")
+        raise RowError("the conversation is not a list. Make it a list of messages.", quote=reprlib.repr(turns))
     messages = [_read_message(turn, number) for number, turn in enumerate(turns, 1)]
     if not any(message["content"].strip() or "tool_calls" in message for message in messages):
         return None
@@ -79,13 +89,13 @@ def read_chat(turns: Any, tools: Any = None, template_options: Any = None) -> Ch
 
 def _read_message(turn: Any, number: int) -> dict[str, Any]:
     if not isinstance(turn, dict):
-        raise RowError(f"message {number} is {reprlib.repr(turn)}. Make it an object with 'role' and 'content'.")
+        raise RowError(f"message {number} is not an object. Give it 'role' and 'content'.", quote=reprlib.repr(turn))
     fields = {str(key).strip().lower(): value for key, value in turn.items() if value is not None}
     speaker = fields.get("role", fields.get("from"))
     role = ROLES.get(str(speaker).strip().lower())
     if role is None:
-        found = "no 'role'" if speaker is None else f"the unknown role {reprlib.repr(speaker)}"
-        raise RowError(f"message {number} has {found}. Use system, user, assistant or tool.")
+        found, quote = ("no 'role'", None) if speaker is None else ("an unknown role", reprlib.repr(speaker))
+        raise RowError(f"message {number} has {found}. Use system, user, assistant or tool.", quote=quote)
     if not is_turn(turn) and role != "assistant":
         raise RowError(f"message {number} has no 'content'. Put its text under that key.")
     content = _text_of(fields.get("content", fields.get("value", "")), number)
@@ -106,7 +116,10 @@ def _text_of(content: Any, number: int) -> str:
             if text is None:
                 continue
         if not isinstance(text, str):
-            raise RowError(f"message {number} has the content {reprlib.repr(part)}. Make it text, or a list of parts.")
+            raise RowError(
+                f"message {number} has content that is not text. Make it text, or a list of parts.",
+                quote=reprlib.repr(part),
+            )
         texts.append(text)
     return "\n".join(texts)
 

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from kiln.core.errors import InputError
 
-TEXT_UNITS = ("line", "paragraph", "file")
+CHOICES = {"rows": ("line", "paragraph", "file"), "dates": ("dmy", "mdy")}
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Options:
     files: str | None = None  # a pattern for paths within the folder or dataset
     config: str | None = None
     split: str | None = None
+    dates: str | None = None  # how traffic writes 03/04/2026
 
     def selects(self, relative_path: str) -> bool:
         return self.files is None or fnmatchcase(relative_path, self.files)
@@ -33,7 +34,7 @@ def split_options(source: str) -> tuple[str, Options]:
                 f"{source}: '{pair}' is not an option, or is repeated. "
                 f"Write #NAME=VALUE,NAME=VALUE with these names: {', '.join(known)}."
             )
+        if key in CHOICES and value not in CHOICES[key]:
+            raise InputError(f"{source}: {key}={value} is unknown. Use one of: {', '.join(CHOICES[key])}.")
         values[key] = value
-    if values.get("rows", "line") not in TEXT_UNITS:
-        raise InputError(f"{source}: rows={values['rows']} is unknown. Use one of: {', '.join(TEXT_UNITS)}.")
     return location, Options(**values)

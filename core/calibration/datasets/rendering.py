@@ -6,7 +6,7 @@ import sys
 from itertools import dropwhile
 from typing import Any
 
-from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2 import TemplateSyntaxError
 
 from kiln.core.calibration.datasets.chats import Chat, RowError
 from kiln.core.calibration.datasets.rows import Row
@@ -62,9 +62,9 @@ class Renderer:
                 raise InputError(
                     f"The model's chat template, line {error.lineno}: {error.message}. Correct it in the checkpoint."
                 ) from None
-            except (TemplateError, TypeError, ValueError, LookupError) as error:
-                refusal = error
-        raise RowError(f"the model's chat template refuses it ({refusal})")
+            except Exception as error:  # a template is a program, and what it raises may repeat the chat
+                refusal = str(error)
+        raise RowError("the model's chat template refuses it", quote=refusal)
 
 
 def _without_system_role(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,9 +1,11 @@
 """What a record holds, whatever file it came from: a text, or a chat."""
 
 import math
+import re
 import reprlib
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +18,7 @@ CONTENT_COLUMNS = (*CHAT_COLUMNS, "question", "text", "prompt")
 OPENING_COLUMNS = ("question", "prompt")  # beside a chat they repeat its first turn, as in UltraChat
 REQUEST_COLUMNS = ("body", "request", "requestbody")  # where logs and batch files keep the request
 SIDE_COLUMNS = ("systemprompt", "system", "tools", "chattemplatekwargs")
+CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
 KNOWN_COLUMNS = frozenset(CONTENT_COLUMNS + REQUEST_COLUMNS + SIDE_COLUMNS)
 
 
@@ -28,10 +31,14 @@ def is_needed(name: object, column: str | None) -> bool:
     return holds_content(name, column) or plain_name(name) in SIDE_COLUMNS
 
 
-def no_content_column(names: Iterable[object], column: str | None) -> str:
+def no_content_column(names: Iterable[object], column: str | None, advice: str = "") -> RowError:
+    """The names are quoted, since in a file without a header they are the first row."""
     found = ", ".join(repr(str(name)[:40]) for name in list(names)[:12]) or "none"
     wanted = repr(column) if column else "text, messages, conversations, question or prompt"
-    return f"no column named {wanted} (found: {found}). Name the one to read by adding #column=NAME to the source."
+    return RowError(
+        f"no column named {wanted}. Name the one to read by adding #column=NAME to the source.{advice}",
+        quote=f"found: {found}",
+    )
 
 
 def read_rows(record: Any, column: str | None = None) -> list[Row]:
@@ -61,16 +68,27 @@ def read_rows(record: Any, column: str | None = None) -> list[Row]:
         return []
     if not column and any(name in keys and name not in fields for name in REQUEST_COLUMNS):
         return []
-    raise RowError(no_content_column(record, column))
+    raise no_content_column(record, column)
 
 
 def _read_column(name: str, key: str, fields: dict[str, Any]) -> list[Row]:
     value = fields[name]
     if name in CHAT_COLUMNS:
         return _read_turns(parse_nested(value, key) or [], fields)
+    if turns := _turns_in_cell(value, key):
+        return _read_turns(turns, fields)
     if isinstance(value, str) and (name == "question" or _system_prompt(fields)):
         return _read_turns([{"role": "user", "content": _tidy(value)}], fields)
     return _read_value(value, f"'{key}'", fields)
+
+
+def _turns_in_cell(value: Any, key: str) -> list[Any] | None:
+    """A table holds a chat as text, under whatever heading."""
+    if isinstance(value, str) and CHAT_START.match(value):
+        with suppress(RowError):
+            turns = parse_nested(value, key)
+            return turns if isinstance(turns, list) and all(map(is_turn, turns)) else None
+    return None
 
 
 def _read_value(value: Any, label: str, fields: dict[str, Any]) -> list[Row]:
@@ -87,7 +105,7 @@ def _read_value(value: Any, label: str, fields: dict[str, Any]) -> list[Row]:
         cure = "If pandas wrote the file, use to_json(orient='records')."
     elif isinstance(value, list) and isinstance(value[0], int):
         cure = "Token ids depend on the tokenizer: give the text instead."
-    raise RowError(f"{label} holds {reprlib.repr(value)}, which is neither text nor messages. {cure}")
+    raise RowError(f"{label} holds neither text nor messages. {cure}", quote=reprlib.repr(value))
 
 
 def _read_turns(turns: Any, fields: dict[str, Any]) -> list[Row]:
@@ -102,7 +120,7 @@ def _read_turns(turns: Any, fields: dict[str, Any]) -> list[Row]:
 def _system_prompt(fields: dict[str, Any]) -> str:
     system = fields.get("systemprompt", fields.get("system", ""))
     if not isinstance(system, str):
-        raise RowError(f"the system prompt is {reprlib.repr(system)}, which is not text. Make it a string.")
+        raise RowError("the system prompt is not text. Make it a string.", quote=reprlib.repr(system))
     return _tidy(system)
 
 

@@ -10,6 +10,7 @@ import random
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from kiln.core.calibration.datasets.chats import RowError
@@ -27,6 +28,7 @@ MIN_TOKENS = 2  # one to read and one to predict
 MAX_TOTAL_TOKENS = 100_000_000
 SPARE_ROWS = 64  # so that a few unusable rows do not cost a second pass
 MAX_PASSES = 4
+TOKENS_PAST_SHARED = 256  # advised beyond a start that all rows share
 PREFIX_CHARACTERS = 8  # of a row's digest, by which `exclude_rows` names it
 
 
@@ -110,7 +112,8 @@ def draw_samples(
 
     drawn: list[list[int]] = []
     digests: list[str] = []
-    unusable: list[str] = []
+    unusable: list[InputError] = []
+    shared: list[int] = []  # the start of every row drawn, also beyond the limit
     cut = repeats = 0
     for _, place, row in lottery:
         try:
@@ -118,12 +121,13 @@ def draw_samples(
             if len(whole) < MIN_TOKENS:
                 raise RowError(f"it has fewer than {MIN_TOKENS} tokens")
         except RowError as reason:
-            unusable.append(f"{place}: {reason}")
+            unusable.append(reason.at(place))
             continue
         tokens, digest = whole[:max_tokens], row_digest(row)
         if exclusion.covers(digest, tokens):
             repeats += 1
             continue
+        shared = _common_start(shared, whole) if drawn else whole
         drawn.append(tokens)
         digests.append(digest)
         cut += len(whole) > max_tokens
@@ -131,14 +135,17 @@ def draw_samples(
         if len(drawn) == count:
             break
 
+    quote = unusable[0].quote if unusable else None
     if not drawn:
-        raise InputError(_why_none(source, unusable, repeats + lottery.barred_rows, max_tokens))
+        raise InputError(_why_none(source, unusable, repeats + lottery.barred_rows, max_tokens), quote=quote)
+    if len(drawn) > 1 and all(tokens == drawn[0] for tokens in drawn):
+        raise InputError(_why_alike(source, len(drawn), len(set(digests)), len(shared)))
     if unusable:
-        log.warning("Skipped %d of the rows drawn. The first is %s.", len(unusable), unusable[0])
+        log.warning(
+            "Skipped %d of the rows drawn. The first is %s.", len(unusable), unusable[0], extra={"quote": quote}
+        )
     if len(drawn) < count:
         log.warning("%s gives %d of the %d samples asked for.", source.name, len(drawn), count)
-    if len(set(digests)) > 1 and all(tokens == drawn[0] for tokens in drawn):
-        log.warning("%s: all samples are the same in their first %d tokens. Raise the limit.", source.name, max_tokens)
     return Samples(
         tokens=drawn,
         asked=count,
@@ -174,7 +181,24 @@ def _clipped(row: Row, characters: int) -> Row:
     return replace(row, messages=[message | {"content": message["content"][:characters]} for message in row.messages])
 
 
-def _why_none(source: Source, unusable: list[str], repeats: int, max_tokens: int) -> str:
+def _common_start(one: list[int], other: list[int]) -> list[int]:
+    return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+
+
+def _why_alike(source: Source, samples: int, rows: int, shared_tokens: int) -> str:
+    if rows == 1:
+        return (
+            f"All {samples} samples of {source.name} are copies of one row. Give varied data, or add #column=NAME to "
+            "the source if another column holds it."
+        )
+    return (
+        f"All {samples} samples of {source.name} are the same, because their rows share the first {shared_tokens:,} "
+        f"tokens. Set data.max_tokens and benchmark.max_tokens to {shared_tokens + TOKENS_PAST_SHARED:,} or more "
+        "(--max-tokens in `kiln calibrate`)."
+    )
+
+
+def _why_none(source: Source, unusable: list[InputError], repeats: int, max_tokens: int) -> str:
     if repeats:
         return (
             f"{source.name} has no rows left: within {max_tokens} tokens, each repeats a sample that is already in "

@@ -65,7 +65,7 @@ class Source(ABC):
                 try:
                     yield place, read_rows(record, column)
                 except RowError as error:
-                    raise InputError(f"{place}: {error}") from None
+                    raise error.at(place) from None
                 except RecursionError:
                     raise InputError(f"{place}: nested too deeply. Remove the row.") from None
             before += _size(path)

@@ -28,11 +28,15 @@ def read_delimited(file: DataFile) -> Records:
     lines = file.lines()
     top = list(islice(lines, HEADER_SEARCH_LINES))
     if not any(map(str.strip, top)):
+        if any(map(str.strip, lines)):
+            raise InputError(
+                f"{file.name} has no header in its first {HEADER_SEARCH_LINES} lines. Remove the blank ones."
+            )
         return
     header = _find_header(top, file)
     needed = {index: name for index, name in enumerate(header.names) if file.needs(name)}
     if repeated := [name for name, count in Counter(needed.values()).items() if count > 1]:
-        raise InputError(f"{file.line(header.line)}: two columns are named '{repeated[0]}'. Rename one.")
+        raise InputError(f"{file.line(header.line)}: two columns have one name. Rename one.", quote=repr(repeated[0]))
     width = max(index for index, name in enumerate(header.names) if name) + 1
     fenced = any(line.startswith(CODE_FENCE) for line in top[: header.line])
 
@@ -41,13 +45,14 @@ def read_delimited(file: DataFile) -> Records:
         chain(top[header.line :], lines), delimiter=header.delimiter, skipinitialspace=True, strict=True
     )
     while True:
-        place = file.line(header.line + reader.line_num + 1)
+        lines_before = reader.line_num
+        place = file.line(header.line + lines_before + 1)
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            raise InputError(
-                f"{place}: {_explain(error)}. Put the whole cell in double quotes, and double any quote within it."
-            ) from None
+            cure = "Put the whole cell in double quotes, and double any quote within it."
+            file.lose(InputError(f"{place}: {_explain(error)}. {cure}"), records=reader.line_num - lines_before)
+            continue
         if cells is None:
             return
         stripped = [cell.strip() for cell in cells]
@@ -56,10 +61,10 @@ def read_delimited(file: DataFile) -> Records:
         if fenced and stripped == [CODE_FENCE]:
             continue
         if any(stripped[len(header.names) :]) or len(cells) < min(width, max(needed) + 1):
-            raise InputError(
-                f"{place}: {len(cells)} cell(s), but the header on line {header.line} has {width}. "
-                f"Put double quotes around a cell that holds {header.delimiter!r} or a line break, or remove the row."
-            )
+            problem = f"{len(cells)} cell(s), but the header on line {header.line} has {width}"
+            cure = f"Put double quotes around a cell that holds {header.delimiter!r} or a line break, or remove the row"
+            file.lose(InputError(f"{place}: {problem}. {cure}."), records=1)
+            continue
         yield place, {name: cells[index] for index, name in needed.items()}
 
 
@@ -86,10 +91,8 @@ def _find_header(top: list[str], file: DataFile) -> Header:
         Header(number, delimiter, _cells(line, delimiter)) for number, line in filled for delimiter in DELIMITERS
     ]
     likeliest = next((header for header in readings if _named(header) > 1 and _is_tidy(header)), readings[0])
-    raise InputError(
-        f"{file.line(likeliest.line)}: {no_content_column(likeliest.names, file.column)} "
-        "If the file has no header, add one."
-    )
+    advice = f" If the file has no header, add one, within its first {HEADER_SEARCH_LINES} lines."
+    raise no_content_column(likeliest.names, file.column, advice).at(file.line(likeliest.line))
 
 
 def _is_data_row(candidate: Header, top: list[str], column: str | None) -> bool:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import PurePosixPath
 
 from kiln.core.calibration.datasets.formats.delimited import read_delimited, starts_with_header
@@ -12,7 +11,7 @@ from kiln.core.calibration.datasets.formats.parquet import read_parquet
 from kiln.core.calibration.datasets.formats.pickled import read_pickle
 from kiln.core.calibration.datasets.formats.plain import read_markdown, read_plain
 from kiln.core.errors import InputError
-from kiln.core.text import decode
+from kiln.core.text import DAMAGE, decode
 
 READERS: dict[str, Callable[[DataFile], Records]] = {
     "json": read_json,
@@ -73,7 +72,7 @@ def _may_be_data(name: str) -> bool:
 
 
 def _detect(file: DataFile) -> str:
-    head = next(replace(file, on_position=None).chunks(), b"")
+    head = next(file.for_preview().chunks(), b"")
     for magic, problem in UNREADABLE_BY_MAGIC.items():
         if head.startswith(magic):
             raise InputError(f"{file.name} is {problem}.")
@@ -85,7 +84,7 @@ def _detect(file: DataFile) -> str:
     if named not in (None, "plain") or (named and file.text_unit):
         return str(named)
     # Logs have all sorts of names, and Excel's "Unicode Text" is a table named .txt.
-    text = next(decode([head], file.name))
+    text = next(decode([head], file.name, mark_damage=bool(file.on_loss))).lstrip(DAMAGE)
     if JSON_START.match(text):
         return "json"
     if starts_with_header(text, file.column):

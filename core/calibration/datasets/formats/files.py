@@ -3,13 +3,13 @@
 import gzip
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from kiln.core.calibration.datasets.rows import is_needed
 from kiln.core.errors import InputError
-from kiln.core.text import CHUNK_BYTES, decode, split_lines, unreadable
+from kiln.core.text import CHUNK_BYTES, DAMAGE, decode, split_lines, unreadable
 
 ROW_LIMIT_CHARACTERS = 32_000_000
 GZIP_MAGIC = b"\x1f\x8b"
@@ -25,27 +25,46 @@ class DataFile:
     text_unit: str | None = None
     on_position: Callable[[int], None] | None = None  # bytes of the file on disk
     every_column: bool = False  # of a table; otherwise only those that a row is read from
+    # With this, damage is passed over. It hears of the cause, and how many records are lost: None for all that follow.
+    on_loss: Callable[[InputError, int | None], None] | None = None
 
     def needs(self, column: object) -> bool:
         return bool(column) if self.every_column else is_needed(column, self.column)
 
     def chunks(self) -> Iterator[bytes]:
+        chunk = bytearray()
         try:
             with self.path.open("rb") as raw:
                 stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP_MAGIC) else raw
-                while chunk := stream.read(CHUNK_BYTES):
+                while part := stream.read1(CHUNK_BYTES - len(chunk)):  # `read` would drop what precedes a cut
+                    chunk += part
                     self.report(raw.tell())
-                    yield chunk
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise InputError(f"{self.name} is a damaged or unfinished gzip file ({error}). Copy it again.") from None
+                    if len(chunk) == CHUNK_BYTES:
+                        yield bytes(chunk)
+                        chunk.clear()
+        except (gzip.BadGzipFile, EOFError, zlib.error):
+            self.lose(InputError(f"{self.name} is a damaged or unfinished gzip file. Copy it again."), records=None)
         except OSError as error:
             raise unreadable(self.name, error) from None
+        if chunk:
+            yield bytes(chunk)
 
     def pieces(self) -> Iterator[str]:
-        return decode(self.chunks(), self.name)
+        return decode(self.chunks(), self.name, mark_damage=bool(self.on_loss))
 
     def lines(self) -> Iterator[str]:
-        return split_lines(self.pieces(), self.name, ROW_LIMIT_CHARACTERS)
+        lines = split_lines(self.pieces(), self.name, ROW_LIMIT_CHARACTERS)
+        # A log that was emptied while open has NULs before its first record, and after a crash they follow its last.
+        return filter(None, (line.strip(DAMAGE) for line in lines)) if self.on_loss else lines
+
+    def lose(self, cause: InputError, records: int | None) -> None:
+        if not self.on_loss:
+            raise cause from None
+        self.on_loss(cause, records)
+
+    def for_preview(self) -> Self:
+        """To look at the start without reporting its progress or its losses twice."""
+        return replace(self, on_position=None, on_loss=(lambda cause, records: None) if self.on_loss else None)
 
     def report(self, position: int) -> None:
         if self.on_position:

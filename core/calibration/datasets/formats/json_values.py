@@ -5,6 +5,7 @@ The standard library does the parsing. Streaming parsers would too, but they can
 
 import json
 import re
+import reprlib
 from typing import Any
 
 from kiln.core.calibration.datasets.chats import RowError, is_turn
@@ -28,7 +29,7 @@ def read_json(file: DataFile) -> Records:
         if not scanner.at_line_end() and scanner.peek() not in "{[":
             raise scanner.invalid("text follows the row")
         if scanner.values_read == 1 and not scanner.peek() and (key := _key_of_rows(value, file)):
-            yield from ((f"{file.name}, item {number} of '{key}'", row) for number, row in enumerate(value[key], 1))
+            yield from ((f"{file.name}, item {number}", row) for number, row in enumerate(value[key], 1))
         else:
             yield place, value
 
@@ -65,7 +66,9 @@ def _key_of_rows(document: Any, file: DataFile) -> str | None:
     keys = [key for key, value in document.items() if isinstance(value, list) and value]
     keys = [key for key in keys if isinstance(document[key][0], dict) or len(document) == 1]
     if len(keys) > 1:
-        raise InputError(f"{file.name}: both '{keys[0]}' and '{keys[1]}' hold rows. Save one list as its own file.")
+        raise InputError(
+            f"{file.name}: two keys hold rows. Save one list as its own file.", quote=reprlib.repr(keys[:2])
+        )
     return keys[0] if keys else None
 
 
@@ -74,7 +77,7 @@ def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(value) < len(pairs):
         for key, inner in pairs:
             if inner is not value[key] and inner != value[key]:
-                raise RowError(f"the key '{key}' appears twice, with different values. Remove one.")
+                raise RowError("a key appears twice, with different values. Remove one.", quote=repr(key))
     return value
 
 
@@ -116,15 +119,17 @@ class Scanner:
                     continue
                 raise self._syntax_error(error) from None
             except RowError as error:
-                raise InputError(f"{self.file.line(self.line)}: {error}") from None
+                raise error.at(self.file.line(self.line)) from None
             except (RecursionError, ValueError):
                 raise self.invalid("nested too deeply, or a number is too long") from None
             self._move_to(end)
             self.values_read += 1
             return value
 
-    def invalid(self, cause: str) -> InputError:
-        return InputError(f"{self.file.line(self.line)}: not valid JSON: {cause}. Correct or remove the row.")
+    def invalid(self, cause: str, quote: str | None = None) -> InputError:
+        return InputError(
+            f"{self.file.line(self.line)}: not valid JSON: {cause}. Correct or remove the row.", quote=quote
+        )
 
     def _syntax_error(self, error: json.JSONDecodeError) -> InputError:
         cause = re.sub(r"( starting)? at$", "", error.msg[0].lower() + error.msg[1:])
@@ -132,11 +137,9 @@ class Scanner:
             cause = "the line ends inside a string"
         elif error.pos == len(error.doc):
             cause = "the file ends inside this row"
-        elif found := error.doc[error.pos : error.pos + 24].partition("\n")[0]:
-            cause += f" at {found!r}"
         if (lines_on := error.doc.count("\n", self._position, error.pos)) and error.pos < len(error.doc):
             cause += f" on line {self.line + lines_on}"
-        return self.invalid(cause)
+        return self.invalid(cause, error.doc[error.pos : error.pos + 40].partition("\n")[0] or None)
 
     def _move_to(self, position: int) -> None:
         self.line += self._buffer.count("\n", self._position, position)

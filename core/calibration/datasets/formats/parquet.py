@@ -21,7 +21,7 @@ def read_parquet(file: DataFile) -> Records:
         with pyarrow.parquet.ParquetFile(file.path, buffer_size=CHUNK_BYTES, pre_buffer=False) as table:
             names = table.schema_arrow.names
             if not any(holds_content(name, file.column) for name in names):
-                raise InputError(f"{file.name}: {no_content_column(names, file.column)}")
+                raise no_content_column(names, file.column).at(file.name)
             needed = [name for name in names if file.needs(name)]
             for batch in table.iter_batches(BATCH_ROWS, columns=needed, use_threads=False):
                 for record in batch.to_pylist():
@@ -30,8 +30,10 @@ def read_parquet(file: DataFile) -> Records:
                 file.report(size * number // max(table.metadata.num_rows, 1))
     except UnicodeDecodeError:
         raise InputError(f"{file.name}, near row {number or 1}: text that is not UTF-8. Export it again.") from None
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise InputError(f"{file.name} is damaged, or is not Parquet ({error}). Copy or export it again.") from None
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"{file.name} is damaged, or is not Parquet. Copy or export it again.", quote=str(error)
+        ) from None
 
 
 def _as_text(value: Any) -> Any:

@@ -57,7 +57,7 @@ def read_pickle(file: DataFile) -> Records:
     except InputError:
         raise
     except pickle.UnpicklingError as error:
-        raise InputError(f"{file.name} cannot be read as a pickled DataFrame: {error}. {CURE}") from None
+        raise InputError(f"{file.name} cannot be read as a pickled DataFrame. {CURE}", quote=str(error)) from None
     except Exception:  # the pickle module documents that damaged input may raise anything
         raise InputError(f"{file.name} is damaged, or is a kind of DataFrame that Kiln cannot read. {CURE}") from None
     for number, record in enumerate(records, 1):
@@ -85,7 +85,7 @@ def _needed_columns(frame: Any, file: DataFile) -> dict[str, list[Any]]:
         blocks, axes = [(block["values"], block["mgr_locs"]) for block in layout["blocks"]], layout["axes"]
     names = _index_values(axes[0])
     if not any(holds_content(name, file.column) for name in names):
-        raise InputError(f"{file.name}: {no_content_column(names, file.column)}")
+        raise no_content_column(names, file.column).at(file.name)
 
     columns: dict[str, list[Any]] = {}
     for values, placement in blocks:
@@ -95,7 +95,7 @@ def _needed_columns(frame: Any, file: DataFile) -> dict[str, list[Any]]:
         length = len(cells) // max(len(positions), 1)  # a block is [its columns, rows]
         for order, name in needed:
             if name in columns:
-                raise InputError(f"{file.name}: two columns are named '{name}'. Rename one.")
+                raise InputError(f"{file.name}: two columns have one name. Rename one.", quote=repr(name))
             columns[name] = cells[order * length : (order + 1) * length]
     return columns
 
@@ -140,7 +140,8 @@ def _numbers(data: Any, dtype: Call, shape: tuple[int, ...], order: Any) -> list
     """An empty text column is stored as NaNs, in one block with the table's other floats."""
     import numpy
 
-    flat = numpy.frombuffer(_bytes(data), dtype.state[1] + dtype.args[0])
+    # A time's unit is recorded apart from its type, so it is read as a count since 1970.
+    flat = numpy.frombuffer(_bytes(data), dtype.state[1] + dtype.args[0].replace("M8", "i8").replace("m8", "i8"))
     return flat.reshape(shape, order=order).ravel().tolist()
 
 

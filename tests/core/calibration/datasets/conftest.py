@@ -1,7 +1,7 @@
 import pytest
 
 from kiln.core.calibration.datasets.sources import resolve_source
-from kiln.core.errors import InputError
+from kiln.core.errors import InputError, for_terminal
 from support.tiny_models import tiny_tokenizer
 
 
@@ -30,11 +30,11 @@ def read():
 
 @pytest.fixture(scope="session")
 def refusal(read):
-    """The message with which a source is refused."""
+    """The message with which a source is refused, as the terminal shows it."""
 
     def refusal(source):
         with pytest.raises(InputError) as caught:
             read(source)
-        return str(caught.value)
+        return for_terminal(str(caught.value), caught.value.quote)
 
     return refusal

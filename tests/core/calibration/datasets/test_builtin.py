@@ -32,8 +32,8 @@ def test_each_is_a_mix(name):
 
 def test_there_is_enough_for_the_demo(tokenizer):
     drawn = None
-    for section in (DEMO.data, DEMO.benchmark):
-        source = resolve_source(section.source)
+    for section, name in zip((DEMO.data, DEMO.benchmark), BUILTIN, strict=True):
+        source = resolve_source(name)
         drawn = draw_samples(source, tokenizer, count=section.samples, max_tokens=section.max_tokens, exclude=drawn)
         assert (drawn.used, drawn.skipped) == (section.samples, 0)
         assert "<|assistant|>" in "".join(map(tokenizer.decode, drawn.tokens))

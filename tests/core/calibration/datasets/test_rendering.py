@@ -68,7 +68,10 @@ def test_half_an_emoji_is_replaced():
 
 
 def test_a_refused_chat_is_the_rows_fault_and_a_broken_template_the_models():
-    with pytest.raises(RowError, match="Roles must alternate"):
+    with pytest.raises(RowError, match="refuses it") as caught:
         rendered(Chat([USER]), "{{ raise_exception('Roles must alternate') }}")
+    assert caught.value.quote == "Roles must alternate"
+    with pytest.raises(RowError, match="refuses it"):
+        rendered(Chat([USER]), "{{ range(1000000) }}")
     with pytest.raises(InputError, match="chat template, line 1"):
         rendered(Chat([USER]), "{% for %}")

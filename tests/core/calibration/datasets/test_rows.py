@@ -47,8 +47,9 @@ def test_every_shape_of_chat(shape, save, read):
 
 
 @pytest.mark.parametrize("cell", [json.dumps(MESSAGES), MESSAGES], ids=["json", "as pandas writes it"])
-def test_a_chat_in_a_csv_cell(cell, save, read):
-    assert read(save("chats.csv", pandas.DataFrame({"messages": [cell]}).to_csv())) == [Chat(MESSAGES)]
+@pytest.mark.parametrize("heading", ["messages", "prompt"])
+def test_a_chat_in_a_csv_cell(heading, cell, save, read):
+    assert read(save("chats.csv", pandas.DataFrame({heading: [cell]}).to_csv())) == [Chat(MESSAGES)]
 
 
 def test_parquet_does_not_lend_one_message_the_keys_of_another(save, read):

@@ -101,9 +101,13 @@ def test_another_row_with_the_same_tokens_is_held_out_too(draw):
         draw(["same start, another end"], max_tokens=8, exclude=first)
 
 
-def test_samples_cut_within_a_shared_start_get_a_warning(draw, caplog):
-    draw(["same start, one end", "same start, another end"], max_tokens=8)
-    assert "all samples are the same in their first 8 tokens" in caplog.text
+def test_samples_that_are_all_the_same_are_refused_with_a_limit_that_parts_them(draw):
+    rows = ["same start, one end", "same start, another end"]
+    with pytest.raises(InputError, match=r"share the first 13 tokens.*max_tokens to 269 or more"):
+        draw(rows, max_tokens=8)
+    assert draw(rows, max_tokens=269).used == 2
+    with pytest.raises(InputError, match="copies of one row"):
+        draw(["the same"] * 5)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +115,7 @@ def test_samples_cut_within_a_shared_start_get_a_warning(draw, caplog):
     [
         ([], {}, "has no rows with any text"),
         ([{"text": " "}], {}, "has no rows with any text"),
-        ([REFUSED], {}, r"line 1: the model's chat template refuses it \(No chats\)"),
+        ([REFUSED], {}, "line 1: the model's chat template refuses it"),
         (NUMBERED, {"count": 0}, "at least 1 sample"),
         (NUMBERED, {"count": 100_000, "max_tokens": 100_000}, "pass the limit"),
     ],
@@ -123,7 +127,11 @@ def test_nothing_to_draw(rows, options, message, draw):
 
 def test_progress_counts_megabytes_then_samples(draw):
     reports = []
-    draw([{"text": "short", "other": "x" * 100_000}] * 25, count=2, progress=lambda *report: reports.append(report))
+    draw(
+        [{"text": text, "other": "x" * 100_000} for text in NUMBERED[:25]],
+        count=2,
+        progress=lambda *report: reports.append(report),
+    )
     assert reports[-3:] == [(2, 2, "MB read"), (1, 2, "samples"), (2, 2, "samples")]
 
 
