@@ -3,23 +3,25 @@
 import math
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import httpx
 
-from kiln.core.errors import InputError, KilnError
+from kiln.core.errors import KilnError
+from kiln.core.in_use import held_in_use
+from kiln.serving.ports import LOOPBACK as LOOPBACK
+from kiln.serving.ports import claim_port as claim_port
+from kiln.serving.ports import is_sole_listener, take_claim
 from kiln.serving.server_log import LOG_TAIL_BYTES as LOG_TAIL_BYTES
 from kiln.serving.server_log import ServerLog
 
-LOOPBACK = "127.0.0.1"
 GUARD = Path(__file__).with_name("guard.py")
 POLL_S = 0.2
 AT_ONCE_S = 2
@@ -36,25 +38,11 @@ class Launch:
     grace_s: float = 10  # between SIGTERM and SIGKILL
     ready_marker: Path | None = None  # created once the server answers
     host: str = LOOPBACK
+    reads: tuple[Path, ...] = ()  # folders that pruning must leave while it runs
 
     @property
     def url(self) -> str:
         return f"http://{self.host}:{self.port}"
-
-
-def claim_port(wanted: int | None = None, host: str = LOOPBACK) -> int:
-    """`wanted` if it is free, or with None any port that is."""
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((host, wanted or 0))
-        except OverflowError:
-            raise InputError(f"There is no port {wanted}. Choose one from 1 to 65535.") from None
-        except OSError as error:
-            raise InputError(
-                f"Port {wanted} on {host} cannot be used: {error.strerror}. Stop what holds it, or choose another port."
-            ) from None
-        return int(probe.getsockname()[1])
 
 
 class Server:
@@ -68,16 +56,22 @@ class Server:
         merged = {**os.environ, **launch.env}
         if log:
             log.parent.mkdir(parents=True, exist_ok=True)
-        copy = log.open("wb", buffering=0) if log else os.fdopen(os.dup(STANDARD_ERROR), "wb", buffering=0)
-        self._guard = subprocess.Popen(
-            [sys.executable, "-I", "-S", str(GUARD), str(launch.grace_s), *launch.command],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env={key: value for key, value in merged.items() if value is not None},
-            pass_fds=locks,
-            start_new_session=True,  # Ctrl-C reaches Kiln alone, which then stops servers in order
-        )
+        with ExitStack() as held:
+            if launch.port:  # the guard keeps the claim too, should Kiln be killed
+                locks += (held.enter_context(take_claim(launch.port)).fileno(),)
+            for folder in launch.reads:
+                held.enter_context(held_in_use(folder))
+            copy = log.open("wb", buffering=0) if log else os.fdopen(os.dup(STANDARD_ERROR), "wb", buffering=0)
+            self._guard = subprocess.Popen(
+                [sys.executable, "-I", "-S", str(GUARD), str(launch.grace_s), *launch.command],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env={key: value for key, value in merged.items() if value is not None},
+                pass_fds=locks,
+                start_new_session=True,  # Ctrl-C reaches Kiln alone, which then stops servers in order
+            )
+            self._held = held.pop_all()
         assert self._guard.stdout
         self.output = ServerLog(self._guard.stdout, copy)
 
@@ -101,8 +95,8 @@ class Server:
                 if now > self.output.progressed_at + stall_s:
                     last = f"Its last step: {step}" if step else "It logged nothing."
                     raise KilnError(
-                        f"{self.name} made no progress for {stall_s:g} s while booting; serving.boot_timeout_s "
-                        f"sets that time. {last}{self.cause()}"
+                        f"{self.name} made no progress for {stall_s:g} s while booting; serving.boot_timeout_s, or "
+                        f"--boot-timeout for `kiln serve`, sets that time. {last}{self.cause()}"
                     )
                 if on_step and step != told:
                     on_step(told := step)
@@ -118,6 +112,17 @@ class Server:
             killed = " Most often the system killed it for lack of memory." * (status == 128 + signal.SIGKILL)
             raise KilnError(f"{self.name} ended with status {status}.{killed}{self.cause()}")
 
+    def check_own_port(self) -> bool:
+        """Whether it listens yet. Raises if it has ended, or if answers at its address could be another's."""
+        is_own = is_sole_listener(self._guard.pid, self.launch.host, self.launch.port)
+        self.check_alive()
+        if is_own is False:
+            raise KilnError(
+                f"A process other than {self.name} listens on port {self.launch.port}, so no answer from there is "
+                "trusted. Stop that process, or choose another port."
+            )
+        return bool(is_own)
+
     def stop(self) -> None:
         """Bounded by the grace period. Safe to call twice."""
         if self._guard.stdin:
@@ -125,6 +130,7 @@ class Server:
         with suppress(subprocess.TimeoutExpired):  # the guard then stays, and keeps the cards locked
             self._guard.wait(self.launch.grace_s + KILL_WAIT_S)
         self.output.wait_for_end(2)
+        self._held.close()
 
     def cause(self) -> str:
         """The last error in the log that explains anything, and where the log is."""
@@ -132,9 +138,8 @@ class Server:
         return (f" It logged: {found}" if found else "") + self._see_log()
 
     def _answers(self, http: httpx.Client) -> bool:
-        self.check_alive()
         try:
-            return http.get(self.launch.health_path).is_success
+            return self.check_own_port() and http.get(self.launch.health_path).is_success
         except httpx.TransportError:
             return False
 

@@ -1,3 +1,4 @@
+import select
 import socket
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import psutil
 import pytest
 
 from kiln.core.errors import InputError, KilnError
+from kiln.serving.ports import release_port
 from kiln.serving.server import LOOPBACK, Launch, Server, claim_port
 from support.processes import survivors
 
@@ -17,6 +19,13 @@ signal.signal(signal.SIGTERM, signal.SIG_IGN)
 if worker := os.fork():
     print(os.getpid(), worker, flush=True)
 time.sleep(300)
+"""
+SHARING = """
+import http.server as h, sys
+h.HTTPServer.allow_reuse_port = True
+server = h.HTTPServer(("127.0.0.1", int(sys.argv[1])), h.SimpleHTTPRequestHandler)
+print(flush=True)
+server.serve_forever()
 """
 
 
@@ -50,7 +59,7 @@ def test_a_server_that_hangs_and_ignores_sigterm_is_ended_with_its_workers(tmp_p
 def test_nothing_outlives_a_kiln_that_is_killed(tmp_path):
     owner_script = (
         "import sys, time, pathlib; from kiln.serving.server import *\n"
-        "launch = Launch([sys.executable, '-c', sys.argv[1]], {}, 1, grace_s=0.3)\n"
+        "launch = Launch([sys.executable, '-c', sys.argv[1]], {}, claim_port(), grace_s=0.3)\n"
         "server = Server('', launch, pathlib.Path(sys.argv[2]))\n"
         "time.sleep(300)"
     )
@@ -67,6 +76,49 @@ def test_a_busy_port_is_named():
         port = holder.getsockname()[1]
         with pytest.raises(InputError, match=f"Port {port} .* choose another port"):
             claim_port(port)
+
+
+@pytest.mark.parametrize("own", [SHARING, "import time; print(flush=True); time.sleep(300)"], ids=["shared", "taken"])
+def test_another_listener_on_the_port_is_never_asked(tmp_path, own):
+    port = claim_port()
+    with (
+        socket.create_server((LOOPBACK, port), reuse_port=True) as foreign,
+        Server("Ours", Launch([sys.executable, "-c", own, str(port)], {}, port, "/"), tmp_path / "log") as server,
+    ):
+        while not (tmp_path / "log").read_text():
+            time.sleep(0.05)
+        with pytest.raises(KilnError, match=f"other than Ours listens on port {port}"):
+            server.wait_until_ready(10)
+        while select.select([foreign], [], [], 0)[0]:
+            with foreign.accept()[0] as connection:
+                assert connection.recv(100) == b""
+
+
+def test_a_listener_that_joins_later_is_noticed(tmp_path):
+    port = claim_port()
+    with Server("Ours", Launch([sys.executable, "-c", SHARING, str(port)], {}, port, "/"), tmp_path / "log") as server:
+        server.wait_until_ready(60)
+        assert server.check_own_port()
+        with socket.create_server((LOOPBACK, port), reuse_port=True), pytest.raises(KilnError, match="other than Ours"):
+            server.check_own_port()
+
+
+def test_a_wanted_port_is_kept_from_its_claim_until_its_server_stops(tmp_path):
+    def is_refused_elsewhere():
+        script = f"from kiln.serving.ports import claim_port; claim_port({port})"
+        return (
+            "another Kiln"
+            in subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True).stderr
+        )
+
+    port = claim_port(claim_port())
+    assert claim_port(port) == port and is_refused_elsewhere()
+    booting = Launch([sys.executable, "-c", "import time; time.sleep(300)"], {}, port)
+    with Server("Ours", booting, tmp_path / "log"):
+        assert is_refused_elsewhere()
+    assert not is_refused_elsewhere()
+    release_port(claim_port(port))
+    assert not is_refused_elsewhere()
 
 
 def test_a_warm_up_is_awaited_for_as_long_as_it_makes_progress(tmp_path):
