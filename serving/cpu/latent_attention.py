@@ -51,13 +51,15 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
         self._parts, self._settings = mla_modules, AttentionSettings(scale)
         self._heads, self._query_rank, self._rank = num_heads, q_lora_rank, kv_lora_rank
         self._widths = {"plain": qk_nope_head_dim, "rotary": qk_rope_head_dim, "value": v_head_dim}
-        self._is_fp8 = cache_config.cache_dtype in FP8_CACHES
+        is_declared = bool(getattr(quant_config, "kv_cache_scheme", None))
+        # auto follows the checkpoint, as it does in vLLM's other attention layers.
+        self._is_fp8 = is_declared if cache_config.cache_dtype == "auto" else cache_config.cache_dtype in FP8_CACHES
         dtype = torch.uint8 if self._is_fp8 else torch.bfloat16
         self.attn = PagedRows(f"{prefix}.attn", kv_lora_rank + qk_rope_head_dim, dtype, cache_config.block_size)
         # A checkpoint that declares scales must bring them. An FP8 cache that only a flag asks for has scales of 1.
         for name in SCALES:
             value = torch.ones(1, dtype=torch.float32)
-            if getattr(quant_config, "kv_cache_scheme", None):
+            if is_declared:
                 value = nn.Parameter(value if name == "q_scale" else value * torch.nan, requires_grad=False)
             setattr(self.attn, name, value)
 
