@@ -12,6 +12,7 @@ from kiln.core.files import files_sha256, fingerprint, write_json
 from kiln.core.formats import check_format_version
 
 MANIFEST = "manifest.json"
+CARD = "README.md"  # the user's to edit or delete. Its hash only tells whether it was edited
 FORMAT_VERSION = 2
 PROBLEMS_SHOWN = 5
 LOADED_SUFFIXES = (".safetensors", ".json", ".jinja", ".bin", ".py")
@@ -134,10 +135,10 @@ def read_manifest(bundle: Path) -> Manifest:
 def damaged_files(bundle: Path, manifest: Manifest, *, served_only: bool = False) -> list[str]:
     """One sentence for each file that is missing, changed, or might be loaded without being listed.
 
-    `served_only` passes over the model card and `inc/`, whose configs users edit.
+    The model card is never among them. `served_only` also passes over `inc/`, whose configs users edit.
     """
     present = _files_in(bundle)
-    listed = [name for name in manifest.files if not (served_only and name.startswith(("inc/", "README.md")))]
+    listed = [name for name in manifest.files if name != CARD and not (served_only and name.startswith("inc/"))]
     found = files_sha256({name: bundle / name for name in listed if name in present})
     problems = [] if manifest.checksum == manifest.own_checksum() else [f"{MANIFEST} does not match its checksum"]
     for name in listed:

@@ -5,7 +5,6 @@ from pathlib import Path
 from kiln.core.allocator import reuse_freed_memory
 from kiln.core.calibration.inc.nodes import Nodes
 from kiln.core.calibration.inc.tree import dump_stats_path, quant_config_path
-from kiln.core.checkpoint.architecture import Architecture
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.deepseek.checkpoint import V4Checkpoint
 from kiln.core.checkpoint.ledger import Ledger
@@ -21,15 +20,12 @@ from kiln.core.quantization.conversion import REPORT_FILE
 from kiln.core.quantization.deepseek.bundle import write_rank_bundle
 from kiln.core.quantization.deepseek.engram_files import tables_lie_at
 from kiln.core.quantization.inc_files import write_inc_files
+from kiln.core.quantization.loader_guards import UNSTACKED_EXPERTS as UNSTACKED_EXPERTS
+from kiln.core.quantization.loader_guards import stock_vllm_obstacles
+from kiln.core.quantization.model_card import keep_edited_card, public_name, shown, write_card
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.quantization.weights import Overrides, write_checkpoint
-
-UNSTACKED_EXPERTS = (
-    "Granite's FP8 experts are named for Gaudi's vLLM 0.26, and stock vLLM 0.35 skips them without a word. "
-    "Serve this bundle with vllm-gaudi or `kiln serve`. In transformers, load it inside "
-    "`with kiln.core.quantization.transformers_support.granite_experts():`."
-)
 
 
 def holds_build(folder: Path, build_key: str, address: Address = ...) -> bool:
@@ -74,8 +70,9 @@ def write_bundle(
             layout = Layout(launch.tp, launch.pp, launch.expert_parallel)
             write_rank_files(checkpoint.architecture, layout, ledger, progress)
         provenance = {
-            "model": manifest.source.model,
+            "model": public_name(manifest),
             "revision": manifest.source.revision,
+            "expert_parallel": launch.expert_parallel,
             **manifest.data.model_dump(),
         }
         if ranks:
@@ -89,35 +86,27 @@ def write_bundle(
                 manifest.data.samples,
                 provenance,
             )
-        (scratch / "README.md").write_text(_model_card(manifest, scheme, checkpoint.architecture), encoding="utf-8")
-        manifest.model_copy(update={"files": ledger.digests()}).write(scratch)
+        obstacles = stock_vllm_obstacles(scheme, checkpoint.architecture)
+        _write_card(scratch, manifest, scheme, obstacles)
+        loaded_by = ("vllm-gaudi", "kiln") if obstacles else manifest.loaded_by
+        manifest.model_copy(update={"files": ledger.digests(), "loaded_by": loaded_by}).write(scratch)
         ledger.close()
         check_replaceable(folder)
+        keep_edited_card(folder, scratch)
 
 
-def _model_card(manifest: Manifest, scheme: Scheme, architecture: Architecture) -> str:
-    source, data, device = manifest.source, manifest.data, scheme.device
-    name = source.model if source.revision else Path(source.model or "").name
-    measured = f"{data.samples} samples, on {data.measured_on}" if data.samples else "recordings from cards"
-    measured = "nothing: all activation scales are dynamic" if data == NO_DATA else measured
-    gaudi2_note = "\nOn Gaudi 2, vLLM needs `VLLM_SCALE_ADJUSTMENT=false` for these weights; `kiln serve` sets it.\n"
+def _write_card(bundle: Path, manifest: Manifest, scheme: Scheme, obstacles: list[str]) -> None:
+    data = manifest.data
+    measured = f"{data.samples} samples, on {shown(data.measured_on)}" if data.samples else "recordings from cards"
     scales = f"the source's, by block (see `{REPORT_FILE}`)" if scheme.keeps_source else f"`{scheme.scale_method}`"
-    caveat = f"\n{UNSTACKED_EXPERTS}\n" if scheme.unstacks_experts(architecture) else ""
-    return f"""---
-library_name: transformers
-tags: [fp8, compressed-tensors, gaudi]
----
-# {name} in FP8 for {device.label}
-
-| | |
-|---|---|
-| Source | `{name}`{f" at `{source.revision}`" if source.revision else ""} |
-| Preset | `{manifest.recipe["quantization"]["preset"]}` |
-| Scales | {scales}; no value exceeds {device.fp8_max:g} |
-| KV cache | {scheme.kv_cache} |
-| Measured from | {measured} |
-
-Check it with `kiln verify FOLDER`. Serve it with `kiln serve FOLDER`; `--dry-run` prints the vLLM command.
-{gaudi2_note if scheme.target == "gaudi2" else ""}{caveat}
-`manifest.json` says on which backend the bundle was benchmarked, if on any. The source model's licence applies.
-"""
+    facts = {
+        "Preset": shown(manifest.recipe["quantization"]["preset"]),
+        "Scales": f"{scales}; no value exceeds {scheme.device.fp8_max:g}",
+        "KV cache": scheme.kv_cache,
+        "Measured from": "nothing: all activation scales are dynamic" if data == NO_DATA else measured,
+    }
+    advice = ["Check it with `kiln verify FOLDER`. Serve it with `kiln serve FOLDER`; `--dry-run` prints the command."]
+    if scheme.target == "gaudi2":
+        advice.append("On Gaudi 2, vLLM needs `VLLM_SCALE_ADJUSTMENT=false` for these weights; `kiln serve` sets it.")
+    header = "library_name: transformers\ntags: [fp8, compressed-tensors, gaudi]"
+    write_card(bundle, manifest, header, "FP8", facts, "\n\n".join(advice + obstacles))

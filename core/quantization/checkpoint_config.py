@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kiln.core.checkpoint.architecture import HEAD, Architecture
+from kiln.core.quantization.loader_guards import guarded_cache_scheme
 from kiln.core.quantization.scheme import KEPT_BLOCK, Scheme
 
 
@@ -24,7 +25,7 @@ def bundle_config(architecture: Architecture, scheme: Scheme, unquantized: Seque
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
         "ignore": list(dict.fromkeys([*_ignored(architecture, scheme), *unquantized])),
-        "kv_cache_scheme": _fp8("tensor") if scheme.kv_cache == "fp8" else None,
+        "kv_cache_scheme": guarded_cache_scheme(_fp8("tensor"), architecture) if scheme.kv_cache == "fp8" else None,
     }
     if scheme.target == "gaudi2":
         # Tells vllm-gaudi that the values already fit in 240. The tensors themselves are e4m3fn.

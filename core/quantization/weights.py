@@ -1,6 +1,5 @@
 """Write a checkpoint's weights in FP8, one matrix at a time."""
 
-import shutil
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -18,8 +17,10 @@ from kiln.core.checkpoint.shard_writer import Piece, write_shards
 from kiln.core.files import write_json
 from kiln.core.progress import Progress, no_progress
 from kiln.core.quantization.checkpoint_config import bundle_config
+from kiln.core.quantization.companions import copy_companions, without_paths
 from kiln.core.quantization.groups import Group, fused_groups
 from kiln.core.quantization.kept_blocks import kept_pieces, unquantized_modules, write_changes
+from kiln.core.quantization.loader_guards import EXPERTS_GUARD
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
 from kiln.kernels.fp8 import to_fp8
@@ -57,6 +58,8 @@ def write_checkpoint(
     if _head_is_duplicate(checkpoint):
         placed.add(f"{HEAD}.weight")
     pieces += _copies(checkpoint, checkpoint.tensors.info.keys() - placed, overrides)
+    if scheme.unstacks_experts(architecture):
+        pieces.append(Piece({EXPERTS_GUARD: 4}, lambda: {EXPERTS_GUARD: torch.zeros(1, dtype=torch.float32)}))
     config = bundle_config(architecture, scheme, unquantized_modules(kept) if kept else ())
     _write_files(checkpoint, pieces, config, ledger, progress)
     if kept:
@@ -73,10 +76,8 @@ def _write_files(
     checkpoint: Checkpoint, pieces: list[Piece], config: dict[str, Any], ledger: Ledger, progress: Progress
 ) -> None:
     write_shards(pieces, ledger.folder, ledger, progress)
-    write_json(ledger.folder / "config.json", config)
-    for name in checkpoint.companions:
-        (ledger.folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(checkpoint.folder / name, ledger.folder / name)
+    write_json(ledger.folder / "config.json", without_paths(config))
+    copy_companions(checkpoint.folder, checkpoint.companions, ledger.folder)
 
 
 def convert_group(group: Group, names: list[str], stored: Overrides, limit: float) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Granite MoE with experts named w1, w2 and w3, as the vLLM on a Gaudi (0.26) reads them. vLLM 0.35 skips those."""
+"""Granite MoE with experts named w1, w2 and w3, as vLLM 0.26 reads them and later ones do not."""
 
 import re
 from collections.abc import Iterable
@@ -6,13 +6,16 @@ from collections.abc import Iterable
 from torch import Tensor
 from vllm.model_executor.models import granitemoe
 
+from kiln.core.quantization.loader_guards import EXPERTS_GUARD
+
 _NUMBERED = re.compile(r"(\.experts\.\d+\.)(w[123])\.")
 _PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
 class GraniteMoeForCausalLM(granitemoe.GraniteMoeForCausalLM):
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        return super().load_weights((_NUMBERED.sub(_spelled_out, name), tensor) for name, tensor in weights)
+        renamed = ((_NUMBERED.sub(_spelled_out, name), tensor) for name, tensor in weights if name != EXPERTS_GUARD)
+        return super().load_weights(renamed)
 
 
 def _spelled_out(match: re.Match[str]) -> str:

@@ -1,6 +1,5 @@
 """Assemble a V4 or V4.1 bundle: the rank files and all that the fork wants beside them, the report, the manifest."""
 
-import shutil
 from collections.abc import Callable
 from itertools import product
 from pathlib import Path
@@ -24,14 +23,15 @@ from kiln.core.checkpoint.deepseek.shares import SourceShare
 from kiln.core.checkpoint.manifest import MANIFEST, Manifest, check_replaceable
 from kiln.core.checkpoint.streamed_file import NOTE_SUFFIX, entry_bytes, write_streamed
 from kiln.core.files import atomic_folder, file_sha256, fingerprint, folder_sha256, write_json
-from kiln.core.numerics.devices import DEVICES
 from kiln.core.progress import Progress, no_progress
 from kiln.core.quantization.address import Address, named_place
+from kiln.core.quantization.companions import copy_companions
 from kiln.core.quantization.conversion import REPORT_FILE
 from kiln.core.quantization.deepseek.changes import report_changes
 from kiln.core.quantization.deepseek.engram_files import engram_entries, write_engram_files
 from kiln.core.quantization.deepseek.gaudi_range import HalvedSource
 from kiln.core.quantization.deepseek.sidecars import PROJECTIONS, sidecar_matrices, write_sidecars
+from kiln.core.quantization.model_card import keep_edited_card, write_card
 from kiln.kernels.mxfp4 import BLOCK, GROUP
 
 KEY_FILE = "build-key" + NOTE_SUFFIX
@@ -46,9 +46,8 @@ def write_rank_bundle(
     reuse_freed_memory()
     with atomic_folder(folder, resumable=True) as scratch:
         _keep_own_work(scratch, manifest.build_key)
-        for name, into in product(("config.json", *checkpoint.companions), (scratch, scratch / PREPARED)):
-            (into / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(checkpoint.folder / name, into / name)
+        for into in (scratch, scratch / PREPARED):
+            copy_companions(checkpoint.folder, ("config.json", *checkpoint.companions), into)
         written = _write_prepared(
             scratch / PREPARED, named_place(folder, address), checkpoint, stages, manifest, progress
         )
@@ -56,7 +55,7 @@ def write_rank_bundle(
         progress(0, 0, "writing sidecars")
         write_sidecars(prepared)
         report_changes(scratch, prepared, checkpoint.catalog, progress)
-        (scratch / "README.md").write_text(_model_card(manifest, prepared), encoding="utf-8")
+        _write_card(scratch, manifest, prepared)
         for note in list(scratch.rglob(f"*{NOTE_SUFFIX}")):
             note.unlink()
         known = {f"{PREPARED}/{record['file']}": record["sha256"] for record in written}
@@ -64,6 +63,7 @@ def write_rank_bundle(
         own = {"kind": "rank-files", "loaded_by": ("kiln",), "launch": launch, "files": folder_sha256(scratch, known)}
         manifest.model_copy(update=own).write(scratch)
         check_replaceable(folder)
+        keep_edited_card(folder, scratch)
 
 
 def _keep_own_work(scratch: Path, key: str) -> None:
@@ -180,23 +180,14 @@ def _counter(progress: Progress, total: int) -> Callable[[int], None]:
     return advance
 
 
-def _model_card(manifest: Manifest, prepared: Prepared) -> str:
-    source = manifest.source
-    name = source.model if source.revision else Path(source.model or "").name
-    return f"""---
-tags: [fp8, mxfp4, gaudi]
----
-# {name} in rank files for {DEVICES[manifest.target].label}
-
-| | |
-|---|---|
-| Source | `{name}`{f" at `{source.revision}`" if source.revision else ""} |
-| Ranks | tensor parallel {prepared.tp}, pipeline parallel {prepared.pp}, in `{PREPARED}/` |
-| Dense FP8 weights | {prepared.manifest["kiln"]["dense_rule"]}; `{REPORT_FILE}` says what changed |
-| Calibration | none: activation scales are dynamic |
-
-Stock vLLM and transformers do not load this folder. Check it with `kiln verify FOLDER`. Serve it with
-`kiln serve FOLDER`; `--dry-run` prints the command.
-
-`manifest.json` says on which backend the bundle was benchmarked, if on any. The source model's licence applies.
-"""
+def _write_card(bundle: Path, manifest: Manifest, prepared: Prepared) -> None:
+    facts = {
+        "Ranks": f"tensor parallel {prepared.tp}, pipeline parallel {prepared.pp}, in `{PREPARED}/`",
+        "Dense FP8 weights": f"{prepared.manifest['kiln']['dense_rule']}; `{REPORT_FILE}` says what changed",
+        "Calibration": "none: activation scales are dynamic",
+    }
+    advice = (
+        "Stock vLLM and transformers do not load this folder. Check it with `kiln verify FOLDER`. Serve it with\n"
+        "`kiln serve FOLDER`; `--dry-run` prints the command."
+    )
+    write_card(bundle, manifest, "tags: [fp8, mxfp4, gaudi]", "rank files", facts, advice)

@@ -87,6 +87,6 @@ def test_a_folder_without_a_manifest_is_not_a_bundle(tiny_source, capsys):
 
 def test_a_later_format_asks_for_an_upgrade(bundle, capsys):
     with editing_json(bundle / "manifest.json") as manifest:
-        manifest["format_version"] = 2
+        manifest["format_version"] += 1
     assert main(["verify", str(bundle)]) == 2
     assert "Upgrade Kiln" in capsys.readouterr().err
