@@ -10,6 +10,7 @@ from kiln.core.checkpoint.architecture import EMBEDDING, HEAD, Architecture, Exp
 from kiln.core.checkpoint.fp8_source import WidenedTensors, check_source_quantization, source_block
 from kiln.core.checkpoint.source import CHAT_TEMPLATES, COMPANION_FILES, read_json_object
 from kiln.core.checkpoint.tensors import TensorFiles
+from kiln.core.checkpoint.tokenizer import read_tokenizer
 from kiln.core.errors import InputError
 
 QUANTIZATION = "quantization_config"
@@ -64,15 +65,7 @@ class Checkpoint:
         return self.tensors.read(f"{experts.members(expert)[2]}.weight")
 
     def load_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        cure = "Copy the model's tokenizer.json and tokenizer_config.json into the folder."
-        if not {"tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"} & set(self.companions):
-            raise InputError(f"{self.folder} has no tokenizer. {cure}")
-        try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        except Exception as error:  # the tokenizers library raises plain Exception
-            raise InputError(f"The tokenizer in {self.folder} cannot be loaded ({error}). {cure}") from None
+        return read_tokenizer(self.folder, str(self.folder))
 
     def _check_shapes(self) -> None:
         hidden = self.architecture.hidden

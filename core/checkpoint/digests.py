@@ -6,16 +6,14 @@ from pathlib import Path
 from kiln.core.files import HASHING_THREADS, atomic_file, files_sha256, fingerprint
 from kiln.core.progress import Progress, no_progress
 
-SHA256_HEX_DIGITS = 64
-
 
 def hash_files(
     folder: Path, names: Sequence[str], memory: Path, progress: Progress = no_progress
 ) -> tuple[dict[str, str], bool]:
     """The hash of each file, and whether all of them were remembered."""
     notes = {name: memory / _identity((folder / name).resolve()) for name in names}
-    digests = {name: note.read_text(errors="replace") if note.is_file() else "" for name, note in notes.items()}
-    unknown = [name for name, digest in digests.items() if len(digest) != SHA256_HEX_DIGITS]
+    digests = {name: _remembered(note) for name, note in notes.items()}
+    unknown = [name for name, digest in digests.items() if not digest]
     for done in range(0, len(unknown), HASHING_THREADS):
         progress(done, len(unknown), "files hashed")
         for name, digest in files_sha256(
@@ -23,8 +21,19 @@ def hash_files(
         ).items():
             digests[name] = digest
             with atomic_file(notes[name]) as scratch:
-                scratch.write_text(digest)
+                scratch.write_text(_sealed(notes[name], digest))
     return digests, not unknown
+
+
+def _remembered(note: Path) -> str:
+    """Empty unless the note is as it was written, and for this file."""
+    text = note.read_text(errors="replace") if note.is_file() else ""
+    digest = text.partition(" ")[0]
+    return digest if text == _sealed(note, digest) else ""
+
+
+def _sealed(note: Path, digest: str) -> str:
+    return f"{digest} {fingerprint(note.name, digest)}"
 
 
 def _identity(path: Path) -> str:

@@ -1,18 +1,24 @@
 """Find a checkpoint, in a folder or on the hub, and pin it to a revision."""
 
+import errno
 import glob
 import json
+import logging
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import httpx
-from huggingface_hub import HfApi, hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
+from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.file_download import repo_folder_name
 
-from kiln.core.errors import InputError
+from kiln.core.checkpoint.hub_access import LOOKUP_TIMEOUT_SECONDS, ask, is_refusal
+from kiln.core.errors import InputError, KilnError, WriteError
+from kiln.core.files import atomic_file
 from kiln.core.text import read_text
+
+log = logging.getLogger(__name__)
 
 MAX_JSON_BYTES = 64 << 20
 SINGLE_FILE = "model.safetensors"
@@ -45,13 +51,14 @@ CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SNAPSHOT = re.compile(r"(?:.*/)?models--([^/]+)/snapshots/[0-9a-f]{40}/?")
-_UNREACHABLE = (httpx.TransportError, OfflineModeIsEnabled, LocalEntryNotFoundError)
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
 @dataclass(frozen=True)
 class ModelSource:
     model: str  # a hub id, or an absolute folder
     commit: str | None  # None for a folder
+    revision: str | None = field(default=None, compare=False)  # the branch or tag that led to the commit
 
     @property
     def label(self) -> str:
@@ -66,25 +73,33 @@ class ModelSource:
             return Path(self.model) / "config.json"
         try:
             return Path(hf_hub_download(self.model, "config.json", revision=self.commit))
-        except (HfHubHTTPError, *_UNREACHABLE) as error:
+        except Exception as error:
             raise _hub_error(self.model, self.commit, error) from None
 
     def fetch(self) -> Path:
         """The local folder, downloading only what Kiln reads."""
         if self.commit is None:
             return Path(self.model)
-        folder = self.download(["config.json", SINGLE_FILE, WEIGHTS_INDEX, *COMPANION_FILES, CHAT_TEMPLATES])
+        folder = self._snapshot(["config.json", SINGLE_FILE, WEIGHTS_INDEX, *COMPANION_FILES, CHAT_TEMPLATES])
         shards = sorted(set(read_weight_map(folder).values()))
-        return self.download([glob.escape(shard) for shard in shards]) if shards else folder
+        return self.download([glob.escape(shard) for shard in shards] or [SINGLE_FILE])
 
     def download(self, patterns: list[str]) -> Path:
         """The local folder, with those of these files that exist."""
         if self.commit is None:
             return Path(self.model)
+        folder = self._snapshot(patterns)
+        # The client notes where a branch points only if it is asked by branch. Without the hub, nothing else tells.
+        if self.revision and self.revision != self.commit:
+            with suppress(OSError, KilnError), atomic_file(_cache_folder(self.model) / "refs" / self.revision) as ref:
+                ref.write_text(self.commit)  # a cache may be shared, and read-only
+        return folder
+
+    def _snapshot(self, patterns: list[str]) -> Path:
         try:
             return Path(snapshot_download(self.model, revision=self.commit, allow_patterns=patterns))
-        except (HfHubHTTPError, *_UNREACHABLE) as error:
-            raise _hub_error(self.model, self.commit, error) from None
+        except Exception as error:
+            raise _hub_error(self.model, str(self.commit), error) from None
 
 
 def model_label(model: str) -> str:
@@ -105,32 +120,41 @@ def locate_model(model: str, revision: str | None = None) -> ModelSource:
         raise InputError(f"The model {model} is a file. Give the checkpoint's folder.")
     if not _HUB_ID.fullmatch(model):
         raise InputError(f"The model {model} was not found. Give a checkpoint folder, or a hub id such as org/name.")
-    return ModelSource(model, _resolve_commit(model, revision or "main"))
+    return ModelSource(model, _resolve_commit(model, revision or "main"), revision or "main")
 
 
 def _resolve_commit(model: str, revision: str) -> str:
     if _COMMIT.fullmatch(revision):
         return revision
     try:
-        return str(HfApi().model_info(model, revision=revision, timeout=20).sha)
-    except _UNREACHABLE as error:
-        cached = try_to_load_from_cache(model, "config.json", revision=revision)
-        if isinstance(cached, str):
-            return Path(cached).parent.name
-        raise _hub_error(model, revision, error) from None
-    except (HfHubHTTPError, ValueError) as error:
-        raise _hub_error(model, revision, error) from None
+        return str(ask(lambda: HfApi().model_info(model, revision=revision, timeout=LOOKUP_TIMEOUT_SECONDS)).sha)
+    except Exception as error:
+        cached = None if is_refusal(error) else try_to_load_from_cache(model, "config.json", revision=revision)
+        if not isinstance(cached, str):
+            raise _hub_error(model, revision, error) from None
+    commit = Path(cached).parent.name
+    log.warning("The hub cannot be reached, so %s is taken as it was last fetched, at commit %s.", model, commit)
+    return commit
 
 
-def _hub_error(model: str, revision: str, error: Exception) -> InputError:
-    if isinstance(error, _UNREACHABLE):
+def _cache_folder(model: str) -> Path:
+    return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=model, repo_type="model")
+
+
+def _hub_error(model: str, revision: str, error: Exception) -> KilnError:
+    if is_refusal(error):
         return InputError(
-            f"The model {model} is not a folder or in the local cache, and the hub cannot be reached. "
-            "Check the name and the network, or give a checkpoint folder."
+            f"The model {model} is not a folder, and the hub does not offer it at revision {revision}. "
+            "Check the spelling; for a private or gated model, set HF_TOKEN."
         )
+    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+        return WriteError(f"Cannot store {model} in {constants.HF_HUB_CACHE}: {error.strerror}. Set HF_HOME elsewhere.")
+    others = sorted({path.name for path in _cache_folder(model).glob("snapshots/*")} - {revision})
     return InputError(
-        f"The model {model} is not a folder, and the hub does not offer it at revision {revision}. "
-        "Check the spelling; for a private or gated model, set HF_TOKEN."
+        f"The model {model} is not a folder, its revision {revision} is not whole in the local cache, and the hub "
+        f"cannot be reached ({type(error).__name__}). Check the name and the network, or give a checkpoint folder."
+        + f" Or give a cached commit as the revision: {', '.join(others[:3])}."
+        * bool(others)
     )
 
 

@@ -1,18 +1,25 @@
 """Datasets on the Hugging Face hub: which files make up a config's split at a commit, and fetching them."""
 
+import json
+import logging
 import re
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, hf_hub_download
+from huggingface_hub import HfApi, constants, hf_hub_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from kiln.core.calibration.datasets.formats.detection import READABLE, is_data_file
 from kiln.core.calibration.datasets.options import Options
-from kiln.core.errors import InputError
+from kiln.core.checkpoint.hub_access import LOOKUP_TIMEOUT_SECONDS, ask, is_refusal
+from kiln.core.errors import InputError, KilnError
+from kiln.core.files import fingerprint, write_json
 
-LOOKUP_TIMEOUT_SECONDS = 20
+log = logging.getLogger(__name__)
+
 DOWNLOAD_LIMIT_BYTES = 20_000_000_000
 # Without configs in the dataset's card, the hub finds splits by these words in the files' paths.
 SPLIT_WORDS = {
@@ -26,15 +33,21 @@ class HubLookupError(Exception):
     """The name may as well have been a mistyped path. The text continues a sentence that says so."""
 
 
+@dataclass(frozen=True)
+class Listing:
+    commit: str
+    sizes: dict[str, int]  # by file
+    configs: list[dict[str, Any]]  # as the dataset's card declares them
+
+
 def find_files(repository: str, revision: str | None, options: Options) -> tuple[str, list[str]]:
     """The commit that `revision` points to, and the names of the files to read."""
-    info = _look_up(repository, revision)
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or [] if is_data_file(file.rfilename)}
+    listing = _look_up(repository, revision)
+    sizes = {name: size for name, size in listing.sizes.items() if is_data_file(name)}
     names = sorted(sizes)
     if options.config or options.split or not options.files:
-        configs = (info.card_data or {}).get("configs") or []
-        if configs or options.config:
-            splits = _declared_splits(_choose_config(repository, configs, options.config), names)
+        if listing.configs or options.config:
+            splits = _declared_splits(_choose_config(repository, listing.configs, options.config), names)
         else:
             splits = _splits_by_name(names)
         names = _choose_split(repository, splits, options.split)
@@ -47,7 +60,7 @@ def find_files(repository: str, revision: str | None, options: Options) -> tuple
             f"The dataset {repository} would download {total / 1e9:,.0f} GB, and the limit is "
             f"{DOWNLOAD_LIMIT_BYTES / 1e9:.0f} GB. Choose some of its files, as in {repository}#files={names[0]}"
         )
-    return info.sha, names
+    return listing.commit, names
 
 
 def download(repository: str, commit: str, name: str) -> Path:
@@ -62,9 +75,15 @@ def download(repository: str, commit: str, name: str) -> Path:
         ) from None
 
 
-def _look_up(repository: str, revision: str | None) -> Any:
+def _look_up(repository: str, revision: str | None) -> Listing:
+    """The answer is kept beside the Hugging Face cache, for when the hub cannot be reached."""
+    kept = Path(constants.HF_ASSETS_CACHE) / "kiln" / f"{fingerprint(repository, revision or 'main')}.json"
     try:
-        return HfApi().dataset_info(repository, revision=revision, files_metadata=True, timeout=LOOKUP_TIMEOUT_SECONDS)
+        info: Any = ask(
+            lambda: HfApi().dataset_info(
+                repository, revision=revision, files_metadata=True, timeout=LOOKUP_TIMEOUT_SECONDS
+            )
+        )
     except GatedRepoError:
         raise _gated(repository) from None
     except RevisionNotFoundError:
@@ -76,10 +95,22 @@ def _look_up(repository: str, revision: str | None) -> Any:
             "the Hugging Face hub has no such dataset. Check the name; for a private dataset, set HF_TOKEN."
         ) from None
     except Exception as error:  # as in `download`
+        if not is_refusal(error):
+            with suppress(OSError, ValueError, TypeError):
+                last = Listing(**json.loads(kept.read_bytes()))
+                log.warning(
+                    "The hub cannot be reached, so %s is taken as it last was, at commit %s.", repository, last.commit
+                )
+                return last
         raise HubLookupError(
             f"the Hugging Face hub cannot be asked for it ({_first_line(error)}). "
             "Check the name and the network, or download the dataset and name its folder."
         ) from None
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+    listing = Listing(str(info.sha), sizes, (info.card_data or {}).get("configs") or [])
+    with suppress(OSError, KilnError):  # a cache may be shared, and read-only
+        write_json(kept, asdict(listing))
+    return listing
 
 
 def _choose_config(repository: str, configs: list[dict[str, Any]], wanted: str | None) -> dict[str, Any]:

@@ -131,3 +131,12 @@ def test_hashes_are_remembered_until_the_file_changes(own_source, tmp_path):
     with editing_tensors(folder) as tensors:
         tensors["model.norm.weight"][0] = 3
     assert hash_files(folder, names, tmp_path / "memory")[0] != first
+
+
+def test_a_note_with_a_changed_digit_is_not_trusted(tmp_path):
+    (tmp_path / "file").write_text("weights")
+    right, _ = hash_files(tmp_path, ["file"], tmp_path / "memory")
+    (note,) = (tmp_path / "memory").iterdir()
+    note.write_text(f"{int(right['file'][0], 16) ^ 1:x}{note.read_text()[1:]}")
+    assert hash_files(tmp_path, ["file"], tmp_path / "memory") == (right, False)
+    assert hash_files(tmp_path, ["file"], tmp_path / "memory") == (right, True)

@@ -1,11 +1,5 @@
 """Hub datasets through the real client, against a stand-in for the hub on loopback."""
 
-import hashlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
-
 import pandas
 import pytest
 from huggingface_hub import constants
@@ -13,9 +7,8 @@ from huggingface_hub import constants
 from kiln.core.calibration.datasets import hub as hub_module
 from kiln.core.calibration.datasets.sampling import draw_samples
 from kiln.core.calibration.datasets.sources import resolve_source
+from support.hub import COMMITS, OUTAGES, TOKEN, running_hub
 
-TOKEN = "hf_stand_in_token"
-COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 CARD = {
     "configs": [
         {"config_name": "en", "data_files": [{"split": name, "path": f"en/{name}-*"} for name in ("train", "test")]},
@@ -24,73 +17,20 @@ CARD = {
 }
 
 
-class Handler(BaseHTTPRequestHandler):
-    """Serves one dataset, acme/texts."""
-
-    def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        if "/acme/texts" not in path:
-            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
-            return self.answer(403, {"X-Error-Code": "GatedRepo"})
-        if path.startswith("/api/"):
-            return self.describe(path.partition("/revision/")[2] or "main")
-        commit, _, name = path.partition("/resolve/")[2].partition("/")
-        if name in hub.broken:
-            return self.answer(400, {})
-        if self.command == "GET":
-            hub.downloads.append((commit, name))
-        content = hub.files[name]
-        return self.answer(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}, content)
-
-    do_HEAD = do_GET
-
-    def describe(self, revision):
-        if revision not in COMMITS:
-            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
-        siblings = [{"rfilename": name, "size": len(content)} for name, content in self.server.files.items()]
-        info = {"id": "acme/texts", "sha": COMMITS[revision], "siblings": siblings, "cardData": self.server.card}
-        return self.answer(200, {}, json.dumps(info).encode())
-
-    def answer(self, status, headers, content=b""):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(content)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(content)
-
-    def log_message(self, *arguments):
-        pass
-
-
 def parquet(*texts):
     return pandas.DataFrame({"text": texts}).to_parquet()
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files = {
-            "README.md": b"not data",
-            "data/train-00000-of-00002-4746b878.parquet": parquet("one", "two"),
-            "data/train-00001-of-00002-4746b878.parquet": parquet("three"),
-            "data/test-00000-of-00001.parquet": parquet("held out"),
-        }
-        server.card, server.token, server.broken, server.downloads = None, None, [], []
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        # The client reads its environment once, on import.
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
-        monkeypatch.chdir(tmp_path)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    files = {
+        "README.md": b"not data",
+        "data/train-00000-of-00002-4746b878.parquet": parquet("one", "two"),
+        "data/train-00001-of-00002-4746b878.parquet": parquet("three"),
+        "data/test-00000-of-00001.parquet": parquet("held out"),
+    }
+    with running_hub(files, tmp_path, monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 def test_the_whole_train_split_is_sampled(hub, tokenizer):
@@ -174,3 +114,12 @@ def test_a_failed_download_names_the_file_but_no_url(hub, refusal):
 def test_offline_the_message_offers_a_folder(hub, refusal, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert "download the dataset and name its folder" in refusal("acme/texts")
+
+
+@pytest.mark.parametrize("outage", OUTAGES)
+def test_a_dataset_that_was_read_needs_no_hub(outage, hub, read, refusal, monkeypatch):
+    hub.card, hub.files = CARD, {"en/train-0.txt": b"one", "en/test-0.txt": b"two"}
+    assert read("acme/texts#config=en") == ["one"]
+    OUTAGES[outage](hub, monkeypatch)
+    assert read("acme/texts#config=en") == ["one"]
+    assert "cannot be asked" in refusal("acme/texts@v1#config=en")

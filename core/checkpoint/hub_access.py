@@ -1,0 +1,32 @@
+"""Asking the Hugging Face hub, for models and datasets alike: telling its refusal from its absence."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+
+Answer = TypeVar("Answer")
+
+LOOKUP_TIMEOUT_SECONDS = 20
+RETRY_SECONDS = (1.0, 3.0)
+BUSY_STATUSES = (408, 429, *range(500, 600))
+
+
+def ask(question: Callable[[], Answer]) -> Answer:
+    """A hub that is busy is asked again."""
+    for pause in RETRY_SECONDS:
+        try:
+            return question()
+        except HfHubHTTPError as error:
+            if is_refusal(error):
+                raise
+        time.sleep(pause)
+    return question()
+
+
+def is_refusal(error: Exception) -> bool:
+    """Anything else counts as no answer: the client lets through errors of an HTTP library that differs by version."""
+    if isinstance(error, HfHubHTTPError):
+        return error.response.status_code not in BUSY_STATUSES
+    return isinstance(error, HFValidationError)
