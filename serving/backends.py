@@ -45,10 +45,10 @@ def _gaudi_engine(target: Target | None, workers: int) -> Engine:
     if target and target != cards.generation:
         raise InputError(
             f"The target is {target}, but this host has {label} cards. "
-            f"Use --target {cards.generation}, or --backend cpu."
+            f"Prepare for them with `kiln run --target {cards.generation}`, or use --backend cpu."
         )
     if workers > cards.count:
-        raise InputError(f"{workers} cards are needed, and this host shows {cards.count}. Lower --tp or --pp.")
+        raise InputError(f"{workers} cards are needed, and this host shows {cards.count}. Lower --tp, --pp or --dp.")
     stack = gaudi_stack()
     if problems := [finding.text for finding in check_stack(stack) if finding.fatal]:
         raise InputError(" ".join(problems))
@@ -79,7 +79,7 @@ def _cpu_engine() -> Engine:
     if vllm is None or vllm.partition("+")[0] != CPU_VLLM_VERSION:
         raise InputError(
             f"The backend cpu needs vLLM {CPU_VLLM_VERSION}, and {f'{vllm} is' if vllm else 'none is'} installed. "
-            "Install Kiln with its cpu extra, or stop before serving with --until prepare."
+            "Install Kiln with its cpu extra, or stop before serving with `kiln run --until prepare`."
         )
     if not versions["gaudi-kiln"]:
         raise InputError(f"The backend cpu is a plugin of Kiln's. Install Kiln where {PYTHON_VARIABLE} points too.")

@@ -8,11 +8,13 @@ from kiln.core.choices import Backend
 from kiln.core.hl_smi import VISIBLE_VARIABLE
 from kiln.serving.compile_cache import with_compile_cache
 from kiln.serving.flags import count_cards
+from kiln.serving.plain_path import with_plain_path
 from kiln.serving.server import Launch, Server
 
 
 def settle_launch(launch: Launch, backend: Backend, cache: Path, weights: str, lease: Lease | None = None) -> Launch:
-    """With what depends on this host. Without a lease it changes nothing, and so serves a dry run."""
+    """With what depends on this host. Without a lease it takes no card, and so serves a dry run."""
+    launch = with_plain_path(launch, cache / "links")
     if backend != "hpu":
         return launch
     modules = lease.modules if lease else likely_modules(count_cards(launch.command))
@@ -25,10 +27,11 @@ def boot_vllm(
 ) -> Server:
     """The locks pass to the server's guard, so the cards stay locked for exactly as long as they are in use."""
     if backend != "hpu":
-        return Server(name, launch, log)
+        return Server(name, settle_launch(launch, backend, cache, weights), log)
     with lease_cards(count_cards(launch.command), lasting=lasting) as lease:
         launch = settle_launch(launch, backend, cache, weights, lease)
         if launch.ready_marker:
             (graphs := launch.ready_marker.with_suffix("")).mkdir(parents=True, exist_ok=True)
             graphs.touch()  # pruning goes by the last use
+            launch = replace(launch, reads=(*launch.reads, graphs))
         return Server(name, launch, log, lease.descriptors)

@@ -44,11 +44,17 @@ MATRIX: dict[Version, tuple[tuple[Version, ...], Version | None]] = {
 }
 # Before this release, Intel reports corrupt batched decoding with an FP8 KV cache on Gaudi 2 (its pull request 1931).
 SOUND_FP8_CACHE: Version = (0, 33, 0)
+# Since this release's vLLM at the latest, Granite MoE's experts are not read under the names w1, w2 and w3.
+RENAMED_EXPERTS: Version = (0, 30, 0)
 
 
 def corrupts_fp8_cache(target: Target, plugin: str | None) -> bool:
     """`plugin` is vllm-gaudi's version. One that is not known counts as old."""
     return target == "gaudi2" and _numbers(plugin or "") < SOUND_FP8_CACHE
+
+
+def skips_numbered_experts(plugin: str | None) -> bool:
+    return _numbers(plugin or "") >= RENAMED_EXPERTS
 
 
 def check_stack(stack: Stack) -> list[Finding]:

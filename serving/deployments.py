@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from kiln.core.accelerators import find_cards
 from kiln.core.checkpoint.architecture import Architecture
@@ -22,6 +23,7 @@ from kiln.serving.launch import CACHE_FLAG, Deployment, cache_bytes_for, declare
 
 log = logging.getLogger(__name__)
 
+FIRST_JUDGED_CONTEXT = 4096  # the gate's default while manifests did not record it
 V4_REQUESTS = (8192, 4)  # tokens, and how many at once: what `kiln serve` leaves room for on a CPU
 
 
@@ -35,7 +37,7 @@ def describe_model(folder: Path, name: str, tp: int | None, extra_flags: list[st
 
 
 def describe_bundle(folder: Path, manifest: Manifest, name: str, extra_flags: list[str]) -> Deployment:
-    settings = manifest.launch.model_dump()
+    settings: dict[str, Any] = manifest.launch.model_dump() | {"max_model_len": _served_limit(folder, manifest)}
     return Deployment(folder, name, manifest.target, prepared=True, extra_flags=extra_flags, **settings)
 
 
@@ -90,6 +92,18 @@ def weights_identity(deployment: Deployment) -> str:
     files = sorted(path for path in deployment.folder.iterdir() if path.is_file())
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return fingerprint(stamps, deployment.inc and deployment.inc.measurements)
+
+
+def _served_limit(folder: Path, manifest: Manifest) -> int | None:
+    """The recipe's own limit, or else as far as the gate judged."""
+    judged = manifest.verification
+    if (limit := manifest.launch.max_model_len or (judged and judged.max_model_len)) or not judged:
+        return limit or None
+    config = read_json_object(folder / "config.json")
+    if not is_v4_config(config):
+        config.pop("quantization_config", None)
+    architecture = V4Architecture(config) if is_v4_config(config) else Architecture(config)
+    return min(FIRST_JUDGED_CONTEXT, architecture.max_positions)
 
 
 def _with_room_for_state(deployment: Deployment) -> Deployment:

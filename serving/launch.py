@@ -3,18 +3,20 @@
 import logging
 import os
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from kiln.core.checkpoint.architecture import Architecture
 from kiln.core.checkpoint.deepseek.checkpoint import V4Architecture
 from kiln.core.checkpoint.deepseek.sizes import cpu_state_bytes
 from kiln.core.checkpoint.families import FAMILIES, OWN_FORMAT_FAMILIES
+from kiln.core.checkpoint.manifest import read_manifest
 from kiln.core.checkpoint.opening import model_type_in
 from kiln.core.checkpoint.source import read_json_object
 from kiln.core.choices import Backend, KvCache, Target
-from kiln.serving.buckets.bucket_file import limit_flags
+from kiln.core.errors import InputError
 from kiln.serving.buckets.shapes import Limits
+from kiln.serving.compatibility import skips_numbered_experts
 from kiln.serving.cpu import settings as cpu_settings
 from kiln.serving.engine_python import engine_versions, vllm_python
 from kiln.serving.flags import flag_value
@@ -29,7 +31,7 @@ GAUDI_BLOCK_SIZE = 128
 GAUDI_STOP_GRACE_S = 60  # workers release their cards one by one
 # vllm-gaudi's own classes for these are used only when they are asked for. It finds FP8 and MXFP4 by itself.
 GAUDI_METHODS = {"awq": "awq_hpu", "gptq": "gptq_hpu"}
-CACHE_FLAG = "--kv-cache-dtype"
+CACHE_FLAG, LENGTH_FLAG = "--kv-cache-dtype", "--max-model-len"
 
 
 @dataclass(frozen=True)
@@ -94,13 +96,10 @@ def build_launch(deployment: Deployment, backend: Backend, port: int) -> Launch:
         command += cpu_settings.server_flags(deployment.cpu_cache_bytes)
         env |= cpu_settings.server_environment(deployment.target)
     else:
+        _check_experts_load(deployment)
         command += _gaudi_flags(deployment)
         env |= _gaudi_environment(deployment)
-    command += _cache_flags(deployment, backend)
-    if deployment.max_model_len:
-        command += ["--max-model-len", str(deployment.max_model_len)]
-    if deployment.max_num_seqs:
-        command += ["--max-num-seqs", str(deployment.max_num_seqs)]
+    command += _cache_flags(deployment, backend) + _limit_flags(deployment, backend)
     if deployment.rank_files and not engine_versions()["gaudi-kiln"]:
         log.warning("Kiln is not installed where vLLM runs, so workers read the whole checkpoint, not their shares.")
     elif deployment.rank_files:
@@ -128,11 +127,31 @@ def _cache_flags(deployment: Deployment, backend: Backend) -> list[str]:
     return [CACHE_FLAG, "bfloat16"] * declares_fp8_cache(deployment.folder)
 
 
+def _limit_flags(deployment: Deployment, backend: Backend) -> list[str]:
+    """Each once: the user's flags win over the deployment's limits, and those over a bucket file's."""
+    limits = asdict(deployment.bucket_limits) if deployment.bucket_limits and backend == "hpu" else {}
+    limits |= {name: value for name in ("max_model_len", "max_num_seqs") if (value := getattr(deployment, name))}
+    flags = {f"--{name.replace('_', '-')}": str(value) for name, value in limits.items()}
+    return [word for pair in flags.items() if not flag_value(deployment.extra_flags, pair[0]) for word in pair]
+
+
+def _check_experts_load(deployment: Deployment) -> None:
+    """Before a boot, and for bundles of format 1 at all: nothing in those stops vLLM from skipping the experts."""
+    if not (deployment.prepared and model_type_in(deployment.folder) == "granitemoe"):
+        return
+    plugin = engine_versions()["vllm-gaudi"]
+    if skips_numbered_experts(plugin) and "vllm" not in read_manifest(deployment.folder).loaded_by:
+        raise InputError(
+            f"vllm-gaudi {plugin} cannot load Granite's FP8 experts from a bundle. Use vllm-gaudi 0.26, or prepare "
+            "one with `experts` among quantization.block_names, which keeps them in BF16."
+        )
+
+
 def _gaudi_flags(deployment: Deployment) -> list[str]:
     flags = ["--dtype", "bfloat16", "--block-size", str(GAUDI_BLOCK_SIZE)]
     if method := "inc" if deployment.inc else GAUDI_METHODS.get(deployment.quantized_by or ""):
         flags += ["--quantization", method]
-    return flags + (limit_flags(deployment.bucket_limits) if deployment.bucket_limits else [])
+    return flags
 
 
 def _gaudi_environment(deployment: Deployment) -> dict[str, str | None]:

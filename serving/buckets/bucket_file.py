@@ -61,7 +61,8 @@ def read_buckets(path: Path) -> tuple[Shapes, Limits | None]:
 def clean_copy(path: Path, cache: Path) -> tuple[Path, Limits | None]:
     """The plugin would stumble over a byte-order mark, so it gets the buckets as Kiln writes them."""
     buckets, limits = read_buckets(path)
-    copy = cache / "buckets" / f"{fingerprint(asdict(buckets), limits and asdict(limits))[:32]}.txt"
+    key = fingerprint(asdict(buckets), limits and asdict(limits))[:32]
+    copy = cache / "buckets" / key / f"{key}.txt"  # only a folder can be held against pruning
     write_buckets(copy, buckets, limits)
     return copy, limits
 

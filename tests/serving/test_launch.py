@@ -1,6 +1,8 @@
+import glob
 import json
 import re
 import shlex
+import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -11,18 +13,6 @@ from kiln.core.errors import InputError
 from kiln.serving.backends import choose_backend, find_engine
 from support.bundles import make_bundle
 from support.gaudi import gaudi_host
-
-
-@pytest.fixture
-def dry_run(capsys, monkeypatch, tmp_path):
-    monkeypatch.setenv("KILN_HOME", str(tmp_path / "home"))
-
-    def dry_run(model, *flags):
-        assert main(["serve", str(model), "--dry-run", "--json", *flags]) == 0
-        launch = json.loads(capsys.readouterr().out)
-        return shlex.join(launch["command"]), launch["env"]
-
-    return dry_run
 
 
 @pytest.mark.parametrize(("target", "adjustment"), [("gaudi2", "false"), ("gaudi3", None)])
@@ -74,25 +64,6 @@ def test_every_parallel_size_reaches_the_command_and_the_modules(tiny_source, tm
     assert dry_run(bundle, "--backend", "hpu", "--", "-tp=4")[1]["HABANA_VISIBLE_MODULES"] == "4,5,6,7"
 
 
-@pytest.mark.parametrize(
-    ("wishes", "fp8_cache", "patching"),
-    [({}, True, None), ({"kv_cache": "bf16", "scale_method": "act_maxabs_hw_weights_pcs_maxabs_pow2"}, False, "0")],
-)
-def test_the_original_is_served_through_inc_from_a_moved_bundle(
-    tiny_source, tmp_path, dry_run, wishes, fp8_cache, patching
-):
-    bundle = make_bundle(tiny_source(), tmp_path / "made", tp=2, **wishes).rename(tmp_path / "moved")
-    route = ("--backend", "hpu", "--route", "inc", "--original", str(tiny_source()))
-    command, env = dry_run(bundle, *route)
-    assert f"serve {tiny_source()} " in command and "--quantization inc" in command
-    assert ("fp8_inc" in command, env.get("RUNTIME_SCALE_PATCHING")) == (fp8_cache, patching)
-    assert "VLLM_SCALE_ADJUSTMENT" not in env
-    assert json.loads(Path(env["QUANT_CONFIG"]).read_text())["dump_stats_path"] == f"{bundle}/inc/g2/inc_output"
-    direct = dry_run(tiny_source(), "--backend", "hpu", "--tp", "2", "--quant-config", env["QUANT_CONFIG"])
-    assert direct[1]["QUANT_CONFIG"] == env["QUANT_CONFIG"]
-    assert main(["serve", str(bundle), *route, "--tp", "4", "--dry-run"]) == 2  # no measurements for four ranks
-
-
 @pytest.mark.parametrize(("method", "flag"), [("awq", "awq_hpu"), ("gptq", "gptq_hpu"), ("fp8", None), ("mxfp4", None)])
 def test_checkpoints_made_elsewhere_launch_as_they_are(tmp_path, dry_run, method, flag):
     config = {"model_type": "unknown_to_kiln", "quantization_config": {"quant_method": method}}
@@ -125,3 +96,21 @@ def test_an_fp8_cache_is_served_only_where_it_is_sound(
         command, _ = dry_run(folder, "--backend", "hpu", *flags)
     assert re.findall(r"--kv-cache-dtype (\S+)", command) == [cache]
     assert ("gets a BF16 KV cache" in caplog.text) == (cache == "bfloat16" and not flags)
+
+
+@pytest.mark.parametrize("home", ["home", "home[b]"])
+def test_vllm_is_given_a_path_that_it_can_glob(tiny_source, tmp_path, dry_run, monkeypatch, home):
+    monkeypatch.setenv("KILN_HOME", str(tmp_path / home))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    bundle = make_bundle(tiny_source(), tmp_path / "run[a]" / "bundle*")
+    given = shlex.split(dry_run(bundle, "--backend", "cpu")[0].partition(" serve ")[2])[0]
+    found = glob.glob(f"{given}/*.safetensors")  # noqa: PTH207  # as vLLM does
+    assert [Path(path).resolve() for path in found] == [bundle / "model.safetensors"]
+
+
+def test_granites_experts_are_not_given_to_a_plugin_that_cannot_load_them(tiny_source, tmp_path, dry_run):
+    fp8 = make_bundle(tiny_source("granitemoe"), tmp_path / "fp8")
+    bf16 = make_bundle(tiny_source("granitemoe"), tmp_path / "bf16", block_names=("experts",))
+    for plugin, bundle, status in (("0.26.0", fp8, 0), ("0.30.0", fp8, 2), ("0.33.0", bf16, 0)):
+        with gaudi_host(tmp_path, versions={"vllm-gaudi": plugin}):
+            assert main(["serve", str(bundle), "--dry-run"]) == status

@@ -22,7 +22,7 @@ def gaudi_host(scratch, card="GAUDI2", count=8, versions=None, busy=None):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(STAND_INS)
         patch.syspath_prepend(site)
-        patch.setenv("PYTHONPATH", f"{STAND_INS}{os.pathsep}{site}")
+        patch.setenv("PYTHONPATH", f"{STAND_INS}{os.pathsep}{site}", prepend=os.pathsep)
         patch.setenv("STAND_IN_CARDS", f"{card},{count}")
         patch.setenv("KILN_CARD_LOCKS", str(scratch / "locks"))
         if busy is not None:

@@ -15,7 +15,14 @@ from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS, ScaleMethod
 from kiln.core.numerics.scale_rules import ACTIVATION_BACKOFF, WEIGHT_BACKOFF
 
-__all__ = ["ModuleFilter", "QuantConfig", "is_quant_config", "parse_quant_config", "quant_config_in"]
+__all__ = [
+    "ModuleFilter",
+    "QuantConfig",
+    "is_quant_config",
+    "parse_quant_config",
+    "quant_config_in",
+    "quantizing_config",
+]
 
 MAX_LIST_ENTRIES = 10_000
 MAX_PATTERN_LENGTH = 1_000
@@ -68,6 +75,17 @@ def quant_config_in(text: str, origin: str) -> QuantConfig | None:
         return None
     data = parse_json(text, origin, "A QUANT_CONFIG has double quotes, no comments and no comma before a bracket.")
     return parse_quant_config(data, origin) if is_quant_config(data) else None
+
+
+def quantizing_config(text: str, origin: str) -> tuple[QuantConfig, dict[str, Any]]:
+    """One to serve with, and its settings spelled as INC reads them."""
+    cure = "Give a maxabs_quant_*.json from `kiln calibrate`."
+    if (config := quant_config_in(text, origin)) is None:
+        raise InputError(f"{origin} is not a QUANT_CONFIG. {cure}")
+    settings = _object(parse_json(text, origin, cure), "the config")
+    if _folded(settings.get("mode")) != "quantize":
+        raise InputError(f'{origin} does not have "mode": "QUANTIZE", so INC would serve no FP8 model. {cure}')
+    return config, settings | {"mode": "QUANTIZE"}
 
 
 def parse_quant_config(data: dict[str, Any], origin: str) -> QuantConfig:

@@ -12,7 +12,7 @@ from kiln.core.calibration.inc.reading import DataFile, read_json
 from kiln.core.calibration.inc.scale_nodes import derive_scales
 from kiln.core.calibration.inc.writing import measurement_files, scale_files
 from kiln.core.choices import ScaleMethodName
-from kiln.core.errors import InputError, KilnError
+from kiln.core.errors import KilnError
 from kiln.core.files import write_json
 from kiln.core.numerics.bfloat16 import BF16_MAX, round_to_bf16
 from kiln.core.numerics.devices import DeviceProfile
@@ -83,18 +83,6 @@ def write_tree(
     write_json(provenance_path(folder, device), facts | {"scale_method": scale_method, "source": provenance})
 
 
-def relocated_quant_config(inc_folder: Path, device: DeviceProfile) -> dict[str, Any]:
-    """The quantize config of a tree, pointing at where the tree is now."""
-    path = quant_config_path(inc_folder, device)
-    if not path.is_file():
-        raise InputError(f"{inc_folder} has no {path.name}. Calibrate again with --target {device.name}.")
-    config = read_json(path, "Calibrate again.")
-    if not isinstance(config, dict) or not isinstance(config.get("dump_stats_path"), str):
-        raise InputError(f"{path} is not a QUANT_CONFIG with a dump_stats_path. Calibrate again.")
-    prefix = Path(config["dump_stats_path"]).name or PREFIX
-    return config | {"dump_stats_path": dump_stats_path(inc_folder.resolve(), device, prefix)}
-
-
 def stated_expert_layout(data_folder: Path, device: DeviceProfile, world_size: int) -> tuple[bool, str] | None:
     """Whether Kiln wrote this world for expert parallelism, and where that is said. None for files from elsewhere."""
     path = provenance_path(data_folder.resolve().parent, device)
@@ -104,8 +92,8 @@ def stated_expert_layout(data_folder: Path, device: DeviceProfile, world_size: i
     return None
 
 
-def dump_stats_path(folder: Path, device: DeviceProfile, prefix: str = PREFIX) -> str:
-    return str(folder / device.folder / prefix)
+def dump_stats_path(folder: Path, device: DeviceProfile) -> str:
+    return str(folder / device.folder / PREFIX)
 
 
 def _loadable(module: str, node: Node) -> Node:

@@ -13,7 +13,7 @@ from kiln.core.calibration.inc.quant_config import parse_quant_config
 from kiln.core.calibration.inc.reading import read_scales
 from kiln.core.calibration.inc.recordings import read_recording, recording_warnings
 from kiln.core.calibration.inc.scale_nodes import derive_scales
-from kiln.core.calibration.inc.tree import relocated_quant_config, write_tree
+from kiln.core.calibration.inc.tree import write_tree
 from kiln.core.errors import InputError, KilnError
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS
@@ -89,14 +89,11 @@ def test_the_config_reads_back_and_scale_files_need_no_weights(tmp_path, name):
     assert has_scales == (name in ("maxabs_hw", "maxabs_pow2", "maxabs_arbitrary"))
 
 
-def test_a_moved_tree_keeps_its_fingerprint_and_gets_a_new_path(tmp_path):
+def test_a_moved_tree_keeps_its_fingerprint(tmp_path):
     before = read_recording(write(tmp_path / "old", [DENSE])).fingerprint()
     moved = shutil.move(tmp_path / "old", tmp_path / "new")
     (moved / "g3" / "inc_output_hooks_maxabs_0_1.json").unlink()
     assert read_recording(moved).fingerprint() == before
-    assert relocated_quant_config(moved, GAUDI3)["dump_stats_path"] == str(moved / "g3" / "inc_output")
-    with pytest.raises(InputError, match="--target gaudi2"):
-        relocated_quant_config(moved, DEVICES["gaudi2"])
 
 
 def test_values_are_held_in_bf16_and_older_nodes_gain_their_output(tmp_path):

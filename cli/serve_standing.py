@@ -1,0 +1,45 @@
+"""What the gate, and the people after it, made of the model that `kiln serve` was asked for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from kiln.core.checkpoint.manifest import MANIFEST, Manifest, describe_problems
+from kiln.core.errors import InputError, KilnError
+
+_VERDICT_NOTES = {
+    None: "This bundle has not been judged. `kiln promote` runs the gate on it.",
+    "inconclusive": "The gate's verdict on this bundle is inconclusive: it did not pass.",
+    "fail": "This bundle failed the gate.",
+}
+_TAG_NOTES = {
+    "kiln.rolled_back": "This version was rolled back.",
+    "kiln.failed_retest": "This version did not pass its last retest.",
+}
+
+
+@dataclass(frozen=True)
+class Standing:
+    verdict: str | None = None  # pass, fail, inconclusive or approved. None if what is served was not judged
+    notes: tuple[str, ...] = ()
+
+
+def find_standing(bundle: Path, manifest: Manifest, tags: Mapping[str, str], *, allow_failed: bool) -> Standing:
+    """`tags` are those of its version in the registry, if it was named so."""
+    if manifest.checksum != manifest.own_checksum():
+        raise KilnError(describe_problems(bundle, [f"{MANIFEST} does not match its checksum"]))
+    verdict = manifest.verification.verdict if manifest.verification else None
+    if verdict == "fail" and not allow_failed:
+        raise InputError(f"The bundle {bundle} failed the gate. Serve one that passed, or insist with --allow-failed.")
+    notes = [_VERDICT_NOTES[verdict]] if verdict in _VERDICT_NOTES else []
+    if verdict != "fail" and (approver := tags.get("kiln.approved_by")):
+        verdict, notes = "approved", [f"This version was approved by {approver}: {tags.get('kiln.approval_reason')}"]
+    return Standing(verdict, (*notes, *(note for tag, note in _TAG_NOTES.items() if tag in tags)))
+
+
+def for_the_original(standing: Standing, how: str) -> Standing:
+    """When a bundle's original is served in its place."""
+    judged = (
+        f"The verdict ({standing.verdict}) is of the bundle's own weights" if standing.verdict else "It is unjudged"
+    )
+    return Standing(None, (*standing.notes, f"The bundle's original is served, {how}. {judged}."))
