@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import re
 import sys
 
@@ -14,7 +13,7 @@ def add_parser(subparsers: Subparsers) -> None:
     parser.epilog = (
         "A pool that does not exist is created, for process workers. KILN_WEBHOOK_URL works as for `kiln up`."
     )
-    parser.add_argument("recipe", nargs="?", type=path, help="fills the run form; default: the demo")
+    parser.add_argument("recipe", nargs="?", type=path, help="fills the run form; default: an empty form, and the demo")
     for flag, summary in (("--prepare-pool", "measures and prepares"), ("--serve-pool", "benchmarks and promotes")):
         parser.add_argument(flag, required=True, type=_pool_name, metavar="POOL", help=f"the pool that {summary}")
     summary = "accept a pool whose job variables let a run choose its command, image or environment"
@@ -34,38 +33,35 @@ def _deploy(args: argparse.Namespace) -> int:
     from kiln.core.drift.schedule import check_schedule
     from kiln.core.errors import InputError
     from kiln.core.recipe_file import load_recipe
-    from kiln.tasks.addresses import (
-        PREFECT_VARIABLE,
-        bypass_proxy_for_loopback,
-        check_reachable,
-        take_webhook_url,
-        without_secrets,
-    )
+    from kiln.core.secrets import without_login
+    from kiln.tasks.addresses import PREFECT_VARIABLE, bypass_proxy_for_loopback, take_webhook_url, users_prefect
 
-    recipe, webhook = load_recipe(args.recipe), take_webhook_url()
-    if recipe.schedule.cron:
+    recipe, webhook = load_recipe(args.recipe) if args.recipe else None, take_webhook_url()
+    if recipe and recipe.schedule.cron:
         check_schedule(recipe, str(args.recipe), runs_here=False)
-    if not (url := os.environ.get(PREFECT_VARIABLE)):
-        raise InputError(f"Set {PREFECT_VARIABLE} to the Prefect server that the pools' workers use.")
     bypass_proxy_for_loopback()
-    check_reachable(url, PREFECT_VARIABLE)
+    if not (url := users_prefect()):
+        raise InputError(f"Set {PREFECT_VARIABLE} to the Prefect server that the pools' workers use.")
     from prefect.exceptions import PrefectHTTPStatusError
 
     from kiln.flows.pools import deploy_to_pools
     from kiln.tasks.notifications import set_webhook
+    from kiln.tasks.prefect_heartbeats import watch_heartbeats
 
     try:
-        pools = deploy_to_pools(recipe, args.prepare_pool, args.serve_pool, allow_code=args.allow_code)
+        pools, paused = deploy_to_pools(recipe, args.prepare_pool, args.serve_pool, allow_code=args.allow_code)
+        watch_heartbeats()
         if webhook:
             set_webhook(webhook)
     except PrefectHTTPStatusError as error:
         if error.response.status_code not in (401, 403):
             raise
         raise InputError(
-            f"Prefect at {without_secrets(url)} refused the login. Set PREFECT_API_AUTH_STRING or PREFECT_API_KEY."
+            f"Prefect at {without_login(url)} refused the login. Set PREFECT_API_AUTH_STRING or PREFECT_API_KEY."
         ) from None
-    if not recipe.target:
+    if recipe and not recipe.target:
         print("The recipe has no target. A host without cards will prepare for gaudi2.", file=sys.stderr)
     lines = [f"{name} runs on: prefect worker start --pool {pool} --limit 1" for name, pool in pools.items()]
-    print(json.dumps({"deployments": pools}) if args.json else "\n".join(lines))
+    lines += [f"{name} is paused." for name in paused]
+    print(json.dumps({"deployments": pools, "paused": paused}) if args.json else "\n".join(lines))
     return 0

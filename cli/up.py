@@ -7,11 +7,13 @@ import json
 import os
 import sys
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kiln.cli.arguments import Subparsers, add_command, add_vllm_python, path, positive
 from kiln.core.errors import InputError
+from kiln.core.secrets import without_login
 
 if TYPE_CHECKING:
     from kiln.core.recipe import Recipe
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 
 def add_parser(subparsers: Subparsers) -> None:
     parser = add_command(subparsers, "up", "start the Prefect and MLflow UIs, and take runs and schedules")
-    parser.epilog = "With KILN_WEBHOOK_URL set, promotions, refusals and failures are posted there."
+    parser.epilog = "With KILN_WEBHOOK_URL set, what happens to each release is posted there."
     parser.add_argument("recipes", nargs="*", type=path, metavar="RECIPE", help="recipes with a name and a schedule")
     parser.add_argument("--prefect-port", type=positive, default=4200, metavar="N", help="default: 4200")
     parser.add_argument("--mlflow-port", type=positive, default=5000, metavar="N", help="default: 5000")
@@ -34,12 +36,13 @@ def _up(args: argparse.Namespace) -> int:
     from kiln.tasks import addresses
     from kiln.tasks.exposure import check_exposure, public_name
     from kiln.tasks.home import open_home
+    from kiln.tasks.kept_server import KeptServer
     from kiln.tasks.mlflow_server import start_mlflow
     from kiln.tasks.prefect_server import BOOT_TIMEOUT_S, migration_lock, start_prefect
 
     home, recipes, webhook = open_home(), _scheduled(args.recipes), addresses.take_webhook_url()
     addresses.bypass_proxy_for_loopback()
-    own_prefect, own_mlflow = (not os.environ.get(v) for v in (addresses.PREFECT_VARIABLE, addresses.MLFLOW_VARIABLE))
+    own_prefect, own_mlflow = not addresses.users_prefect(), not os.environ.get(addresses.MLFLOW_VARIABLE)
     check_exposure(args.host, prefect=own_prefect, mlflow=own_mlflow)
     if args.prefect_port == args.mlflow_port:
         raise InputError(f"Prefect and MLflow cannot share port {args.mlflow_port}. Give each its own.")
@@ -53,32 +56,36 @@ def _up(args: argparse.Namespace) -> int:
         print("Starting Prefect and MLflow.", file=sys.stderr)
         with migration_lock(home):
             if own_prefect:
-                prefect = stack.enter_context(start_prefect(home, args.prefect_port, with_ui=True, host=args.host))
-            else:
-                addresses.check_reachable(os.environ[addresses.PREFECT_VARIABLE], addresses.PREFECT_VARIABLE)
+                start = partial(start_prefect, home, args.prefect_port, with_ui=True, host=args.host)
+                prefect = stack.enter_context(KeptServer(start))
             from kiln.tasks.tracking import mlflow_client
 
-            mlflow_client(home)  # creates the tables, under the lock that runs respect
+            store = mlflow_client(home)  # creates the tables, under the lock that runs respect
             if own_mlflow:
-                mlflow = stack.enter_context(start_mlflow(home, args.mlflow_port, args.host))
-            from kiln.flows.deployments import serve_deployments
+                mlflow = stack.enter_context(KeptServer(partial(start_mlflow, home, args.mlflow_port, args.host)))
+            from kiln.flows.deployments import offer_deployments, take_runs
+            from kiln.tasks.abandoned import close_abandoned
             from kiln.tasks.notifications import set_webhook
+            from kiln.tasks.prefect_heartbeats import watch_heartbeats
 
-            servers = [server for server in (prefect, mlflow) if server]
-            for server in servers:
-                server.wait_until_ready(BOOT_TIMEOUT_S)
+            servers = [kept for kept in (prefect, mlflow) if kept]
+            for kept in servers:
+                kept.server.wait_until_ready(BOOT_TIMEOUT_S)
         site = f"http://{public_name(args.host)}"
         own = addresses.Addresses(
-            f"{prefect.launch.url}/api" if prefect else None,
+            f"{prefect.server.launch.url}/api" if prefect else None,
             f"{site}:{args.mlflow_port}" if mlflow else None,
             f"{site}:{args.prefect_port}" if prefect else None,
         )
         addresses.announce(home, own)
         found = addresses.find_addresses(home)
-        pages = {"prefect": found.prefect_site, "mlflow": addresses.without_secrets(str(found.mlflow))}
         if webhook or own_prefect:  # on a shared server, another `kiln up` may have set one
             set_webhook(webhook)
-        serve_deployments(lambda: _show(pages, recipes, args.json), recipes, servers, sole=own_prefect)
+        watch_heartbeats()
+        runners, paused = offer_deployments(recipes, sole=own_prefect)
+        close_abandoned(home, store)  # now that the webhook will hear of it
+        _show({"prefect": found.prefect_site, "mlflow": without_login(str(found.mlflow))}, recipes, paused, args.json)
+        take_runs(runners, [kept.keep_alive for kept in servers])
     return 0
 
 
@@ -100,7 +107,11 @@ def _scheduled(paths: list[Path]) -> list[Recipe]:
     return list(recipes.values())
 
 
-def _show(pages: dict[str, str], recipes: list[Recipe], as_json: bool) -> None:
+def _show(pages: dict[str, str], recipes: list[Recipe], paused: dict[str, str], as_json: bool) -> None:
     lines = [f"Prefect  {pages['prefect']}", f"MLflow   {pages['mlflow']}"]
-    lines += [f"Schedule recalibrate/{one.name}: {one.schedule.cron} ({one.schedule.timezone})" for one in recipes]
-    print(json.dumps(pages) if as_json else "\n".join([*lines, "Ctrl-C stops both."]), flush=True)
+    for one in recipes:
+        if (name := f"recalibrate/{one.name}") not in paused:
+            lines.append(f"Schedule {name}: {one.schedule.cron} ({one.schedule.timezone})")
+    lines += [f"Paused   {name}: {reason}" for name, reason in paused.items()]
+    shown = json.dumps({**pages, "paused": list(paused)}) if as_json else "\n".join([*lines, "Ctrl-C stops both."])
+    print(shown, flush=True)

@@ -37,8 +37,13 @@ def without_login(url: str) -> str:
 def take_secret(variable: str) -> str | None:
     """Out of the environment, so that no child inherits it. It is still masked."""
     if value := os.environ.pop(variable, None):
-        _TAKEN[variable] = value
+        keep_secret(variable, value)
     return value
+
+
+def keep_secret(variable: str, value: str) -> None:
+    """Mask a value that the environment does not hold, as if that variable did."""
+    _TAKEN[variable] = value
 
 
 def _secrets() -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The deployments that `kiln up` offers. Each run is a process of its own."""
 
 import asyncio
+import logging
 import signal
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,18 +9,18 @@ from typing import Any
 from prefect import get_client
 from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags
 from prefect.runner import Runner
-from prefect.schedules import Cron
-from prefect.types.entrypoint import EntrypointType
 
-from kiln.core.recipe import Recipe
+from kiln.core.recipe import DEMO, Recipe
+from kiln.flows.offers import Offer, is_paused, options_for, withdraw
 from kiln.flows.recalibrate import recalibrate
 from kiln.flows.release import release
 from kiln.flows.sweep import sweep
-from kiln.serving.server import Server
-from kiln.tasks.notifications import TAG
+
+log = logging.getLogger(__name__)
 
 SCHEDULED_TAG = "kiln-up-schedule"
 WATCH_S = 1
+RECONNECT_S = 10
 
 
 class _Runner(Runner):
@@ -28,53 +29,73 @@ class _Runner(Runner):
         signal.raise_signal(signal.SIGINT)
 
 
-def serve_deployments(
-    ready: Callable[[], None], recipes: Sequence[Recipe] = (), servers: Sequence[Server] = (), *, sole: bool = False
-) -> None:
-    """Take runs until interrupted or a server dies, one at a time: they would compete for cards.
+def offer_deployments(recipes: Sequence[Recipe], *, sole: bool) -> tuple[list[Runner], dict[str, str]]:
+    """Their runners, and the deployments that are paused, each with the reason.
 
     `sole` says that nobody else serves schedules on this Prefect.
     """
-    runner = _Runner(name="kiln", limit=1, query_seconds=2, pause_on_shutdown=False)
-    common: dict[str, Any] = {"entrypoint_type": EntrypointType.MODULE_PATH, "paused": False}
-    runner.add_flow(release, name="release", tags=[TAG], **common)
-    runner.add_flow(sweep, name="sweep", tags=[TAG], **common)
-    scheduled = [
-        runner.add_flow(
-            recalibrate,
-            name=recipe.name,
-            schedule=Cron(str(recipe.schedule.cron), timezone=recipe.schedule.timezone),
-            parameters={"recipe": recipe.model_dump(mode="json")},
-            concurrency_limit=1,
-            tags=[TAG, SCHEDULED_TAG],
-            **common,
-        )
-        for recipe in recipes
-    ]
-    if sole:
-        _pause_all_but(scheduled)
-    ready()
-    asyncio.run(_serve(runner, servers))
-
-
-def _pause_all_but(served: list[Any]) -> None:
-    """A recipe that is no longer given would pile up runs that nobody takes."""
+    # Each lane takes one run at a time: releases would compete for cards.
+    lanes = {
+        "kiln": [
+            Offer(release, "demo", DEMO),
+            Offer(release, "release"),
+            Offer(sweep, "sweep"),
+            *(Offer(recalibrate, str(one.name), one, is_scheduled=True, tags=[SCHEDULED_TAG]) for one in recipes),
+        ],
+    }
+    runners: list[Runner] = []
+    served, paused = [], {}
     with get_client(sync_client=True) as client:
-        ours = DeploymentFilter(tags=DeploymentFilterTags(all_=[SCHEDULED_TAG]))
-        for deployment in client.read_deployments(deployment_filter=ours):
-            if deployment.id not in served:
-                client.pause_deployment(deployment.id)
+        for lane, offers in lanes.items():
+            runners.append(_Runner(name=lane, limit=1, query_seconds=2, pause_on_shutdown=False))
+            for offer in offers:
+                options = options_for(client, offer)
+                served.append(runners[-1].add_flow(offer.flow, **options))
+                if is_paused(options):
+                    paused[offer.full_name] = "it was switched off in Prefect"
+        scheduled = DeploymentFilter(tags=DeploymentFilterTags(all_=[SCHEDULED_TAG]))
+        for deployment in client.read_deployments(deployment_filter=scheduled) if sole else ():
+            if deployment.id not in served:  # it would pile up runs that nobody takes
+                withdraw(client, deployment)
+                paused[f"{recalibrate.name}/{deployment.name}"] = "its recipe was not given"
+    return runners, paused
 
 
-async def _serve(runner: Runner, servers: Sequence[Server]) -> None:
-    taking = asyncio.ensure_future(runner.start())
+def take_runs(runners: Sequence[Runner], checks: Sequence[Callable[[], None]]) -> None:
+    """Until interrupted, or until one of the `checks`, which run every second, raises."""
+    asyncio.run(_serve(runners, checks))
+
+
+async def _serve(runners: Sequence[Runner], checks: Sequence[Callable[[], None]]) -> None:
+    taking = [asyncio.ensure_future(_keep_taking(runner)) for runner in runners]
     try:
-        while not (await asyncio.wait([taking], timeout=WATCH_S))[0]:
-            for server in servers:
-                server.check_alive()
-        taking.result()
+        while not (await asyncio.wait(taking, timeout=WATCH_S))[0]:
+            for check in checks:
+                check()
     finally:
-        if runner.started:
-            await runner.astop()  # cancels its runs, for which it would otherwise wait
-        taking.cancel()
-        await asyncio.wait([taking])
+        try:
+            for runner in runners:
+                if runner.started:
+                    await runner.astop()  # cancels its runs, for which it would otherwise wait
+        finally:
+            for task in taking:
+                task.cancel()
+            await asyncio.wait(taking)
+
+
+async def _keep_taking(runner: Runner) -> None:
+    """A runner gives up on a server that has been away for some minutes. The schedules must outlast that."""
+    while not runner.stopping:
+        try:
+            await runner.start()
+        except Exception as error:
+            log.warning("No runs can be taken from Prefect (%s). Waiting for it.", type(error).__name__)
+            await _until_prefect_answers()
+
+
+async def _until_prefect_answers() -> None:
+    while True:
+        await asyncio.sleep(RECONNECT_S)
+        async with get_client() as client:
+            if await client.api_healthcheck() is None:
+                return

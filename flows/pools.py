@@ -1,46 +1,89 @@
 """Deployments on two work pools: one prepares bundles, and hands them through the registry to one that serves."""
 
+from contextlib import suppress
 from typing import Any
 
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.deployments.runner import RunnerDeployment
-from prefect.exceptions import ObjectNotFound
-from prefect.schedules import Cron
-from prefect.types.entrypoint import EntrypointType
+from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 
 from kiln.core.errors import InputError
-from kiln.core.recipe import Recipe, changed
+from kiln.core.recipe import DEMO, Recipe, changed
+from kiln.flows.offers import Offer, find_deployment, is_paused, options_for, withdraw
 from kiln.flows.promote import promote
 from kiln.flows.recalibrate import recalibrate
 from kiln.flows.release import release
 from kiln.flows.retest import retest
-from kiln.tasks.notifications import TAG
 
+# With this many, a run waits about eight minutes for a server that is restarting, in place of one.
+_PATIENCE = {"PREFECT_CLIENT_MAX_RETRIES": "8"}
 # Job variables are fields of the run form. Prefect's own template has the command and the environment among them,
 # and merges in an `env` that no template declares, unless undeclared variables are refused.
 PROCESS_TEMPLATE: dict[str, Any] = {
-    "job_configuration": {"stream_output": True},
+    "job_configuration": {"stream_output": True, "env": _PATIENCE},
     "variables": {"type": "object", "properties": {}, "additionalProperties": False},
 }
 _HARMLESS_TYPES = ("integer", "number", "boolean")
 
 
-def deploy_to_pools(recipe: Recipe, prepare_pool: str, serve_pool: str, *, allow_code: bool = False) -> dict[str, str]:
-    """Creates pools that are missing. Returns each deployment's name, with its pool."""
+def deploy_to_pools(
+    recipe: Recipe | None, prepare_pool: str, serve_pool: str, *, allow_code: bool = False
+) -> tuple[dict[str, str], list[str]]:
+    """Creates pools that are missing. Returns each deployment's name with its pool, and those that are paused."""
     with get_client(sync_client=True) as client:
         missing = [pool for pool in dict.fromkeys([prepare_pool, serve_pool]) if not _exists(client, pool, allow_code)]
         for pool in missing:
             client.create_work_pool(WorkPoolCreate(name=pool, type="process", base_job_template=PROCESS_TEMPLATE))
-    judges = [_deploy(promote, serve_pool, serve_pool, recipe)]
-    recipe = changed(recipe, {"hand_over": judges[0]})
-    makers = [_deploy(release, recipe.name or prepare_pool, prepare_pool, recipe)]
+        makers, judges = _offers(client, recipe, prepare_pool, serve_pool)
+        pools, paused = {}, []
+        for pool, offers in ((serve_pool, judges), (prepare_pool, makers)):  # no bundle is handed to nobody
+            for offer in offers:
+                options, queue = options_for(client, offer), _queue(client, offer, pool)
+                RunnerDeployment.from_flow(offer.flow, work_pool_name=pool, work_queue_name=queue, **options).apply()
+                pools[offer.full_name] = pool
+                paused += [offer.full_name] * is_paused(options)
+        if recipe and recipe.name and not recipe.schedule.cron:
+            earlier = find_deployment(client, f"{recalibrate.name}/{recipe.name}")
+            if earlier and earlier.work_pool_name:  # it would go on releasing by the recipe as it was
+                withdraw(client, earlier)
+                paused.append(f"{recalibrate.name}/{recipe.name}")
+    return pools, paused
+
+
+def _offers(
+    client: SyncPrefectClient, recipe: Recipe | None, prepare_pool: str, serve_pool: str
+) -> tuple[list[Offer], list[Offer]]:
+    """For the pool that prepares, and for the one that serves."""
+    judges = [Offer(promote, serve_pool, recipe)]
+    handing = {"hand_over": judges[0].full_name}
+    blank = Offer(release, prepare_pool, handing)
+    if not recipe:
+        return [blank, Offer(release, "demo", changed(DEMO, handing))], judges
+    recipe = changed(recipe, handing)
+    makers = [blank] * _opens_with_demo(client, blank) + [Offer(release, recipe.name or prepare_pool, recipe)]
     if recipe.schedule.cron:
-        name, schedule = str(recipe.name), Cron(recipe.schedule.cron, timezone=recipe.schedule.timezone)
-        judges.append(_deploy(retest, name, serve_pool, recipe, concurrency_limit=1))
-        makers.append(_deploy(recalibrate, name, prepare_pool, recipe, schedule=schedule, concurrency_limit=1))
-    return dict.fromkeys(makers, prepare_pool) | dict.fromkeys(judges, serve_pool)
+        judges.append(Offer(retest, str(recipe.name), recipe))
+        makers.append(Offer(recalibrate, str(recipe.name), recipe, is_scheduled=True))
+    return makers, judges
+
+
+def _opens_with_demo(client: SyncPrefectClient, offer: Offer) -> bool:
+    """A model typed into such a form would be judged by the demo's limits."""
+    earlier = find_deployment(client, offer.full_name)
+    stored = earlier.parameters.get("recipe", {}) if earlier else {}
+    return (stored.get("model"), stored.get("revision"), stored.get("name")) == (DEMO.model, DEMO.revision, None)
+
+
+def _queue(client: SyncPrefectClient, offer: Offer, pool: str) -> str | None:
+    """Keeps two recalibrations of one name apart, on any hosts. A queue counts runs by state, so it needs no lease."""
+    if offer.flow not in (recalibrate, retest):
+        return None
+    name = f"{offer.flow.name}-{offer.name}"
+    with suppress(ObjectAlreadyExists):
+        client.create_work_queue(name, concurrency_limit=1, work_pool_name=pool)
+    return name
 
 
 def open_variables(template: dict[str, Any]) -> list[str]:
@@ -67,17 +110,3 @@ def _exists(client: SyncPrefectClient, pool: str, allow_code: bool) -> bool:
             "and set additionalProperties to false, or accept it with --allow-code."
         )
     return True
-
-
-def _deploy(flow: Any, name: str, pool: str, recipe: Recipe, **options: Any) -> str:
-    """By module path: workers import the Kiln that is installed, and fetch no code."""
-    RunnerDeployment.from_flow(
-        flow,
-        name,
-        parameters={"recipe": recipe.model_dump(mode="json")},
-        work_pool_name=pool,
-        entrypoint_type=EntrypointType.MODULE_PATH,
-        tags=[TAG],
-        **options,
-    ).apply()
-    return f"{flow.name}/{name}"

@@ -19,7 +19,9 @@ x-s3-login: &s3-login
 x-client-settings: &client-settings
   PREFECT_API_URL: http://prefect:4200/api
   PREFECT_API_AUTH_STRING: kiln:${PREFECT_PASSWORD:?run infra/make-env}
-  PREFECT_UI_URL: http://localhost:4200
+  # Links are for a browser, which knows no container's name.
+  PREFECT_UI_URL: ${PREFECT_UI_URL:-http://localhost:4200}
+  KILN_MLFLOW_UI_URL: ${KILN_MLFLOW_UI_URL:-http://localhost:5000}
   MLFLOW_TRACKING_URI: http://mlflow:5000
   MLFLOW_TRACKING_USERNAME: kiln
   MLFLOW_TRACKING_PASSWORD: ${MLFLOW_PASSWORD:?run infra/make-env}
@@ -127,7 +129,9 @@ services:
     <<: *kiln
     restart: "no"
     command: kiln deploy ${KILN_RECIPE:-} --prepare-pool cpu --serve-pool gaudi
-    environment: *client-settings
+    environment:
+      <<: *client-settings
+      KILN_WEBHOOK_URL:
     volumes: [*inputs]
     depends_on:
       prefect: { condition: service_healthy }
@@ -135,6 +139,14 @@ services:
   prepare:
     <<: *worker
     command: prefect worker start --pool cpu --limit 1
+    environment:
+      <<: *client-settings
+      # The operator's own, for traffic under s3://.
+      AWS_ACCESS_KEY_ID:
+      AWS_SECRET_ACCESS_KEY:
+      AWS_SESSION_TOKEN:
+      AWS_DEFAULT_REGION:
+      AWS_ENDPOINT_URL:
     volumes: [prepare:/home/kiln, *inputs]
 
   serve:

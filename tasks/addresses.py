@@ -15,9 +15,11 @@ from kiln.core.secrets import take_secret, without_login
 from kiln.core.secrets import without_secrets as without_secrets
 from kiln.serving.server import LOOPBACK
 from kiln.tasks.home import Home
+from kiln.tasks.prefect_profile import profile_api
 
 PREFECT_VARIABLE = "PREFECT_API_URL"
 MLFLOW_VARIABLE = "MLFLOW_TRACKING_URI"
+MLFLOW_UI_VARIABLE = "KILN_MLFLOW_UI_URL"  # where a browser finds it, if not where Kiln does
 PREFECT_PORT, MLFLOW_PORT = 4200, 5000
 _ANNOUNCEMENT = "servers.json"
 _ANNOUNCEMENT_LOCK = ".servers.lock"
@@ -34,8 +36,11 @@ class Addresses:
     @property
     def prefect_site(self) -> str:
         """Where `kiln up` will show it, if no server is up now."""
-        api = self.prefect_api or f"http://{LOOPBACK}:{PREFECT_PORT}"
-        site = os.environ.get("PREFECT_UI_URL") or self.prefect_ui or api.rstrip("/").removesuffix("/api")
+        from prefect.settings import Settings
+
+        api = without_login(self.prefect_api or f"http://{LOOPBACK}:{PREFECT_PORT}").rstrip("/")
+        # Prefect knows where its Cloud has the pages of an API.
+        site = os.environ.get("PREFECT_UI_URL") or self.prefect_ui or str(Settings(api={"url": api}).ui_url)
         return without_login(site).rstrip("/")
 
     def prefect_page(self, flow_run_id: str) -> str:
@@ -43,7 +48,7 @@ class Addresses:
 
     def mlflow_page(self, experiment_id: str, run_id: str) -> str | None:
         """None for a store of the user's that no known server shows."""
-        site = self.mlflow or f"http://{LOOPBACK}:{MLFLOW_PORT}"
+        site = os.environ.get(MLFLOW_UI_VARIABLE) or self.mlflow or f"http://{LOOPBACK}:{MLFLOW_PORT}"
         page = f"{without_login(site).rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}"
         page += "?workflowType=machine_learning"  # or MLflow opens on its pages for traces
         return page if site.startswith("http") else None
@@ -51,9 +56,19 @@ class Addresses:
 
 def find_addresses(home: Home) -> Addresses:
     announced = announced_addresses(home)
-    api = os.environ.get(PREFECT_VARIABLE) or announced.prefect_api
+    api = os.environ.get(PREFECT_VARIABLE) or announced.prefect_api or profile_api()
     ui = announced.prefect_ui if api == announced.prefect_api else None
     return Addresses(api, os.environ.get(MLFLOW_VARIABLE) or announced.mlflow, ui)
+
+
+def users_prefect() -> str | None:
+    """The server that the environment or a profile names, once it has answered. Children then use it too."""
+    if url := os.environ.get(PREFECT_VARIABLE):
+        check_reachable(url, PREFECT_VARIABLE)
+    elif url := profile_api():
+        check_reachable(url, "The server of Prefect's profile", "set PREFECT_PROFILE=ephemeral")
+        os.environ[PREFECT_VARIABLE] = url
+    return url
 
 
 def lasting_addresses(home: Home) -> Addresses:
@@ -93,7 +108,7 @@ def announce(home: Home, addresses: Addresses) -> None:
     write_json(home.root / _ANNOUNCEMENT, asdict(addresses))
 
 
-def check_reachable(url: str, variable: str) -> None:
+def check_reachable(url: str, variable: str, way_out: str | None = None) -> None:
     """Both clients would retry a dead address for minutes. Any answer will do: logging in is their business."""
     try:
         httpx.get(f"{url.rstrip('/')}/health", timeout=10)
@@ -102,7 +117,7 @@ def check_reachable(url: str, variable: str) -> None:
             return
         raise InputError(
             f"{variable} is {without_login(url)}, where no server answers. "
-            f"Start it, or unset {variable} to use the one under KILN_HOME."
+            f"Start it, or {way_out or f'unset {variable}'} to use the one under KILN_HOME."
         ) from None
     except httpx.HTTPError:
         return

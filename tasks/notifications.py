@@ -7,10 +7,12 @@ from typing import Any, Literal
 from prefect import get_client
 from prefect.events import Event, emit_event
 from prefect.events.filters import EventFilter, EventNameFilter, EventOccurredFilter
+from prefect.exceptions import ObjectNotFound
 
 from kiln.core.secrets import without_secrets
 
 TAG = "kiln"  # of Kiln's deployments
+OF_KILN: Any = {"prefect.resource.id": f"prefect.tag.{TAG}", "prefect.resource.role": "tag"}
 BLOCK = "kiln-webhook"
 # `text` is what chat services show.
 _PAYLOAD = """{"event": {{ event.event | tojson }}, "name": {{ event.resource.name | tojson }},
@@ -62,21 +64,24 @@ def set_webhook(url: str | None) -> None:
     from prefect.events.actions import CallWebhook
     from prefect.events.schemas.automations import AutomationCore, EventTrigger
 
-    of_kiln = {"prefect.resource.id": f"prefect.tag.{TAG}", "prefect.resource.role": "tag"}
     triggers: dict[str, dict[str, Any]] = {
         f"{BLOCK}-releases": {"expect": {"kiln.release.*"}},
-        f"{BLOCK}-crashes": {"expect": {"prefect.flow-run.Crashed"}, "match_related": of_kiln},
+        f"{BLOCK}-crashes": {"expect": {"prefect.flow-run.Crashed"}, "match_related": OF_KILN},
     }
     with get_client(sync_client=True) as client:
-        if earlier := [found for name in triggers for found in client.read_automations_by_name(name)]:
+        calls: list[Any] = []
+        if url:
+            webhook: Any = Webhook.model_validate({"url": url, "headers": {"Content-Type": "application/json"}})
+            calls.append(CallWebhook(block_document_id=webhook.save(BLOCK, overwrite=True), payload=_PAYLOAD))
+        for name, trigger in triggers.items():
+            earlier = client.read_automations_by_name(name)
+            if any(automation.actions == calls for automation in earlier):
+                continue  # an event could fall between it and a new one
             for automation in earlier:
                 client.delete_automation(automation.id)
-            with suppress(ValueError):
-                Webhook.delete(BLOCK)
+            if calls:
+                each = EventTrigger(**trigger, for_each={"prefect.resource.id"})
+                client.create_automation(AutomationCore(name=name, trigger=each, actions=calls))
         if not url:
-            return
-        webhook: Any = Webhook.model_validate({"url": url, "headers": {"Content-Type": "application/json"}})
-        call = CallWebhook(block_document_id=webhook.save(BLOCK, overwrite=True), payload=_PAYLOAD)
-        for name, trigger in triggers.items():
-            each = EventTrigger(**trigger, for_each={"prefect.resource.id"})
-            client.create_automation(AutomationCore(name=name, trigger=each, actions=[call]))
+            with suppress(ValueError, ObjectNotFound):
+                Webhook.delete(BLOCK)

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from kiln.core.startup import spare_full_collections
 from kiln.tasks.prefect_automations import reload_automations_without_blocking
 from kiln.tasks.prefect_retries import App, retrying
+from kiln.tasks.prefect_webhooks import let_webhook_calls_overlap
 
 AUTH_VARIABLE = "PREFECT_SERVER_API_AUTH_STRING"
 LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
@@ -17,6 +18,7 @@ def create_app() -> App:
     from prefect.server.api.server import create_app as create_prefect_app
 
     reload_automations_without_blocking()
+    let_webhook_calls_overlap()
     return same_origin_only(retrying(create_prefect_app()), any_host=bool(os.environ.get(AUTH_VARIABLE)))
 
 

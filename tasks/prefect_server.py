@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from filelock import FileLock
 
 from kiln.serving.server import LOOPBACK, Launch, Server, claim_port
-from kiln.tasks.addresses import PREFECT_VARIABLE, announced_addresses, check_reachable
+from kiln.tasks.addresses import PREFECT_VARIABLE, announced_addresses, users_prefect
 from kiln.tasks.exposure import ANY_ADDRESS
 from kiln.tasks.home import Home
 from kiln.tasks.prefect_app import AUTH_VARIABLE
@@ -29,7 +29,7 @@ def use_prefect_under(home: Home, api_url: str) -> None:
             "PREFECT_UI_STATIC_DIRECTORY": str(home.prefect / "ui"),
         }
     )
-    for name in ("PREFECT_PROFILE", "PREFECT_API_KEY"):  # they belong to some other server
+    for name in ("PREFECT_PROFILE", "PREFECT_PROFILES_PATH", "PREFECT_API_KEY"):  # they belong to some other server
         os.environ.pop(name, None)
     if login := os.environ.get(AUTH_VARIABLE):
         os.environ["PREFECT_API_AUTH_STRING"] = login
@@ -71,11 +71,10 @@ def prefect_api(home: Home) -> Iterator[Callable[[], None]]:
 
     Yields a function that returns once the server answers.
     """
-    if url := os.environ.get(PREFECT_VARIABLE):
-        check_reachable(url, PREFECT_VARIABLE)
-        yield lambda: None
-    elif url := announced_addresses(home).prefect_api:
+    if not os.environ.get(PREFECT_VARIABLE) and (url := announced_addresses(home).prefect_api):
         use_prefect_under(home, url)
+        yield lambda: None
+    elif users_prefect():
         yield lambda: None
     else:
         with ExitStack() as booting:

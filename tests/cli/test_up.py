@@ -6,10 +6,8 @@ import re
 import signal
 import subprocess
 import sys
-import threading
 import time
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,10 +16,12 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
+from kiln.core.recipe import DEMO, Recipe, changed
 from kiln.core.recipe_file import load_recipe
-from kiln.serving.server import LOOPBACK, claim_port
+from kiln.serving.server import claim_port
 from support.browser import CHROMIUM, browser_page
 from support.processes import survivors
+from support.webhook import until, webhook
 
 pytestmark = pytest.mark.slow
 in_chromium = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
@@ -37,29 +37,6 @@ schedule: {cron: "0 3 1 1 *", timezone: Europe/Berlin, traffic: logs}
 """
 
 
-def until(condition, timeout_s=400):
-    deadline = time.monotonic() + timeout_s
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.5)
-    return found
-
-
-@contextmanager
-def webhook():
-    class Receiver(BaseHTTPRequestHandler):
-        def do_POST(self):
-            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
-            self.end_headers()
-
-    posts = []
-    with HTTPServer((LOOPBACK, 0), Receiver) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://{LOOPBACK}:{server.server_port}/secret-path", posts
-        server.shutdown()
-
-
 def why_it_failed(error):
     """With the end of the log that the error names."""
     logs = map(Path, re.findall(r"/\S+\.log", error))
@@ -69,7 +46,7 @@ def why_it_failed(error):
 @contextmanager
 def kiln_up(folder, *arguments, **variables):
     env = {name: value for name, value in os.environ.items() if not name.startswith(("PREFECT_", "MLFLOW_"))}
-    env |= {"KILN_HOME": str(folder / "home"), **variables}
+    env |= {"KILN_HOME": str(folder / "home"), "PREFECT_PROFILES_PATH": str(folder / "none"), **variables}
     command = [KILN, "up", "--json", "--prefect-port", claim_port(), "--mlflow-port", claim_port(), *arguments]
     with (folder / "up.log").open("w") as log:
         process = subprocess.Popen(list(map(str, command)), cwd=folder, env=env, stdout=subprocess.PIPE, stderr=log)
@@ -139,11 +116,29 @@ def field(page, help_text):
     return page.locator(".schema-form-property", has_text=help_text).last
 
 
+def form_of(up, name="release/release"):
+    return f"{up.prefect}/deployments/deployment/{deployment(up, name)['id']}/run"
+
+
+@in_chromium
+@pytest.mark.parametrize("name", ["release/release", "sweep/sweep", "release/demo"])
+def test_what_a_form_shows_is_what_it_sends(up, page, name):
+    page.goto(form_of(up, name))
+    model = field(page, "A Hugging Face model id").locator("textarea")
+    opened = DEMO if name == "release/demo" else Recipe(model="org/typed")
+    assert model.input_value() == DEMO.model * (name == "release/demo")
+    model.fill(opened.model)
+    field(page, "Above 1, measuring and preparing").locator("input").fill("3")
+    page.route("**/create_flow_run", lambda route: route.abort(), times=1)
+    with page.expect_request("**/create_flow_run") as sent:
+        page.get_by_role("button", name="Submit").click()
+    assert Recipe.model_validate(sent.value.post_data_json["parameters"]["recipe"]) == changed(opened, {"workers": 3})
+
+
 @in_chromium
 def test_a_run_is_started_from_the_form_cancelled_and_retried(up, page):
-    form = f"{up.prefect}/deployments/deployment/{deployment(up)['id']}/run"
-    page.goto(form)
-    assert field(page, "A Hugging Face model id").locator("textarea").input_value().endswith("SmolLM2-135M-Instruct")
+    page.goto(form := form_of(up))
+    field(page, "A Hugging Face model id").wait_for()
     for group in ("The text to calibrate on", "What becomes FP8", "How vLLM is started", "The limits that a candidate"):
         assert page.get_by_text(group).first.is_visible()
     assert page.locator(".schema-form-property .p-code-input, input[type=password]").count() == 0
@@ -239,10 +234,10 @@ def test_other_pages_are_turned_away_and_the_form_cannot_run_code(up):
     until(lambda: [post for post in up.posts if post["event"] == "kiln.release.failed"])
 
 
-def test_a_schedule_fires(up):
+def fire_schedule(up):
+    """Returns the flow run, once it has begun its work."""
     scheduled = deployment(up, "recalibrate/tiny")
     (schedule,) = scheduled["schedules"]
-    assert (schedule["schedule"]["timezone"], scheduled["global_concurrency_limit"]["limit"]) == ("Europe/Berlin", 1)
     until(lambda: runs_of(up, "recalibrate/tiny"))  # the scheduler is alive; bring its next time forward
     soon = time.gmtime(time.time() + 15)
     cron = {"cron": f"{soon.tm_min} {soon.tm_hour} * * * {soon.tm_sec}", "timezone": "UTC"}
@@ -251,12 +246,21 @@ def test_a_schedule_fires(up):
     ).raise_for_status()
     # The scheduler looks at a deployment that has just changed within seconds, and at others once a minute.
     up.api.patch(f"/deployments/{scheduled['id']}", json={"description": "soon"}).raise_for_status()
-    fired = until(lambda: runs_of(up, "recalibrate/tiny", flow_runs={"state": {"type": {"any_": ["RUNNING"]}}}), 90)[0]
+    fired = until(lambda: runs_of(up, "recalibrate/tiny", flow_runs={"state": {"type": {"any_": ["RUNNING"]}}}), 120)[0]
     assert fired["auto_scheduled"]
     assert until(lambda: any("kiln.name" in run.data.tags for run in mlflow_runs(up, fired["id"])))
+    return fired["id"]
+
+
+def test_a_schedule_fires(up):
+    assert deployment(up, "recalibrate/tiny")["schedules"][0]["schedule"]["timezone"] == "Europe/Berlin"
+    fire_schedule(up)
 
 
 def test_sigterm_ends_everything_and_the_state_survives_under_a_login(up):
+    client = MlflowClient(up.mlflow)  # and what a killed run leaves
+    killed = client.create_run(client.get_experiment_by_name("kiln").experiment_id).info.run_id
+    (up.folder / "home" / "running" / killed).touch()
     children, runs = psutil.Process(up.process.pid).children(recursive=True), len(runs_of(up))
     up.process.send_signal(signal.SIGTERM)
     assert up.process.wait(120) == 0 and survivors(children, timeout_s=30) == []
@@ -271,3 +275,40 @@ def test_sigterm_ends_everything_and_the_state_survives_under_a_login(up):
         assert runs_of(again, "recalibrate/tiny")[0]["state_type"] in ("CANCELLED", "CRASHED")
         assert len(runs_of(again)) == runs and deployment(again, "recalibrate/tiny")["paused"]
         assert httpx.get(champion, auth=("admin", "twelve letters"), trust_env=False).is_success
+        assert again.paused == ["recalibrate/tiny"]
+        run = f"{again.mlflow}/api/2.0/mlflow/runs/get?run_id={killed}"
+        assert (
+            httpx.get(run, auth=("admin", "twelve letters"), trust_env=False).json()["run"]["info"]["status"]
+            == "KILLED"
+        )
+
+
+@pytest.mark.extended
+def test_a_schedule_outlives_a_killed_kiln_up_and_its_run_a_killed_prefect(tmp_path, tiny_source):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "recipe.yaml").write_text(f"model: {tiny_source()}{RECIPE}")
+    with webhook() as (url, posts):
+        with kiln_up(tmp_path, "recipe.yaml", KILN_WEBHOOK_URL=url) as up:
+            dead, children = fire_schedule(up), psutil.Process(up.process.pid).children(recursive=True)
+        assert survivors(children) == []
+
+        with kiln_up(tmp_path, "recipe.yaml", KILN_WEBHOOK_URL=url) as up:
+            assert (state(up, dead)["type"], mlflow_runs(up, dead)[0].info.status) == ("CRASHED", "KILLED")
+            assert until(lambda: posts, 60)[0]["event"] == "prefect.flow-run.Crashed"
+
+            flow_run, children = fire_schedule(up), psutil.Process(up.process.pid).children(recursive=True)
+            (server,) = (
+                child
+                for child in children
+                if child.cmdline()[1:4] == ["-P", "-m", "uvicorn"]
+                and "kiln.tasks.prefect_app:create_app" in child.cmdline()
+            )
+            server.kill()
+            until(lambda: "Starting it again" in (tmp_path / "up.log").read_text() and answers(up), 120)
+            assert ends(up, flow_run)["name"] == "Completed"
+            assert until(lambda: posts[1:], 60)[0]["event"] == "kiln.release.promoted"
+
+
+def answers(up):
+    with suppress(httpx.TransportError):
+        return up.api.get("/health").is_success

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import tomllib
+from uuid import uuid4
 
 import pytest
 
@@ -35,6 +36,29 @@ def test_compose_takes_the_file_and_publishes_only_on_loopback(tmp_path):
     assert near_stores == {"postgres", "s3", "prefect", "mlflow"}
 
 
+def test_the_operators_webhook_and_aws_login_reach_only_who_needs_them(tmp_path):
+    new_secrets(tmp_path / ".env")
+    own = {"KILN_WEBHOOK_URL": "https://chat.example/hook", "AWS_SECRET_ACCESS_KEY": "the-operators"}
+    with (tmp_path / ".env").open("a") as file:
+        file.writelines(f"{name}={value}\n" for name, value in own.items())
+    services = json.loads(compose_config(tmp_path / ".env").stdout)["services"]
+    reached = {(name, key) for name, one in services.items() for key, _ in one["environment"].items() & own.items()}
+    assert reached == {("deploy", "KILN_WEBHOOK_URL"), ("prepare", "AWS_SECRET_ACCESS_KEY")}
+
+
+def test_a_kubernetes_job_gets_no_login_from_its_worker():
+    from prefect.client.schemas.objects import FlowRun
+    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_KEY, temporary_settings
+    from prefect.workers.base import BaseJobConfiguration
+
+    template = json.loads((INFRA / "kubernetes" / "gaudi-pool.json").read_text())["job_configuration"]
+    job = BaseJobConfiguration(env=template.get("env", {}))
+    with temporary_settings({PREFECT_API_AUTH_STRING: "me:in-the-clear", PREFECT_API_KEY: "in-the-clear"}):
+        job.prepare_for_flow_run(FlowRun(flow_id=uuid4()))
+    assert "PREFECT__FLOW_RUN_ID" in job.env and "in-the-clear" not in str(job.env)
+    assert template["job_manifest"]["spec"]["template"]["spec"]["containers"][0]["envFrom"][0]["secretRef"]
+
+
 def test_compose_has_no_secret_of_its_own(tmp_path):
     (tmp_path / ".env").touch()
     config = compose_config(tmp_path / ".env")
@@ -59,7 +83,8 @@ def test_an_image_copies_all_that_is_installed_and_names_real_extras(image):
     assert {name for names in re.findall(r'"\.\[(.+)]"', text) for name in names.split(",")} <= extras.keys()
 
 
-def test_deploy_refuses_bad_input_before_it_needs_a_server(monkeypatch, capsys):
+def test_deploy_refuses_bad_input_before_it_needs_a_server(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("PREFECT_PROFILES_PATH", str(tmp_path / "none"))
     monkeypatch.delenv("PREFECT_API_URL", raising=False)
     assert main(["deploy", "--prepare-pool", "cpu", "--serve-pool", "gaudi"]) == 2
     assert "Set PREFECT_API_URL" in capsys.readouterr().err

@@ -159,6 +159,8 @@ def test_a_cpu_worker_prepares_and_a_gaudi_worker_promotes(stack, prefect, deplo
         stand_ins = {"PYTHONPATH": os.pathsep.join(sys.path[:2]), "KILN_CARD_LOCKS": str(tmp_path / "locks")}
         judging = work_off(stack, prefect, "serve", "gaudi", **stand_ins)
     assert judging["parameters"]["bundle"] == "models:/tiny/1"
+    links = prefect.post("/artifacts/filter", json={"artifacts": {"key": {"any_": ["mlflow-run"]}}}).json()
+    assert links and all(f"http://localhost:{stack.ports['mlflow']}/#/" in link["data"] for link in links)
     (judged,) = (stack.folder / "serve").glob("kiln/bundles/*/model.safetensors")
     assert judged.read_bytes() == weights
     with client(stack, "mlflow", "/api/2.0/mlflow") as mlflow:
@@ -210,7 +212,11 @@ def test_a_run_chooses_its_cards_but_no_program(prefect, deploy):
     prefect.post("/work_pools/", json=pool).raise_for_status()
     for _ in range(2):  # the second time, all is there
         status, printed = deploy("--prepare-pool", "new", "--serve-pool", "pods", "--json")
-        assert status == 0 and json.dumps({"release/new": "new", "promote/pods": "pods"}) in printed
+        pools = json.loads(printed)["deployments"]
+        assert status == 0 and pools.items() >= {"release/new": "new", "promote/pods": "pods"}.items()
+    # A worker hands each job its own settings, but for those that the template unsets.
+    stored = prefect.get("/work_pools/pods").json()["base_job_template"]["job_configuration"]["env"]
+    assert stored["PREFECT_API_AUTH_STRING"] is stored["PREFECT_API_KEY"] is None
 
     bundle = {"parameters": {"bundle": "models:/any/1"}}
     for deployment, body in (("release/new", {}), ("promote/pods", bundle)):

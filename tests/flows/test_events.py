@@ -1,0 +1,77 @@
+"""Events, on their way through a real server to a webhook."""
+
+import time
+from datetime import UTC, datetime, timedelta
+from typing import get_args
+
+import pytest
+
+from support.webhook import until, webhook
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_session_ends_only_when_every_event_is_stored_and_posted(home, monkeypatch):
+    from prefect import get_client
+    from prefect.events.filters import EventFilter, EventNameFilter
+
+    from kiln.cli.flow_runner import prefect_session
+    from kiln.tasks import notifications
+
+    monkeypatch.setattr(notifications, "_ANNOUNCED", [])  # by other tests
+    monkeypatch.setenv("PGPASSWORD", "open sesame")
+    monkeypatch.setenv("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    happenings, since = get_args(notifications.Happening), datetime.now(UTC)
+    with webhook(delays_s=(0.5, 1.5)) as (url, posts), get_client(sync_client=True) as client:  # so that two overlap
+        notifications.set_webhook(f"{url}-before")
+        before = client.read_automations_by_name("kiln-webhook-releases")
+        notifications.set_webhook(url)
+        assert client.read_automations_by_name("kiln-webhook-releases") == before
+        time.sleep(1)  # the server loads automations in the background
+        try:
+            with prefect_session():
+                for happening in happenings:
+                    notifications.announce(happening, "bot", "It said open sesame.", None)
+            assert sorted(post["event"] for post in posts) == sorted(f"kiln.release.{one}" for one in happenings)
+        finally:
+            notifications.set_webhook(None)
+        wanted = EventFilter(event=EventNameFilter(prefix=["kiln.release.", "prefect.automation.action.failed"]))
+        stored = [event for event in client.read_events(wanted, limit=50).events if event.occurred > since]
+    assert [event.payload.get("text") for event in stored] == ["It said ***."] * len(happenings)
+
+
+def test_a_run_whose_heartbeats_stop_is_crashed_and_posted(home, monkeypatch):
+    from prefect import flow, get_client
+    from prefect.events import emit_event
+    from prefect.states import Completed, Running
+
+    from kiln.tasks import prefect_heartbeats
+    from kiln.tasks.notifications import OF_KILN, TAG, set_webhook
+
+    events, _, message = prefect_heartbeats.SILENCES["kiln-no-heartbeat"]
+    monkeypatch.setattr(prefect_heartbeats, "SILENCES", {"soon": (events, timedelta(seconds=10), message)})
+    with webhook() as (url, posts), get_client(sync_client=True) as client:
+
+        def beat(run):
+            related = [OF_KILN] * bool(run.tags)
+            emit_event(
+                "prefect.flow-run.heartbeat", {"prefect.resource.id": f"prefect.flow-run.{run.id}"}, None, related
+            )
+
+        set_webhook(url)
+        prefect_heartbeats.watch_heartbeats()
+        try:
+            runs = [client.create_flow_run(flow(lambda: 0), tags=tags, state=Running()) for tags in [[TAG]] * 3 + [[]]]
+            dead, alive, ended, _ = runs
+            time.sleep(1)
+            for run in runs:
+                beat(run)
+            time.sleep(1)
+            client.set_flow_run_state(ended.id, Completed(name="Refused"))
+            until(lambda: beat(alive) or time.sleep(1) or posts, 90)
+            states = [client.read_flow_run(run.id).state_name for run in runs]
+        finally:
+            client.delete_automation(client.read_automations_by_name("soon")[0].id)
+            set_webhook(None)
+    assert states == ["Crashed", "Running", "Refused", "Running"]
+    assert [(post["event"], post["name"]) for post in posts] == [("prefect.flow-run.Crashed", dead.name)]
