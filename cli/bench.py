@@ -53,7 +53,8 @@ def _bench(args: argparse.Namespace) -> int:
     from kiln.core.evaluation.stored import load_results, save_results
     from kiln.core.evaluation.task_scores import plan_tasks
     from kiln.core.files import check_file_writable
-    from kiln.core.recipe import DEMO, Gate
+    from kiln.core.privacy import operator_allows_text
+    from kiln.core.recipe import DEMO, Gate, is_packaged
     from kiln.core.recipe_file import load_recipe
 
     quick = DEMO.model_copy(update={"gate": Gate()})  # the demo's limits suit no other model
@@ -79,14 +80,17 @@ def _bench(args: argparse.Namespace) -> int:
         results = endpoints.measure_endpoints(sides, wish, source, tasks, terminal.progress)
     if args.save:
         save_results(args.save, endpoints.Results, results["candidate"])
-    report = _report(results, isinstance(sides.get("champion"), endpoints.Endpoint), limits)
+    # Saved results bring questions of their own, whose source is not known.
+    is_live = all(isinstance(side, endpoints.Endpoint) for side in sides.values())
+    shows_text = operator_allows_text() or (is_live and is_packaged(held_out))
+    report = _report(results, isinstance(sides.get("champion"), endpoints.Endpoint), limits, shows_text)
     if args.report:
         report.write_html(args.report)
     _show(report, results["candidate"], args.json)
     return GATE_NOT_PASSED if report.decision and report.decision.verdict != "pass" else 0
 
 
-def _report(results: dict[str, Results], side_by_side: bool, limits: Gate) -> Report:
+def _report(results: dict[str, Results], side_by_side: bool, limits: Gate, shows_text: bool) -> Report:
     from dataclasses import replace
 
     from kiln.core.evaluation.diagnosis import read_symptoms
@@ -100,7 +104,7 @@ def _report(results: dict[str, Results], side_by_side: bool, limits: Gate) -> Re
         decision = replace(decision, causes=tuple(read_symptoms(findings, decision, limits)))
     ours, theirs = results["candidate"].answers, results["original"].answers if "original" in results else None
     facts = {role.capitalize(): found.model for role, found in results.items()}
-    examples = pick_examples(theirs, ours) if ours and theirs else []
+    examples = pick_examples(theirs, ours) if ours and theirs and shows_text else []
     return Report(results["candidate"].model, facts, findings, decision, limits, examples)
 
 
@@ -119,7 +123,7 @@ def _show(report: Report, own: Results, as_json: bool) -> None:
     print(f"{decision.verdict.upper()}: {own.model}" if decision else own.model)
     lines = [f"Perplexity: {perplexity:.4g}"] if perplexity else []
     lines += [f"{name}: {score:.3f}" for name, score in tasks.items()]
-    for line in (*(decision.doubts + decision.causes if decision else ()), *lines, *report.findings.notes):
+    for line in (*(decision.remarks if decision else ()), *lines, *report.findings.notes):
         print(f"  {line}")
     for table in [*([checks_table(decision)] if decision else []), *detail_tables(report.findings)]:
         print_table(table)

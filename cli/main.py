@@ -108,7 +108,8 @@ def _describe_unexpected(error: Exception) -> str:
         return f"{where}{error.strerror}. Put that right and run again; finished stages are kept."
     summary = without_secrets(f"{type(error).__name__}: {error}").strip().partition("\n")[0][:400]
     with tempfile.NamedTemporaryFile("w", prefix="kiln-error-", suffix=".log", delete=False) as file:
-        file.write(without_secrets(traceback.format_exc()))
+        # Where it happened, and not its message, which may quote private text.
+        file.write(f"{type(error).__name__}\n{''.join(traceback.format_tb(error.__traceback__))}")
     return f"{summary}\nKiln did not expect this. The details are in {file.name}."
 
 

@@ -1,10 +1,11 @@
-"""`kiln promote` and `kiln rollback`: the two other ways in which a champion moves."""
+"""`kiln promote`, `kiln approve` and `kiln rollback`: the other ways in which a champion moves."""
 
 import argparse
 import json
+import sys
 from dataclasses import asdict
 
-from kiln.cli.arguments import Subparsers, add_command, add_override, add_vllm_python, overrides, path
+from kiln.cli.arguments import Subparsers, add_command, add_override, add_vllm_python, overrides, path, positive
 from kiln.cli.run import add_benchmark_arguments, exit_status
 from kiln.core import choices
 
@@ -13,35 +14,51 @@ def add_parser(subparsers: Subparsers) -> None:
     parser = add_command(subparsers, "promote", "verify, benchmark and promote a bundle that is already prepared")
     parser.add_argument("bundle", help="a bundle's folder, or an address such as models:/NAME@candidate")
     parser.add_argument("recipe", nargs="?", type=path, help="its name, serving, benchmark and gate apply")
-    add_override(parser, "--model", "model", "MODEL", "the original, if it is not where the manifest says")
+    add_override(parser, "--model", "model", "MODEL", "the original, if this host did not prepare the bundle")
     add_override(parser, "--name", "name", "NAME", "the name in the model registry")
     add_override(parser, "--backend", "serving.backend", choices.BackendChoice, "where to serve")
     add_benchmark_arguments(parser)
     add_vllm_python(parser)
     parser.set_defaults(handler=_promote)
 
-    parser = add_command(subparsers, "rollback", "make the champion before the present one the champion again")
+    parser = add_command(subparsers, "approve", "make the challenger the champion, and record who said so and why")
     parser.add_argument("name", help="the name in the model registry")
+    parser.add_argument("--reason", required=True, metavar="TEXT", help="why it should replace the champion")
+    parser.add_argument(
+        "--version",
+        dest="number",
+        type=positive,
+        metavar="N",
+        help="one that waits or was rolled back; default: the challenger",
+    )
+    parser.add_argument("--by", metavar="WHO", help="default: your user and host")
+    parser.set_defaults(handler=_approve)
+
+    parser = add_command(subparsers, "rollback", "make an earlier champion the champion again")
+    parser.add_argument("name", help="the name in the model registry")
+    parser.add_argument("--to", type=positive, metavar="N", help="the version; default: the one before the champion")
+    parser.add_argument("--reason", metavar="TEXT", help="recorded with the version that is rolled back")
+    parser.add_argument("--dry-run", action="store_true", help="check and say what would happen, and change nothing")
     parser.set_defaults(handler=_rollback)
 
 
 def _promote(args: argparse.Namespace) -> int:
     from kiln.cli.flow_runner import flow_session
-    from kiln.core.recipe import DEMO, Recipe
-    from kiln.core.recipe_file import load_recipe
+    from kiln.core.recipe import Recipe
 
-    def settled() -> Recipe:
-        from kiln.tasks.prepared import find_prepared
+    given: list[Recipe] = []
+
+    def to_plan() -> Recipe:
+        from kiln.tasks.prepared import find_prepared, without_preparation
 
         prepared = find_prepared(args.bundle)
-        source = prepared.manifest.source
-        default = DEMO if source.model == DEMO.model else Recipe(model=str(source.model))
-        return prepared.settle(load_recipe(args.recipe, overrides(args), default))
+        given.append(prepared.recipe_from(args.recipe, overrides(args)))
+        return without_preparation(prepared.settle(given[0]))
 
-    with flow_session(settled) as session:
+    with flow_session(to_plan) as session:
         from kiln.flows.promote import promote
 
-        outcome = session.run(promote, args.bundle, session.plan.recipe)
+        outcome = session.run(promote, args.bundle, given[0])
 
     from kiln.cli.summary import show_outcome
 
@@ -49,16 +66,36 @@ def _promote(args: argparse.Namespace) -> int:
     return exit_status(outcome.verdict)
 
 
+def _approve(args: argparse.Namespace) -> int:
+    from kiln.cli.flow_runner import prefect_session
+
+    with prefect_session() as home:
+        from kiln.tasks.approval import approve_version
+        from kiln.tasks.by_hand import this_user
+        from kiln.tasks.notifications import announce
+
+        done = approve_version(home, args.name, args.reason, args.by or this_user(), args.number)
+        announce("approved", done.name, done.message, done.mlflow_run_id)
+    print(json.dumps(asdict(done) | {"message": done.message}) if args.json else done.message)
+    return 0
+
+
 def _rollback(args: argparse.Namespace) -> int:
+    from kiln.cli.flow_runner import prefect_session
+    from kiln.core.errors import KilnError
     from kiln.tasks.addresses import bypass_proxy_for_loopback
     from kiln.tasks.home import open_home
     from kiln.tasks.rollback import roll_back
 
     bypass_proxy_for_loopback()
-    done = roll_back(open_home(), args.name)
-    text = (
-        f"Version {done.version} of {done.name} is the champion again, in place of version {done.rolled_back}. "
-        f"It passed on the {done.backend} backend. Restart its servers to serve it."
-    )
-    print(json.dumps(asdict(done)) if args.json else text)
+    done = roll_back(open_home(), args.name, args.to, args.reason, dry_run=args.dry_run)
+    print(json.dumps(asdict(done) | {"message": done.message}) if args.json else done.message, flush=True)
+    if done.rolled_back and not done.dry_run:
+        try:  # afterwards: a rollback must not wait for Prefect, or fail with it
+            with prefect_session():
+                from kiln.tasks.notifications import announce
+
+                announce("rolled_back", done.name, done.message + f" Reason: {done.reason}" * bool(done.reason), None)
+        except KilnError as error:
+            print(f"Warning: the rollback is done, but no event tells of it. {error}", file=sys.stderr)
     return 0

@@ -45,8 +45,9 @@ def _drift(args: argparse.Namespace) -> int:
     from kiln.core.recipe import Recipe
     from kiln.core.recipe_file import load_recipe
     from kiln.tasks.addresses import bypass_proxy_for_loopback
-    from kiln.tasks.drift_check import check_drift, traffic_folder
+    from kiln.tasks.drift_check import check_drift
     from kiln.tasks.home import open_home
+    from kiln.tasks.origins import traffic_folder
     from kiln.tasks.registry import fetch_bundle
 
     given, home = Path(args.model).expanduser(), open_home()
@@ -65,7 +66,7 @@ def _drift(args: argparse.Namespace) -> int:
         )
         if len(traffic.rows) >= schedule.min_requests:
             device = choose_device(recipe.measure.device)
-            drift = check_drift(home, bundle, traffic.rows, schedule, device, terminal.progress)
+            drift = check_drift(home, bundle, traffic.rows, recipe, device, terminal.progress)
 
     notes = traffic.notes + (drift.notes if drift else [f"Drift needs {schedule.min_requests} different requests."])
     if args.json:

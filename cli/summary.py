@@ -30,7 +30,7 @@ def show_outcome(outcome: Outcome, home: Home, *, as_json: bool) -> None:
 def _headline(outcome: Outcome) -> str:
     subject = f"{outcome.model} for {DEVICES[outcome.target].label}"
     if outcome.verdict:
-        return f"{outcome.verdict.upper()}: {subject}"
+        return f"{outcome.verdict.upper()}: {subject}" + ", which is faithful and needs approval" * outcome.waits
     if outcome.tree:
         return f"Calibrated {subject}"
     if outcome.bundle:
@@ -94,10 +94,13 @@ def _products(outcome: Outcome) -> list[Line]:
         lines.append(("Bundle", str(outcome.bundle)))
         if outcome.release:
             lines.append(("Registry", f"{outcome.release.name}, version {outcome.release.version}, is the champion"))
+        elif waiting := outcome.challenger:
+            lines.append(("Registry", f"{waiting.name}, version {waiting.version}, waits as the challenger"))
+            lines.append(("Approve", f"{_kiln()} approve {waiting.name} --version {waiting.version} --reason TEXT"))
         elif outcome.verdict:
             lines.append(("Registry", "not promoted"))
         address = outcome.release.uri if outcome.release else str(outcome.bundle)
-        lines.append(("Serve", f"{_kiln()} serve {shlex.quote(address)}"))
+        lines += [("Serve", f"{_kiln()} serve {shlex.quote(address)}")] * (outcome.verdict != "fail")
     return lines
 
 

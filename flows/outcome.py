@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kiln.core.choices import Backend, Target
-from kiln.core.evaluation.gate import Verdict
+from kiln.core.evaluation.gate import Decision, Verdict
 from kiln.core.quantization.estimate import Estimate
 from kiln.serving.backends import Engine
 from kiln.tasks.benchmark import Figures
@@ -36,6 +36,18 @@ class Outcome:
     causes: list[str] = field(default_factory=list)
     report: Path | None = None
     handed_over_to: str | None = None  # the id of a flow run
+    faithful: Verdict | None = None  # to its own source
+    replace: Verdict | None = None  # the champion? `verdict` is the worse of these two
+    waits: bool = False  # it is faithful, and only a person can say that it should replace the champion
+    challenger: Release | None = None  # where it waits
+
+    def note(self, decision: Decision) -> None:
+        self.verdict, self.reasons, self.causes = decision.verdict, decision.reasons, list(decision.causes)
+        self.faithful, self.replace, self.waits = (
+            decision.answer("faithful"),
+            decision.answer("replace"),
+            decision.waits,
+        )
 
 
 def begin_outcome(run: Run, plan: Plan) -> Outcome:

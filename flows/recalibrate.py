@@ -9,16 +9,18 @@ from prefect import flow
 
 from kiln.core.drift.judgement import Drift
 from kiln.core.recipe import Recipe, changed
+from kiln.flows.judging import concluded, ending
 from kiln.flows.outcome import Outcome
 from kiln.flows.promote import promote
 from kiln.flows.release import release
 from kiln.tasks.checkpoint import fetch_checkpoint
 from kiln.tasks.listener import StageRecord
 from kiln.tasks.plan import Plan, plan_run
-from kiln.tasks.recalibration import collect_traffic, measure_drift, remember_release, review_champion, with_traffic
+from kiln.tasks.recalibration import measure_drift, remember_release, review_champion
 from kiln.tasks.report import publish_recalibration
 from kiln.tasks.retesting import ask_serving_pool
 from kiln.tasks.run import tracked_run
+from kiln.tasks.traffic import calibrated_on, collect_traffic, judged_on
 
 log = logging.getLogger(__name__)
 
@@ -60,11 +62,18 @@ def published(result: Recalibration) -> Recalibration:
     log.info("%s: %s.", result.action.capitalize(), "; ".join(result.reasons))
     verdict = result.outcome.verdict if result.outcome else None
     publish_recalibration(result.action, result.reasons, result.drift, verdict)
-    return result
+    if result.action == "held":
+        return ending(result, "Held", "; ".join(result.reasons))
+    if result.outcome and result.action == "retest" and not (result.outcome.release or result.outcome.challenger):
+        why = "; ".join(result.outcome.reasons)
+        return ending(
+            result, "RetestFailed", f"The champion did not pass, and is still the champion: {why}.", alarming=True
+        )
+    return concluded(result.outcome, result) if result.outcome else result
 
 
 def _act(result: Recalibration, plan: Plan, recipe: Recipe, force: bool) -> None:
-    traffic = collect_traffic(plan)
+    traffic = collect_traffic(plan.recipe)
     review = review_champion(plan, fetch_checkpoint(plan), recipe)
     reasons = review.release_for + ["it was asked for"] * force
     if traffic and review.champion and not reasons:
@@ -76,12 +85,12 @@ def _act(result: Recalibration, plan: Plan, recipe: Recipe, force: bool) -> None
         result.reasons = [f"{review.held_by}, so only a forced run may act on this", *reasons, *review.retest_for]
     elif reasons:
         result.action, result.reasons = "release", reasons
-        result.outcome = release(with_traffic(plan, recipe, traffic))
-        if result.outcome.release:
-            remember_release(plan, result.outcome.release.version, traffic)
+        made = result.outcome = release(calibrated_on(traffic, plan, recipe))
+        if made.bundle and (made.release or made.challenger or made.handed_over_to):
+            remember_release(plan, made.bundle, made.release or made.challenger, traffic)
     elif review.retest_for and review.champion:
         result.action, result.reasons = "retest", review.retest_for
-        result.outcome = promote(f"models:/{plan.name}/{review.champion.number}", with_traffic(plan, recipe, traffic))
+        result.outcome = promote(f"models:/{plan.name}/{review.champion.number}", judged_on(traffic, recipe))
     elif traffic:
         checked = "checkpoint and recipe" if recipe.hand_over else "checkpoint, recipe and engine"
         result.reasons = [f"the traffic fits the champion, and {checked} are as they were"]
@@ -91,6 +100,4 @@ def _act(result: Recalibration, plan: Plan, recipe: Recipe, force: bool) -> None
 
     if recipe.hand_over and not reasons:
         result.handed_over_to = ask_serving_pool(plan, recipe)
-        result.reasons.append(
-            "the serving pool will check its engine" if result.handed_over_to else "the engine was not checked"
-        )
+        result.reasons.append("the serving pool will check its engine")

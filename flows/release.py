@@ -7,7 +7,7 @@ from kiln.flows.judging import concluded, judge_and_promote
 from kiln.flows.outcome import Outcome, begin_outcome
 from kiln.tasks.benchmark import enter_original
 from kiln.tasks.checkpoint import fetch_checkpoint
-from kiln.tasks.dataset import draw_datasets
+from kiln.tasks.dataset import covering, draw_datasets
 from kiln.tasks.measure import UNMEASURED, measure_ranges
 from kiln.tasks.plan import plan_run
 from kiln.tasks.prepare import prepare_bundle, verify_prepared
@@ -34,6 +34,7 @@ def release(recipe: Recipe) -> Outcome:
 
         model = fetch_checkpoint(plan)
         datasets = draw_datasets(plan, model)
+        plan = covering(plan, datasets)
         original = enter_original(plan, model, datasets)
         if plan.recording:
             recorded = postprocess_recordings(plan)
@@ -49,10 +50,10 @@ def release(recipe: Recipe) -> Outcome:
         scales = choose_scales(plan, model, ranges) if plan.scheme.needs_ranges(plan.architecture) else no_scales(plan)
         if wish.preset != "intel" and not plan.scheme.keeps_source:
             scales = tune_rounding(plan, model, datasets, ranges, scales)
-        outcome.bundle = prepare_bundle(plan, model, ranges, scales)
+        outcome.bundle = prepare_bundle(plan, model, datasets, ranges, scales)
         bundle = verify_prepared(outcome.bundle)
         if original:
             judge_and_promote(outcome, plan, datasets, original, bundle)
         elif recipe.hand_over and not recipe.until:
             outcome.handed_over_to = hand_over(plan, bundle)
-        return concluded(outcome)
+        return concluded(outcome, outcome)

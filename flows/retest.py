@@ -2,24 +2,15 @@
 
 from prefect import flow
 
-from kiln.core.recipe import Data, Recipe, changed
+from kiln.core.recipe import Recipe, changed
 from kiln.flows.promote import promote
 from kiln.flows.recalibrate import Recalibration, published
+from kiln.tasks.holds import standing_rollback
 from kiln.tasks.plan import plan_run
+from kiln.tasks.prepared import without_preparation
 from kiln.tasks.registry import find_version, no_such
 from kiln.tasks.retesting import retest_reasons
-from kiln.tasks.rollback import standing_rollback
 from kiln.tasks.run import tracked_run
-
-# What only the hosts that prepare need to have.
-_WITHOUT_PREPARATION = {
-    "data.source": Data().source,
-    "measure.recordings": None,
-    "measure.device": "cpu",
-    "hand_over": None,
-    "output": None,
-    "workers": 1,
-}
 
 
 @flow(name="retest", persist_result=False)
@@ -30,7 +21,7 @@ def retest(recipe: Recipe) -> Recalibration:
         recipe: The release whose champion is meant.
     """
     with tracked_run(recipe) as run:
-        plan, client = plan_run(changed(recipe, _WITHOUT_PREPARATION | {"until": "plan"})), run.tracker.client
+        plan, client = plan_run(changed(without_preparation(recipe), {"until": "plan"})), run.tracker.client
         if not (champion := find_version(client, plan.name)):
             raise no_such(client, f"champion of {plan.name}")
         result = Recalibration(run.tracker.run_id, run.stages, reasons=retest_reasons(plan, champion.tags))

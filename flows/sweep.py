@@ -7,6 +7,7 @@ from prefect import flow
 from kiln.core.choices import KvCache, Preset, ScaleMethodName
 from kiln.core.errors import InputError, KilnError
 from kiln.core.recipe import Recipe, changed
+from kiln.flows.judging import concluded, ending
 from kiln.flows.outcome import Outcome
 from kiln.flows.release import release
 from kiln.tasks.plan import plan_run
@@ -47,12 +48,15 @@ def sweep(
                 outcome = release(
                     changed(recipe, trial.settings | {"until": "gate", "output": None, "hand_over": None})
                 )
-                trial.note(outcome.mlflow_run_id, outcome.verdict, outcome.figures)
+                trial.note(outcome.mlflow_run_id, outcome.verdict, outcome.waits, outcome.figures)
             except InputError:
                 raise
             except KilnError as error:
                 trial.problem = str(error)
-        result.winner = name_winner(result.trials)
-        if result.winner and promote_winner:
+        result.winner = name_winner(plan.name, result.trials)
+        if not result.winner:
+            return ending(result, "NoWinner", "No trial passed. The table of trials says why.", alarming=True)
+        if promote_winner:
             result.outcome = release(changed(recipe, result.winner.settings | {"until": None}))
+            return concluded(result.outcome, result)
         return result

@@ -2,62 +2,76 @@
 
 import tempfile
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from kiln.core.checkpoint.manifest import Manifest, read_manifest
-from kiln.core.checkpoint.source import TOKENIZER_FILES
+from kiln.core.checkpoint.manifest import Manifest
 from kiln.core.errors import InputError
 from kiln.core.evaluation.slowdown import SpeedRecord
 from kiln.core.evaluation.stored import load_results
-from kiln.tasks.registry import fetch_version, find_version, is_whole
+from kiln.core.recipe import is_packaged
+from kiln.tasks import version_tags
+from kiln.tasks.registry import fetch_whole, find_version, stored_manifest
 from kiln.tasks.run import current_run
 
 SPEED_ARTIFACT = "evaluation/speed.json"
-RETESTED_TAG = "kiln.retested_in"  # the run in which a version passed again, under other settings or loads
-_VOCABULARY_FILES = tuple(name for name in TOKENIZER_FILES if "config" not in name and "template" not in name)
 
 
 @dataclass(frozen=True)
 class Champion:
     version: Any  # MLflow's
-    folder: Path
-    manifest: Manifest | None  # None if the registry's copy is damaged
+    manifest: Manifest | None  # None if neither the registry nor its run has it whole
 
     @property
     def number(self) -> int:
         return int(self.version.version)
 
-    def why_not_a_rival(self, candidate: Manifest, backend: str) -> str | None:
-        """Why it cannot be served here on the candidate's tokens."""
-        if self.manifest is None:
-            return "its copy in the registry is damaged"
-        if backend == "hpu" and self.manifest.target != candidate.target:
-            return f"it is made for {self.manifest.target}"
-        if any(self.manifest.source.files.get(name) != candidate.source.files.get(name) for name in _VOCABULARY_FILES):
-            return "it has another tokenizer"
-        return None
+    @cached_property
+    def folder(self) -> Path | None:
+        """None if its files are damaged."""
+        current_run().progress(0, 0, "fetching the champion")
+        return fetch_whole(current_run().home, self.version)
 
-    def shares_original(self, candidate: Manifest) -> bool:
-        return self.manifest is not None and self.manifest.source.loaded == candidate.source.loaded
+    def is_bundle(self, candidate: Manifest) -> bool:
+        if self.manifest is None:
+            return self.version.tags.get("kiln.build_key") == candidate.build_key
+        return self.manifest.model_fingerprint == candidate.model_fingerprint
+
+    def other_source(self, candidate: Manifest) -> str | None:
+        """What makes the candidate another model, if anything is known to."""
+        if self.manifest is None or self.manifest.source.key == candidate.source.key:
+            return None
+        return "other weights" if self.manifest.source.loaded != candidate.source.loaded else "another tokenizer"
+
+    def was_judged_on_own_text(self) -> bool:
+        """Versions without the tag have it in their run's recipe. If that is gone too, they may have been."""
+        if judged_on := self.version.tags.get(version_tags.JUDGED_ON):
+            return bool(judged_on == "own")
+        try:
+            params = current_run().tracker.client.get_run(self._last_passed_in).data.params
+        except MlflowException:
+            return True
+        sources = (params.get(f"benchmark.{key}", "null") for key in ("source", "fresh_source"))
+        return any(source != "null" and not is_packaged(source) for source in sources)
 
     def speed(self) -> SpeedRecord | None:
-        """As it was when it last passed. None if that run's record is gone, or predates such records."""
-        run_id = self.version.tags.get(RETESTED_TAG, self.version.run_id)
+        """As it was when it last passed. None if that run's record is gone."""
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                path = current_run().tracker.client.download_artifacts(run_id, SPEED_ARTIFACT, scratch)
+                path = current_run().tracker.client.download_artifacts(self._last_passed_in, SPEED_ARTIFACT, scratch)
                 return load_results(Path(path), SpeedRecord)
             except (MlflowException, OSError, InputError):
                 return None
 
+    @property
+    def _last_passed_in(self) -> str:
+        return str(self.version.tags.get(version_tags.RETESTED, self.version.run_id))
+
 
 def find_champion(name: str) -> Champion | None:
     run = current_run()
-    if not (version := find_version(run.tracker.client, name)):
-        return None
-    run.progress(0, 0, "fetching the champion")
-    folder = fetch_version(run.home, version)
-    return Champion(version, folder, read_manifest(folder) if is_whole(folder) else None)
+    version = find_version(run.tracker.client, name)
+    return Champion(version, stored_manifest(run.home, version)) if version else None

@@ -17,7 +17,6 @@ from kiln.core.checkpoint.manifest import read_manifest
 from kiln.core.errors import KilnError
 from kiln.core.evaluation.client import Completions
 from kiln.core.evaluation.loads import headline_load, plan_loads
-from kiln.core.evaluation.quality import Scores
 from kiln.core.evaluation.slowdown import SpeedRecord, time_machine
 from kiln.core.evaluation.speed import Speed, Stopwatch, run_repeats, vocabulary_of
 from kiln.core.evaluation.stored import load_results, save_results
@@ -25,7 +24,7 @@ from kiln.core.evaluation.suite import Answers, Suite, ask, make_suite
 from kiln.core.evaluation.task_scores import Tasks, TaskScores, score_tasks
 from kiln.serving.boot import boot_vllm
 from kiln.serving.buckets.bucket_file import DERIVE, read_buckets
-from kiln.serving.deployments import describe_bundle, resized
+from kiln.serving.deployments import describe_bundle, resized, with_sound_cache
 from kiln.serving.launch import Deployment, build_launch, cache_bytes_for
 from kiln.serving.server import Server, claim_port
 from kiln.tasks.cache import Entry, input_key
@@ -41,12 +40,22 @@ Result = TypeVar("Result")
 
 class Contestant:
     def __init__(
-        self, role: str, plan: Plan, samples: Samples, folder: Path, fingerprint: str, buckets: Path | None = None
+        self,
+        role: str,
+        plan: Plan,
+        samples: Samples,
+        folder: Path,
+        fingerprint: str,
+        buckets: Path | None = None,
+        label: str | None = None,
     ) -> None:
-        """`role` is original, candidate or champion. `fingerprint` is of the files that vLLM loads."""
+        """`role` is original, candidate or champion. `fingerprint` is of the files that vLLM loads.
+
+        `label` names its log, if the run has two in one role.
+        """
         assert plan.engine, "a plan that serves has an engine"
         self.role, self.plan, self.samples, self.fingerprint, self.buckets = role, plan, samples, fingerprint, buckets
-        self.engine, wish = plan.engine, plan.recipe.benchmark
+        self.label, self.engine, wish = label or role, plan.engine, plan.recipe.benchmark
         # The original's speed is never judged, so one load will do.
         self.loads = (
             [headline_load(wish, plan.served_limit)] if role == "original" else plan_loads(wish, plan.served_limit)
@@ -70,6 +79,10 @@ class Contestant:
         """Of its answers to the held-out samples."""
         return self._entry("answers", self.suite(self.samples).fingerprint())
 
+    def like(self, role: str, folder: Path, fingerprint: str) -> "Contestant":
+        """Another model, served and asked as this one is."""
+        return Contestant(role, self.plan, self.samples, folder, fingerprint, self.buckets)
+
     def suite(self, samples: Samples) -> Suite:
         return make_suite(samples.tokens, self.plan.recipe.benchmark, self.plan.served_limit)
 
@@ -78,7 +91,11 @@ class Contestant:
             with self.serving() as client:
                 return ask(client, suite, self._progress)
 
-        return self._cached("answers", suite.fingerprint(), Answers, answer)
+        answers = self._cached("answers", suite.fingerprint(), Answers, answer)
+        if answers.lacks_logprobs:  # the server may have been at fault, so the next run asks again
+            with (entry := self._entry("answers", suite.fingerprint())).locked():
+                shutil.rmtree(entry.folder, ignore_errors=True)
+        return answers
 
     def task_scores(self, tasks: Tasks) -> TaskScores:
         def score() -> TaskScores:
@@ -93,12 +110,6 @@ class Contestant:
         repeats = self.plan.recipe.benchmark.repeats
         asked = [[asdict(load) for load in self.loads], repeats, self.buckets and self.buckets.name]
         return self._cached("speed", asked, SpeedRecord, lambda: time_together([self], repeats)[0])
-
-    def results(self) -> tuple[Scores | None, Speed]:
-        """The scores and the headline speed, for a caller that needs no more. Stops the server."""
-        found = self.answers(self.suite(self.samples)).scores, self.headline(self.speed())
-        self.stop()
-        return found
 
     def headline(self, record: SpeedRecord) -> Speed:
         load = headline_load(self.plan.recipe.benchmark, self.plan.served_limit)
@@ -121,7 +132,7 @@ class Contestant:
             run, port = current_run(), self.plan.recipe.serving.port if self.role == "candidate" else None
             launch = build_launch(self.deployment, self.plan.backend, claim_port(port))
             launch = replace(launch, env={**launch.env, "VLLM_API_KEY": None})  # that is for the user's own servers
-            name, log = f"vLLM with the {self.role}", run.logs / f"{self.role}.log"
+            name, log = f"vLLM with the {self.role}", run.logs / f"{self.label}.log"
             server = boot_vllm(name, launch, self.plan.backend, run.home.cache, self.fingerprint, log)
             self._server = run.resources.enter_context(server)
         return self._server
@@ -135,7 +146,9 @@ class Contestant:
         if server and server.log:
             server.stop()
             (folder := server.log.with_suffix("")).mkdir(exist_ok=True)
-            current_run().tracker.artifact(Path(shutil.copyfile(server.log, folder / LOG_FILE)), f"servers/{self.role}")
+            current_run().tracker.artifact(
+                Path(shutil.copyfile(server.log, folder / LOG_FILE)), f"servers/{self.label}"
+            )
 
     @contextmanager
     def serving(self) -> Iterator[Completions]:
@@ -149,11 +162,11 @@ class Contestant:
             try:
                 yield self._client
             except KilnError as error:
-                raise type(error)(f"{server.name}: {error}{server.cause()}") from None
+                raise type(error)(f"{server.name}: {error}{server.cause()}", quote=error.quote) from None
         except BaseException:
             server.stop()
             if server.log:
-                run.tracker.artifact(server.log, f"servers/{self.role}")
+                run.tracker.artifact(server.log, f"servers/{self.label}")
             raise
 
     def record(self, watch: Stopwatch, machine_s: list[float]) -> SpeedRecord:
@@ -190,6 +203,8 @@ class Contestant:
         else:
             deployment = describe_bundle(folder, read_manifest(folder), self.role, flags)
             deployment = resized(deployment, serving.tp, serving.pp, serving.dp, serving.expert_parallel)
+            # As `kiln serve` will serve it.
+            deployment = with_sound_cache(deployment, plan.backend, insists=plan.recipe.quantization.kv_cache == "fp8")
         needs = [
             (plan.served_limit, 1),
             *((one.prompt_tokens + one.output_tokens, one.concurrency) for one in self.loads),

@@ -1,25 +1,35 @@
 """Stage `dataset`: draw and tokenize the calibration samples, and the held-out ones that the gate will use."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from kiln.core.calibration.datasets.samples import Samples
-from kiln.core.calibration.datasets.sampling import draw_samples
+from kiln.core.calibration.datasets.sampling import PREFIX_CHARACTERS, draw_samples
 from kiln.core.calibration.datasets.sources import Source
-from kiln.core.recipe import Benchmark, Data
+from kiln.core.calibration.datasets.survey import count_distinct_rows, longest_row_tokens
+from kiln.core.checkpoint.manifest import TextRecord
+from kiln.core.evaluation.findings import Gap
+from kiln.core.evaluation.stored import load_results, save_results
+from kiln.core.privacy import operator_allows_text
+from kiln.core.recipe import Benchmark, Data, Recipe, is_packaged
 from kiln.tasks.cache import input_key
 from kiln.tasks.checkpoint import Model
+from kiln.tasks.home import Home
+from kiln.tasks.origins import kind_of_text
 from kiln.tasks.plan import Plan
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
 
 log = logging.getLogger(__name__)
 
-SAMPLES_FILE = "samples.json"
+SAMPLES_FILE, COUNT_FILE = "samples.json", "count.json"
 EXAMPLE_CHARACTERS = 200
+HELD_OUT_SHARE, LEAST_HELD_OUT = 0.25, 2  # of the different rows, where one source serves both ends
 
 
 @dataclass(frozen=True)
@@ -29,53 +39,124 @@ class Datasets:
     calibration: Samples | None
     evaluation: Samples | None
     fresh: Samples | None = None
+    texts: TextRecord | None = None  # of the calibration, whether it was drawn now or by the run that made the bundle
+    longest: int = 0  # tokens in the longest row of any of the user's sources
+    gaps: tuple[Gap, ...] = ()  # what the gate should have had, and has not
+
+
+def covering(plan: Plan, datasets: Datasets) -> Plan:
+    """With a served limit that takes the user's longest request, unless the recipe sets one."""
+    covered = replace(plan, longest_request=datasets.longest)
+    if datasets.evaluation and covered.served_limit > plan.served_limit:
+        log.info(
+            "Your longest request has %s tokens, so contexts up to %s are judged. --max-model-len sets another limit.",
+            *(f"{count:,}" for count in (datasets.longest, covered.served_limit)),
+        )
+    elif datasets.evaluation and datasets.longest >= covered.served_limit:
+        log.warning("Your longest request is beyond the served limit, %d. Servers will refuse it.", plan.served_limit)
+    return covered
+
+
+def may_record(recipe: Recipe, source: str) -> bool:
+    return is_packaged(source) or (recipe.data.log_example and operator_allows_text())
 
 
 @stage("dataset")
-def draw_datasets(plan: Plan, model: Model) -> Datasets:
-    run, recipe, tokenizer = current_run(), plan.recipe, cache(model.checkpoint.load_tokenizer)
+def draw_datasets(plan: Plan, model: Model, texts: TextRecord | None = None, gaps: Collection[Gap] = ()) -> Datasets:
+    """`texts` stands in for the calibration of a bundle that is already prepared."""
+    run, recipe, drawer = current_run(), plan.recipe, _Drawer(plan, model)
     calibration = evaluation = fresh = None
     run.cached = True
     if plan.data:
-        calibration = _draw(plan.data, recipe.data, recipe.data.seed, model, tokenizer, exclude=None)
+        wish = recipe.data.model_copy(update={"samples": drawer.calibration_count(plan.data)})
+        calibration = drawer.samples(plan.data, wish, wish.seed)
         _report("calibration", calibration, plan.data)
-        if recipe.data.log_example:
+        if recipe.data.log_example and may_record(recipe, plan.data.name):
             log.info("The first sample begins: %r", calibration.example[:EXAMPLE_CHARACTERS])
             run.tracker.client.log_text(run.tracker.run_id, calibration.example, "dataset/example.txt")
+        longest = drawer.longest(plan.data, wish.column) if recipe.until != "measure" else 0
+        texts = describe_texts(run.home, plan.data.name, calibration, longest)
+    lengths, used = [texts.longest if texts else 0], texts.rows if texts else ()
     if plan.evaluation:
+        wish_held_out = recipe.benchmark.model_copy(update={"column": recipe.held_out[1]})
         # A seed of its own, so that changing the calibration's leaves the yardstick alone.
-        evaluation = _draw(plan.evaluation, recipe.benchmark, 0, model, tokenizer, exclude=calibration)
+        evaluation = drawer.samples(plan.evaluation, wish_held_out, 0, calibration, used)
+        lengths.append(drawer.longest(plan.evaluation, wish_held_out.column))
         _report("evaluation", evaluation, plan.evaluation)
     if plan.fresh:
-        wish = recipe.benchmark.model_copy(update={"column": recipe.data.column})
-        fresh = _draw(plan.fresh, wish, 0, model, tokenizer, exclude=calibration)
+        wish_held_out = recipe.benchmark.model_copy(update={"column": recipe.data.column})
+        fresh = drawer.samples(plan.fresh, wish_held_out, 0, calibration, used)
+        lengths.append(drawer.longest(plan.fresh, wish_held_out.column))
         _report("fresh", fresh, plan.fresh)
-    return Datasets(calibration, evaluation, fresh)
+    return Datasets(calibration, evaluation, fresh, texts, max(lengths), tuple(gaps))
 
 
-def _draw(
-    source: Source,
-    wish: Data | Benchmark,
-    seed: int,
-    model: Model,
-    tokenizer: Callable[[], Any],
-    exclude: Samples | None,
-) -> Samples:
-    run = current_run()
-    request: dict[str, Any] = {
-        "count": wish.samples,
-        "max_tokens": wish.max_tokens,
-        "seed": seed,
-        "column": wish.column,
-    }
-    key = input_key(source.fingerprint(), model.tokenizer_key, request, exclude and exclude.fingerprint())
-    entry = run.entry("dataset", key)
-    run.cached &= entry.ensure(
-        lambda folder: draw_samples(source, tokenizer(), **request, exclude=exclude, progress=run.progress).save(
-            folder / SAMPLES_FILE
-        )
-    )
-    return Samples.load(entry.folder / SAMPLES_FILE)
+def describe_texts(home: Home, source: str, calibration: Samples, longest: int) -> TextRecord:
+    rows = tuple(digest[:PREFIX_CHARACTERS] for digest in calibration.row_digests)
+    return TextRecord(kind=kind_of_text(home, source), rows=rows, longest=longest)
+
+
+def rows_to_calibrate_on(source: Source, column: str | None, wanted: int) -> int:
+    """Fewer than `wanted`, if the gate would otherwise be left with less than its share of the source."""
+    enough = math.ceil(wanted / (1 - HELD_OUT_SHARE)) + LEAST_HELD_OUT
+    rows = count_distinct_rows(source, column, enough)
+    return min(wanted, max(1, rows - max(LEAST_HELD_OUT, int(HELD_OUT_SHARE * rows))))
+
+
+class _Drawer:
+    """Each answer is kept in the cache, so a rerun reads a source only to hash it."""
+
+    def __init__(self, plan: Plan, model: Model) -> None:
+        self._plan, self._model, self._tokenizer = plan, model, cache(model.checkpoint.load_tokenizer)
+        self._fingerprints: dict[str, str] = {}
+
+    def calibration_count(self, source: Source) -> int:
+        recipe, data = self._plan.recipe, self._plan.recipe.data
+        is_gated = recipe.until in (None, "gate")
+        if not is_gated or is_packaged(data.source) or recipe.held_out[0] != data.source:
+            return data.samples
+        asked = ["rows", data.column, data.samples]
+        count = self._count(source, asked, lambda: rows_to_calibrate_on(source, data.column, data.samples))
+        if count < data.samples:
+            log.info("Calibration takes %d rows of %s, and the others are held out for the gate.", count, source.name)
+        return count
+
+    def longest(self, source: Source, column: str | None) -> int:
+        if is_packaged(source.name):
+            return 0
+        most = self._plan.architecture.max_positions
+        asked = ["longest", self._model.tokenizer_key, column, most]
+        return self._count(source, asked, lambda: longest_row_tokens(source, self._tokenizer(), column, most))
+
+    def samples(
+        self,
+        source: Source,
+        wish: Data | Benchmark,
+        seed: int,
+        exclude: Samples | None = None,
+        rows: Collection[str] = (),
+    ) -> Samples:
+        run = current_run()
+        request: dict[str, Any] = {"count": wish.samples, "max_tokens": wish.max_tokens, "seed": seed}
+        request |= {"column": wish.column, "exclude_rows": rows}
+        key = input_key(self._hash(source), self._model.tokenizer_key, request, exclude and exclude.fingerprint())
+
+        def draw(folder: Path) -> None:
+            drawn = draw_samples(source, self._tokenizer(), **request, exclude=exclude, progress=run.progress)
+            drawn.save(folder / SAMPLES_FILE)
+
+        run.cached &= (entry := run.entry("dataset", key)).ensure(draw)
+        return Samples.load(entry.folder / SAMPLES_FILE)
+
+    def _count(self, source: Source, asked: list[Any], count: Callable[[], int]) -> int:
+        entry = current_run().entry("dataset", input_key(self._hash(source), asked))
+        entry.ensure(lambda folder: save_results(folder / COUNT_FILE, int, count()))
+        return load_results(entry.folder / COUNT_FILE, int)
+
+    def _hash(self, source: Source) -> str:
+        if source.name not in self._fingerprints:
+            self._fingerprints[source.name] = source.fingerprint()
+        return self._fingerprints[source.name]
 
 
 def _report(purpose: str, samples: Samples, source: Source) -> None:

@@ -1,10 +1,7 @@
 """Measure traffic against a bundle. Shared by the flow `recalibrate` and by `kiln drift`."""
 
-import logging
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,27 +15,24 @@ from kiln.core.checkpoint.source import ModelSource
 from kiln.core.drift.fit import Fit, measure_fit
 from kiln.core.drift.judgement import Drift, judge_drift
 from kiln.core.drift.traffic import write_rows
-from kiln.core.errors import InputError
+from kiln.core.errors import InputError, KilnError
 from kiln.core.evaluation.stored import load_results, save_results
 from kiln.core.evaluation.tokenizer import load_tokenizer
 from kiln.core.files import fingerprint
 from kiln.core.progress import Progress
-from kiln.core.recipe import Data, Schedule
+from kiln.core.recipe import Data, Recipe, Schedule
 from kiln.tasks.cache import BASELINES, Entry, cache_entry, input_key
 from kiln.tasks.home import Home
+from kiln.tasks.origins import draw_again, find_origin, traffic_folder
 
 FIT_FILE = "fit.json"
 
 
-def traffic_folder(home: Home) -> Path:
-    """For every copy of private text, so that pruning finds even those that a killed run has left."""
-    (folder := home.cache / "traffic").mkdir(parents=True, exist_ok=True)
-    return folder
-
-
 def check_drift(
-    home: Home, bundle: Path, rows: list[Row], limits: Schedule, device: DeviceName, progress: Progress
+    home: Home, bundle: Path, rows: list[Row], recipe: Recipe, device: DeviceName, progress: Progress
 ) -> Drift:
+    """The recipe gives the limits, and one more place where the bundle's calibration text may be."""
+    limits = recipe.schedule
     manifest = read_manifest(bundle)
     if manifest.data == NO_DATA:
         return Drift(0, [], [], ["The bundle was made without calibration, so it has no scales that could drift."])
@@ -52,19 +46,26 @@ def check_drift(
     entry = cache_entry(home.cache, "drift", input_key(manifest.model_fingerprint, samples, device))
     fresh = _fit(entry, bundle, samples, device, progress)
     is_tuned = manifest.recipe.get("quantization", {}).get("preset", "intel") != "intel"
-    calibrated = calibrated_fit(home, bundle, limits, device, progress, tokenizer)
-    return judge_drift(fresh, calibrated, limits, is_tuned=is_tuned)
+    calibrated = _calibrated_fit(home, bundle, recipe, device, progress)
+    drift = judge_drift(fresh, calibrated, limits, is_tuned=is_tuned)
+    if calibrated is None and not drift.reasons:
+        raise KilnError(
+            "Drift cannot be ruled out: the text that the bundle was calibrated on is not on this host, or has "
+            "changed, and nothing that was measured on it is left. Name that text as the recipe's data.source, or "
+            "make a new release with `kiln recalibrate --force`."
+        )
+    return drift
 
 
 def remember_fit(
-    home: Home, bundle: Path, rows: list[Row] | None, limits: Schedule, device: DeviceName, progress: Progress
+    home: Home, bundle: Path, rows: list[Row] | None, recipe: Recipe, device: DeviceName, progress: Progress
 ) -> None:
     """What later traffic is set beside: the traffic that the bundle was made for, or else its calibration text."""
-    manifest = read_manifest(bundle)
+    manifest, limits = read_manifest(bundle), recipe.schedule
     if manifest.data == NO_DATA:
         return
     if rows is None:
-        calibrated_fit(home, bundle, limits, device, progress)
+        _calibrated_fit(home, bundle, recipe, device, progress)
         return
     data, tokenizer = _data_of(manifest), load_tokenizer(ModelSource(str(bundle), None))
     samples = _draw(home, rows, tokenizer, min(limits.drift_samples, max(limits.min_requests, data.samples)), data)
@@ -77,24 +78,14 @@ def drift_samples(limits: Schedule, data: Data) -> int:
     return min(limits.drift_samples, max(limits.min_requests, data.samples // 4))
 
 
-def calibrated_fit(
-    home: Home, bundle: Path, limits: Schedule, device: DeviceName, progress: Progress, tokenizer: Any = None
-) -> Fit | None:
+def _calibrated_fit(home: Home, bundle: Path, recipe: Recipe, device: DeviceName, progress: Progress) -> Fit | None:
     """Of the bundle's own calibration text. Measured once, and None if that text is gone or has changed by then."""
     manifest = read_manifest(bundle)
-    entry, data = _baseline(home, manifest), _data_of(manifest)
-    if entry.is_whole():
+    if (entry := _baseline(home, manifest)).is_whole():
         return load_results(entry.folder / FIT_FILE, Fit)
-    tokenizer = tokenizer or load_tokenizer(ModelSource(str(bundle), None))
-    wish: dict[str, Any] = data.model_dump(include={"max_tokens", "seed", "column"})
-    try:
-        with _quietly():
-            drawn = draw_samples(resolve_source(data.source), tokenizer, count=data.samples, **wish)
-    except InputError:
-        return None
-    if drawn.fingerprint() != manifest.data.fingerprint:
-        return None
-    return _fit(entry, bundle, drawn.tokens[: limits.drift_samples], device, progress)
+    sources = find_origin(home, manifest).data, recipe.data.source
+    drawn = draw_again(manifest, sources, load_tokenizer(ModelSource(str(bundle), None)))
+    return _fit(entry, bundle, drawn.tokens[: recipe.schedule.drift_samples], device, progress) if drawn else None
 
 
 def _baseline(home: Home, manifest: Manifest) -> Entry:
@@ -119,14 +110,3 @@ def _fit(entry: Entry, bundle: Path, samples: list[list[int]], device: DeviceNam
 
     entry.ensure(build)
     return load_results(entry.folder / FIT_FILE, Fit)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """What there is to say about that draw was said when the bundle was made."""
-    logger = logging.getLogger(draw_samples.__module__)
-    logger.disabled = True
-    try:
-        yield
-    finally:
-        logger.disabled = False

@@ -1,15 +1,19 @@
 """Stage `gate`: judge the figures, look for the cause of a refusal, and note the verdict in the bundle."""
 
 from dataclasses import replace
+from pathlib import Path
+from typing import get_args
 
 from kiln.core.checkpoint.checkpoint import Checkpoint
-from kiln.core.checkpoint.manifest import MANIFEST, Verification, read_manifest
+from kiln.core.checkpoint.manifest import MANIFEST, Verification, check_replaceable, read_manifest
+from kiln.core.choices import BACKEND_RANK
 from kiln.core.errors import KilnError
 from kiln.core.evaluation.diagnosis import inspect_bundle, read_symptoms
+from kiln.core.evaluation.findings import Question
 from kiln.core.evaluation.gate import Decision, judge
 from kiln.tasks.benchmark import Figures
 from kiln.tasks.dataset import Datasets
-from kiln.tasks.notifications import announce
+from kiln.tasks.output_folder import SUFFIX, candidate_folder, link_bundle, standing
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
 from kiln.tasks.report import publish_report
@@ -19,7 +23,8 @@ from kiln.tasks.stage import stage
 
 
 @stage("gate")
-def apply_gate(plan: Plan, bundle: Bundle, figures: Figures, datasets: Datasets | None = None) -> Decision:
+def apply_gate(plan: Plan, bundle: Bundle, figures: Figures, datasets: Datasets) -> tuple[Decision, Bundle]:
+    """Returns the bundle whose manifest has the verdict."""
     assert plan.engine, "a plan that serves has an engine"
     if read_manifest(bundle.folder).files != bundle.manifest.files:
         raise KilnError(f"{bundle.folder} was replaced while it was benchmarked. Give each run its own --output.")
@@ -39,15 +44,27 @@ def apply_gate(plan: Plan, bundle: Bundle, figures: Figures, datasets: Datasets 
         engine=plan.engine.software,
         verdict=decision.verdict,
         extra_flags=serving.extra_flags,
-        buckets=serving.buckets,
+        buckets=serving.buckets and Path(serving.buckets).name,
+        max_model_len=plan.served_limit,
+        faithful=decision.answer("faithful"),
     )
-    bundle.manifest.model_copy(update={"verification": verification}).write(bundle.folder)
+    bundle = _with_verdict(bundle, verification)
     tracker.artifact(bundle.folder / MANIFEST)
+    tracker.tags({"kiln.bundle": str(bundle.folder), "kiln.judged_context": plan.served_limit})
+    tracker.tags({f"kiln.{question}": decision.answer(question) for question in get_args(Question)})
     texts = {"reasons": decision.reasons, "causes": decision.causes, "notes": figures.findings.notes}
     tracker.tags({"kiln.verdict": decision.verdict} | {f"kiln.{key}": "; ".join(lines) for key, lines in texts.items()})
     publish_report(plan, figures, decision)
-    if decision.verdict != "pass" and plan.recipe.until != "gate":
-        announce(
-            "refused", plan.name, f"The verdict is {decision.verdict}: {'; '.join(decision.reasons)}.", tracker.run_id
-        )
-    return decision
+    return decision, bundle
+
+
+def _with_verdict(bundle: Bundle, verdict: Verification) -> Bundle:
+    """The same files may have passed before. Unless a truer backend now speaks, that release stays as it is."""
+    folder, before = bundle.folder, bundle.manifest.verification
+    is_spared = bundle.spares_release and not folder.name.endswith(SUFFIX) and standing(before) > standing(verdict)
+    if before and is_spared and BACKEND_RANK[verdict.backend] <= BACKEND_RANK[before.backend]:
+        check_replaceable(folder := candidate_folder(folder))
+        link_bundle(bundle.folder, folder)
+    manifest = bundle.manifest.model_copy(update={"verification": verdict})
+    manifest.write(folder)
+    return replace(bundle, folder=folder, manifest=manifest)

@@ -1,6 +1,7 @@
 """What a run may ask for when it comes from Prefect's form or API, where whoever can reach the server fills it in."""
 
 import os
+from collections.abc import Sequence
 
 from prefect import get_client
 from prefect.runtime import deployment, flow_run
@@ -27,13 +28,17 @@ def is_from_a_deployment() -> bool:
     return bool(deployment.id or flow_run.parent_deployment_id)
 
 
+def risky_flags(words: Sequence[str]) -> list[str]:
+    flags = (flag_name(word) for word in words if word.startswith("-"))
+    return [flag for flag in flags if flag not in HARMLESS_FLAGS]
+
+
 def check_permitted(recipe: Recipe) -> None:
     if deployment.id and deployment.name == "demo":
         _check_stays_demo(recipe)
     if not is_from_a_deployment() or os.environ.get(ALLOW_VARIABLE) == "1":
         return
-    flags = (flag_name(word) for word in recipe.serving.extra_flags if word.startswith("-"))
-    if refused := [flag for flag in flags if flag not in HARMLESS_FLAGS]:
+    if refused := risky_flags(recipe.serving.extra_flags):
         raise InputError(
             f"serving.extra_flags has {refused[0]}, and from Prefect only flags that cannot run code are taken. "
             f"Remove it, or have the operator start `kiln up --allow-code` (for workers: {ALLOW_VARIABLE}=1)."

@@ -1,6 +1,7 @@
 """Stage `plan`: settle everything that needs no weights, so that a mistake costs seconds."""
 
 import logging
+import math
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,21 +13,22 @@ from kiln.core.card_locks import check_free
 from kiln.core.checkpoint.architecture import Architecture
 from kiln.core.checkpoint.checkpoint import QUANTIZATION
 from kiln.core.checkpoint.deepseek.checkpoint import V4Architecture
-from kiln.core.checkpoint.manifest import check_replaceable
 from kiln.core.checkpoint.opening import check_index_alone, open_architecture, open_checkpoint
 from kiln.core.checkpoint.source import ModelSource, locate_model
 from kiln.core.choices import Backend, Target
 from kiln.core.errors import InputError
 from kiln.core.evaluation.loads import needed_context
 from kiln.core.evaluation.task_scores import Tasks, plan_tasks
-from kiln.core.files import check_writable
 from kiln.core.quantization.estimate import Estimate, describe_layouts, estimate_release
 from kiln.core.quantization.scheme import Scheme, check_blocks_split, check_bundle_loads, settle_scheme
-from kiln.core.recipe import Data, Recipe, changed, default_name
+from kiln.core.recipe import Data, Quantization, Recipe, changed, default_name, is_packaged
 from kiln.kernels.registry import describe_choice
 from kiln.serving.backends import Engine, choose_backend, engine_warnings, find_engine
 from kiln.serving.buckets.bucket_file import DERIVE, read_buckets
+from kiln.serving.compatibility import corrupts_fp8_cache
+from kiln.serving.engine_python import engine_versions
 from kiln.serving.server import claim_port
+from kiln.tasks.output_folder import check_output
 from kiln.tasks.permissions import check_permitted
 from kiln.tasks.ray_address import check_ray
 from kiln.tasks.run import current_run
@@ -35,6 +37,7 @@ from kiln.tasks.stage import stage
 log = logging.getLogger(__name__)
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+CONTEXT_STEP = 1024  # so that the served limit does not move with every new request
 
 
 @dataclass(frozen=True)
@@ -55,12 +58,20 @@ class Plan:
     fresh: Source | None = None  # a second held-out set
     tasks: Tasks | None = None
     original_tp: int | None = None  # if the original needs more cards than its FP8 form
+    longest_request: int = 0  # tokens, in the user's data; known once that has been read
 
     @property
     def served_limit(self) -> int:
-        return self.recipe.serving.max_model_len or min(
-            needed_context(self.recipe.benchmark), self.architecture.max_positions
-        )
+        """The context that is judged, and that the bundle is then served up to."""
+        wish = self.recipe.benchmark
+        needed, requested = needed_context(wish), self.longest_request + wish.output_tokens
+        if self.longest_request and requested > needed:
+            needed = CONTEXT_STEP * math.ceil(requested / CONTEXT_STEP)
+        return self.recipe.serving.max_model_len or min(needed, self.architecture.max_positions)
+
+    @property
+    def judges_own_text(self) -> bool:
+        return any(source and not is_packaged(source.name) for source in (self.evaluation, self.fresh))
 
 
 @stage("plan")
@@ -105,8 +116,7 @@ def make_plan(recipe: Recipe) -> Plan:
     check_ray(recipe.workers)
     output = Path(recipe.output).expanduser().resolve() if recipe.output else None
     if output and recipe.until != "measure":
-        check_replaceable(output)
-        check_writable(output)
+        check_output(output)
 
     source = locate_model(recipe.model, recipe.revision)
     recording = read_recording(Path(recipe.measure.recordings).expanduser()) if recipe.measure.recordings else None
@@ -130,7 +140,11 @@ def make_plan(recipe: Recipe) -> Plan:
     _check_folder(source, architecture, recipe, output)
     architecture.check_parallel_size(serving.tp, serving.expert_parallel, serving.pp)
     target = _choose_target(recipe.target, recording)
-    scheme = settle_scheme(wish, target, architecture)
+    scheme = (
+        settle_scheme(wish, target, architecture)
+        if recipe.until == "measure"
+        else sound_scheme(wish, target, architecture)
+    )
     if recipe.until != "measure":
         check_bundle_loads(scheme, architecture)
         check_blocks_split(scheme, architecture, serving.tp, serving.expert_parallel)
@@ -147,7 +161,7 @@ def make_plan(recipe: Recipe) -> Plan:
         estimate = replace(estimate, scratch_bytes=estimate.scratch_bytes + 2 * estimate.parameters)  # its BF16 copy
     return Plan(
         recipe=recipe,
-        name=recipe.name or default_name(source.model, target),
+        name=recipe.name or default_name(source.label, target),
         source=source,
         architecture=architecture,
         scheme=scheme,
@@ -163,6 +177,15 @@ def make_plan(recipe: Recipe) -> Plan:
         tasks=plan_tasks(recipe.benchmark) if judges else None,
         original_tp=original_tp,
     )
+
+
+def sound_scheme(wish: Quantization, target: Target, architecture: Architecture) -> Scheme:
+    """For a bundle. Unless it is asked for, it has no FP8 cache that this host's plugin could corrupt."""
+    scheme = settle_scheme(wish, target, architecture)
+    is_chosen_here = wish.kv_cache == "auto" and scheme.kv_cache == "fp8" and not scheme.keeps_source
+    if is_chosen_here and corrupts_fp8_cache(target, engine_versions()["vllm-gaudi"]):
+        return settle_scheme(wish.model_copy(update={"kv_cache": "bf16"}), target, architecture)
+    return scheme
 
 
 def _room_for_original(recipe: Recipe, architecture: Architecture, scheme: Scheme, is_fp8: bool) -> int:

@@ -5,6 +5,7 @@ import shutil
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kiln.core.checkpoint.manifest import MANIFEST, LaunchSettings, Manifest, SourceRecord, read_manifest
 from kiln.core.checkpoint.source import read_json_object
@@ -15,8 +16,12 @@ from kiln.core.quantization.conversion import REPORT_FILE
 from kiln.core.quantization.split import RoundedElsewhere
 from kiln.core.quantization.verify import verify_bundle
 from kiln.core.quantization.weights import Overrides
+from kiln.core.recipe import Recipe, is_packaged
 from kiln.tasks.cache import KILN_VERSION, input_key
 from kiln.tasks.checkpoint import Model
+from kiln.tasks.dataset import Datasets
+from kiln.tasks.origins import Origin, absolute_source, remember_origin
+from kiln.tasks.output_folder import candidate_folder, holds_release
 from kiln.tasks.plan import Plan
 from kiln.tasks.ranges import Ranges
 from kiln.tasks.ray_parts import leave_ray, over_ray
@@ -27,7 +32,7 @@ from kiln.tasks.stage import stage
 log = logging.getLogger(__name__)
 
 # The manifest leaves out where the bundle goes and how it is judged: neither changes its files.
-_DECIDING_KEYS = {"format_version", "model", "revision", "data", "measure", "quantization"}
+_DECIDING_KEYS = {"format_version", "data", "measure", "quantization"}
 _LAUNCH_KEYS = {"tp", "pp", "dp", "expert_parallel", "rank_files", "max_model_len", "max_num_seqs"}
 
 
@@ -35,39 +40,58 @@ _LAUNCH_KEYS = {"tp", "pp", "dp", "expert_parallel", "rank_files", "max_model_le
 class Bundle:
     folder: Path
     manifest: Manifest
+    spares_release: bool = True  # False where this very folder was given to be judged, and takes any verdict
 
 
 @stage("prepare")
-def prepare_bundle(plan: Plan, model: Model, ranges: Ranges, chosen: ChosenScales) -> Path:
+def prepare_bundle(plan: Plan, model: Model, datasets: Datasets, ranges: Ranges, chosen: ChosenScales) -> Path:
     run, recipe = current_run(), plan.recipe
-    source = SourceRecord(model=plan.source.model, revision=plan.source.commit, files=model.digests)
+    hub_id = plan.source.model if plan.source.commit else None
+    source = SourceRecord(model=hub_id, revision=plan.source.commit, files=model.digests)
     layout = recipe.serving.model_dump(include=_LAUNCH_KEYS)
     launch = LaunchSettings(kv_cache=plan.scheme.kv_cache, **layout)
-    key = input_key(chosen.key, source.model_dump(), launch.model_dump(), recipe.quantization.model_dump())
+    texts = datasets.texts and datasets.texts.model_dump()
+    key = input_key(chosen.key, source.model_dump(), launch.model_dump(), recipe.quantization.model_dump(), texts)
     folder = plan.output or run.home.bundles / f"{plan.name}-{key[:12]}"
     # Until the run ends, lest another replace the bundle between its benchmark and its promotion.
     run.resources.enter_context(run.entry("in-use", fingerprint(str(folder))).locked())
     if not plan.output:
         _drop_if_unreadable(folder)
+    run.cached = holds_build(folder, key, plan.output)
+    if plan.output and not run.cached and holds_release(folder):
+        folder = candidate_folder(folder)
+        log.info("%s holds a release, which stays until this one has passed. This one goes to %s.", plan.output, folder)
+        run.cached = holds_build(folder, key, plan.output)
+    remember_origin(run.home, key, Origin(plan.source.model, absolute_source(plan.data.name) if plan.data else None))
     unstacked = plan.scheme.unstacks_experts(plan.architecture)
     if unstacked:
         log.warning("%s", UNSTACKED_EXPERTS)
-    run.cached = holds_build(folder, key)
     if not run.cached:
         manifest = Manifest(
             loaded_by=("vllm-gaudi", "kiln") if unstacked else ("vllm", "vllm-gaudi"),
             kiln_version=KILN_VERSION,
             build_key=key,
             source=source,
-            recipe=recipe.model_dump(mode="json", include=_DECIDING_KEYS),
+            recipe=_shareable(recipe),
             data=ranges.data,
             target=plan.scheme.target,
             scale_method=plan.scheme.scale_method,
             launch=launch,
+            texts=datasets.texts,
         )
         ranks = ranges.ranks(launch.tp)
         with _rounded_weights(plan, model, chosen) as overrides:
-            write_bundle(folder, model.checkpoint, plan.scheme, chosen.scales, ranks, manifest, run.progress, overrides)
+            write_bundle(
+                folder,
+                model.checkpoint,
+                plan.scheme,
+                chosen.scales,
+                ranks,
+                manifest,
+                run.progress,
+                overrides,
+                plan.output,
+            )
     folder.touch()  # pruning goes by the last use
     leave_ray()
     if (folder / "inc").is_dir():
@@ -76,6 +100,12 @@ def prepare_bundle(plan: Plan, model: Model, ranges: Ranges, chosen: ChosenScale
         _report_conversion(folder / REPORT_FILE)
     run.tracker.tags({"kiln.bundle": str(folder)})
     return folder
+
+
+def _shareable(recipe: Recipe) -> dict[str, Any]:
+    """Without the name of any file of the user's."""
+    private = {"measure": {"recordings"}, "data": set() if is_packaged(recipe.data.source) else {"source"}}
+    return recipe.model_dump(mode="json", include=_DECIDING_KEYS, exclude=private)
 
 
 def _report_conversion(path: Path) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
+from kiln.tasks import version_tags
+from kiln.tasks.home import open_home
 from kiln.tasks.registry import (
     BASE_DATA_TAG,
     CHAMPION,
@@ -17,16 +19,12 @@ from kiln.tasks.registry import (
     copy_to_registry,
     discard_copy,
     find_version,
+    stored_manifest,
 )
-from kiln.tasks.registry_lock import registry_lock
+from kiln.tasks.registry_lock import RegistryLock, registry_lock
 from kiln.tasks.tracking import Tracker
 
-
-def promote(tracker: Tracker, name: str, bundle: Path, tags: dict[str, str]) -> Release:
-    """Make a bundle the champion, whichever is now. `promote_over` is for a bundle that was judged against one."""
-    with_copy = copy_to_registry(tracker, name, bundle, tags)
-    with registry_lock(tracker.client, name):
-        return _crown(tracker, name, with_copy, tags)
+CHALLENGER = "challenger"  # faithful to its own source, and waiting for a person's approval
 
 
 def promote_over(tracker: Tracker, name: str, bundle: Path, tags: dict[str, str], rival: int | None) -> Release | None:
@@ -35,43 +33,75 @@ def promote_over(tracker: Tracker, name: str, bundle: Path, tags: dict[str, str]
     if champion_number(client, name) != rival:
         return None
     with_copy = copy_to_registry(tracker, name, bundle, tags)
-    with registry_lock(client, name):
+    with registry_lock(client, name) as lock:
         if champion_number(client, name) == rival:
-            return _crown(tracker, name, with_copy, tags)
+            version = add_version(tracker, name, with_copy, tags)
+            crown(client, version, lock)
+            return Release(name, int(version.version))
     discard_copy(client, with_copy)
     return None
 
 
-def add_version(tracker: Tracker, name: str, model_id: str, tags: dict[str, str], alias: str) -> Release:
-    """The alias moves last, so it never names what is not whole."""
+def add_version(tracker: Tracker, name: str, model_id: str, tags: dict[str, str]) -> Any:
+    """Without an alias. That moves last, so it never names what is not whole."""
     client = tracker.client
     try:
         client.create_registered_model(name)
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
-    version = client.create_model_version(name, f"models:/{model_id}", tracker.run_id, tags, model_id=model_id).version
-    client.set_registered_model_alias(name, alias, version)
-    return Release(name, int(version))
+    return client.create_model_version(name, f"models:/{model_id}", tracker.run_id, tags, model_id=model_id)
 
 
-def _crown(tracker: Tracker, name: str, model_id: str, tags: dict[str, str]) -> Release:
+def crown(client: MlflowClient, version: Any, lock: RegistryLock) -> None:
     """The same bundle under a new engine takes its own place in the line, so a rollback reaches other weights."""
-    champion = find_version(tracker.client, name)
-    if champion and champion.tags.get("kiln.build_key", "none") == tags.get("kiln.build_key"):
-        tags = {key: champion.tags[key] for key in (RECIPE_TAG, BASE_DATA_TAG) if key in champion.tags} | tags
-        champion = predecessor(tracker.client, champion)
-    replaced = str(champion.version) if champion else "none"
-    return add_version(tracker, name, model_id, tags | {REPLACED_TAG: replaced}, CHAMPION)
+    name, tags = version.name, {}
+    champion = find_version(client, name)
+    if champion and is_same_bundle(version, champion):
+        tags = {key: champion.tags[key] for key in {RECIPE_TAG, BASE_DATA_TAG} & champion.tags.keys() - {*version.tags}}
+        champion = predecessor(client, champion)
+    for key, value in (tags | {REPLACED_TAG: str(champion.version) if champion else "none"}).items():
+        client.set_model_version_tag(name, version.version, key, value)
+    lock.confirm()
+    client.set_registered_model_alias(name, CHAMPION, version.version)
+    # A challenger with other weights still waits. One with these has been overtaken.
+    waiting = find_version(client, name, CHALLENGER)
+    if waiting and waiting.tags.get(version_tags.SOURCE) == version.tags.get(version_tags.SOURCE):
+        client.delete_registered_model_alias(name, CHALLENGER)
+
+
+def is_same_bundle(version: Any, other: Any) -> bool:
+    """The build key changes with Kiln's own code, even where the files do not."""
+    if version.tags.get("kiln.build_key", "none") == other.tags.get("kiln.build_key"):
+        return True
+    manifest = stored_manifest(open_home(), other) if version_tags.FINGERPRINT in version.tags else None
+    return manifest is not None and manifest.model_fingerprint == version.tags[version_tags.FINGERPRINT]
+
+
+def has_reigned(version: Any) -> bool:
+    """A bundle in transit has not passed on any backend, and a challenger has yet to be approved."""
+    return REPLACED_TAG in version.tags or (
+        version_tags.BACKEND in version.tags and version_tags.WAITS_FOR not in version.tags
+    )
+
+
+def earlier_champions(client: MlflowClient, version: Any) -> list[Any]:
+    """Those before this one that are still there and were not rolled back, the latest first."""
+    versions = {int(other.version): other for other in all_versions(client, version.name)}
+    line = []
+    while version is not None:
+        versions.pop(number := int(version.version), None)
+        if replaced := version.tags.get(REPLACED_TAG):
+            version = versions.get(int(replaced)) if replaced.isdecimal() else None
+        else:  # versions without the tag followed one another in order
+            version = versions.get(
+                max((n for n, one in versions.items() if n < number and has_reigned(one)), default=0)
+            )
+        if version and version_tags.ROLLED_BACK not in version.tags:
+            line.append(version)
+    return line
 
 
 def predecessor(client: MlflowClient, version: Any) -> Any | None:
-    """The version that was the champion when this one took over, if it is still there."""
-    versions = {int(other.version): other for other in all_versions(client, version.name)}
-    if replaced := version.tags.get(REPLACED_TAG):
-        return versions.get(int(replaced)) if replaced.isdecimal() else None
-    # Releases without the tag followed one another in order. A bundle in transit has not passed on any backend.
-    earlier = [
-        number for number, other in versions.items() if number < int(version.version) and "kiln.backend" in other.tags
-    ]
-    return versions[max(earlier)] if earlier else None
+    """Where a rollback from this version goes."""
+    return next(iter(earlier_champions(client, version)), None)

@@ -1,17 +1,20 @@
-"""Stage `register`: make a bundle that passed the gate the champion. Stage `hand-over`: have other hosts judge it."""
+"""Stage `register`: make a bundle the champion, or the challenger. Stage `hand-over`: have other hosts judge it."""
 
 import logging
 from typing import Any
 
 from kiln.core.files import fingerprint
 from kiln.core.recipe import Recipe, changed
-from kiln.tasks.champion import RETESTED_TAG
+from kiln.tasks import version_tags
 from kiln.tasks.notifications import announce
+from kiln.tasks.origins import kind_of_text
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
-from kiln.tasks.promotion import add_version, promote_over
+from kiln.tasks.promotion import CHALLENGER, add_version, promote_over
 from kiln.tasks.registry import (
+    BASE_DATA_TAG,
     CANDIDATE,
+    CHAMPION,
     Release,
     champion_number,
     copy_to_registry,
@@ -23,40 +26,20 @@ from kiln.tasks.stage import stage
 
 log = logging.getLogger(__name__)
 
-TESTS_TAG = "kiln.tests_key"
-
-
-def register_champion(plan: Plan, bundle: Bundle) -> Release:
-    """Whichever version is the champion now."""
-    client = current_run().tracker.client
-    while not (release := register_over(plan, bundle, champion_number(client, plan.name))):
-        pass
-    return release
+MAX_TAG_CHARACTERS = 4000
 
 
 @stage("register")
 def register_over(plan: Plan, bundle: Bundle, rival: int | None) -> Release | None:
     """None if the champion is no longer `rival`, the version that the bundle was judged against."""
-    assert plan.engine, "a plan that serves has an engine"
-    run = current_run()
-    client = run.tracker.client
-    tags = _identity(plan, bundle) | {"kiln.backend": plan.backend, "kiln.engine": plan.engine.software}
-    champion = find_version(client, plan.name)
+    run, tags = current_run(), _identity(plan, bundle) | _evidence(plan)
     release: Release | None
-    if champion and tags.items() <= champion.tags.items() and is_stored_whole(run.home, champion):
+    if champion := _holder(CHAMPION, plan.name, tags):
         run.cached, release = True, Release(plan.name, int(champion.version))
-        if champion.tags.get(TESTS_TAG) != (tests := tests_key(plan.recipe)):
-            client.set_model_version_tag(plan.name, champion.version, RETESTED_TAG, run.tracker.run_id)
-            client.set_model_version_tag(plan.name, champion.version, TESTS_TAG, tests)
+        _note_another_pass(plan, champion)
     else:
-        if champion and not plan.recipe.name and champion.tags.get("kiln.model") != plan.source.model:
-            earlier = champion.tags.get("kiln.model")
-            log.warning("%s was made from %s until now. Use --name to keep two models apart.", plan.name, earlier)
-        if champion and (champion.tags.get("kiln.backend"), plan.backend) == ("hpu", "cpu"):
-            log.warning("The champion had passed on a Gaudi. To keep it so, set gate.require_backend to hpu.")
         run.progress(0, 0, "copying the bundle to the registry")
-        tags |= {"kiln.hardware": plan.engine.hardware, TESTS_TAG: tests_key(plan.recipe)}
-        if not (release := promote_over(run.tracker, plan.name, bundle.folder, tags, rival)):
+        if not (release := promote_over(run.tracker, plan.name, bundle.folder, tags | _conditions(plan), rival)):
             log.info("Another run has moved the champion meanwhile. The candidate must meet the new one.")
             return None
         news = f"Version {release.version} is the champion; it passed on {plan.backend}."
@@ -65,19 +48,37 @@ def register_over(plan: Plan, bundle: Bundle, rival: int | None) -> Release | No
     return release
 
 
+@stage("register")
+def register_challenger(plan: Plan, bundle: Bundle, reasons: list[str]) -> Release:
+    run, why = current_run(), "; ".join(reasons)[:MAX_TAG_CHARACTERS]
+    tags = _identity(plan, bundle) | _evidence(plan) | _conditions(plan) | {version_tags.WAITS_FOR: why}
+    number = _put_under(CHALLENGER, plan.name, bundle, tags)
+    if not run.cached:
+        cure = f"`kiln approve {plan.name} --version {number} --reason TEXT` makes it the champion."
+        announce(
+            "waiting", plan.name, f"Version {number} is faithful to its source, but {why}. {cure}", run.tracker.run_id
+        )
+    run.tracker.tags({"kiln.model_version": number})
+    return Release(plan.name, number)
+
+
+def note_failed_retest(version: Any, reasons: list[str]) -> None:
+    """Its manifest in the registry stays as it is. If it is the champion, people must hear that it still is."""
+    tracker, name, number = current_run().tracker, version.name, int(version.version)
+    tracker.client.set_model_version_tag(name, str(number), version_tags.FAILED_RETEST, tracker.run_id)
+    if champion_number(tracker.client, name) == number:
+        news = f"Version {number} did not pass its retest, and is still the champion: {'; '.join(reasons)}."
+        announce("retest_failed", name, news, tracker.run_id)
+
+
 @stage("hand-over")
 def hand_over(plan: Plan, bundle: Bundle) -> str:
     """The bundle travels through the registry. Returns the id of the flow run that will judge it."""
     from prefect.deployments import run_deployment
 
     run, deployment = current_run(), str(plan.recipe.hand_over)
-    run.progress(0, 0, "copying the bundle to the registry")
-    tags = _identity(plan, bundle)
-    waiting = find_version(run.tracker.client, plan.name, CANDIDATE)
-    if not (waiting and tags.items() <= waiting.tags.items() and is_stored_whole(run.home, waiting)):
-        copy = copy_to_registry(run.tracker, plan.name, bundle.folder, tags)
-        waiting = add_version(run.tracker, plan.name, copy, tags, CANDIDATE)
-    address = f"models:/{plan.name}/{waiting.version}"
+    tags = _identity(plan, bundle) | {"kiln.model": plan.source.model}
+    address = f"models:/{plan.name}/{_put_under(CANDIDATE, plan.name, bundle, tags)}"
     recipe = changed(plan.recipe, {"name": plan.name, "hand_over": None, "output": None, "workers": 1})
     parameters = {"bundle": address, "recipe": recipe.model_dump(mode="json")}
     started: Any = run_deployment(deployment, parameters=parameters, timeout=0, as_subflow=False)
@@ -88,15 +89,73 @@ def hand_over(plan: Plan, bundle: Bundle) -> str:
 
 def tests_key(recipe: Recipe) -> str:
     """Of what decides a verdict, though not the bundle."""
-    passing = {"serving": {"port", "boot_timeout_s", "backend"}, "benchmark": {"fresh_source", "reuse"}}
+    source, column = recipe.held_out
+    recipe = changed(
+        recipe, {"benchmark.source": None if source == "builtin:evaluation" else source, "benchmark.column": column}
+    )
+    passing = {
+        "serving": {"port", "boot_timeout_s", "backend"},
+        "benchmark": {"fresh_source", "reuse"},
+        "gate": {"new_model"},
+    }
     return fingerprint(
         recipe.model_dump(mode="json", include={"serving", "benchmark", "gate"}, exclude=passing, exclude_defaults=True)
     )
 
 
+def _holder(alias: str, name: str, tags: dict[str, str]) -> Any | None:
+    """The version under this alias, if it has these tags and is whole."""
+    run = current_run()
+    version: Any = find_version(run.tracker.client, name, alias)
+    is_same = version and tags.items() <= version.tags.items()
+    if is_same and alias != CHAMPION and version_tags.FAILED_RETEST in version.tags:  # that verdict is of another run
+        return None
+    return version if is_same and is_stored_whole(run.home, version) else None
+
+
+def _put_under(alias: str, name: str, bundle: Bundle, tags: dict[str, str]) -> int:
+    run = current_run()
+    version = _holder(alias, name, tags)
+    run.cached = version is not None
+    if version is None:
+        run.progress(0, 0, "copying the bundle to the registry")
+        version = add_version(run.tracker, name, copy_to_registry(run.tracker, name, bundle.folder, tags), tags)
+        run.tracker.client.set_registered_model_alias(name, alias, version.version)
+    return int(version.version)
+
+
+def _note_another_pass(plan: Plan, champion: Any) -> None:
+    tracker = current_run().tracker
+    if champion.tags.get(version_tags.TESTS) != (tests := tests_key(plan.recipe)):
+        tracker.client.set_model_version_tag(plan.name, champion.version, version_tags.RETESTED, tracker.run_id)
+        tracker.client.set_model_version_tag(plan.name, champion.version, version_tags.TESTS, tests)
+    if version_tags.FAILED_RETEST in champion.tags:
+        tracker.client.delete_model_version_tag(plan.name, champion.version, version_tags.FAILED_RETEST)
+
+
 def _identity(plan: Plan, bundle: Bundle) -> dict[str, str]:
     return {
         "kiln.build_key": bundle.manifest.build_key,
-        "kiln.model": plan.source.model,
         "kiln.target": plan.scheme.target,
+        version_tags.FINGERPRINT: bundle.manifest.model_fingerprint,
+        version_tags.SOURCE: bundle.manifest.source.key,
     }
+
+
+def _evidence(plan: Plan) -> dict[str, str]:
+    """A version's manifest and tags say this of it, so a change makes a new version."""
+    assert plan.engine, "a plan that serves has an engine"
+    return {
+        version_tags.BACKEND: plan.backend,
+        version_tags.ENGINE: plan.engine.software,
+        version_tags.JUDGED_ON: "own" if plan.judges_own_text else "packaged",
+        version_tags.JUDGED_CONTEXT: str(plan.served_limit),
+    }
+
+
+def _conditions(plan: Plan) -> dict[str, str]:
+    assert plan.engine, "a plan that serves has an engine"
+    tags = {"kiln.model": plan.source.model, "kiln.hardware": plan.engine.hardware}
+    if plan.data and kind_of_text(current_run().home, plan.data.name) != "traffic":
+        tags[BASE_DATA_TAG] = plan.data.name
+    return tags | {version_tags.TESTS: tests_key(plan.recipe)}

@@ -7,6 +7,7 @@ from prefect.artifacts import create_markdown_artifact
 from kiln.core.drift.judgement import Drift, drift_table
 from kiln.core.evaluation.gate import Decision
 from kiln.core.evaluation.report import Report
+from kiln.core.evaluation.tables import QUESTIONS
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.table import as_text
 from kiln.tasks.benchmark import Figures
@@ -23,12 +24,15 @@ def publish_report(plan: Plan, figures: Figures, decision: Decision) -> None:
     run = current_run()
     facts = {
         "Model": plan.source.model + f" at {plan.source.commit}" * bool(plan.source.commit),
-        "Recipe": f"{plan.recipe.quantization.preset}, {plan.scheme.scale_method}, KV cache in {plan.scheme.kv_cache}",
+        "Recipe": f"{plan.recipe.quantization.preset}, {plan.scheme.scale_method}, KV cache in {figures.kv_cache}",
         "Target": DEVICES[plan.scheme.target].label,
         "Backend": f"{plan.backend}: {plan.engine.hardware}"
         + ". These are not Gaudi figures." * (plan.backend == "cpu"),
         "Engine": plan.engine.software,
-        "Champion": f"version {figures.champion_version}" if figures.champion_version else "none yet",
+        "Champion": f"version {figures.champion_version}" if figures.champion_version else "none before this run",
+        "Judged on": ("your own text" if plan.judges_own_text else "the packaged texts")
+        + f", in contexts of up to {plan.served_limit:,} tokens",
+        **{text: decision.answer(question) for question, text in QUESTIONS.items()},
     }
     report = Report(plan.name, facts, figures.findings, decision, plan.recipe.gate, figures.examples)
     report.write_html(report_path())

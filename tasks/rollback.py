@@ -1,55 +1,81 @@
-"""Return a model to the champion before the present one."""
+"""Return a model to an earlier champion."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from mlflow import MlflowClient
 
-from kiln.core.errors import InputError, KilnError
+from kiln.core.errors import InputError
+from kiln.tasks import version_tags
+from kiln.tasks.by_hand import RESTART, check_files, check_unmoved, for_the_record, now, set_tags, this_user
+from kiln.tasks.holds import keep_hold as keep_hold
+from kiln.tasks.holds import standing_rollback as standing_rollback
 from kiln.tasks.home import Home
-from kiln.tasks.promotion import predecessor
-from kiln.tasks.registry import (
-    CHAMPION,
-    all_versions,
-    champion_number,
-    find_version,
-    is_stored_whole,
-    no_such,
-)
+from kiln.tasks.promotion import earlier_champions, has_reigned, is_same_bundle
+from kiln.tasks.registry import CHAMPION, all_versions, find_version, no_such, resolve_version
 from kiln.tasks.registry_lock import registry_lock
 from kiln.tasks.tracking import mlflow_client
-
-ROLLED_BACK_TAG = "kiln.rolled_back"
 
 
 @dataclass(frozen=True)
 class Rollback:
     name: str
     version: int  # the champion now
-    rolled_back: int
-    backend: str | None  # on which that champion passed
+    rolled_back: int | None  # None if that version was the champion already
+    backend: str | None  # on which it passed
+    reason: str | None
+    dry_run: bool
+
+    @property
+    def message(self) -> str:
+        subject = f"Version {self.version} of {self.name}"
+        if not self.rolled_back:
+            return f"{subject} is the champion already. Nothing has changed."
+        state = "would be" if self.dry_run else "is"
+        return (
+            f"{subject} {state} the champion again, in place of version {self.rolled_back}, which stays out until it "
+            f"is approved. It passed on the {self.backend} backend, and its files are whole. {RESTART}"
+        )
 
 
-def roll_back(home: Home, name: str) -> Rollback:
-    """Each call goes one further back."""
-    client = mlflow_client(home)
+def roll_back(home: Home, name: str, to: int | None = None, reason: str | None = None, *, dry_run: bool) -> Rollback:
+    """Without `to`, each call goes one further back. With it, a second call changes nothing."""
+    reason, client = None if reason is None else for_the_record("reason", reason), mlflow_client(home)
     if not (champion := find_version(client, name)):
         raise no_such(client, f"champion of {name}")
-    if not (earlier := predecessor(client, champion)):
+    if to == int(champion.version):
+        return Rollback(name, to, None, champion.tags.get(version_tags.BACKEND), reason, dry_run)
+    line = earlier_champions(client, champion)
+    earlier = _named(client, name, to) if to else next(iter(line), None)
+    if not earlier:
         raise InputError(f"Version {champion.version} of {name} has no earlier champion in the registry. It stays.")
-    if not is_stored_whole(home, earlier):
-        raise KilnError(f"Version {earlier.version} of {name} is damaged, so the champion stays. Release it again.")
-    with registry_lock(client, name):
-        if champion_number(client, name) != int(champion.version):
-            raise KilnError(f"The champion of {name} has just been moved by someone else. Look, and try again.")
+    check_files(home, earlier, "Go to another with --to, or release it again.")
+    done = Rollback(
+        name, int(earlier.version), int(champion.version), earlier.tags.get(version_tags.BACKEND), reason, dry_run
+    )
+    if dry_run:
+        return done
+    numbers = [one.version for one in line]
+    passed_over = line[: numbers.index(earlier.version)] if earlier.version in numbers else []
+    left = [champion, *(one for one in passed_over if not is_same_bundle(one, earlier))]
+    record = {version_tags.ROLLED_BACK_BY: this_user(), version_tags.ROLLED_BACK_AT: now()}
+    record |= {version_tags.ROLLBACK_REASON: reason} if reason else {}
+    with registry_lock(client, name) as lock:
+        check_unmoved(client, lock, champion)
+        for version in left:  # first, or a run that ends now could promote the same bundle again
+            set_tags(client, version, record | {version_tags.ROLLED_BACK: "true"})
+        lock.confirm()
         client.set_registered_model_alias(name, CHAMPION, earlier.version)
-    client.set_model_version_tag(name, champion.version, ROLLED_BACK_TAG, "true")
-    return Rollback(name, int(earlier.version), int(champion.version), earlier.tags.get("kiln.backend"))
+    return done
 
 
-def standing_rollback(client: MlflowClient, name: str) -> Any | None:
-    """The newest version that passed, if it was rolled back. While there is one, recalibration holds still."""
-    judged = [version for version in all_versions(client, name) if "kiln.backend" in version.tags]
-    newest = max(judged, key=lambda version: int(version.version), default=None)
-    is_held = newest and ROLLED_BACK_TAG in newest.tags and int(newest.version) != champion_number(client, name)
-    return newest if is_held else None
+def _named(client: MlflowClient, name: str, number: int) -> Any:
+    version = resolve_version(client, f"models:/{name}/{number}")
+    if version_tags.ROLLED_BACK in version.tags:
+        cure = f"`kiln approve {name} --version {number} --reason TEXT` brings it back"
+        raise InputError(f"Version {number} of {name} was rolled back itself. {cure}.")
+    if not has_reigned(version):
+        others = (one for one in all_versions(client, name) if version_tags.ROLLED_BACK not in one.tags)
+        known = ", ".join(map(str, sorted(int(one.version) for one in others if has_reigned(one))[-10:]))
+        raise InputError(f"Version {number} of {name} was never the champion. Give one that was: {known}.")
+    return version

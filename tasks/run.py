@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from prefect.artifacts import create_link_artifact
-from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
+from kiln.core.checkpoint.source import model_label
 from kiln.core.errors import KilnError, is_interruption
 from kiln.core.isolation import die_with_parent
 from kiln.core.recipe import Recipe, model_slug
@@ -23,6 +23,7 @@ from kiln.tasks.listener import LISTENER, StageRecord
 from kiln.tasks.live_progress import LiveProgress
 from kiln.tasks.notifications import announce
 from kiln.tasks.permissions import is_from_a_deployment
+from kiln.tasks.recordable import logs_sent_to_prefect, recordable_errors
 from kiln.tasks.tracking import Tracker
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ def tracked_run(recipe: Recipe) -> Iterator[Run]:
     Any way out but a return, Ctrl-C and cancellation too, marks the MLflow run failed.
     """
     set_library_defaults()
-    home, parent, name = open_home(), _CURRENT.get(None), recipe.name or model_slug(recipe.model)
+    home, parent, name = open_home(), _CURRENT.get(None), recipe.name or model_slug(model_label(recipe.model))
     addresses = lasting_addresses(home)
     if not parent and is_from_a_deployment():
         die_with_parent()  # a run must not outlive `kiln up`
@@ -80,9 +81,9 @@ def tracked_run(recipe: Recipe) -> Iterator[Run]:
         tracker = Tracker(home, f"{name} {flow_run.name}", tags)
     with marked_as_running(home, tracker.run_id), failure_announced(name, tracker.run_id):
         try:
-            with ExitStack() as resources:
+            with recordable_errors(), ExitStack() as resources:
                 if not parent:
-                    resources.enter_context(_logs_sent_to_prefect())
+                    resources.enter_context(logs_sent_to_prefect())
                     close_abandoned(home, tracker.client)
                 tracker.params(recipe.flat())
                 run = Run(
@@ -100,10 +101,11 @@ def tracked_run(recipe: Recipe) -> Iterator[Run]:
 
 @contextmanager
 def failure_announced(name: str, mlflow_run_id: str | None = None) -> Iterator[None]:
-    """Once, by the outermost run. Without the cause: a reader's error may quote a line of private text."""
+    """Once, by the outermost run. Without the cause, which may name files that a chat room should not see."""
     is_child = _CURRENT.get(None) is not None
     try:
-        yield
+        with recordable_errors():
+            yield
     except Exception as error:
         if not is_child and not is_interruption(error):
             announce("failed", name, f"The run {flow_run.name} failed. Its page in Prefect says why.", mlflow_run_id)
@@ -118,14 +120,3 @@ def _mark_failed(tracker: Tracker, error: BaseException) -> None:
         tracker.finish("FAILED")
     except Exception:  # must not hide the run's own error
         log.warning("MLflow could not be told that run %s failed.", tracker.run_id)
-
-
-@contextmanager
-def _logs_sent_to_prefect() -> Iterator[None]:
-    logger, handler = logging.getLogger("kiln"), APILogHandler()
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)

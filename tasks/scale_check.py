@@ -10,19 +10,19 @@ from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
 from kiln.tasks.run import current_run
 
-SAMPLES = 8  # of each set
+SAMPLES = 16
 
 
 def check_scales(
-    plan: Plan, bundle: Bundle, source: Checkpoint, datasets: Datasets | None
+    plan: Plan, bundle: Bundle, source: Checkpoint, datasets: Datasets
 ) -> tuple[list[Check], list[ScaleFault]]:
     """The check, if any scale is suspect, and the faults that remain. Text runs through the bundle's own weights."""
     faults = suspect_scales(bundle.folder, bundle.manifest, source)
     suspects = {fault.module for fault in faults if fault.is_below_due}
-    if not (suspects and datasets):
+    if not suspects:
         return [], faults
-    sets = filter(None, (datasets.calibration, datasets.evaluation))
-    samples = [tokens for drawn in sets for tokens in drawn.tokens[:SAMPLES]]
+    sets = [drawn.tokens for drawn in (datasets.calibration, datasets.evaluation) if drawn]
+    samples = [tokens for drawn in sets for tokens in drawn[: SAMPLES // len(sets)]]
     with hold_device(plan.device):
         fit = measure_fit(bundle.folder, samples, plan.device, current_run().progress)
     overshoots = {module: 1 / tally.headroom for module, tally in fit.modules.items() if module in suspects}

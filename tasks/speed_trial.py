@@ -10,18 +10,21 @@ from kiln.tasks.contestant import Contestant, time_together
 MOST_ROUNDS = 3
 
 
-def compare_speed(findings: Findings, candidate: Contestant, rival: Contestant | None, baseline: SpeedRecord) -> None:
-    """`rival` serves the champion's bundle, if that can be done here."""
+def compare_speed(
+    findings: Findings, candidate: Contestant, rival: Contestant | None, baseline: SpeedRecord | None
+) -> None:
+    """`rival` serves the champion's bundle, and `baseline` is its record under like conditions. One of them will do."""
     limits, repeats = candidate.plan.recipe.gate, 2 * candidate.plan.recipe.benchmark.repeats
 
     def verdicts() -> set[str]:
         return {check.verdict for check in speed_checks(findings.slowdowns, limits)}
 
-    findings.speeds["champion"] = baseline
-    findings.slowdowns = slowdowns_from_records(findings.speeds["candidate"], baseline)
     how = "the champion's record"
-    # Under a new engine the champion would be as slow as the candidate, and so hide what the engine costs.
-    rival = rival if baseline.software == candidate.engine.software else None
+    if baseline:
+        findings.speeds["champion"] = baseline
+        findings.slowdowns = slowdowns_from_records(findings.speeds["candidate"], baseline)
+        # Under a new engine the champion would be as slow as the candidate, and so hide what the engine costs.
+        rival = rival if baseline.software == candidate.engine.software else None
     rounds: list[list[SpeedRecord]] = []
     while verdicts() != {"pass"} and (not rounds or (len(rounds) < MOST_ROUNDS and "fail" not in verdicts())):
         candidate.boot()

@@ -11,6 +11,7 @@ from prefect.utilities.annotations import opaque
 
 from kiln.tasks.listener import LISTENER, StageRecord
 from kiln.tasks.live_progress import LiveProgress
+from kiln.tasks.recordable import recordable_errors
 from kiln.tasks.run import current_run
 
 Arguments = ParamSpec("Arguments")
@@ -23,6 +24,7 @@ def stage(name: str) -> Callable[[Callable[Arguments, Result]], Callable[Argumen
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
         @wraps(function)
+        @recordable_errors()
         def tracked(*args: Any, **kwargs: Any) -> Result:
             run, listener, record = current_run(), LISTENER.get(), None
             run.cached, run.bar = False, LiveProgress(name)

@@ -9,10 +9,11 @@ from prefect.artifacts import create_markdown_artifact
 
 from kiln.core.choices import KvCache, Preset, ScaleMethodName, Verdict
 from kiln.core.errors import InputError
-from kiln.core.quantization.scheme import check_bundle_loads, settle_scheme
+from kiln.core.quantization.scheme import check_bundle_loads
 from kiln.core.table import Table, as_text
 from kiln.tasks.benchmark import Figures
-from kiln.tasks.plan import Plan
+from kiln.tasks.notifications import announce
+from kiln.tasks.plan import Plan, sound_scheme
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
 
@@ -29,6 +30,7 @@ class Trial:
     problem: str | None = None  # why it was not tried, or did not finish
     mlflow_run_id: str | None = None
     verdict: Verdict | None = None
+    waits: bool = False  # it is faithful, and would wait for approval
     kl: float | None = None
     perplexity_ratio: float | None = None
     output_tokens_per_s: float | None = None
@@ -41,8 +43,8 @@ class Trial:
     def settings(self) -> dict[str, object]:
         return {f"quantization.{key}": getattr(self, key) for key in ("preset", "scale_method", "kv_cache")}
 
-    def note(self, mlflow_run_id: str, verdict: Verdict | None, figures: Figures | None) -> None:
-        self.mlflow_run_id, self.verdict = mlflow_run_id, verdict
+    def note(self, mlflow_run_id: str, verdict: Verdict | None, waits: bool, figures: Figures | None) -> None:
+        self.mlflow_run_id, self.verdict, self.waits = mlflow_run_id, verdict, waits
         current_run().tracker.client.update_run(mlflow_run_id, name=self.label)
         if figures:
             self.output_tokens_per_s = figures.candidate.output_tokens_per_s
@@ -65,7 +67,7 @@ def plan_trials(
         wish = base.model_copy(update={"preset": preset, "scale_method": method, "kv_cache": kv_cache})
         trial = Trial(wish.preset, wish.chosen_method, wish.kv_cache)
         try:
-            scheme = settle_scheme(wish, plan.scheme.target, plan.architecture)
+            scheme = sound_scheme(wish, plan.scheme.target, plan.architecture)
             check_bundle_loads(scheme, plan.architecture)
             trial.kv_cache = scheme.kv_cache
         except InputError as error:
@@ -80,14 +82,16 @@ def plan_trials(
 
 
 @stage("winner")
-def name_winner(trials: list[Trial]) -> Trial | None:
+def name_winner(name: str, trials: list[Trial]) -> Trial | None:
     tracker = current_run().tracker
-    passed = [trial for trial in trials if trial.verdict == "pass"]
+    passed = [trial for trial in trials if trial.verdict == "pass"] or [trial for trial in trials if trial.waits]
     winner = min(passed, key=lambda trial: (trial.kl or 0, -(trial.output_tokens_per_s or 0)), default=None)
     tracker.tags({"kiln.winner": winner.label if winner else "none"})
     if winner:
         tracker.tags({"kiln.winner_run": winner.mlflow_run_id})
         tracker.client.set_tag(winner.mlflow_run_id, "kiln.won_sweep", "true")
+    else:
+        announce("no_winner", name, f"None of the sweep's {len(trials)} trials passed.", tracker.run_id)
     table = trials_table(trials)
     tracker.client.log_table(tracker.run_id, table.by_column(), "trials.json")
     headline = f"# The winner: {as_text(winner.label)}" if winner else "# No trial passed"
@@ -99,7 +103,7 @@ def trials_table(trials: list[Trial]) -> Table:
     rows = [
         [
             trial.label,
-            trial.verdict or "no result",
+            "needs approval" if trial.waits else trial.verdict or "no result",
             *("" if x is None else f"{x:.4g}" for x in (trial.kl, trial.perplexity_ratio, trial.output_tokens_per_s)),
             trial.mlflow_run_id or trial.problem or "",
         ]

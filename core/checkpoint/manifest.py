@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from kiln.core.checkpoint.source import read_json_object
+from kiln.core.checkpoint.source import TOKENIZER_FILES, read_json_object
 from kiln.core.choices import Backend, KvCache, ScaleMethodName, Target
 from kiln.core.errors import InputError
 from kiln.core.files import files_sha256, fingerprint, write_json
@@ -19,6 +19,8 @@ LOADED_SUFFIXES = (".safetensors", ".json", ".jinja", ".bin", ".py")
 # The 1Cat fork leaves these when it has hashed the Engram tables.
 FORK_NOTES = {f"prepared/engram.safetensors.host-identity.{suffix}" for suffix in ("json", "lock")}
 _UNCHECKED = {"format_version", "files", "checksum"}
+
+TextKind = Literal["packaged", "own", "traffic"]
 
 
 class Record(BaseModel):
@@ -34,6 +36,18 @@ class SourceRecord(Record):
     def loaded(self) -> dict[str, str]:
         """The hashes of its weights and config."""
         return _loaded(self.files)
+
+    @property
+    def tokenizer(self) -> dict[str, str]:
+        """The hashes of its vocabulary and chat templates."""
+        return {
+            name: digest for name, digest in self.files.items() if name in TOKENIZER_FILES or name.endswith(".jinja")
+        }
+
+    @property
+    def key(self) -> str:
+        """The same for two checkpoints whose perplexities can be set side by side."""
+        return fingerprint(self.loaded, self.tokenizer)
 
     def first_difference(self, files: dict[str, str]) -> str | None:
         """A weights or config file that is changed, missing or extra among a checkpoint's hashes."""
@@ -51,6 +65,14 @@ class DataRecord(Record):
 
 
 NO_DATA = DataRecord(fingerprint="", samples=0, measured_on="nothing")
+
+
+class TextRecord(Record):
+    """What a gate on another host must know of the calibration text, without any of that text."""
+
+    kind: TextKind
+    rows: tuple[str, ...]  # the start of each row's hash, so that none is taken as held out
+    longest: int  # tokens in the longest row of the user's data
 
 
 class LaunchSettings(Record):
@@ -73,6 +95,7 @@ class Verification(Record):
     extra_flags: tuple[str, ...] = ()  # as in the recipe that it was judged under
     buckets: str | None = None
     max_model_len: int | None = None  # the context that was judged. Version 1 did not record it
+    faithful: str | None = None  # the verdict on the bundle beside its own source, whatever the champion is
 
 
 class Manifest(Record):
@@ -87,6 +110,7 @@ class Manifest(Record):
     target: Target
     scale_method: ScaleMethodName
     launch: LaunchSettings
+    texts: TextRecord | None = None  # None if no text was used, and in version 1
     verification: Verification | None = None
     files: dict[str, str] = {}  # relative path -> sha256
     checksum: str = ""  # of the fields before `files`, which no other hash covers

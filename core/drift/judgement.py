@@ -71,7 +71,9 @@ def judge_drift(fresh: Fit, calibrated: Fit | None, limits: Schedule, *, is_tune
             )
         )
     notes = ["The bundle has no static activation scales, so none can drift."] * (not fresh.modules)
-    notes += ["The text that the bundle was calibrated on is not here, so only clipping is judged."] * (not calibrated)
+    notes += ["The text that the bundle was calibrated on is not here, so only clipping was measured."] * (
+        not calibrated
+    )
     return Drift(fresh.samples, layers, [reason for reason in reasons if reason], notes)
 
 

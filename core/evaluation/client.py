@@ -18,8 +18,8 @@ _REFUSALS = (400, 404, 422, 500, 501)
 
 
 class RequestError(KilnError):
-    def __init__(self, message: str, status: int = 0) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, status: int = 0, *, quote: str | None = None) -> None:
+        super().__init__(message, quote=quote)
         self.status = status
 
 
@@ -58,11 +58,13 @@ class Completions:
         """Each chunk as it arrives. The last may have no choices, and hold the token counts."""
         counting = self.optional(stream_options={"include_usage": True})
         with self._post(prompt, options | counting | {"stream": True}) as response:
-            for line in response.iter_lines():
-                if line.startswith("data:") and (data := line.removeprefix("data:").strip()) != "[DONE]":
+            for line in _lines(response):
+                if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
                     chunk = _parse(data)
                     if chunk.get("error"):
-                        raise KilnError(f"The server failed in the middle of a request: {str(chunk['error'])[:300]}")
+                        raise KilnError(
+                            "The server failed in the middle of a request.", quote=str(chunk["error"])[:300]
+                        )
                     yield chunk
 
     def optional(self, **options: Any) -> dict[str, Any]:
@@ -116,11 +118,21 @@ class Completions:
             with self._http.stream(method, path, json=body) as response:
                 if not response.is_success:
                     status, detail = response.status_code, response.read().decode(errors="replace")[:300]
-                    raise RequestError(f"The server answered a request with status {status}: {detail}", status)
+                    # A server may repeat the prompt that it refuses.
+                    raise RequestError(f"The server answered a request with status {status}.", status, quote=detail)
                 yield response
         except httpx.HTTPError as error:
             address = self._http.base_url.copy_with(userinfo=b"", query=None)
             raise RequestError(f"A request to {address} failed: {error!r}.") from None
+
+
+def _lines(response: httpx.Response) -> Iterator[bytes]:
+    """As bytes: httpx's own lines also end at U+0085, U+2028 and U+2029, which vLLM sends raw within JSON."""
+    rest = b""
+    for block in response.iter_bytes():
+        *whole, rest = (rest + block).split(b"\n")
+        yield from whole
+    yield rest
 
 
 def _parse(text: str | bytes) -> dict[str, Any]:

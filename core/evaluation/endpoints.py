@@ -14,7 +14,7 @@ from kiln.core.calibration.datasets.sources import Source
 from kiln.core.checkpoint.source import locate_model
 from kiln.core.errors import InputError, KilnError
 from kiln.core.evaluation.client import Completions, RequestError
-from kiln.core.evaluation.findings import FIXED, Findings
+from kiln.core.evaluation.findings import FIXED, Findings, Gap, logprob_gaps
 from kiln.core.evaluation.loads import needed_context, plan_loads
 from kiln.core.evaluation.slowdown import (
     SpeedRecord,
@@ -137,13 +137,15 @@ def compare_results(results: dict[str, Results], *, side_by_side: bool) -> Findi
     if champion and champion.answers and candidate.answers:
         found = compare_with_champion(common, candidate.answers, champion.answers)
         findings.against_champion = {FIXED: found} if found else {}
+        if original and candidate.answers.scores and not found:
+            findings.gaps.append(Gap("quality beside the champion's", "the champion's server gives no logprobs"))
     if reference := original or champion:
         _compare_quality(findings, reference, candidate, is_original=original is not None)
     if not champion:
         findings.notes.append("Speed has no baseline: no champion was given.")
         return findings
     if difference := why_not_comparable(candidate.speed, champion.speed):
-        findings.notes.append(f"Speed is not comparable: {difference}.")
+        findings.gaps.append(Gap("speed", f"speed is not comparable: {difference}; measure both alike"))
     elif side_by_side:
         findings.slowdowns = slowdowns_side_by_side(candidate.speed.timed, champion.speed.timed)
     else:
@@ -157,12 +159,14 @@ def _compare_quality(findings: Findings, reference: Results, candidate: Results,
         return
     if is_original or not findings.against_champion:
         findings.comparisons[FIXED] = compare_answers(reference.answers, candidate.answers, suite.top)
-        if not findings.comparisons[FIXED].quality:
-            findings.notes.append("A server offers no logprobs, so only generated tokens were compared.")
+        findings.gaps += logprob_gaps(reference.answers, candidate.answers)
+        if not (reference.answers.scores or candidate.answers.scores):
+            findings.notes.append("Neither server offers logprobs, so generated tokens were compared.")
     if reference.tasks_key == candidate.tasks_key:
         findings.tasks = compare_tasks(reference.tasks, candidate.tasks)
     elif candidate.tasks:
-        findings.notes.append("Tasks are not comparable: the saved results are for other problems.")
+        reason = "the saved results are for other problems than these tasks; save them again with the same flags"
+        findings.gaps.append(Gap("tasks", reason, "faithful"))
     judged = max(map(len, suite.prompts)) + suite.continuation_tokens
     if candidate.limit and judged < candidate.limit:
         findings.notes.append(

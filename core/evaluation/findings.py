@@ -1,14 +1,29 @@
 """All that the benchmarks found about a candidate. The gate, the report and the records are made from this."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
+from kiln.core.choices import Verdict
 from kiln.core.evaluation.slowdown import SpeedRecord
-from kiln.core.evaluation.suite import AgainstChampion, Comparison
+from kiln.core.evaluation.suite import AgainstChampion, Answers, Comparison
 from kiln.core.evaluation.task_scores import TaskFigure
 from kiln.core.numerics.intervals import Interval
 
 FIXED, FRESH = "fixed", "fresh"  # the two held-out sets
 EARLIER = "earlier"  # the fixed set, with the original's answers from the engine and settings that the champion had
+
+# Is the bundle faithful to its own source? Should it replace the champion?
+Question = Literal["faithful", "replace"]
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A check that has no figure: a comparison that could not be made, or that no figure could settle."""
+
+    name: str
+    reason: str  # with the cure
+    question: Question = "replace"  # a person may settle that one, but never the other
+    verdict: Verdict = "inconclusive"
 
 
 @dataclass
@@ -18,4 +33,17 @@ class Findings:
     tasks: list[TaskFigure] = field(default_factory=list)
     speeds: dict[str, SpeedRecord] = field(default_factory=dict)  # original, candidate and champion
     slowdowns: dict[str, Interval] = field(default_factory=dict)  # by workload
-    notes: list[str] = field(default_factory=list)  # what was not judged, and why; how speed was compared
+    notes: list[str] = field(default_factory=list)  # how things were compared. What was not compared is a gap
+    gaps: list[Gap] = field(default_factory=list)
+
+
+def logprob_gaps(original: Answers, candidate: Answers) -> list[Gap]:
+    """A model that computes NaN makes its server refuse just these requests, so one side's refusal is no mere lack."""
+    before, after = original.logprobs, candidate.logprobs
+    if lost := [part for part in before if before[part] and not after[part]]:
+        reason = f"the candidate's server fails requests for logprobs of {' and '.join(lost)}, which the other answers"
+        return [Gap("logprobs", f"{reason}; see its log", "faithful", "fail")]
+    if before != after:
+        reason = "the server to compare with fails requests for logprobs, which the candidate's answers; see its log"
+        return [Gap("logprobs", reason, "faithful")]
+    return []

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from kiln.core.choices import Verdict as Verdict
-from kiln.core.evaluation.findings import EARLIER, FRESH, Findings
+from kiln.core.evaluation.findings import EARLIER, FRESH, Findings, Gap, Question
 from kiln.core.evaluation.quality import Quality
 from kiln.core.evaluation.suite import AgainstChampion, Comparison
 from kiln.core.numerics.intervals import UNBOUNDED, Interval
@@ -40,6 +40,10 @@ class Check:
         return "pass" if sign * self.figure <= sign * self.limit and worst <= sign * excluded else "inconclusive"
 
     @property
+    def question(self) -> Question:
+        return "replace" if self.subject in ("champion", "speed") else "faithful"
+
+    @property
     def passed(self) -> bool:
         return self.verdict == "pass"
 
@@ -60,24 +64,41 @@ class Check:
 @dataclass(frozen=True)
 class Decision:
     checks: tuple[Check, ...]
-    doubts: tuple[str, ...] = ()  # what forbids a pass, though no figure speaks against one
+    gaps: tuple[Gap, ...] = ()
     causes: tuple[str, ...] = ()  # of a verdict other than pass, as far as they were found
 
     @property
     def verdict(self) -> Verdict:
-        least: Verdict = "inconclusive" if self.doubts or not self.checks else "pass"
-        return max((least, *(check.verdict for check in self.checks)), key=SEVERITY.__getitem__)
+        return _worst([*self.checks, *self.gaps], "pass" if self.checks else "inconclusive")
+
+    def answer(self, question: Question) -> Verdict:
+        """Only what is faithful can replace the champion, but each question is answered by its own checks."""
+        is_unjudged = question == "faithful" and not any(check.question == question for check in self.checks)
+        own = [one for one in self._all if one.question == question]
+        return _worst(own, "inconclusive" if is_unjudged else "pass")
+
+    @property
+    def waits(self) -> bool:
+        """Whether it is faithful, and only a person can say that it should replace the champion."""
+        return bool(self.gaps) and (self.answer("faithful"), self.answer("replace")) == ("pass", "inconclusive")
 
     @property
     def reasons(self) -> list[str]:
         """The checks that gave the verdict; of a pass, that is all of them."""
-        doubts = self.doubts if self.verdict == "inconclusive" else ()
-        return [*doubts, *(check.reason for check in self.checks if check.verdict == self.verdict)]
+        return [one.reason for one in self._all if one.verdict == self.verdict]
+
+    @property
+    def remarks(self) -> list[str]:
+        """What a reader should see first, as sentences."""
+        return [*(f"{gap.reason[0].upper()}{gap.reason[1:]}." for gap in self.gaps), *self.causes]
+
+    @property
+    def _all(self) -> list[Check | Gap]:
+        return [*self.gaps, *self.checks]
 
 
-def decide(quality: Quality, limits: Gate) -> Decision:
-    """On the scored prompts alone. `judge` takes all findings."""
-    return Decision(tuple(_prompt_checks(quality, limits)))
+def _worst(checks: list[Check | Gap], least: Verdict) -> Verdict:
+    return max((least, *(check.verdict for check in checks)), key=SEVERITY.__getitem__)
 
 
 def judge(findings: Findings, limits: Gate, backend: str | None = None) -> Decision:
@@ -90,12 +111,13 @@ def judge(findings: Findings, limits: Gate, backend: str | None = None) -> Decis
         _check(f"drop in {task.name}", task.drop, "at most", limits.max_task_drop, "task") for task in findings.tasks
     ]
     checks += speed_checks(findings.slowdowns, limits)
-    doubts = []
+    gaps = list(findings.gaps)
     if findings.comparisons and not any(one.quality or one.greedy for one in findings.comparisons.values()):
-        doubts.append("the servers gave neither logprobs nor tokens to compare")
+        gaps.append(Gap("answers", "the servers gave neither logprobs nor tokens to compare", "faithful"))
     if backend and limits.require_backend not in (None, backend):
-        doubts.append(f"the backend is {backend}, but must be {limits.require_backend}; run `kiln promote` there")
-    return Decision(tuple(checks), tuple(doubts))
+        reason = f"the backend is {backend}, but must be {limits.require_backend}; run `kiln promote` there"
+        gaps.append(Gap("required backend", reason, "faithful"))
+    return Decision(tuple(checks), tuple(gaps))
 
 
 def speed_checks(slowdowns: dict[str, Interval], limits: Gate) -> list[Check]:

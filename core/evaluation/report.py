@@ -70,7 +70,7 @@ class Report:
         decision = self.decision or Decision(())
         lines = [f"# {decision.verdict.upper()}: {as_text(self.title)}", ""]
         lines += [f"[The run in MLflow]({mlflow_page}) has the full report, as report.html.", ""] if mlflow_page else []
-        lines += [f"- **{as_text(cause)}**" for cause in (*decision.doubts, *decision.causes)]
+        lines += [f"- **{as_text(cause)}**" for cause in decision.remarks]
         lines += [f"- {name}: {as_text(fact)}" for name, fact in self.facts.items()]
         lines += [f"- {as_text(note)}" for note in self.findings.notes]
         lines += ["", checks_table(decision).markdown(), ""]

@@ -25,6 +25,11 @@ class Suite:
     continuation_tokens: int
     top: int
 
+    @property
+    def context(self) -> int:
+        """The tokens that a server must take to answer it all."""
+        return max(max(map(len, self.samples)) + 1, max(map(len, self.prompts)) + self.continuation_tokens)
+
     def fingerprint(self) -> str:
         return fingerprint(asdict(self))
 
@@ -34,6 +39,15 @@ class Answers:
     scores: Scores | None  # None from a server without logprobs
     long_scores: Scores | None
     continuations: list[Continuation]
+
+    @property
+    def logprobs(self) -> dict[str, bool]:
+        """Where the server gave them."""
+        return {"prompts": self.scores is not None, "decoding": any(one.likeliest for one in self.continuations)}
+
+    @property
+    def lacks_logprobs(self) -> bool:
+        return not all(self.logprobs.values())
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,29 @@
 """Findings as tables of text, for the report and the terminal alike."""
 
-from kiln.core.evaluation.findings import Findings
+from kiln.core.evaluation.findings import Findings, Question
 from kiln.core.evaluation.gate import Decision
 from kiln.core.evaluation.speed import Spread
 from kiln.core.numerics.intervals import UNBOUNDED, Interval
 from kiln.core.table import Table
 
+QUESTIONS: dict[Question, str] = {"faithful": "Faithful to its source?", "replace": "Replace the champion?"}
+
 
 def checks_table(decision: Decision) -> Table:
     rows = [
-        [check.name, f"{check.figure:.4g}", check.spread, f"{check.bound} {check.limit:.4g}", check.verdict]
-        for check in decision.checks
+        [
+            QUESTIONS[one.question],
+            one.name,
+            f"{one.figure:.4g}",
+            one.spread,
+            f"{one.bound} {one.limit:.4g}",
+            one.verdict,
+        ]
+        for one in decision.checks
     ]
-    return Table("Checks", ["Check", "Figure", "95% interval", "Limit", "Verdict"], rows)
+    rows += [[QUESTIONS[gap.question], gap.name, "none", "", "", gap.verdict] for gap in decision.gaps]
+    columns = ["Question", "Check", "Figure", "95% interval", "Limit", "Verdict"]
+    return Table("Checks", columns, sorted(rows, key=lambda row: row[0]))
 
 
 def detail_tables(findings: Findings) -> list[Table]:

@@ -60,7 +60,7 @@ def test_a_slower_server_is_timed_again_beside_the_champions(first, release_on_g
 
 def test_a_new_engine_reruns_the_evaluation_and_answers_for_its_speed(first, release_on_gaudi, serve_as):
     serve_as(candidate={"token_s": 0.08}, champion={"token_s": 0.08})
-    outcome = release_on_gaudi(versions={"vllm-gaudi": "0.40.0"}, name="rival", serving__buckets="derive")
+    outcome = release_on_gaudi(versions={"vllm-gaudi": "0.27.0"}, name="rival", serving__buckets="derive")
     assert outcome.stages["prepare"].cached and not outcome.stages["benchmark"].cached
     assert outcome.verdict == "fail" and "The engine changed" in outcome.causes[0]
 
@@ -75,13 +75,18 @@ def test_a_fault_that_hits_the_original_too_is_found_against_its_earlier_answers
     assert release_on_gaudi(**keys, gate__hold_to_earlier_engine=False).verdict == "pass"
 
 
-def test_quality_must_keep_up_with_the_champions_and_other_settings_do_not_compare(first, release_on_gaudi, serve_as):
+def test_quality_must_keep_up_with_the_champions(first, release_on_gaudi, serve_as):
     serve_as(candidate={"noise": 0.25})
-    outcome = release_on_gaudi(name="rival", quantization__kv_cache="bf16", serving__max_num_seqs=3)
+    outcome = release_on_gaudi(name="rival", quantization__kv_cache="fp8", serving__buckets="derive")
     assert outcome.verdict == "fail" and [line.partition(" is ")[0] for line in outcome.reasons] == [
         "KL over the champion's"
     ]
-    assert "Speed is not comparable: the champion was served with another buckets, max_num_seqs" in notes(outcome)
+
+
+def test_under_other_settings_the_champion_is_timed_under_them_too(first, release_on_gaudi, serve_as):
+    serve_as(candidate={"token_s": 0.08})
+    outcome = release_on_gaudi(name="rival", quantization__scale_method="maxabs_arbitrary", serving__max_num_seqs=3)
+    assert outcome.verdict == "fail" and "slowdown" in outcome.reasons[0] and "in turns" in notes(outcome)
 
 
 def test_a_bundle_prepared_without_a_card_is_promoted_on_one(run_release, recipe_for, own_source, mlflow, tmp_path):
@@ -122,14 +127,16 @@ def test_another_checkpoint_is_not_served_as_a_bundles_original(first, tiny_sour
 
 def test_a_candidate_that_is_overtaken_meets_the_new_champion(first, release_on_gaudi, mlflow, home, monkeypatch):
     from kiln.flows import judging
-    from kiln.tasks.promotion import promote
+    from kiln.tasks.promotion import promote_over
     from kiln.tasks.tracking import Tracker
 
     rivals, register_over = [], judging.register_over
 
     def overtaken_once(plan, bundle, rival):
         if not rivals:
-            promote(Tracker(home, "the other run", {}), "raced", first.bundle, {})
+            promote_over(
+                Tracker(home, "the other run", {}), "raced", first.bundle, {"kiln.judged_on": "packaged"}, None
+            )
         rivals.append(rival)
         return register_over(plan, bundle, rival)
 
@@ -157,12 +164,13 @@ def test_of_runs_that_promote_at_once_one_wins(first, home, mlflow):
 
 def test_rollback_and_pruning_follow_the_line_of_champions(first, home, mlflow, capsys, monkeypatch):
     from kiln.tasks import pruning, registry_lock
-    from kiln.tasks.promotion import promote
-    from kiln.tasks.registry import fetch_bundle
+    from kiln.tasks.promotion import promote_over
+    from kiln.tasks.registry import champion_number, fetch_bundle
     from kiln.tasks.tracking import Tracker
 
     def add(key=None):
-        return promote(Tracker(home, "maker", {}), "line", first.bundle, {"kiln.build_key": key or uuid4().hex}).version
+        tags, rival = {"kiln.build_key": key or uuid4().hex}, champion_number(mlflow, "line")
+        return promote_over(Tracker(home, "maker", {}), "line", first.bundle, tags, rival).version
 
     monkeypatch.setattr(registry_lock, "STALE_S", 0.3)
     mlflow.create_registered_model("line.lock")  # as a killed run leaves it

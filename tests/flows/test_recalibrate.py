@@ -8,6 +8,7 @@ import pytest
 from filelock import FileLock
 
 from kiln.cli.main import main
+from kiln.core.errors import InputError
 from kiln.core.recipe import changed
 from support.edits import editing_tensors
 from support.gaudi import gaudi_host
@@ -43,7 +44,7 @@ def test_a_release_is_made_only_for_a_reason(home, mlflow, recipe_for, own_sourc
     write_log(tmp_path / "calibration.jsonl", "abcd ")
     keys = {"data__source": str(tmp_path / "calibration.jsonl"), "data__samples": 16, "schedule__min_requests": 8}
     recipe = recipe_for(
-        source, name="fed", measure__device="cpu", data__log_example=False, schedule__traffic=str(logs), **keys
+        source, name="fed", measure__device="cpu", schedule__traffic=str(logs), gate__new_model="promote", **keys
     )
 
     def step(action, reason, versions=None, force=False, **changes):
@@ -66,13 +67,13 @@ def test_a_release_is_made_only_for_a_reason(home, mlflow, recipe_for, own_sourc
     write_log(logs / "like.log", "0189{}")
     assert main(["drift", "fed", "--traffic", str(logs), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["drifted"]
-    result = step("release", "load has moved", **{"data.log_example": True})
+    result = step("release", "load has moved")
     judged = [reason for reason in result.outcome.reasons if "KL over the champion's" in reason]
     assert [reason.startswith("on fresh text") for reason in judged] == [False, True]
     assert mlflow.get_run(result.outcome.mlflow_run_id).data.tags["mlflow.parentRunId"] == result.mlflow_run_id
     step("no change", "fits the champion")
 
-    newer = {"vllm-gaudi": "0.40.0"}
+    newer = {"vllm-gaudi": "0.27.0"}
     assert "prepare" not in step("retest", "engine has changed", newer).outcome.stages
     step("no change", "fits the champion", newer)
     with editing_tensors(source) as tensors:
@@ -90,7 +91,7 @@ def test_a_release_is_made_only_for_a_reason(home, mlflow, recipe_for, own_sourc
     assert SECRET not in (told := prefect_text()) + caplog.text and "still being written" in told
 
 
-def test_the_pool_that_serves_retests_when_its_engine_changes(home, mlflow, recipe_for, tmp_path, caplog):
+def test_the_pool_that_serves_retests_when_its_engine_changes(home, mlflow, recipe_for, tmp_path):
     """This process stands in for both pools' workers."""
     from prefect import get_client
 
@@ -102,7 +103,8 @@ def test_the_pool_that_serves_retests_when_its_engine_changes(home, mlflow, reci
     logs, data = tmp_path / "logs", tmp_path / "calibration.jsonl"
     logs.mkdir()
     write_log(data, "abcd ")
-    recipe = recipe_for(name="pooled", data__source=str(data), schedule__traffic=str(logs), hand_over="promote/judges")
+    keys = {"data__source": str(data), "benchmark__source": "builtin:evaluation", "schedule__traffic": str(logs)}
+    recipe = recipe_for(name="pooled", hand_over="promote/judges", **keys)
 
     def work(flow, run_id, versions=None):
         with get_client(sync_client=True) as client:
@@ -117,17 +119,18 @@ def test_the_pool_that_serves_retests_when_its_engine_changes(home, mlflow, reci
     first = recalibrate(recipe)
     assert (first.action, first.handed_over_to) == ("release", None)
     assert work(promote, first.outcome.handed_over_to).verdict == "pass"
-    assert recalibrate(recipe).reasons[-1] == "the engine was not checked" and "`kiln deploy` creates" in caplog.text
+    with pytest.raises(InputError, match="`kiln deploy` creates"):
+        recalibrate(recipe)
 
     assert (
         deploy_to_pools(changed(recipe, {"schedule.cron": "0 3 1 1 *"}), "makers", "judges")["retest/pooled"]
         == "judges"
     )
-    asked, newer = recalibrate(recipe).handed_over_to, {"vllm-gaudi": "0.40.0"}
+    asked, newer = recalibrate(recipe).handed_over_to, {"vllm-gaudi": "0.27.0"}
     same = work(retest, asked)
     assert (same.action, same.outcome) == ("no change", None)
     upgraded = work(retest, asked, newer)
-    assert "vllm-gaudi 0.40.0" in mlflow.get_model_version_by_alias("pooled", "champion").tags["kiln.engine"]
+    assert "vllm-gaudi 0.27.0" in mlflow.get_model_version_by_alias("pooled", "champion").tags["kiln.engine"]
     assert mlflow.get_run(upgraded.mlflow_run_id).data.tags["kiln.action"] == "retest"
     assert work(retest, asked, newer).action == "no change"
 

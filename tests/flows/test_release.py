@@ -108,7 +108,7 @@ def test_wrecked_scales_do_not_pass(first, run_release, mlflow, texts, monkeypat
 def test_with_a_gaudi_the_flow_boots_vllm_gaudi(run_release, mlflow, tmp_path, monkeypatch):
     monkeypatch.setenv("QUANT_CONFIG", "left over from another job")
     with gaudi_host(tmp_path, "GAUDI2"):
-        outcome = run_release(name="on-cards", measure__device="cpu", serving__tp=2)
+        outcome = run_release(name="on-cards", measure__device="cpu", serving__tp=2, quantization__kv_cache="fp8")
     assert (outcome.backend, outcome.target, outcome.engine.hardware) == ("hpu", "gaudi2", "2 x Gaudi 2")
     files = artifacts(mlflow, outcome.mlflow_run_id)
     original, candidate = (

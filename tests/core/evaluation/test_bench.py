@@ -3,9 +3,11 @@
 import json
 from contextlib import ExitStack
 
+import httpx
 import pytest
 
 from kiln.cli.main import main
+from kiln.core.evaluation.client import Completions
 from kiln.serving.server import claim_port
 from support.gaudi_host.made_up_server import Behaviour, serving
 
@@ -80,12 +82,41 @@ def test_the_forms_of_logprobs_give_the_same_figures(bench):
 
 @pytest.mark.parametrize("refuses", [("logprobs", "prompt_logprobs"), None])
 def test_without_logprobs_tokens_are_compared(bench, refuses):
-    result = bench(url=Behaviour(refuses=refuses), original=Behaviour())
-    assert result["comparisons"]["fixed"]["quality"] is None and "no logprobs" in result["notes"][0]
-    result = bench(url=Behaviour(noise=9, refuses=refuses), original=Behaviour(), status=3)
+    result = bench(url=Behaviour(refuses=refuses), original=Behaviour(refuses=refuses))
+    assert result["comparisons"]["fixed"]["quality"] is None and "Neither server offers" in result["notes"][0]
+    result = bench(url=Behaviour(noise=9, refuses=refuses), original=Behaviour(refuses=refuses), status=3)
     assert result["verdict"] == "fail" and "agreement of greedy decoding" in result["reasons"][0]
     result = bench(url=Behaviour(noise=9, refuses=refuses), champion=Behaviour(refuses=refuses), status=3)
     assert "agreement of greedy decoding" in result["reasons"][0]
+
+
+@pytest.mark.parametrize("refuses", [("logprobs", "prompt_logprobs"), ("logprobs",)])
+def test_logprobs_from_one_side_alone_are_no_pass(bench, refuses):
+    result = bench(url=Behaviour(refuses=refuses), original=Behaviour(), status=3)
+    assert result["verdict"] == "fail" and "fails requests for logprobs" in result["reasons"][0]
+    assert bench(url=Behaviour(), original=Behaviour(refuses=refuses), status=3)["verdict"] == "inconclusive"
+
+
+@pytest.mark.parametrize("character", ["\x85", "\u2028", "\u2029"])
+@pytest.mark.parametrize("block", [1, 7, 1000])
+def test_a_stream_ends_its_lines_at_line_feeds_alone(character, block):
+    chunk = {"choices": [{"text": f"a{character}b"}]}
+    body = f"data: {json.dumps(chunk, ensure_ascii=False)}\r\n\r\ndata: [DONE]\n\n".encode()
+    client = Completions("http://127.0.0.1:1", "m")
+    client._http._transport = httpx.MockTransport(
+        lambda _: httpx.Response(200, content=(body[at : at + block] for at in range(0, len(body), block)))
+    )
+    assert list(client.stream([1], max_tokens=1)) == [chunk]
+
+
+def test_a_report_shows_continuations_of_own_text_only_if_the_operator_allows(bench, tmp_path, monkeypatch):
+    (tmp_path / "own.txt").write_text("\n\n".join(f"{n} is the number of this private text" for n in range(8)))
+    sides = {"url": Behaviour(noise=1), "original": Behaviour(), "report": tmp_path / "report.html"}
+    bench("--eval-data", tmp_path / "own.txt", **sides, status=3)
+    assert "part soonest" not in sides["report"].read_text()
+    monkeypatch.setenv("KILN_LOG_TEXT", "1")
+    bench("--eval-data", tmp_path / "own.txt", **sides, status=3)
+    assert "part soonest" in sides["report"].read_text()
 
 
 def test_saved_results_stand_in_for_a_server(bench, tmp_path):
@@ -93,8 +124,8 @@ def test_saved_results_stand_in_for_a_server(bench, tmp_path):
     assert bench(url=Behaviour(), save=saved)["verdict"] is None
     live = bench(url=Behaviour(noise=0.1), original=Behaviour())
     assert bench(url=Behaviour(noise=0.1), original=saved)["comparisons"] == live["comparisons"]
-    other_load = bench("--requests", 3, url=Behaviour(), champion=saved)
-    assert "not comparable" in other_load["notes"][-1] and not other_load["slowdowns"]
+    other_load = bench("--requests", 3, url=Behaviour(), champion=saved, status=3)
+    assert "not comparable" in other_load["reasons"][0] and not other_load["slowdowns"]
     saved.write_text(saved.read_text().replace('"format_version": 1', '"format_version": 2'))
     assert "Upgrade Kiln" in bench(url=Behaviour(), original=saved, status=2)["error"]
 
@@ -138,7 +169,6 @@ def test_the_report_is_one_file_in_which_model_output_stays_text(bench, tmp_path
 def test_gsm8k_is_scored_by_lm_eval_from_a_local_file(tiny_source, tmp_path):
     from contextlib import closing
 
-    from kiln.core.evaluation.client import Completions
     from kiln.core.evaluation.task_scores import compare_tasks, plan_tasks, score_tasks
     from kiln.core.recipe import Benchmark
     from support.tiny_models import tiny_tokenizer

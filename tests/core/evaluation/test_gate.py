@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kiln.core.evaluation.findings import Findings
-from kiln.core.evaluation.gate import Check, decide, judge
+from kiln.core.evaluation.findings import Findings, Gap
+from kiln.core.evaluation.gate import Check, Decision, judge
 from kiln.core.evaluation.quality import Quality, Scores, compare
 from kiln.core.evaluation.suite import Comparison
 from kiln.core.recipe import Gate
@@ -23,7 +23,7 @@ LIMITS = Gate(max_perplexity_ratio=1.05, min_top1_agreement=0.9)
     ],
 )
 def test_a_failure_names_each_figure_and_its_limit(ratio, agreement, broken):
-    decision = decide(Quality(100, 10, 10 * ratio, ratio, agreement), LIMITS)
+    decision = judge(Findings({"fixed": Comparison(Quality(100, 10, 10 * ratio, ratio, agreement), [], None)}), LIMITS)
     assert decision.verdict == ("fail" if broken else "pass")
     assert decision.reasons == broken if broken else len(decision.reasons) == 2
 
@@ -62,3 +62,26 @@ def test_nothing_passes_unjudged_or_on_the_wrong_backend():
     assert judge(sound, Gate(require_backend="hpu"), "hpu").verdict == "pass"
     decision = judge(sound, Gate(require_backend="hpu"), "cpu")
     assert decision.verdict == "inconclusive" and "must be hpu" in decision.reasons[0]
+
+
+FAITHFUL, UNSURE, UNFAITHFUL = (Check("KL", 0.5, "at most", limit, (0.4, 0.6)) for limit in (1, 0.5, 0.1))
+SLOWER = Check("slowdown", 2, "at most", 1, subject="speed")
+NEW_MODEL, BACKEND = Gap("source", "other weights"), Gap("backend", "must be hpu", "faithful")
+
+
+@pytest.mark.parametrize(
+    ("checks", "gaps", "answers", "waits"),
+    [
+        ([FAITHFUL], [], ("pass", "pass", "pass"), False),
+        ([FAITHFUL], [NEW_MODEL], ("inconclusive", "pass", "inconclusive"), True),
+        ([FAITHFUL, SLOWER], [NEW_MODEL], ("fail", "pass", "fail"), False),
+        ([UNSURE], [NEW_MODEL], ("inconclusive", "inconclusive", "inconclusive"), False),
+        ([UNFAITHFUL], [NEW_MODEL], ("fail", "fail", "inconclusive"), False),
+        ([FAITHFUL], [NEW_MODEL, BACKEND], ("inconclusive", "inconclusive", "inconclusive"), False),
+        ([], [NEW_MODEL], ("inconclusive", "inconclusive", "inconclusive"), False),
+    ],
+)
+def test_only_what_is_faithful_and_has_failed_nothing_waits_for_a_person(checks, gaps, answers, waits):
+    decision = Decision(tuple(checks), tuple(gaps))
+    assert (decision.verdict, decision.answer("faithful"), decision.answer("replace")) == answers
+    assert decision.waits == waits

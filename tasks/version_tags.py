@@ -1,0 +1,17 @@
+"""The tags that say what a version in the registry is, how it was judged, and what became of it."""
+
+FINGERPRINT = "kiln.fingerprint"  # of the files that vLLM loads
+SOURCE = "kiln.source_key"  # of the weights and the tokenizer that it was made from
+
+BACKEND = "kiln.backend"  # only a version that was judged has it
+ENGINE = "kiln.engine"
+JUDGED_ON = "kiln.judged_on"  # `own` text, or `packaged`
+JUDGED_CONTEXT = "kiln.judged_context"
+TESTS = "kiln.tests_key"
+RETESTED = "kiln.retested_in"  # the run in which it passed again, under other settings or loads
+FAILED_RETEST = "kiln.failed_retest"  # the run in which it did not
+
+WAITS_FOR = "kiln.waits_for"  # why it was registered as a challenger
+APPROVED_BY, APPROVAL_REASON, APPROVED_AT = "kiln.approved_by", "kiln.approval_reason", "kiln.approved_at"
+ROLLED_BACK = "kiln.rolled_back"
+ROLLED_BACK_BY, ROLLBACK_REASON, ROLLED_BACK_AT = "kiln.rolled_back_by", "kiln.rollback_reason", "kiln.rolled_back_at"
