@@ -15,6 +15,7 @@ _SECRET_VARIABLE = re.compile(
 _SWITCHES = ("0", "1", "true", "false")  # as in HF_HUB_DISABLE_IMPLICIT_TOKEN
 _PASSWORD_IN_ADDRESS = re.compile(r"://[^:/]*:(.+)@", re.DOTALL)
 _PASSWORD_IN_QUERY = re.compile(r"[?&;]\w*(?:password|pwd|token|secret|key)=([^&;]+)", re.IGNORECASE)
+_ADDRESS = re.compile(r'://[^\s"]*')
 _HEADER = re.compile(r"(authorization\W{1,6}(?:b['\"])?(?:basic|bearer) )[\w.~+/=-]+", re.IGNORECASE)
 _UNMISTAKABLE = 8  # characters; a shorter secret counts only as a whole word, or it would eat into other words
 _SHORTEST_PIECE = 3
@@ -25,13 +26,13 @@ def without_secrets(text: str) -> str:
     """Masks every known secret, however it is quoted. Any other URL loses its login and its query."""
     for pattern in _patterns(frozenset(_secrets())):
         text = pattern.sub(MASK, text)
-    text = re.sub(r"(?<=://)\S*@", "", _HEADER.sub(rf"\1{MASK}", text))
-    return re.sub(r"(://[^\s?]*)(?:\?\S*)?", r"\1", text)
+    return _ADDRESS.sub(lambda found: without_login(found[0]), _HEADER.sub(rf"\1{MASK}", text))
 
 
 def without_login(url: str) -> str:
     """For a link, whose host must stay even if a password happens to be the same word."""
-    return re.sub(r"(?s)(?<=://).*@", "", url).partition("?")[0]
+    scheme, separator, rest = url.partition("://")
+    return (scheme + separator + rest.rpartition("@")[2]).partition("?")[0]
 
 
 def take_secret(variable: str) -> str | None:

@@ -51,4 +51,6 @@ def test_other_text_stays(monkeypatch):
         == "Version 1 is in MLflow, as models:/a@champion"
     )
     assert without_secrets("{'Authorization': 'Basic bWU6b25l'}") == "{'Authorization': 'Basic ***'}"
+    for text in ('{"a":"http://x/1","b":"me@x"}', "://" * 300_000):  # the second must not take quadratic time
+        assert without_secrets(text) == text
     assert without_login("https://me:a b@flow:5000/x?token=1") == "https://flow:5000/x"
