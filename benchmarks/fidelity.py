@@ -26,9 +26,10 @@ from torch import Tensor
 from kiln.core.calibration.datasets.samples import Samples
 from kiln.core.calibration.datasets.sampling import draw_samples
 from kiln.core.calibration.datasets.sources import resolve_source
+from kiln.core.calibration.inc.nodes import fill_idle_experts
 from kiln.core.calibration.layerwise import LayerwiseModel
 from kiln.core.calibration.measure import MeasureSettings, measure_to_file
-from kiln.core.calibration.rank_nodes import fill_idle_experts, rank_nodes
+from kiln.core.calibration.rank_nodes import rank_nodes
 from kiln.core.calibration.statistics import Statistics, load_statistics
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.ledger import Ledger

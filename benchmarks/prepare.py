@@ -15,8 +15,9 @@ from pathlib import Path
 
 from processes import report
 
+from kiln.core.calibration.inc.nodes import fill_idle_experts
 from kiln.core.calibration.measure import MeasureSettings, measure
-from kiln.core.calibration.rank_nodes import fill_idle_experts, rank_nodes
+from kiln.core.calibration.rank_nodes import rank_nodes
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.checkpoint.source import locate_model

@@ -27,12 +27,21 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
     unify = _add_step(steps, "unify", "merge ranks, to serve on fewer cards than were measured")
     unify.add_argument("-r", "--rank", type=_cards, required=True, metavar="N", help="how many cards will serve")
-    unify.add_argument(
+    layout = unify.add_mutually_exclusive_group()
+    layout.add_argument(
         "-u",
         "--expert-parallel",
         "--use_expert_paral",
-        action="store_true",
+        action="store_const",
+        const=True,
         help="the files were measured with expert parallelism",
+    )
+    layout.add_argument(
+        "--same-experts",
+        dest="expert_parallel",
+        action="store_const",
+        const=False,
+        help="they were not: every rank holds a slice of every expert",
     )
     unify.add_argument("-s", "--skip-scales", "--skip_unify_scales", action="store_true", help="leave out scale files")
     unify.set_defaults(handler=_unify)

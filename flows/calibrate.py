@@ -10,6 +10,7 @@ from kiln.core.files import check_writable
 from kiln.core.recipe import Recipe
 from kiln.flows.outcome import Outcome, begin_outcome
 from kiln.tasks.checkpoint import fetch_checkpoint
+from kiln.tasks.clipping import refuse_clipping_tree
 from kiln.tasks.dataset import draw_datasets
 from kiln.tasks.measure import measure_ranges
 from kiln.tasks.plan import Plan, plan_run
@@ -33,6 +34,7 @@ def calibrate(recipe: Recipe, output: Path, unified_size: int | None = None) -> 
         outcome.tree, sizes = locate_tree(plan, output, unified_size)
         model = fetch_checkpoint(plan)
         ranges = measure_ranges(plan, model, draw_datasets(plan, model))
+        refuse_clipping_tree(plan, ranges)
         outcome.card_counts = write_calibration_tree(plan, model, ranges, outcome.tree, sizes)
         return outcome
 

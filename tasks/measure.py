@@ -5,9 +5,9 @@ from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
-from kiln.core.calibration.inc.nodes import Nodes
+from kiln.core.calibration.inc.nodes import Nodes, fill_idle_experts
 from kiln.core.calibration.measure import MeasureSettings, StopRule, measure_to_file
-from kiln.core.calibration.rank_nodes import fill_idle_experts, rank_nodes
+from kiln.core.calibration.rank_nodes import rank_nodes
 from kiln.core.calibration.report import plot_settling, tokens_per_expert
 from kiln.core.calibration.settling import settling_curve
 from kiln.core.calibration.split import measure_in_parts

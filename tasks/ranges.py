@@ -29,12 +29,14 @@ class Ranges:
     def whole(self) -> Nodes:
         return self.ranks(1)[0]
 
+    def quantized(self, plan: Plan) -> Nodes:
+        selected = set(plan.scheme.selected_modules(plan.architecture))
+        return {name: node for name, node in self.whole.items() if name in selected}
+
 
 def report_ranges(plan: Plan, ranges: Ranges) -> None:
     run, scheme = current_run(), plan.scheme
-    selected = set(scheme.selected_modules(plan.architecture))
-    quantized = {name: node for name, node in ranges.whole.items() if name in selected}
-    clipped = clipped_modules(quantized, scheme.method, scheme.device)
+    clipped = clipped_modules(ranges.quantized(plan), scheme.method, scheme.device)
     if clipped:
         log.warning("%s", describe_clipping(clipped, scheme.device))
         table = {name: {"largest": largest, "limit": limit} for name, (largest, limit) in clipped.items()}

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kiln.core.calibration.inc.expand import expand
-from kiln.core.calibration.inc.nodes import Nodes, idle_experts
+from kiln.core.calibration.inc.nodes import Nodes, fill_idle_experts, idle_experts
 from kiln.core.calibration.inc.postprocess import postprocess
 from kiln.core.calibration.inc.unify import unify
-from kiln.core.calibration.rank_nodes import fill_idle_experts
 from kiln.core.calibration.recorded import check_recording, is_expert_parallel, with_current_names
 from kiln.core.checkpoint.manifest import DataRecord
 from kiln.tasks.cache import input_key

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kiln.core.card_locks import hold_device
+from kiln.core.errors import InputError
 from kiln.core.quantization.fidelity.ranking import Kept, choose_kept, load_sensitivity, plot_sensitivity
 from kiln.core.quantization.fidelity.sensitivity import measure_sensitivity
 from kiln.core.quantization.scales import compute_scales
@@ -47,7 +48,10 @@ def spare_sensitive_layers(plan: Plan, model: Model, datasets: Datasets, ranges:
     )
     log.info("FP8 does the most damage in %s.", ", ".join(group.node for group in sensitivity.groups[:3]))
     if wish.max_kl and kept.kl > wish.max_kl:
-        log.warning("Within keep_share the estimated KL is %.3g, above max_kl. Raise one of the two.", kept.kl)
+        raise InputError(
+            f"With at most {wish.keep_share:.0%} of the weights in BF16 the estimated KL is {kept.kl:.3g}, above the "
+            f"limit of {wish.max_kl:g}. Raise --max-kl to {1.01 * kept.kl:.3g}, or allow a larger --keep-share."
+        )
     return _keeping(plan, kept) if kept.nodes or kept.kv_cache else plan
 
 

@@ -1,10 +1,10 @@
 """From one set of statistics, the nodes that each rank of any tensor- or expert-parallel server would record."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from kiln.core.calibration.inc.nodes import FUSED_ATTENTION, Node, Nodes, is_moe_op
+from kiln.core.calibration.inc.nodes import FUSED_ATTENTION, Node, Nodes
 from kiln.core.calibration.statistics import Statistics
 from kiln.core.checkpoint.architecture import HEAD, Architecture, Experts, Layer, Linear
 from kiln.core.checkpoint.rank_shares import VOCABULARY_PADDING
@@ -69,22 +69,6 @@ def rank_nodes(
         nodes[HEAD] = _head_node(maxima, rank)
         ranks.append(nodes)
     return ranks
-
-
-def fill_idle_experts(ranks: list[Nodes]) -> list[Nodes]:
-    """An expert that saw no token gets the largest range of any expert in its layer, on any rank.
-
-    FP8 is a floating format: a range that is too wide costs little, and one that is too narrow clips.
-    """
-    widest: dict[str, float] = {}
-    for nodes in ranks:
-        for name in filter(is_moe_op, nodes):
-            widest[name] = max([widest.get(name, 0.0), *nodes[name].outputs[1:]])
-
-    def filled(name: str, node: Node) -> Node:
-        return replace(node, outputs=(*node.outputs[:1], *(value or widest[name] for value in node.outputs[1:])))
-
-    return [{name: filled(name, node) if name in widest else node for name, node in nodes.items()} for nodes in ranks]
 
 
 def _linear_node(linear: Linear, maxima: dict[str, Tensor], rank: _Rank) -> Node:

@@ -1,6 +1,5 @@
 """Fit measurements recorded on cards to the model that they are said to describe."""
 
-import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,8 +10,6 @@ from kiln.core.checkpoint.architecture import HEAD, Architecture, Layer
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.errors import InputError
 from kiln.core.numerics.tensor_scales import tensor_maxabs
-
-log = logging.getLogger(__name__)
 
 BF16_STEP = 2**-7
 
@@ -65,11 +62,11 @@ def check_recording(nodes: Nodes, checkpoint: Checkpoint, selected: list[str], f
             f"{folder} lacks {len(missing)} of the model's nodes, such as {missing[0]}. {cure}, and as the recipe "
             "the QUANT_CONFIG that they were made with, so that the same modules are blocked."
         )
-    for linear in (linear for layer in (layers[0], layers[-1]) for linear in layer.linears if linear.node in nodes):
+    # Every layer, since a fine-tune may have changed only some.
+    for linear in (linear for layer in layers for linear in layer.linears if linear.node in nodes):
         recorded, actual = nodes[linear.node].weight, tensor_maxabs(checkpoint.fused_weight(linear))
         if recorded and not math.isclose(recorded, actual, rel_tol=BF16_STEP):
-            log.warning(
-                "%s seems to be from other weights: the largest in %s is %.4g there, and %.4g in this checkpoint.",
-                *(folder, linear.node, recorded, actual),
+            raise InputError(
+                f"{folder} was recorded from other weights: the largest in {linear.node} is {recorded:.4g} there, and "
+                f"{actual:.4g} in this checkpoint. {cure}, or leave them out and give --data, so that Kiln measures it."
             )
-            return

@@ -30,10 +30,7 @@ def clipped_modules(nodes: Nodes, method: ScaleMethod, device: DeviceProfile) ->
 def describe_clipping(clipped: dict[str, tuple[float, float]], device: DeviceProfile) -> str:
     worst = sorted(clipped, key=lambda name: clipped[name][1] / clipped[name][0])[:NAMED_AT_MOST]
     examples = "; ".join(f"{name} reaches {clipped[name][0]:.0f}, limit {clipped[name][1]:.0f}" for name in worst)
-    return (
-        f"{device.label} will clip values in {len(clipped)} module(s): {examples}. "
-        "To avoid it, list them in quantization.block_names, or use the scale method maxabs_pow2."
-    )
+    return f"Values are beyond {device.label}'s scales in {len(clipped)} module(s): {examples}."
 
 
 def tokens_per_expert(statistics: Statistics) -> dict[str, list[int]]:

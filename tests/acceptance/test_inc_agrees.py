@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from kiln.core.calibration.inc.file_names import FileName
-from kiln.core.calibration.inc.nodes import leaf_name
+from kiln.core.calibration.inc.nodes import fill_idle_experts, leaf_name
 from kiln.core.calibration.inc.reading import read_measurements
 from kiln.core.calibration.inc.writing import measurement_files
 from kiln.core.calibration.measure import MeasureSettings, measure
-from kiln.core.calibration.rank_nodes import fill_idle_experts, rank_nodes
+from kiln.core.calibration.rank_nodes import rank_nodes
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS

@@ -150,10 +150,33 @@ def test_the_provenance_of_kilns_own_tree_settles_the_layout(tmp_path, parallel,
         scales("unify", tmp_path, tmp_path / "out", "-r", 1, *flags)
 
 
-def test_an_undecidable_layout_is_stated(tmp_path, capsys):
+@pytest.mark.parametrize(("flag", "experts"), [("--same-experts", (3.0, 4.0)), ("-u", (1.0, 2.0, 3.0, 4.0))])
+def test_a_layout_that_the_files_do_not_tell_is_asked_for(flag, experts, tmp_path):
     put_experts(tmp_path, (1.0, 2.0), (3.0, 4.0))
-    scales("unify", tmp_path, tmp_path, "-r", 1)
-    assert "more than 2 in a layer, add -u" in capsys.readouterr().err
+    with pytest.raises(InputError, match="2 experts in a layer, add --same-experts; if it has 4, add -u"):
+        scales("unify", tmp_path, tmp_path / "out", "-r", 1)
+    assert not (tmp_path / "out").exists()
+    scales("unify", tmp_path, tmp_path / "out", "-r", 1, flag)
+    assert read_measurements(tmp_path / "out", name(0, 1)).nodes[OP].outputs[1:] == experts
+
+
+@pytest.mark.parametrize(
+    ("step", "flags", "per_rank"),
+    [
+        ("postprocess", [], [(2.0, 0.0), (8.0, 4.0)]),
+        ("unify", ["-r", 2, "-u"], [(2.0,), (0.0,), (8.0,), (4.0,)]),
+        ("expand", ["-w", 2], [(2.0, 0.0, 8.0, 4.0)]),
+    ],
+)
+def test_an_idle_expert_takes_the_widest_range_and_scale_on_any_rank(step, flags, per_rank, tmp_path):
+    put_experts(tmp_path, *per_rank)
+    for rank, experts in enumerate(per_rank):
+        node = ScaleNode((1.0, *(maxabs / 64 or 2.0**-8 for maxabs in experts)), (1.0,))
+        put(tmp_path, name(rank, len(per_rank), "MAXABS_HW"), {OP: node})
+    scales(step, tmp_path, tmp_path, *flags)
+    assert read_measurements(tmp_path, name(0, 2)).nodes[OP].outputs == (1.0, 2.0, 8.0)
+    if step != "expand":
+        assert read_scales(tmp_path, name(0, 2, "MAXABS_HW")).nodes[OP].inputs == (1.0, 2 / 64, 8 / 64)
 
 
 def test_expand_does_not_take_sixteen_ranks_for_one(tmp_path):
@@ -201,11 +224,26 @@ def plain(value):
     )
 
 
+def filled_in(path):
+    """Intel's document, where each idle expert has the largest value of its layer on any rank."""
+    document = json.loads(path.read_text())
+    key = "inputs" if document["Mode"] == "Scale" else "outputs"
+    stem, _, size = path.stem.rsplit("_", 2)
+    world = [json.loads(file.read_text())["Nodes"] for file in path.parent.glob(f"{stem}_[0-9]*_{size}.json")]
+    measured = json.loads(path.with_name(path.name.replace("MAXABS_HW_", "")).read_text())["Nodes"]
+    for op in (module for module in document["Nodes"] if module.endswith(("moe_op", "MoeOp"))):
+        for at, maxabs in enumerate(measured[op]["outputs"][1:], 1):
+            if maxabs == [[0]]:
+                document["Nodes"][op][key][at] = max(value for nodes in world for value in nodes[op][key][1:])
+    return document
+
+
 def golden_cases():
     for expected in sorted(GOLDEN.glob("*/*/expected*")):
         step, case, size = expected.parts[-3], expected.parts[-2], expected.name.removeprefix("expected_to")
         flags = {"postprocess": ["-d"] * ("mla" in case), "unify": ["-r", size], "expand": ["-w", size]}[step]
-        yield pytest.param(step, expected, flags + ["-u"] * ("moe_ep" in case), id=f"{step}-{case}-{size}")
+        layout = ["-u"] * ("moe_ep" in case) + ["--same-experts"] * ("no_ep" in case)
+        yield pytest.param(step, expected, flags + layout, id=f"{step}-{case}-{size}")
 
 
 @needs_golden
@@ -217,7 +255,7 @@ def test_equals_intels_scripts(tmp_path, step, expected, flags, removed):
     written = {path.name for path in (tmp_path / "out").iterdir() if "mod_list" not in path.name}
     assert written == {path.name for path in expected.iterdir()}
     for path in expected.glob("*.json"):
-        document = json.loads(path.read_text())
+        document = filled_in(path)
         if step == "postprocess" and document["Mode"] == "Scale":  # the script leaves these products stale
             for module, node in document["Nodes"].items():
                 if module.endswith(("matmul_qk", "matmul_av")):
@@ -233,7 +271,7 @@ def test_real_recordings_pass_through_postprocess(tmp_path, recording, capsys):
     assert scales("postprocess", recording, tmp_path) == 0
     assert ("lacks the measurements" in capsys.readouterr().err) == ("tp1" not in recording.name)
     for path in recording.glob("*[0-9].json"):
-        theirs, ours = (json.loads(file.read_text())["Nodes"] for file in (path, tmp_path / path.name))
+        theirs, ours = filled_in(path)["Nodes"], json.loads((tmp_path / path.name).read_text())["Nodes"]
         assert list(ours) == list(theirs)
         assert all(ours[module] == theirs[module] for module in theirs if ".matmul_" not in module)
         assert plain(read_npz(tmp_path / f"{path.stem}.npz", 1 << 20))["Nodes"] == ours

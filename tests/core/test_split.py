@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from kiln.core.calibration.inc.nodes import fill_idle_experts
 from kiln.core.calibration.measure import MeasureSettings, StopRule, measure_to_file
-from kiln.core.calibration.rank_nodes import fill_idle_experts, rank_nodes
+from kiln.core.calibration.rank_nodes import rank_nodes
 from kiln.core.calibration.split import measure_in_parts
 from kiln.core.calibration.statistics import load_statistics
 from kiln.core.checkpoint import shard_writer

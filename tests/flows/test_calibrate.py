@@ -7,7 +7,7 @@ import torch
 
 from kiln.core.checkpoint.manifest import read_manifest
 from kiln.core.errors import InputError
-from support.edits import all_tensors
+from support.edits import all_tensors, editing_tensors
 
 pytestmark = pytest.mark.slow
 
@@ -73,3 +73,23 @@ def test_recordings_of_another_model_or_generation_are_refused(run_calibrate, ru
         run_release(tiny_source("qwen3_moe"), until="prepare", measure__recordings=recordings)
     with pytest.raises(InputError, match="recordings are from gaudi2"):
         run_release(until="plan", target="gaudi3", measure__recordings=recordings)
+
+
+def test_recordings_of_other_weights_are_refused(run_calibrate, run_release, own_source):
+    model = own_source()
+    recordings = str(run_calibrate(model).tree / "g2")
+    with editing_tensors(model) as tensors:
+        tensors["model.layers.1.self_attn.o_proj.weight"] *= 1.25
+    with pytest.raises(InputError, match=r"other weights: the largest in model\.layers\.1\.self_attn\.o_proj"):
+        run_release(model, until="prepare", measure__recordings=recordings)
+
+
+def test_no_files_are_written_that_would_clip(run_calibrate, own_source, tmp_path):
+    model = own_source()
+    with editing_tensors(model) as tensors:
+        tensors["model.layers.1.mlp.up_proj.weight"] *= 4096
+    with pytest.raises(InputError, match=r"layers\.1\.mlp\.down_proj reaches.*--scale-method maxabs_pow2"):
+        run_calibrate(model)
+    assert not list(tmp_path.glob("out/**/*.json"))
+    assert run_calibrate(model, quantization__scale_method="maxabs_pow2").stages["measure"].cached
+    assert run_calibrate(model, quantization__block_names=["layers.1.mlp.down_proj"]).card_counts == [1]

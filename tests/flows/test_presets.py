@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -52,3 +53,10 @@ def test_a_budget_keeps_whole_groups_in_bf16(prepare, mlflow):
     listed = {file.path for file in mlflow.list_artifacts(outcome.mlflow_run_id, "sensitivity")}
     assert listed >= {"sensitivity/sensitivity.csv", "sensitivity/sensitivity.png", "sensitivity/kept.json"}
     assert prepare(preset="tuned", keep_share=0.5)[0].stages["sensitivity"].cached
+
+
+def test_a_limit_of_kl_that_the_budget_cannot_meet_is_refused_with_one_that_it_can(prepare):
+    with pytest.raises(InputError, match="above the limit") as caught:
+        prepare(keep_share=0.2, max_kl=1e-9)
+    outcome, _, _ = prepare(keep_share=0.2, max_kl=float(re.search(r"--max-kl to (\S+),", str(caught.value))[1]))
+    assert outcome.stages["sensitivity"].cached

@@ -6,8 +6,9 @@ import signal
 import tempfile
 from pathlib import Path
 
+from kiln.core.calibration.inc.nodes import fill_idle_experts
 from kiln.core.calibration.measure import MeasureSettings, measure
-from kiln.core.calibration.rank_nodes import fill_idle_experts, rank_nodes
+from kiln.core.calibration.rank_nodes import rank_nodes
 from kiln.core.checkpoint import shard_writer
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.manifest import DataRecord, LaunchSettings, Manifest, SourceRecord

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from kiln.core.calibration.inc.expand import expand
 from kiln.core.calibration.inc.file_names import FileName, data_files, describe_ranks
-from kiln.core.calibration.inc.nodes import MATMULS, Nodes, leaf_name, local_experts
-from kiln.core.calibration.inc.output_folder import OutputFolder, output_folder
+from kiln.core.calibration.inc.idle import Measurements, ScaleFiles, fill_measurements, fill_scales
+from kiln.core.calibration.inc.nodes import MATMULS, Nodes, idle_experts, leaf_name, local_experts
+from kiln.core.calibration.inc.output_folder import output_folder
 from kiln.core.calibration.inc.postprocess import cache_readers, postprocess, postprocess_scales
 from kiln.core.calibration.inc.reading import DataFile, read_measurements, read_module_list, read_scales
 from kiln.core.calibration.inc.recordings import (
@@ -32,22 +33,19 @@ class StepReport:
 
 
 def postprocess_folder(source: Path, output: Path, *, expect_latent_cache: bool = False) -> StepReport:
-    """Every measurement and scale file, each on its own."""
+    """Every measurement and scale file."""
     source, report = _begin(source, output)
     names = data_files(source)
-    ranks, caches = [], set()
-    with output_folder(report.output, report.warnings) as folder:
-        for name in names:
-            if name.method:
-                scales = read_scales(source, name)
-                folder.add_scales(name, replace(scales, nodes=postprocess_scales(scales.nodes)))
-                caches |= set(cache_readers(scales.nodes).items())
-            else:
-                measured = read_measurements(source, name)
-                ranks.append(postprocess(measured.nodes))
-                folder.add_measurements(name, replace(measured, nodes=ranks[-1]), read_module_list(source, name))
-                caches |= set(cache_readers(measured.nodes).items())
-    report.files = folder.written
+    measured = {name: read_measurements(source, name) for name in names if not name.method}
+    scales = {name: read_scales(source, name) for name in names if name.method}
+    caches = {pair for data in measured.values() for pair in cache_readers(data.nodes).items()}
+    caches |= {pair for data in scales.values() for pair in cache_readers(data.nodes).items()}
+    ranks = _write(
+        report,
+        {name: replace(data, nodes=postprocess(data.nodes)) for name, data in measured.items()},
+        {name: read_module_list(source, name) for name in measured},
+        {name: replace(data, nodes=postprocess_scales(data.nodes)) for name, data in scales.items()},
+    )
     report.summary = f"Gave {len(caches)} attention products the range of the cache that they read"
 
     products = {module for nodes in ranks for module in nodes if leaf_name(module) in MATMULS}
@@ -70,9 +68,12 @@ def postprocess_folder(source: Path, output: Path, *, expect_latent_cache: bool 
 
 
 def unify_folder(
-    source: Path, output: Path, world_size: int, *, expert_parallel: bool, with_scales: bool = True
+    source: Path, output: Path, world_size: int, *, expert_parallel: bool | None, with_scales: bool = True
 ) -> StepReport:
-    """Writes each rank of the smaller world whose inputs are all there, and reports the others as missing."""
+    """Writes each rank of the smaller world whose inputs are all there, and reports the others as missing.
+
+    `expert_parallel` is None if the user did not say.
+    """
     source, report = _begin(source, output)
     worlds = measured_worlds(source)
     measured_size = _size_to_unify(source, worlds, world_size)
@@ -92,29 +93,28 @@ def unify_folder(
     ranks = [data.nodes for data in measured.values()]
     report.warnings += _check_expert_layout(source, ranks, measured_size, expert_parallel)
 
-    unified = []
-    scale_names = {name for name in data_files(source) if name.method and with_scales}
-    with output_folder(report.output, report.warnings) as folder:
-        for rank, group in groups.items():
-            if rank in report.missing_ranks:
-                continue
-            members = [names[member] for member in group]
-            target = FileName(members[0].prefix, world_size, rank)
-            try:
-                nodes = merge_ranks([measured[member].nodes for member in group], expert_parallel=expert_parallel)
-            except InputError as error:
-                raise InputError(f"{source}: {error}") from None
-            modules = [module for name in members for module in read_module_list(source, name)]
-            folder.add_measurements(target, DataFile(nodes, _local_rank(target), measured[group[0]].samples), modules)
-            unified.append(nodes)
-            for warning in _unify_scales(source, members, scale_names, folder, target, expert_parallel):
-                if warning not in report.warnings:
-                    report.warnings.append(warning)
-    report.files = folder.written
+    unified: Measurements = {}
+    scales: ScaleFiles = {}
+    modules, scale_names = {}, {name for name in data_files(source) if name.method and with_scales}
+    for rank, group in groups.items():
+        if rank in report.missing_ranks:
+            continue
+        members = [names[member] for member in group]
+        target = FileName(members[0].prefix, world_size, rank)
+        try:
+            nodes = merge_ranks([measured[member].nodes for member in group], expert_parallel=bool(expert_parallel))
+        except InputError as error:
+            raise InputError(f"{source}: {error}") from None
+        unified[target] = DataFile(nodes, _local_rank(target), measured[group[0]].samples)
+        modules[target] = [module for name in members for module in read_module_list(source, name)]
+        for warning in _unify_scales(source, members, scale_names, scales, target, bool(expert_parallel)):
+            if warning not in report.warnings:
+                report.warnings.append(warning)
+    ranks = _write(report, unified, modules, scales)
     report.summary = f"Unified {measured_size} ranks into {world_size}"
     if report.missing_ranks:
         report.summary += f", but for {describe_ranks(report.missing_ranks)}"
-    report.warnings += recording_warnings(unified, recorded_device(source))
+    report.warnings += recording_warnings(ranks, recorded_device(source))
     return report
 
 
@@ -129,15 +129,15 @@ def expand_folder(source: Path, output: Path, world_size: int) -> StepReport:
         )
     name = worlds[1][0]
     measured, modules = read_measurements(source, name), read_module_list(source, name)
-    with output_folder(report.output, report.warnings) as folder:
-        for rank, nodes in enumerate(expand(measured.nodes, world_size)):
-            target = FileName(name.prefix, world_size, rank)
-            folder.add_measurements(target, DataFile(nodes, rank, measured.samples), modules)
-    report.files = folder.written
+    expanded = {
+        FileName(name.prefix, world_size, rank): DataFile(nodes, rank, measured.samples)
+        for rank, nodes in enumerate(expand(measured.nodes, world_size))
+    }
+    ranks = _write(report, expanded, dict.fromkeys(expanded, modules), {})
     report.summary = f"Expanded 1 rank to {world_size}"
     if local_experts(measured.nodes) and world_size > 1:
         report.summary += ", for serving with --enable-expert-parallel"
-    report.warnings += recording_warnings([measured.nodes], recorded_device(source))
+    report.warnings += recording_warnings(ranks, recorded_device(source))
     return report
 
 
@@ -145,6 +145,23 @@ def _begin(source: Path, output: Path) -> tuple[Path, StepReport]:
     data_folder = find_data_folder(source)
     # In place, a calibration tree's new files belong beside the old ones, where its configs point.
     return data_folder, StepReport(data_folder if output.resolve() == source.resolve() else output)
+
+
+def _write(
+    report: StepReport, measured: Measurements, modules: dict[FileName, list[str]], scales: ScaleFiles
+) -> list[Nodes]:
+    """With idle experts filled in. Returns each rank's nodes as they were written."""
+    filled = fill_measurements(measured)
+    idle = (idle_experts(measured[name].nodes) - idle_experts(data.nodes) for name, data in filled.items())
+    if count := sum(map(len, idle)):
+        report.warnings.append(f"{count} expert entries saw no token, and take the widest range in their layer.")
+    with output_folder(report.output, report.warnings) as folder:
+        for name, data in filled.items():
+            folder.add_measurements(name, data, modules[name])
+        for name, scale_file in fill_scales(scales, measured).items():
+            folder.add_scales(name, scale_file)
+    report.files = folder.written
+    return [data.nodes for data in filled.values()]
 
 
 def _size_to_unify(source: Path, worlds: dict[int, dict[int, FileName]], world_size: int) -> int:
@@ -158,7 +175,7 @@ def _size_to_unify(source: Path, worlds: dict[int, dict[int, FileName]], world_s
     return max(multiples, key=lambda size: (len(worlds[size]) == size, size))
 
 
-def _check_expert_layout(source: Path, ranks: list[Nodes], world_size: int, expert_parallel: bool) -> list[str]:
+def _check_expert_layout(source: Path, ranks: list[Nodes], world_size: int, expert_parallel: bool | None) -> list[str]:
     experts = max(local_experts(ranks[0]).values(), default=0)
     if not experts:
         return ["-u was given, but these files have no experts. The flag changed nothing."] if expert_parallel else []
@@ -174,22 +191,24 @@ def _check_expert_layout(source: Path, ranks: list[Nodes], world_size: int, expe
         if expert_parallel and not found_parallel:
             raise InputError(f"The ranks in {source} hold the same experts: {evidence}. Drop -u, which repeats them.")
         return []
-    if expert_parallel:
-        assumed, otherwise = f"each rank holds {experts} experts of its own", f"only {experts} in a layer, drop -u"
-    else:
-        assumed, otherwise = f"all ranks share {experts} experts", f"more than {experts} in a layer, add -u"
-    return [f"Assumed that {assumed}; the files do not tell. If the model has {otherwise}."]
+    if expert_parallel is None:
+        raise InputError(
+            f"The files in {source} do not tell whether the ranks hold different experts, and a wrong guess loses or "
+            f"repeats most of them. If the model has {experts} experts in a layer, add --same-experts; if it has "
+            f"{experts * world_size}, add -u."
+        )
+    return []
 
 
 def _unify_scales(
     source: Path,
     members: list[FileName],
     scale_names: set[FileName],
-    folder: OutputFolder,
+    unified: ScaleFiles,
     target: FileName,
     expert_parallel: bool,
 ) -> list[str]:
-    """Merge one group's scale files, method by method. Returns warnings for those that cannot be."""
+    """Merge one group's scale files into `unified`, method by method. Returns warnings for those that cannot be."""
     warnings = []
     for method in sorted({name.method for name in scale_names if replace(name, method="") in members}):
         names = [replace(member, method=method) for member in members]
@@ -198,7 +217,7 @@ def _unify_scales(
         elif merged := merge_scales(
             [read_scales(source, name).nodes for name in names], expert_parallel=expert_parallel
         ):
-            folder.add_scales(replace(target, method=method), DataFile(merged, _local_rank(target)))
+            unified[replace(target, method=method)] = DataFile(merged, _local_rank(target))
             continue
         else:
             reason = "per-channel scales depend on how the weights are split"

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,22 @@ def idle_experts(nodes: Mapping[str, Node]) -> set[tuple[str, int]]:
     return {
         (op, index) for op in local_experts(nodes) for index, maxabs in enumerate(nodes[op].outputs[1:]) if maxabs == 0
     }
+
+
+def fill_idle_experts(ranks: list[Nodes]) -> list[Nodes]:
+    """An expert that saw no token gets the largest range of any expert in its layer, on any rank.
+
+    FP8 is a floating format: a range that is too wide costs little, and one that is too narrow clips.
+    """
+    widest: dict[str, float] = {}
+    for nodes in ranks:
+        for name in filter(is_moe_op, nodes):
+            widest[name] = max([widest.get(name, 0.0), *nodes[name].outputs[1:]])
+
+    def filled(name: str, node: Node) -> Node:
+        return replace(node, outputs=(*node.outputs[:1], *(value or widest[name] for value in node.outputs[1:])))
+
+    return [{name: filled(name, node) if name in widest else node for name, node in nodes.items()} for nodes in ranks]
 
 
 def globally_numbered_ops(nodes: Mapping[str, Node]) -> set[str]:

@@ -89,8 +89,8 @@ def recording_warnings(ranks: list[Nodes], device: Target | None) -> list[str]:
     warnings = []
     if idle := sum(len(idle_experts(nodes)) for nodes in ranks):
         warnings.append(
-            f"{idle} expert entries saw no token. INC gives them the smallest scale, which clips their output "
-            "once they are used. Measure on more varied data."
+            f"{idle} expert entries saw no token, nor did any other of their layer in these files. INC gives them "
+            "the smallest scale, which clips. Copy the files of every rank into the folder, and run this again."
         )
     needs_outputs = (*BLOCK_MATMULS, "o_proj", "down_proj")
     named = [(name, node) for nodes in ranks for name, node in nodes.items()]

@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kiln.core.calibration.inc.nodes import idle_experts
+from kiln.core.calibration.inc.nodes import fill_idle_experts, idle_experts
 from kiln.core.calibration.inc.unify import unify
-from kiln.core.calibration.rank_nodes import fill_idle_experts, rank_nodes
+from kiln.core.calibration.rank_nodes import rank_nodes
 from kiln.core.calibration.report import clipped_modules, describe_clipping
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.numerics.devices import DEVICES

@@ -4,8 +4,9 @@ from functools import cache
 import pytest
 import torch
 
+from kiln.core.calibration.inc.nodes import fill_idle_experts
 from kiln.core.calibration.layerwise import LayerwiseModel
-from kiln.core.calibration.rank_nodes import fill_idle_experts, rank_nodes
+from kiln.core.calibration.rank_nodes import rank_nodes
 from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.quantization.fidelity.overrides import Overrides
 from kiln.core.quantization.fidelity.settings import BUDGETS, TuneSettings
