@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kiln.core.checkpoint.manifest import MANIFEST, Manifest, describe_problems
 from kiln.core.errors import InputError, KilnError
+from kiln.tasks import version_tags
 
 _VERDICT_NOTES = {
     None: "This bundle has not been judged. `kiln promote` runs the gate on it.",
@@ -13,8 +14,8 @@ _VERDICT_NOTES = {
     "fail": "This bundle failed the gate.",
 }
 _TAG_NOTES = {
-    "kiln.rolled_back": "This version was rolled back.",
-    "kiln.failed_retest": "This version did not pass its last retest.",
+    version_tags.ROLLED_BACK: "This version was rolled back.",
+    version_tags.FAILED_RETEST: "This version did not pass its last retest.",
 }
 
 
@@ -32,8 +33,9 @@ def find_standing(bundle: Path, manifest: Manifest, tags: Mapping[str, str], *, 
     if verdict == "fail" and not allow_failed:
         raise InputError(f"The bundle {bundle} failed the gate. Serve one that passed, or insist with --allow-failed.")
     notes = [_VERDICT_NOTES[verdict]] if verdict in _VERDICT_NOTES else []
-    if verdict != "fail" and (approver := tags.get("kiln.approved_by")):
-        verdict, notes = "approved", [f"This version was approved by {approver}: {tags.get('kiln.approval_reason')}"]
+    if verdict != "fail" and (approver := tags.get(version_tags.APPROVED_BY)):
+        reason = tags.get(version_tags.APPROVAL_REASON)
+        verdict, notes = "approved", [f"This version was approved by {approver}: {reason}"]
     return Standing(verdict, (*notes, *(note for tag, note in _TAG_NOTES.items() if tag in tags)))
 
 
