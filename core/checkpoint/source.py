@@ -80,7 +80,15 @@ class ModelSource:
         """The local folder, downloading only what Kiln reads."""
         if self.commit is None:
             return Path(self.model)
-        folder = self._snapshot(["config.json", SINGLE_FILE, WEIGHTS_INDEX, *COMPANION_FILES, CHAT_TEMPLATES])
+        names = ["config.json", SINGLE_FILE, WEIGHTS_INDEX, *COMPANION_FILES, CHAT_TEMPLATES]
+        folder = self._snapshot(names)
+        if not ((folder / SINGLE_FILE).exists() or (folder / WEIGHTS_INDEX).exists()):
+            # If the hub does not list the files, its client gives what the cache has, without a word.
+            try:
+                ask(lambda: list(HfApi().list_repo_tree(self.model, revision=self.commit)))
+            except Exception as error:
+                raise _hub_error(self.model, self.commit, error) from None
+            self._snapshot(names)
         shards = sorted(set(read_weight_map(folder).values()))
         return self.download([glob.escape(shard) for shard in shards] or [SINGLE_FILE])
 

@@ -51,6 +51,14 @@ def test_without_the_hub_an_unknown_branch_is_told_the_cached_commits(outage, hu
     assert locate_model("acme/texts", COMMITS["main"]).fetch() == folder
 
 
+def test_a_hub_that_goes_away_after_the_config_is_not_taken_for_missing_weights(hub, monkeypatch):
+    source = locate_model("acme/texts")
+    source.read_config()
+    OUTAGES["offline"](hub, monkeypatch)
+    with pytest.raises(InputError, match="cannot be reached"):
+        source.fetch()
+
+
 def test_a_busy_hub_is_asked_again(hub):
     hub.outages += [503, 429]
     assert locate_model("acme/texts").commit == COMMITS["main"]
