@@ -11,6 +11,7 @@ from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTag
 from prefect.runner import Runner
 
 from kiln.core.recipe import DEMO, Recipe
+from kiln.flows.approve import approve
 from kiln.flows.offers import Offer, is_paused, options_for, withdraw
 from kiln.flows.recalibrate import recalibrate
 from kiln.flows.release import release
@@ -34,7 +35,7 @@ def offer_deployments(recipes: Sequence[Recipe], *, sole: bool) -> tuple[list[Ru
 
     `sole` says that nobody else serves schedules on this Prefect.
     """
-    # Each lane takes one run at a time: releases would compete for cards.
+    # Each lane takes one run at a time: releases would compete for cards. An approval must not wait for those.
     lanes = {
         "kiln": [
             Offer(release, "demo", DEMO),
@@ -42,6 +43,7 @@ def offer_deployments(recipes: Sequence[Recipe], *, sole: bool) -> tuple[list[Ru
             Offer(sweep, "sweep"),
             *(Offer(recalibrate, str(one.name), one, is_scheduled=True, tags=[SCHEDULED_TAG]) for one in recipes),
         ],
+        "kiln-approvals": [Offer(approve, "approve")],
     }
     runners: list[Runner] = []
     served, paused = [], {}

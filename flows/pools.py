@@ -11,6 +11,7 @@ from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 
 from kiln.core.errors import InputError
 from kiln.core.recipe import DEMO, Recipe, changed
+from kiln.flows.approve import approve
 from kiln.flows.offers import Offer, find_deployment, is_paused, options_for, withdraw
 from kiln.flows.promote import promote
 from kiln.flows.recalibrate import recalibrate
@@ -56,7 +57,7 @@ def _offers(
     client: SyncPrefectClient, recipe: Recipe | None, prepare_pool: str, serve_pool: str
 ) -> tuple[list[Offer], list[Offer]]:
     """For the pool that prepares, and for the one that serves."""
-    judges = [Offer(promote, serve_pool, recipe)]
+    judges = [Offer(promote, serve_pool, recipe), Offer(approve, "approve")]
     handing = {"hand_over": judges[0].full_name}
     blank = Offer(release, prepare_pool, handing)
     if not recipe:

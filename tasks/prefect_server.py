@@ -49,6 +49,7 @@ def start_prefect(home: Home, port: int, *, with_ui: bool, host: str = LOOPBACK)
         "PREFECT__SERVER_FINAL": "1",
         "PREFECT_API_BLOCKS_REGISTER_ON_START": str(with_ui),
         "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "0.5",  # a command waits for its events
+        "PREFECT_SERVER_EVENTS_CAUSAL_ORDERING": "kiln.tasks.prefect_ordering",
         "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": None,
         # The default lets any web page that the user visits start a run.
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"{origin},http://localhost:{port}",

@@ -97,9 +97,8 @@ def ends(up, flow_run):
 
 def mlflow_runs(up, flow_run):
     client = MlflowClient(up.mlflow)
-    return client.search_runs(
-        [client.get_experiment_by_name("kiln").experiment_id], f"tags.`prefect.flow_run_id` = '{flow_run}'"
-    )
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    return client.search_runs(experiments, f"tags.`prefect.flow_run_id` = '{flow_run}'")
 
 
 def vllm_processes(up):
@@ -153,6 +152,12 @@ def test_a_run_is_started_from_the_form_cancelled_and_retried(up, page):
     page.get_by_role("button", name="Submit").click()
     (flow_run,) = (run["id"] for run in until(lambda: runs_of(up)))
 
+    until(lambda: state(up, flow_run)["type"] != "SCHEDULED")
+    body = {"parameters": {"name": "nobody", "reason": "none"}}
+    approval = up.api.post(f"/deployments/{deployment(up, 'approve/approve')['id']}/create_flow_run", json=body).json()
+    until(lambda: state(up, approval["id"])["type"] != "SCHEDULED")  # beside the release, and not behind it
+    assert state(up, flow_run)["type"] in ("PENDING", "RUNNING")
+
     page.goto(f"{up.prefect}/runs/flow-run/{flow_run}")
     until(
         lambda: (
@@ -175,6 +180,7 @@ def test_a_run_is_started_from_the_form_cancelled_and_retried(up, page):
     assert (cancelled.info.status, retried.data.tags["kiln.preset"]) == ("FAILED", "intel")
     assert retried.data.tags["kiln.cached.measure"] == retried.data.tags["kiln.cached.prepare"] == "true"
     assert until(lambda: up.posts)[0]["text"].startswith("tiny: Version 1 is the champion")
+    assert (refusal := ends(up, approval["id"]))["type"] == "FAILED" and "nobody" in refusal["message"]
 
 
 @in_chromium

@@ -7,6 +7,7 @@ from uuid import UUID
 
 import pytest
 
+from kiln.core.errors import WriteError
 from kiln.serving.server import LOOPBACK, claim_port
 
 pytestmark = pytest.mark.slow
@@ -20,7 +21,7 @@ def cut_off(home, mlflow, recipe_for, monkeypatch):
     from kiln.tasks.run import tracked_run
 
     def refuse(*_, **__):
-        raise OSError("No space left on device")
+        raise WriteError("No space left on device")
 
     @flow
     def measuring(patch):
@@ -31,7 +32,7 @@ def cut_off(home, mlflow, recipe_for, monkeypatch):
             refuse()
 
     ids = []
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+    with monkeypatch.context() as patch, pytest.raises(WriteError, match="No space"):
         measuring.with_options(validate_parameters=False)(patch)
     assert mlflow.get_run(ids[0]).info.status == "RUNNING"
     return home.running / ids[0], UUID(mlflow.get_run(ids[0]).data.tags["prefect.flow_run_id"])

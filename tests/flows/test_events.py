@@ -3,6 +3,7 @@
 import time
 from datetime import UTC, datetime, timedelta
 from typing import get_args
+from uuid import UUID
 
 import pytest
 
@@ -38,6 +39,23 @@ def test_a_session_ends_only_when_every_event_is_stored_and_posted(home, monkeyp
         wanted = EventFilter(event=EventNameFilter(prefix=["kiln.release.", "prefect.automation.action.failed"]))
         stored = [event for event in client.read_events(wanted, limit=50).events if event.occurred > since]
     assert [event.payload.get("text") for event in stored] == ["It said ***."] * len(happenings)
+
+
+def test_an_event_does_not_wait_for_one_from_before_the_server_started(home):
+    from prefect.events import Event, emit_event
+
+    from kiln.tasks.notifications import set_webhook
+
+    resource = {"prefect.resource.id": "kiln.model.bot", "prefect.resource.name": "bot"}
+    forgotten = Event(event="kiln.release.waiting", resource=resource, id=UUID("01900000-0000-7000-8000-000000000000"))
+    with webhook() as (url, posts):
+        set_webhook(url)
+        try:
+            time.sleep(1)
+            assert emit_event("kiln.release.approved", resource, follows=forgotten).follows == forgotten.id
+            assert until(lambda: posts, 30)[0]["event"] == "kiln.release.approved"
+        finally:
+            set_webhook(None)
 
 
 def test_a_run_whose_heartbeats_stop_is_crashed_and_posted(home, monkeypatch):

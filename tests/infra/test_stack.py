@@ -213,13 +213,16 @@ def test_a_run_chooses_its_cards_but_no_program(prefect, deploy):
     for _ in range(2):  # the second time, all is there
         status, printed = deploy("--prepare-pool", "new", "--serve-pool", "pods", "--json")
         pools = json.loads(printed)["deployments"]
-        assert status == 0 and pools.items() >= {"release/new": "new", "promote/pods": "pods"}.items()
+        assert (
+            status == 0
+            and pools.items() >= {"release/new": "new", "promote/pods": "pods", "approve/approve": "pods"}.items()
+        )
     # A worker hands each job its own settings, but for those that the template unsets.
     stored = prefect.get("/work_pools/pods").json()["base_job_template"]["job_configuration"]["env"]
     assert stored["PREFECT_API_AUTH_STRING"] is stored["PREFECT_API_KEY"] is None
 
     bundle = {"parameters": {"bundle": "models:/any/1"}}
-    for deployment, body in (("release/new", {}), ("promote/pods", bundle)):
+    for deployment, body in (("release/demo", {}), ("promote/pods", bundle)):
         for variables in ({"command": "true"}, {"env": {"A": "1"}}, {"env.A": "1"}, {"image": "other"}, {"cards": 9}):
             assert start_run(prefect, deployment, job_variables=variables, **body).status_code == 422, variables
     assert start_run(prefect, "promote/pods", job_variables={"cards": 8}, **bundle).status_code == 201
