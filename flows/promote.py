@@ -34,7 +34,7 @@ def promote(bundle: str, recipe: Recipe) -> Outcome:
         plan = replace(plan_run(with_traffic_here(judging)), data=None)
         outcome = begin_outcome(run, plan)
         model = fetch_checkpoint(plan)
-        outcome.bundle, texts = take_bundle(prepared, model)
+        outcome.bundle, texts = take_bundle(prepared, model, recipe)
         datasets = draw_datasets(plan, model, texts, missing_texts(prepared, texts, recipe, plan))
         plan = covering(plan, datasets)
         original = enter_original(plan, model, datasets)

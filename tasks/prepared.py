@@ -93,7 +93,7 @@ def without_preparation(recipe: Recipe) -> Recipe:
 
 
 @stage("bundle")
-def take_bundle(prepared: Prepared, model: Model) -> tuple[Path, TextRecord | None]:
+def take_bundle(prepared: Prepared, model: Model, given: Recipe) -> tuple[Path, TextRecord | None]:
     """With what is known of its calibration text.
 
     The gate writes its verdict into the manifest, so a version in the registry is judged as a copy.
@@ -112,7 +112,7 @@ def take_bundle(prepared: Prepared, model: Model) -> tuple[Path, TextRecord | No
     if manifest.texts or not _is_calibrated_on_text(manifest):
         return folder, manifest.texts
     source = prepared.origin.data  # a manifest of version 1 names it, and not its rows
-    samples = draw_again(manifest, [source], model.checkpoint.load_tokenizer())
+    samples = draw_again(manifest, [source, given.data.source], model.checkpoint.load_tokenizer())
     return folder, describe_texts(run.home, str(source), samples, 0) if samples else None
 
 
