@@ -84,7 +84,7 @@ def measure(reruns: int, faults: list[str], scratch: Path) -> bool:
     from kiln.flows.release import release
     from kiln.tasks import contestant
 
-    recipe = changed(DEMO, {"name": "gate-benchmark", "serving.backend": "cpu"})
+    recipe = changed(DEMO, {"name": "gate-benchmark", "serving.backend": "cpu", "quantization.kv_cache": "fp8"})
     champion, anew = release(recipe), changed(recipe, {"benchmark.reuse": False, "until": "gate"})
     if not (champion.release and champion.bundle):
         raise SystemExit(f"The first release did not pass: {champion.reasons}")
