@@ -30,6 +30,12 @@ def find_standing(bundle: Path, manifest: Manifest, tags: Mapping[str, str], *, 
     if manifest.checksum != manifest.own_checksum():
         raise KilnError(describe_problems(bundle, [f"{MANIFEST} does not match its checksum"]))
     verdict = manifest.verification.verdict if manifest.verification else None
+    # One that has reigned stays servable, or a failed retest would keep production from restarting.
+    verdict = (
+        "fail"
+        if version_tags.FAILED_RETEST in tags and verdict != "pass" and version_tags.APPROVED_BY not in tags
+        else verdict
+    )
     if verdict == "fail" and not allow_failed:
         raise InputError(f"The bundle {bundle} failed the gate. Serve one that passed, or insist with --allow-failed.")
     notes = [_VERDICT_NOTES[verdict]] if verdict in _VERDICT_NOTES else []

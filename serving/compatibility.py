@@ -42,6 +42,8 @@ MATRIX: dict[Version, tuple[tuple[Version, ...], Version | None]] = {
     (0, 30, 0): (((1, 24, 2),), (2, 13)),
     (0, 33, 0): (((1, 24, 3),), (2, 14)),
 }
+# The rows after this one rest on release notes alone, so nothing is refused on their word.
+NEWEST_CERTAIN: Version = (0, 26, 0)
 # Before this release, Intel reports corrupt batched decoding with an FP8 KV cache on Gaudi 2 (its pull request 1931).
 SOUND_FP8_CACHE: Version = (0, 33, 0)
 # Since this release's vLLM at the latest, Granite MoE's experts are not read under the names w1, w2 and w3.
@@ -58,7 +60,7 @@ def skips_numbered_experts(plugin: str | None) -> bool:
 
 
 def check_stack(stack: Stack) -> list[Finding]:
-    """A known release in the wrong company is fatal. Whatever is newer than the matrix only warns."""
+    """A known release in the wrong company is fatal. Whatever is newer than NEWEST_CERTAIN only warns."""
     plugin, newest = _numbers(stack.plugin), max(MATRIX)
     advice = (
         f"The newest known set is vllm-gaudi and vLLM {_text(newest)} on Gaudi software {_text(MATRIX[newest][0][-1])}."
@@ -70,9 +72,9 @@ def check_stack(stack: Stack) -> list[Finding]:
 
     software, torch = MATRIX[plugin]
     parts = (
-        ("vLLM", stack.vllm, (plugin,), newest),
-        ("Gaudi software", stack.gaudi_software, software, MATRIX[newest][0][-1]),
-        ("torch", stack.torch, (torch,) if torch else (), MATRIX[newest][1] or ()),
+        ("vLLM", stack.vllm, (plugin,), NEWEST_CERTAIN),
+        ("Gaudi software", stack.gaudi_software, software, MATRIX[NEWEST_CERTAIN][0][-1]),
+        ("torch", stack.torch, (torch,) if torch else (), MATRIX[NEWEST_CERTAIN][1] or ()),
     )
     findings = []
     for name, found, allowed, newest_known in parts:
@@ -81,8 +83,8 @@ def check_stack(stack: Stack) -> list[Finding]:
         needs = (
             f"vllm-gaudi {stack.plugin} goes with {name} {' or '.join(map(_text, allowed))}, and {found} is installed"
         )
-        if numbers > newest_known:
-            findings.append(Finding(f"{needs}. That is newer than any that Kiln knows, so it will be tried.", False))
+        if numbers > newest_known or plugin > NEWEST_CERTAIN:
+            findings.append(Finding(f"{needs}. Kiln does not know that this cannot work, so it will be tried.", False))
         else:
             findings.append(Finding(f"{needs}. Use Intel's vLLM container for that release.", True))
     if stack.driver and stack.gaudi_software and _numbers(stack.driver) != _numbers(stack.gaudi_software):

@@ -161,6 +161,7 @@ class Contestant:
                 self._client = Completions(server.launch.url, self.role)
             try:
                 yield self._client
+                server.check_own_port()  # before its answers are cached
             except KilnError as error:
                 raise type(error)(f"{server.name}: {error}{server.cause()}", quote=error.quote) from None
         except BaseException:

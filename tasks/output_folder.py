@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kiln.core.checkpoint.manifest import Verification, check_replaceable, is_bundle, read_manifest
 from kiln.core.files import atomic_folder, check_writable
+from kiln.core.quantization.model_card import keep_edited_card
 
 SUFFIX = ".candidate"
 
@@ -35,6 +36,7 @@ def check_output(output: Path) -> None:
 
 def install(candidate: Path, output: Path) -> None:
     check_replaceable(output)
+    keep_edited_card(output, candidate)
     with atomic_folder(output) as scratch:
         candidate.replace(scratch)
 

@@ -27,7 +27,7 @@ from kiln.serving.backends import Engine, choose_backend, engine_warnings, find_
 from kiln.serving.buckets.bucket_file import DERIVE, read_buckets
 from kiln.serving.compatibility import corrupts_fp8_cache
 from kiln.serving.engine_python import engine_versions
-from kiln.serving.server import claim_port
+from kiln.serving.ports import claim_port, release_port
 from kiln.tasks.output_folder import check_output
 from kiln.tasks.permissions import check_permitted
 from kiln.tasks.ray_address import check_ray
@@ -77,6 +77,8 @@ class Plan:
 @stage("plan")
 def plan_run(recipe: Recipe) -> Plan:
     check_permitted(recipe)
+    if recipe.serving.port:
+        current_run().resources.callback(release_port, recipe.serving.port)
     plan = make_plan(recipe)
     asked = recipe.flat()
     for key, value in plan.recipe.flat().items():

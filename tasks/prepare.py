@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kiln.core.checkpoint.manifest import MANIFEST, LaunchSettings, Manifest, SourceRecord, read_manifest
+from kiln.core.checkpoint.manifest import CARD, MANIFEST, LaunchSettings, Manifest, SourceRecord, read_manifest
 from kiln.core.checkpoint.source import read_json_object
 from kiln.core.errors import InputError
 from kiln.core.files import fingerprint
-from kiln.core.quantization.bundle import UNSTACKED_EXPERTS, holds_build, write_bundle
+from kiln.core.quantization.bundle import holds_build, write_bundle
 from kiln.core.quantization.conversion import REPORT_FILE
+from kiln.core.quantization.loader_guards import stock_vllm_obstacles
 from kiln.core.quantization.split import RoundedElsewhere
 from kiln.core.quantization.verify import verify_bundle
 from kiln.core.quantization.weights import Overrides
@@ -63,12 +64,10 @@ def prepare_bundle(plan: Plan, model: Model, datasets: Datasets, ranges: Ranges,
         log.info("%s holds a release, which stays until this one has passed. This one goes to %s.", plan.output, folder)
         run.cached = holds_build(folder, key, plan.output)
     remember_origin(run.home, key, Origin(plan.source.model, absolute_source(plan.data.name) if plan.data else None))
-    unstacked = plan.scheme.unstacks_experts(plan.architecture)
-    if unstacked:
-        log.warning("%s", UNSTACKED_EXPERTS)
+    for obstacle in stock_vllm_obstacles(plan.scheme, plan.architecture):
+        log.warning("%s", obstacle)
     if not run.cached:
         manifest = Manifest(
-            loaded_by=("vllm-gaudi", "kiln") if unstacked else ("vllm", "vllm-gaudi"),
             kiln_version=KILN_VERSION,
             build_key=key,
             source=source,
@@ -138,5 +137,6 @@ def verify_prepared(folder: Path) -> Bundle:
     manifest = verify_bundle(folder, run.progress)
     run.tracker.artifact(folder / MANIFEST)
     run.tracker.tags({"kiln.build_key": manifest.build_key})
-    run.tracker.metrics({"bundle/megabytes": sum((folder / name).stat().st_size for name in manifest.files) / 1e6})
+    size = sum((folder / name).stat().st_size for name in manifest.files.keys() - {CARD})
+    run.tracker.metrics({"bundle/megabytes": size / 1e6})
     return Bundle(folder, manifest)

@@ -64,7 +64,9 @@ def test_its_champion_its_rollback_and_its_evidence_still_count(stored):
     from kiln.flows.release import release
 
     recipe = load_recipe(stored / "recipe.yaml")
-    again = release(changed(recipe, {"quantization.scale_method": "maxabs_arbitrary", "benchmark.source": "builtin:evaluation"}))
+    again = release(
+        changed(recipe, {"quantization.scale_method": "maxabs_arbitrary", "benchmark.source": "builtin:evaluation"})
+    )
     assert again.challenger and [reason.partition(",")[0] for reason in again.reasons] == [
         "the champion passed on your own data",
         "version 2 had these weights",
@@ -77,4 +79,4 @@ def test_its_champion_its_rollback_and_its_evidence_still_count(stored):
 
 def test_the_hashes_by_which_a_manifest_names_rows_do_not_change():
     rows = ["Hello", Chat([{"role": "user", "content": "Hello"}])]
-    assert [row_digest(row)[:8] for row in rows] == ['ac6eea95', '1172fe32']
+    assert [row_digest(row)[:8] for row in rows] == ["ac6eea95", "1172fe32"]

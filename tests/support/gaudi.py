@@ -15,7 +15,7 @@ STAND_INS = Path(__file__).with_name("gaudi_host")
 def gaudi_host(scratch, card="GAUDI2", count=8, versions=None, busy=None):
     """With `busy`, the ids of modules that another program holds, the host has hl-smi too."""
     site = scratch / f"site-{abs(hash(str(versions)))}"
-    for name, version in ({"vllm-gaudi": "0.26.0", "torch": "2.11.0"} | (versions or {})).items():
+    for name, version in ({"vllm-gaudi": "0.26.0"} | (versions or {})).items():
         metadata = site / f"{name.replace('-', '_')}-{version}.dist-info" / "METADATA"
         metadata.parent.mkdir(parents=True, exist_ok=True)
         metadata.write_text(f"Name: {name}\nVersion: {version}\n")

@@ -11,7 +11,9 @@ def events(name, model, count=1):
     deadline, wanted = time.monotonic() + 60, EventFilter(event=EventNameFilter(name=[f"kiln.release.{name}"]))
     with get_client(sync_client=True) as client:
         while True:
-            found = [one.payload["text"] for one in client.read_events(wanted).events if one.resource.name == model]
+            found = [
+                one.payload["text"] for one in client.read_events(wanted, limit=50).events if one.resource.name == model
+            ]
             if len(found) >= count or time.monotonic() > deadline:
                 return found
             time.sleep(0.2)
