@@ -62,7 +62,12 @@ def _drift(args: argparse.Namespace) -> int:
     with Terminal() as terminal:
         most, drift = max(schedule.drift_samples, schedule.min_requests), None
         traffic = read_traffic(
-            schedule.traffic, schedule.window_hours, most, traffic_folder(home), progress=terminal.progress
+            schedule.traffic,
+            schedule.window_hours,
+            most,
+            traffic_folder(home),
+            progress=terminal.progress,
+            least=schedule.min_requests,
         )
         if len(traffic.rows) >= schedule.min_requests:
             device = choose_device(recipe.measure.device)

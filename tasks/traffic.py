@@ -29,7 +29,12 @@ def collect_traffic(recipe: Recipe) -> Traffic | None:
         raise InputError("Recalibrating needs schedule.traffic: a folder or an s3:// prefix of request logs.")
     most = max(recipe.data.samples, recipe.benchmark.samples, schedule.drift_samples, schedule.min_requests)
     traffic = read_traffic(
-        schedule.traffic, schedule.window_hours, most, traffic_folder(run.home), progress=run.progress
+        schedule.traffic,
+        schedule.window_hours,
+        most,
+        traffic_folder(run.home),
+        progress=run.progress,
+        least=schedule.min_requests,
     )
     for note in traffic.notes:
         log.warning("%s", note)
@@ -58,7 +63,10 @@ def judged_on(traffic: Traffic | None, recipe: Recipe) -> Recipe:
     values: dict[str, object] = {"data.log_example": recipe.schedule.log_text}
     values |= zip(("benchmark.source", "benchmark.column"), recipe.held_out, strict=True)
     if traffic and len(traffic.held_out) >= LEAST_HELD_OUT and not recipe.hand_over:
-        values |= {"benchmark.fresh_source": _saved(traffic.held_out[: recipe.benchmark.samples]), "data.column": None}
+        rows = traffic.held_out[: recipe.benchmark.samples]
+        # The judged context follows the longest row. If calibration takes this one, it is not scored.
+        rows += [traffic.longest] if traffic.longest and traffic.longest not in rows else []
+        values |= {"benchmark.fresh_source": _saved(rows), "data.column": None}
     return changed(recipe, values)
 
 

@@ -101,6 +101,7 @@ def _objects(location: str, options: Options, since: float, scratch: Path) -> It
 
     bucket, _, prefix = location.removeprefix(S3).partition("/")
     folder = f"{prefix.rstrip('/')}/" if prefix else ""
+    is_matched = False
     try:
         store = boto3.Session().client("s3")
         for page in store.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
@@ -108,6 +109,7 @@ def _objects(location: str, options: Options, since: float, scratch: Path) -> It
                 key, written_at = entry["Key"], entry["LastModified"].timestamp()
                 name = PurePosixPath(key).name if key == prefix else key.removeprefix(folder)
                 is_wanted = (key == prefix or key.startswith(folder)) and _is_log(name) and options.selects(name)
+                is_matched |= is_wanted
                 if is_wanted and entry["Size"] and written_at >= since:
                     with tempfile.NamedTemporaryFile(dir=scratch) as copy:
                         with suppress(store.exceptions.NoSuchKey):  # rotated away meanwhile, and so empty here
@@ -118,3 +120,5 @@ def _objects(location: str, options: Options, since: float, scratch: Path) -> It
         raise InputError(
             f"Cannot read {location}: {type(error).__name__}. Check the bucket, AWS_ENDPOINT_URL and the AWS keys."
         ) from None
+    if not is_matched:  # an empty prefix cannot be told from a mistyped one
+        raise InputError(f"{location} holds no log of any age{' that matches' * bool(options.files)}. Check its name.")

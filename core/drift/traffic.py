@@ -36,6 +36,7 @@ class Traffic:
     requests: int = 0  # within the window, repeats included
     unreadable: int = 0
     notes: list[str] = field(default_factory=list)
+    longest: Row | None = None  # in bytes, of the whole window, which a sample would seldom hold
 
     @property
     def rows(self) -> list[Row]:
@@ -83,7 +84,7 @@ def read_traffic(
     """
     traffic, since = Traffic(), time.time() - 3600 * window_hours
     sides: tuple[dict[str, Row], dict[str, Row]] = {}, {}
-    options, readings = split_options(location)[1], []
+    options, readings, most_bytes = split_options(location)[1], [], 0
     for log in find_logs(location, since, scratch):
         progress(0, 0, f"reading logs: {traffic.requests:,} requests so far")
         readings.append(reading := _Reading(log))
@@ -91,6 +92,8 @@ def read_traffic(
             traffic.requests += 1
             side = sides[int(digest[-8:], 16) % HELD_OUT_ONE_IN == 0]
             side[digest] = row
+            if (size := len(str(row).encode(errors="replace"))) > most_bytes:
+                traffic.longest, most_bytes = row, size
             for surplus in heapq.nlargest(most, side) if len(side) == 2 * most else ():
                 del side[surplus]
     _check_losses(readings, missing=least - sum(map(len, sides)))

@@ -139,3 +139,40 @@ def test_the_pool_that_serves_retests_when_its_engine_changes(home, mlflow, reci
     assert main(["rollback", "pooled"]) == 0
     held = work(retest, recalibrate(changed(recipe, {"gate.max_slowdown": 4})).handed_over_to, newer)
     assert (held.action, held.outcome) == ("held", None) and "gate has changed" in held.reasons[-1]
+
+
+def test_traffic_sets_the_context_and_must_be_judged_on(home, mlflow, recipe_for, tmp_path):
+    """This process stands in for both pools' workers."""
+    from prefect import get_client
+
+    from kiln.flows.pools import deploy_to_pools
+    from kiln.flows.promote import promote
+    from kiln.flows.recalibrate import recalibrate
+
+    (logs := tmp_path / "logs").mkdir()
+    write_log(logs / "many.log", "abcd ", 200)
+    (logs / "one.log").write_text(json.dumps({"prompt": "a rare long request " * 30}) + "\n")
+    recipe = recipe_for(name="far-logs", schedule__traffic=str(logs), hand_over="promote/readers")
+    deploy_to_pools(recipe, "makers", "readers")
+    with get_client(sync_client=True) as client:
+        parameters = client.read_flow_run(recalibrate(recipe).outcome.handed_over_to).parameters
+    with gaudi_host(tmp_path, busy=[]):
+        hidden = logs.rename(tmp_path / "on-another-host")
+        blind = promote(**parameters)
+        hidden.rename(logs)
+        seeing = promote(**parameters)
+    assert blind.challenger and "calibrated on traffic, and judged on none" in blind.reasons[0]
+    assert (
+        seeing.release
+        and mlflow.get_model_version_by_alias("far-logs", "champion").tags["kiln.judged_context"] == "1024"
+    )
+
+
+def test_without_a_baseline_drift_is_not_ruled_out(run_release, texts, tmp_path, capsys):
+    bundle = run_release(until="prepare", data__source=str(texts)).bundle
+    write_log(log := tmp_path / "like.log", "abcd ")
+    moved = texts.rename(tmp_path / "moved.jsonl")
+    assert main(["drift", str(bundle), "--traffic", str(log)]) == 1
+    assert "cannot be ruled out" in capsys.readouterr().err
+    moved.rename(texts)
+    assert main(["drift", str(bundle), "--traffic", str(log)]) == 0

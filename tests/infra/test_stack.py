@@ -140,6 +140,8 @@ def test_traffic_is_read_from_a_prefix_in_the_store(s3, tmp_path):
     assert not list(tmp_path.iterdir())
     with pytest.raises(InputError, match="Check the bucket"):
         read_traffic("s3://no-such-bucket/logs", 1, 9, tmp_path)
+    with pytest.raises(InputError, match="holds no log"):
+        read_traffic("s3://kiln/mistyped", 1, 9, tmp_path)
 
 
 def test_a_cpu_worker_prepares_and_a_gaudi_worker_promotes(stack, prefect, deploy, s3, tmp_path):
