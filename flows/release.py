@@ -51,7 +51,7 @@ def release(recipe: Recipe) -> Outcome:
         if wish.preset != "intel" and not plan.scheme.keeps_source:
             scales = tune_rounding(plan, model, datasets, ranges, scales)
         outcome.bundle = prepare_bundle(plan, model, datasets, ranges, scales)
-        bundle = verify_prepared(outcome.bundle)
+        bundle = verify_prepared(outcome.bundle, scales)
         if original:
             judge_and_promote(outcome, plan, datasets, original, bundle)
         elif recipe.hand_over and not recipe.until:

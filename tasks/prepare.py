@@ -18,6 +18,7 @@ from kiln.core.quantization.split import RoundedElsewhere
 from kiln.core.quantization.verify import verify_bundle
 from kiln.core.quantization.weights import Overrides
 from kiln.core.recipe import Recipe, is_packaged
+from kiln.tasks.bundle_scales import log_bundle_scales
 from kiln.tasks.cache import KILN_VERSION, input_key
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.dataset import Datasets
@@ -132,11 +133,12 @@ def _drop_if_unreadable(folder: Path) -> None:
 
 
 @stage("verify")
-def verify_prepared(folder: Path) -> Bundle:
+def verify_prepared(folder: Path, chosen: ChosenScales | None = None) -> Bundle:
     run = current_run()
     manifest = verify_bundle(folder, run.progress)
     run.tracker.artifact(folder / MANIFEST)
     run.tracker.tags({"kiln.build_key": manifest.build_key})
     size = sum((folder / name).stat().st_size for name in manifest.files.keys() - {CARD})
     run.tracker.metrics({"bundle/megabytes": size / 1e6})
+    log_bundle_scales(folder, manifest, chosen)
     return Bundle(folder, manifest)

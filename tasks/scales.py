@@ -1,9 +1,8 @@
 """Stage `scales`: one scale for each weight, input and cache that becomes FP8."""
 
-import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 
-from kiln.core.quantization.scales import SCALES_FILE, TABLE_FILE, ScaleRow, Scales, compute_scales, load_scales
+from kiln.core.quantization.scales import Scales, compute_scales, load_scales
 from kiln.core.quantization.weights import Overrides
 from kiln.tasks.cache import input_key
 from kiln.tasks.checkpoint import Model
@@ -18,6 +17,7 @@ class ChosenScales:
     key: str
     scales: Scales
     overrides: Overrides | None = None  # from tuning, which `key` then covers too
+    moved_ranges: dict[tuple[str, str], float] = field(default_factory=dict)  # by tuning's factors
 
 
 def no_scales(plan: Plan) -> ChosenScales:
@@ -33,25 +33,4 @@ def choose_scales(plan: Plan, model: Model, ranges: Ranges) -> ChosenScales:
     run.cached = entry.ensure(
         lambda folder: compute_scales(model.checkpoint, plan.scheme, ranges.whole, run.progress).save(folder)
     )
-    for name in (SCALES_FILE, TABLE_FILE):
-        run.tracker.artifact(entry.folder / name, "scales")
-    scales = load_scales(entry.folder)
-    run.tracker.metrics(
-        {"scales/count": len(scales.rows), "scales/least_headroom": min(row.headroom for row in scales.rows)}
-    )
-    run.tracker.series(_by_layer(scales))
-    columns = {column.name: [getattr(row, column.name) for row in scales.rows] for column in fields(ScaleRow)}
-    run.tracker.client.log_table(run.tracker.run_id, columns, "scales/table.json")
-    return ChosenScales(key, scales)
-
-
-def _by_layer(scales: Scales) -> dict[str, dict[int, float]]:
-    """For MLflow's charts, with the layer as the step. Of a layer's experts, the largest."""
-    series: dict[str, dict[int, float]] = {}
-    for row in (row for row in scales.rows if row.quantity != "weight"):
-        if match := re.search(r"layers\.(\d+)\.(?:.*\.)?([a-z]\w*)(?:\.\d+)?$", row.module):
-            part = match[2] if row.quantity == "input" else row.quantity
-            for key, value in ((f"layer_scale/{part}", row.scale), (f"layer_range/{part}", row.maxabs)):
-                steps = series.setdefault(key, {})
-                steps[int(match[1])] = max(value, steps.get(int(match[1]), 0))
-    return series
+    return ChosenScales(key, load_scales(entry.folder))

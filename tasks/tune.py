@@ -8,6 +8,8 @@ from kiln.core.quantization.fidelity.overrides import REPORT_FILE, Overrides
 from kiln.core.quantization.fidelity.report import TuneReport
 from kiln.core.quantization.fidelity.settings import TuneSettings
 from kiln.core.quantization.fidelity.tune import tune_weights
+from kiln.core.quantization.fidelity.tuned_ranges import tuned_ranges
+from kiln.core.quantization.groups import fused_groups
 from kiln.tasks.cache import input_key
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.dataset import Datasets
@@ -41,7 +43,8 @@ def tune_rounding(plan: Plan, model: Model, datasets: Datasets, ranges: Ranges, 
     overrides = Overrides(entry.folder)
     run.tracker.artifact(entry.folder / REPORT_FILE, "tuning")
     _report(report, overrides, chosen)
-    return replace(chosen, key=key, overrides=overrides)
+    moved = tuned_ranges(fused_groups(model.checkpoint, plan.scheme), overrides, report, ranges.maxima or {})
+    return replace(chosen, key=key, overrides=overrides, moved_ranges=moved)
 
 
 def _report(report: TuneReport, overrides: Overrides, chosen: ChosenScales) -> None:
@@ -49,7 +52,7 @@ def _report(report: TuneReport, overrides: Overrides, chosen: ChosenScales) -> N
     single = (name for name, scale in chosen.scales.tensors.items() if name in overrides and scale.numel() == 1)
     pairs = {name: (float(chosen.scales.tensors[name]), float(overrides[name])) for name in single}
     moved = {name: {"measured": before, "stored": after} for name, (before, after) in pairs.items() if before != after}
-    tracker.client.log_dict(tracker.run_id, moved, "scales/moved_by_tuning.json")
+    tracker.client.log_dict(tracker.run_id, moved, "tuning/moved_scales.json")
     tracker.metrics({"tuning/error_ratio": report.error_ratio, "tuning/fallbacks": len(report.fallbacks)})
     tracker.series({"tuning/layer_error_ratio": dict(enumerate(layer.error_ratio for layer in report.layers))})
     log.info(
