@@ -36,5 +36,9 @@ def _prune(args: argparse.Namespace) -> int:
     print(f"{verb} {len(pruned.paths)} entries under {home.root}, {pruned.local_bytes / 1e9:.2f} GB.")
     if args.names:
         print(f"{verb} from the registry: {', '.join(pruned.versions) or 'nothing'}.")
+    if pruned.copies:
+        print(f"{verb} from MLflow, as no version has them: {', '.join(pruned.copies)}.")
+    if pruned.in_use:
+        print(f"Kept while in use, as by `kiln serve`: {', '.join(pruned.in_use)}.")
     print(f"Protected: {', '.join(pruned.kept) or 'nothing, as there is no champion'}.")
     return 0

@@ -12,6 +12,7 @@ from mlflow.exceptions import MlflowException
 from safetensors.numpy import load_file
 
 from kiln.core.errors import InputError
+from kiln.tasks.artifact_store import ArtifactStore
 from kiln.tasks.registry import resolve_version
 
 # What the plan settled, by the tags that hold it.
@@ -25,6 +26,8 @@ _FIGURES = re.compile(
     r"(quality\w*|tasks|tuning|drift)/(?!.*(_by_layer|_by_length|layer_error))|speed_\w+/(candidate_[^/]*|slowdown_\w+)$"
 )
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
+# A run that has the second recorded its scales before tuning moved them.
+_SCALES, _MOVED = "scales/scales.safetensors", "scales/moved_by_tuning.json"
 
 Pair = tuple[Any, Any]
 
@@ -81,19 +84,22 @@ def _differing(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Pair]
 
 
 def _scales(client: MlflowClient, run: Any) -> dict[str, float]:
-    """As the bundle stores them. A run that only judged a bundle has them from the run that made it."""
+    """As the bundle stores them. A run that recorded none has them from another run of the same build."""
     makers = [run]
     if re.fullmatch(r"\w+", build := run.data.tags.get("kiln.build_key", "")):
         makers += client.search_runs([run.info.experiment_id], f"tags.`kiln.build_key` = '{build}'")
     for maker in makers:
-        if client.list_artifacts(maker.info.run_id, "scales"):
+        store = ArtifactStore(client, maker.info.artifact_uri)
+        if _SCALES in (sizes := store.sizes("scales")):
             with tempfile.TemporaryDirectory() as scratch:
-                return _read_scales(Path(client.download_artifacts(maker.info.run_id, "scales", scratch)))
+                for name in sizes.keys() & {_SCALES, _MOVED}:
+                    store.download(name, sizes[name], Path(scratch))
+                return _read_scales(Path(scratch))
     return {}
 
 
 def _read_scales(folder: Path) -> dict[str, float]:
-    scales = {name: float(values.mean()) for name, values in load_file(folder / "scales.safetensors").items()}
-    if (moved := folder / "moved_by_tuning.json").exists():
-        scales |= {name: pair["stored"] for name, pair in json.loads(moved.read_bytes()).items()}
+    scales = {name: float(values.mean()) for name, values in load_file(folder / _SCALES).items()}
+    if (folder / _MOVED).exists():
+        scales |= {name: pair["stored"] for name, pair in json.loads((folder / _MOVED).read_bytes()).items()}
     return dict(sorted(scales.items(), key=lambda item: [int(n) for n in re.findall(r"\.(\d+)\.", item[0])]))

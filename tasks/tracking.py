@@ -3,25 +3,35 @@
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path, PurePath
 from typing import Any, Literal
+from urllib.parse import unquote
 
 import mlflow
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
+from mlflow.store.db.utils import create_sqlalchemy_engine
 
 from kiln.core.errors import InputError
-from kiln.tasks.addresses import MLFLOW_VARIABLE, check_reachable, without_secrets
+from kiln.core.secrets import without_login, without_secrets
+from kiln.tasks.addresses import MLFLOW_VARIABLE, check_reachable
 from kiln.tasks.home import Home
 from kiln.tasks.mlflow_server import artifact_root, database_uri
+from kiln.tasks.shared_disk import check_writes_are_shared
 
 DEFAULT_EXPERIMENT = "kiln"
-DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
+SERVERS, DATABASE_SERVERS = ("http://", "https://"), ("postgresql", "mysql", "mssql")
+DATABASES = ("sqlite", *DATABASE_SERVERS)
+REGISTRY_VARIABLE = "MLFLOW_REGISTRY_URI"
+LOGIN_VARIABLES = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD")
+_SERVER = re.compile(r"(?P<scheme>https?://)(?:(?P<login>.*)@)?(?P<rest>.*)")
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 
 @cache
@@ -30,20 +40,39 @@ def mlflow_client(home: Home) -> MlflowClient:
     logging.getLogger("mlflow").setLevel(logging.WARNING)
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    os.environ.setdefault("PGCONNECT_TIMEOUT", "10")
+    _move_login_out_of_addresses()
     uri = os.environ.get(MLFLOW_VARIABLE) or database_uri(home)
-    if uri.startswith(("http://", "https://")):
+    if uri.startswith(SERVERS):
         check_reachable(uri, MLFLOW_VARIABLE)
     try:
+        if uri.startswith(DATABASE_SERVERS):  # MLflow would retry a dead one for minutes
+            create_sqlalchemy_engine(uri).connect().close()
         with FileLock(home.mlflow / ".migration.lock"):  # the first use creates the tables
             _set_global_address(uri)
-            client = MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+            client = MlflowClient(uri, os.environ.get(REGISTRY_VARIABLE) or uri)
             client.search_registered_models(max_results=1)
     except Exception as error:  # MLflow passes on whatever its database driver raises
         detail = without_secrets(str(error)).strip().partition("\n")[0][:300]
         raise InputError(
-            f"MLflow cannot use {without_secrets(uri)}: {detail} Check the store, {MLFLOW_VARIABLE} and the login."
+            f"MLflow cannot use {without_login(uri)}: {detail} Check the store, {MLFLOW_VARIABLE} and the login."
         ) from None
     return client
+
+
+def _move_login_out_of_addresses() -> None:
+    """MLflow repeats a server's address in its errors, which Prefect records. It never repeats these variables."""
+    found = {name: _SERVER.fullmatch(os.environ.get(name, "")) for name in (MLFLOW_VARIABLE, REGISTRY_VARIABLE)}
+    servers = {name: match for name, match in found.items() if match}
+    if len({match["login"] for match in servers.values()}) > 1:
+        raise InputError(
+            f"{MLFLOW_VARIABLE} and {REGISTRY_VARIABLE} hold different logins, and Kiln gives one to both. "
+            f"Take them out of the addresses, and set {' and '.join(LOGIN_VARIABLES)}."
+        )
+    for name, match in servers.items():
+        if match["login"] is not None:
+            os.environ.update(zip(LOGIN_VARIABLES, map(unquote, match["login"].partition(":")[::2]), strict=True))
+            os.environ[name] = match["scheme"] + match["rest"]
 
 
 def _set_global_address(uri: str) -> None:
@@ -56,9 +85,11 @@ def _set_global_address(uri: str) -> None:
 
 class Tracker:
     def __init__(self, home: Home, name: str, tags: Mapping[str, str]) -> None:
-        self.client = mlflow_client(home)
+        self.home, self.client = home, mlflow_client(home)
         self.experiment_id = _experiment_id(self.client, home)
-        self.run_id: str = self.client.create_run(self.experiment_id, tags=dict(tags), run_name=name).info.run_id
+        check_writes_are_shared(self.client, self.experiment_id)
+        tags = {key: _text(value) for key, value in tags.items()}
+        self.run_id: str = self.client.create_run(self.experiment_id, tags=tags, run_name=_text(name)).info.run_id
 
     def params(self, values: Mapping[str, Any]) -> None:
         self.client.log_batch(self.run_id, params=[Param(key, _text(value)) for key, value in values.items()])
@@ -77,6 +108,7 @@ class Tracker:
 
     def dataset(self, purpose: str, source: str, digest: str, profile: Mapping[str, int]) -> None:
         """An input of the run: where it came from and how much of it was used, but none of its text."""
+        source = without_secrets(source)
         name = PurePath(source).name[:200] or source
         dataset = Dataset(name, digest[:32], "local", json.dumps({"uri": source}), profile=json.dumps(profile))
         self.client.log_inputs(self.run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", purpose)])])
@@ -89,8 +121,12 @@ class Tracker:
         self.client.set_terminated(self.run_id, status)
 
 
+def experiment_name() -> str:
+    return os.environ.get("MLFLOW_EXPERIMENT_NAME") or DEFAULT_EXPERIMENT
+
+
 def _experiment_id(client: MlflowClient, home: Home) -> str:
-    name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or DEFAULT_EXPERIMENT
+    name = experiment_name()
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         # Without a server, MLflow would put artifacts under the working folder.
@@ -108,4 +144,7 @@ def _experiment_id(client: MlflowClient, home: Home) -> str:
 
 
 def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+    """A recipe may hold a URL with a login, at any depth."""
+    if isinstance(value, str):
+        return without_secrets(value)
+    return _JSON_STRING.sub(lambda text: json.dumps(without_secrets(json.loads(text[0]))), json.dumps(value))
