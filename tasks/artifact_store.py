@@ -15,7 +15,6 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from kiln.core.errors import KilnError, WriteError
 from kiln.core.secrets import without_secrets
-from kiln.tasks.mlflow_server import as_seen_from
 
 ATTEMPTS, PAUSE_S = 3, 5
 # A server spools a whole file, and answers only when its own store has it.
@@ -36,7 +35,7 @@ class ArtifactStore:
     def __init__(self, client: MlflowClient, location: str) -> None:
         self.folder = local_folder(location)
         self.place = str(self.folder or without_secrets(location))
-        self._files: Any = get_artifact_repository(as_seen_from(client.tracking_uri, location), client.tracking_uri)
+        self._files: Any = get_artifact_repository(location, client.tracking_uri)
 
     def sizes(self, below: str | None = None) -> dict[str, int]:
         """Of every file, by its relative path."""

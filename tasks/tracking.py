@@ -16,13 +16,16 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import _artifact_repository_registry
+from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
+from mlflow.store.artifact.mlflow_artifacts_repo import MlflowArtifactsRepository
 from mlflow.store.db.utils import create_sqlalchemy_engine
 
 from kiln.core.errors import InputError
 from kiln.core.secrets import without_login, without_secrets
 from kiln.tasks.addresses import MLFLOW_VARIABLE, check_reachable
 from kiln.tasks.home import Home
-from kiln.tasks.mlflow_server import artifact_root, database_uri
+from kiln.tasks.mlflow_server import artifact_root, as_seen_from, database_uri
 from kiln.tasks.shared_disk import check_writes_are_shared
 
 DEFAULT_EXPERIMENT = "kiln"
@@ -42,6 +45,7 @@ def mlflow_client(home: Home) -> MlflowClient:
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     os.environ.setdefault("PGCONNECT_TIMEOUT", "10")
     _move_login_out_of_addresses()
+    _artifact_repository_registry.register("mlflow-artifacts", _served_files)
     uri = os.environ.get(MLFLOW_VARIABLE) or database_uri(home)
     if uri.startswith(SERVERS):
         check_reachable(uri, MLFLOW_VARIABLE)
@@ -58,6 +62,13 @@ def mlflow_client(home: Home) -> MlflowClient:
             f"MLflow cannot use {without_login(uri)}: {detail} Check the store, {MLFLOW_VARIABLE} and the login."
         ) from None
     return client
+
+
+def _served_files(artifact_uri: str, tracking_uri: str | None = None, registry_uri: str | None = None) -> Any:
+    """MLflow's own needs the server, even on the host that has the files."""
+    location = as_seen_from(tracking_uri or mlflow.get_tracking_uri(), artifact_uri)
+    repository = MlflowArtifactsRepository if location == artifact_uri else LocalArtifactRepository
+    return repository(location, tracking_uri, registry_uri)
 
 
 def _move_login_out_of_addresses() -> None:

@@ -395,7 +395,10 @@ def test_hosts_share_a_champion_through_the_server_and_never_through_a_path(serv
     with using(server[0].root) as own:
         assert (fetch_whole(own, sent) / WEIGHTS).read_bytes() == b"one" * 1000
         kept = release(own, name, "two")
+    with using(server[0].root, MLFLOW_EXPERIMENT_NAME=name) as own:
+        returned = release(own, name, "three")
     with using(tmp_path / "b", MLFLOW_TRACKING_URI=server[1]) as other:
+        assert (fetch_whole(other, returned) / WEIGHTS).read_bytes() == b"three" * 1000
         assert fetch_whole(other, kept) and Tracker(other, "on the same disk", {})
         next((server[0].mlflow / "artifacts").glob(".kiln-*")).unlink()  # as another host's folder of that name
         with pytest.raises(InputError, match=r"on another host.* MLFLOW_EXPERIMENT_NAME"):
