@@ -94,7 +94,8 @@ def _locate(model: str, home: Home, uses_inc: bool) -> tuple[str, Path, Mapping[
         return model, locate_model(model).download(["config.json", MANIFEST, *["inc/*"] * uses_inc]), {}
 
     from kiln.tasks.addresses import bypass_proxy_for_loopback
-    from kiln.tasks.registry import fetch_version, resolve_version
+    from kiln.tasks.registry import resolve_version
+    from kiln.tasks.stored_bundle import fetch_version
     from kiln.tasks.tracking import mlflow_client
 
     bypass_proxy_for_loopback()

@@ -11,8 +11,9 @@ from kiln.tasks.by_hand import RESTART, check_files, check_unmoved, for_the_reco
 from kiln.tasks.holds import lift_holds
 from kiln.tasks.home import Home
 from kiln.tasks.promotion import CHALLENGER, crown, has_reigned
-from kiln.tasks.registry import find_version, no_such, resolve_version, stored_manifest
+from kiln.tasks.registry import find_version, no_such, resolve_version
 from kiln.tasks.registry_lock import registry_lock
+from kiln.tasks.stored_bundle import stored_manifest
 from kiln.tasks.tracking import mlflow_client
 
 

@@ -10,8 +10,9 @@ from mlflow import MlflowClient
 from kiln.core.errors import InputError, KilnError
 from kiln.core.secrets import without_secrets
 from kiln.tasks.home import Home
-from kiln.tasks.registry import CHAMPION, champion_number, fetch_whole, is_stored_whole
+from kiln.tasks.registry import CHAMPION, champion_number
 from kiln.tasks.registry_lock import RegistryLock
+from kiln.tasks.stored_bundle import fetch_whole, is_stored_whole
 
 MAX_CHARACTERS = 2000
 RESTART = "Running servers keep the old weights until they are restarted."

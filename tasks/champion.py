@@ -14,8 +14,9 @@ from kiln.core.evaluation.slowdown import SpeedRecord
 from kiln.core.evaluation.stored import load_results
 from kiln.core.recipe import is_packaged
 from kiln.tasks import version_tags
-from kiln.tasks.registry import fetch_whole, find_version, stored_manifest
+from kiln.tasks.registry import find_version
 from kiln.tasks.run import current_run
+from kiln.tasks.stored_bundle import fetch_whole, stored_manifest
 
 SPEED_ARTIFACT = "evaluation/speed.json"
 

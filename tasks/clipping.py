@@ -1,6 +1,5 @@
 """Values beyond their scales. The gate may judge what clipping costs; what no gate can see must not clip."""
 
-
 from kiln.core.calibration.report import clipped_modules, describe_clipping
 from kiln.core.errors import InputError
 from kiln.tasks.plan import Plan

@@ -10,7 +10,9 @@ from kiln.core.checkpoint.manifest import Manifest
 from kiln.tasks import version_tags
 from kiln.tasks.home import open_home
 from kiln.tasks.promotion import has_reigned
-from kiln.tasks.registry import all_versions, find_version, stored_manifest
+from kiln.tasks.registry import find_version
+from kiln.tasks.registry_search import all_versions
+from kiln.tasks.stored_bundle import stored_manifest
 
 _KEPT = "kiln.hold."  # on the registered model, followed by the number of a version that was pruned
 

@@ -50,7 +50,8 @@ def _check_stays_demo(recipe: Recipe) -> None:
     with get_client(sync_client=True) as client:
         stored = client.read_deployment(deployment.id).parameters.get("recipe", {})
     given, demo = recipe.flat(), DEMO.flat()
-    if stored.get("name") is None and (other := [key for key in DEMO_SUBJECT if given[key] != demo[key]]):
+    is_demo = (stored.get("model"), stored.get("name")) == (DEMO.model, None)
+    if is_demo and (other := [key for key in DEMO_SUBJECT if given[key] != demo[key]]):
         raise InputError(
             f"This deployment runs the demo, under limits that suit only the demo, and {other[0]} was changed. "
             "For your own model or data, start release/release, or the deployment of your recipe."

@@ -31,6 +31,7 @@ from kiln.serving.ports import claim_port, release_port
 from kiln.tasks.output_folder import check_output
 from kiln.tasks.permissions import check_permitted
 from kiln.tasks.ray_address import check_ray
+from kiln.tasks.registry_copy import copy_bytes_under_home
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
 
@@ -239,7 +240,8 @@ def _warn_of_shortages(plan: Plan) -> None:
         log.warning("The FP8 model does not fit on %s. These fit: %s.", cards, describe_layouts(estimate))
     if plan.recipe.until == "measure":
         return
-    needs = [(home, estimate.scratch_bytes), (plan.output or home, estimate.bundle_bytes)]
+    copy_bytes = 0 if plan.recipe.until else copy_bytes_under_home(current_run().home, estimate.bundle_bytes)
+    needs = [(home, estimate.scratch_bytes + copy_bytes), (plan.output or home, estimate.bundle_bytes)]
     for folder, needed in needs if plan.output else [(home, sum(size for _, size in needs))]:
         free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
         if needed > free:

@@ -19,9 +19,10 @@ from kiln.tasks.home import open_home
 from kiln.tasks.origins import Origin, draw_again, find_origin, kind_of_text
 from kiln.tasks.output_folder import link_bundle
 from kiln.tasks.plan import Plan
-from kiln.tasks.registry import fetch_version, resolve_version
+from kiln.tasks.registry import resolve_version
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
+from kiln.tasks.stored_bundle import fetch_version
 from kiln.tasks.tracking import mlflow_client
 
 UNKNOWN = "(not known on this host)"
@@ -99,7 +100,9 @@ def take_bundle(prepared: Prepared, model: Model, given: Recipe) -> tuple[Path, 
     The gate writes its verdict into the manifest, so a version in the registry is judged as a copy.
     """
     run, folder, manifest = current_run(), prepared.folder, prepared.manifest
-    if other := manifest.source.first_difference(model.digests):
+    theirs = manifest.source.model_copy(update={"files": model.digests}).tokenizer
+    retokenized = min((name for name, _ in theirs.items() ^ manifest.source.tokenizer.items()), default=None)
+    if other := manifest.source.first_difference(model.digests) or retokenized:
         raise InputError(
             f"The bundle was not made from {model.checkpoint.folder}: {other} differs. Name its original with --model."
         )

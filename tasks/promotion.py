@@ -14,14 +14,13 @@ from kiln.tasks.registry import (
     RECIPE_TAG,
     REPLACED_TAG,
     Release,
-    all_versions,
     champion_number,
-    copy_to_registry,
-    discard_copy,
     find_version,
-    stored_manifest,
 )
+from kiln.tasks.registry_copy import copy_to_registry, discard_copy
 from kiln.tasks.registry_lock import RegistryLock, registry_lock
+from kiln.tasks.registry_search import all_versions
+from kiln.tasks.stored_bundle import stored_manifest
 from kiln.tasks.tracking import Tracker
 
 CHALLENGER = "challenger"  # faithful to its own source, and waiting for a person's approval

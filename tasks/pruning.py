@@ -16,6 +16,7 @@ from kiln.core.in_use import is_in_use
 from kiln.tasks.abandoned import runs_under_way
 from kiln.tasks.artifact_store import local_folder
 from kiln.tasks.cache import BASELINES, LOCK_SUFFIX
+from kiln.tasks.holds import keep_hold, standing_rollback
 from kiln.tasks.home import Home
 from kiln.tasks.leftover_copies import discard_leftovers, is_left_over
 from kiln.tasks.mlflow_server import database_uri
@@ -24,7 +25,6 @@ from kiln.tasks.registry import CHAMPION, no_such
 from kiln.tasks.registry_copy import BUILD_TAG
 from kiln.tasks.registry_lock import registry_lock
 from kiln.tasks.registry_search import all_copies, all_models, all_versions, copy_id, find_copy, versions_of_all
-from kiln.tasks.rollback import keep_hold, standing_rollback
 from kiln.tasks.stored_bundle import download_folder
 from kiln.tasks.tracking import experiment_name, mlflow_client
 

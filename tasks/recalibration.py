@@ -15,10 +15,11 @@ from kiln.tasks.drift_check import check_drift, remember_fit
 from kiln.tasks.holds import standing_rollback
 from kiln.tasks.origins import absolute_source, find_origin, kind_of_text
 from kiln.tasks.plan import Plan
-from kiln.tasks.registry import BASE_DATA_TAG, RECIPE_TAG, Release, is_stored_whole
+from kiln.tasks.registry import BASE_DATA_TAG, RECIPE_TAG, Release
 from kiln.tasks.retesting import retest_reasons
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
+from kiln.tasks.stored_bundle import is_stored_whole
 
 log = logging.getLogger(__name__)
 

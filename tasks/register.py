@@ -11,18 +11,11 @@ from kiln.tasks.origins import kind_of_text
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
 from kiln.tasks.promotion import CHALLENGER, add_version, promote_over
-from kiln.tasks.registry import (
-    BASE_DATA_TAG,
-    CANDIDATE,
-    CHAMPION,
-    Release,
-    champion_number,
-    copy_to_registry,
-    find_version,
-    is_stored_whole,
-)
+from kiln.tasks.registry import BASE_DATA_TAG, CANDIDATE, CHAMPION, Release, champion_number, find_version
+from kiln.tasks.registry_copy import copy_to_registry
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
+from kiln.tasks.stored_bundle import is_stored_whole
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""MLflow's model registry: find a version by its alias or address. The rest of the way to its files is here too."""
+"""MLflow's model registry: find a version by its alias or address."""
 
 import re
 from dataclasses import dataclass
@@ -10,16 +10,10 @@ from mlflow.exceptions import MlflowException
 
 from kiln.core.errors import InputError
 from kiln.tasks.home import Home
-from kiln.tasks.registry_copy import copy_bytes_under_home as copy_bytes_under_home
-from kiln.tasks.registry_copy import copy_to_registry as copy_to_registry
-from kiln.tasks.registry_copy import discard_copy as discard_copy
-from kiln.tasks.registry_search import all_versions as all_versions
-from kiln.tasks.stored_bundle import download_folder as download_folder
-from kiln.tasks.stored_bundle import fetch_version as fetch_version
-from kiln.tasks.stored_bundle import fetch_whole as fetch_whole
-from kiln.tasks.stored_bundle import is_stored_whole as is_stored_whole
-from kiln.tasks.stored_bundle import is_whole as is_whole
-from kiln.tasks.stored_bundle import stored_manifest as stored_manifest
+from kiln.tasks.registry_search import all_versions
+from kiln.tasks.stored_bundle import (
+    fetch_version,
+)
 from kiln.tasks.tracking import mlflow_client
 
 CHAMPION = "champion"

@@ -88,7 +88,8 @@ def _take(lock: RegistryLock) -> bool:
     try:
         lock.client.create_registered_model(lock.name, {OWNER_TAG: lock.token}, "Kiln is moving this model's champion.")
     except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+        # MLflow looks up the model that was in the way, and says that it is gone if its holder has just let go.
+        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", _GONE):
             raise
         return False
     return True

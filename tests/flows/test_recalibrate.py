@@ -123,7 +123,7 @@ def test_the_pool_that_serves_retests_when_its_engine_changes(home, mlflow, reci
         recalibrate(recipe)
 
     assert (
-        deploy_to_pools(changed(recipe, {"schedule.cron": "0 3 1 1 *"}), "makers", "judges")["retest/pooled"]
+        deploy_to_pools(changed(recipe, {"schedule.cron": "0 3 1 1 *"}), "makers", "judges")[0]["retest/pooled"]
         == "judges"
     )
     asked, newer = recalibrate(recipe).handed_over_to, {"vllm-gaudi": "0.27.0"}

@@ -35,18 +35,10 @@ from kiln.tasks.holds import find_holds
 from kiln.tasks.home import open_home
 from kiln.tasks.mlflow_server import as_seen_from, database_uri, start_mlflow
 from kiln.tasks.pruning import prune
-from kiln.tasks.registry import (
-    all_versions,
-    copy_bytes_under_home,
-    copy_to_registry,
-    discard_copy,
-    fetch_version,
-    fetch_whole,
-    is_stored_whole,
-    stored_manifest,
-)
+from kiln.tasks.registry_copy import copy_bytes_under_home, copy_to_registry, discard_copy
 from kiln.tasks.registry_lock import registry_lock
-from kiln.tasks.registry_search import all_copies
+from kiln.tasks.registry_search import all_copies, all_versions
+from kiln.tasks.stored_bundle import fetch_version, fetch_whole, is_stored_whole, stored_manifest
 from kiln.tasks.tracking import Tracker, mlflow_client
 
 pytestmark = pytest.mark.slow
