@@ -223,7 +223,7 @@ def test_a_run_chooses_its_cards_but_no_program(prefect, deploy):
     stored = prefect.get("/work_pools/pods").json()["base_job_template"]["job_configuration"]["env"]
     assert stored["PREFECT_API_AUTH_STRING"] is stored["PREFECT_API_KEY"] is None
 
-    bundle = {"parameters": {"bundle": "models:/any/1"}}
+    bundle = {"parameters": {"bundle": "models:/any/1", "recipe": {"model": "org/any"}}}
     for deployment, body in (("release/demo", {}), ("promote/pods", bundle)):
         for variables in ({"command": "true"}, {"env": {"A": "1"}}, {"env.A": "1"}, {"image": "other"}, {"cards": 9}):
             assert start_run(prefect, deployment, job_variables=variables, **body).status_code == 422, variables
