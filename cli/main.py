@@ -101,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _describe_unexpected(error: Exception) -> str:
-    from kiln.tasks.addresses import without_secrets
+    from kiln.core.secrets import without_secrets
 
     if isinstance(error, OSError) and error.strerror:
         where = f"{error.filename}: " if error.filename else ""

@@ -1,4 +1,4 @@
-"""A server's output as it arrives: passed on, watched for progress, and searched for the cause of a failure."""
+"""A server's output as it arrives: passed on without secrets, watched for progress, and searched for causes."""
 
 import os
 import re
@@ -7,6 +7,8 @@ import time
 from collections import deque
 from contextlib import suppress
 from typing import IO
+
+from kiln.core.secrets import without_secrets
 
 TAIL_LINES = 2000
 LOG_TAIL_BYTES = 1 << 18  # of those lines, which are searched for a cause
@@ -49,12 +51,18 @@ class ServerLog:
         rest = b""
         with pipe, copy:
             while chunk := os.read(pipe.fileno(), LONGEST_LINE):
-                with suppress(OSError):  # a full disk must not leave the server blocked on its output
-                    copy.write(chunk)
-                *lines, rest = re.split(rb"[\r\n]", rest[-LONGEST_LINE:] + chunk)  # progress bars end in \r
-                for line in filter(None, lines):
-                    self._read(line.decode(errors="replace"))
-            self._read(rest.decode(errors="replace"))
+                rest += chunk  # whole lines, or a password could be cut in two; progress bars end in \r
+                end = len(rest) if len(rest) > LOG_TAIL_BYTES else max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
+                self._pass_on(rest[:end], copy)
+                rest = rest[end:]
+            self._pass_on(rest, copy)
+
+    def _pass_on(self, output: bytes, copy: IO[bytes]) -> None:
+        text = without_secrets(output.decode(errors="replace"))
+        with suppress(OSError):  # a full disk must not leave the server blocked on its output
+            copy.write(text.encode())
+        for line in filter(None, re.split(r"[\r\n]", text)):
+            self._read(line[-LONGEST_LINE:])
 
     def _read(self, line: str) -> None:
         self._tail.append(line)

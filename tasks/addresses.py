@@ -12,7 +12,6 @@ from filelock import FileLock, Timeout
 from kiln.core.errors import InputError
 from kiln.core.files import write_json
 from kiln.core.secrets import take_secret, without_login
-from kiln.core.secrets import without_secrets as without_secrets
 from kiln.serving.server import LOOPBACK
 from kiln.tasks.home import Home
 from kiln.tasks.prefect_profile import profile_api

@@ -14,15 +14,17 @@ from kiln.core.checkpoint.source import model_label
 from kiln.core.errors import KilnError, is_interruption
 from kiln.core.isolation import die_with_parent
 from kiln.core.recipe import Recipe, model_slug
+from kiln.core.secrets import without_secrets
 from kiln.serving.environment import set_library_defaults
 from kiln.tasks.abandoned import close_abandoned, marked_as_running
-from kiln.tasks.addresses import lasting_addresses, without_secrets
+from kiln.tasks.addresses import lasting_addresses
 from kiln.tasks.cache import KILN_VERSION, Entry, cache_entry
 from kiln.tasks.home import Home, open_home
 from kiln.tasks.listener import LISTENER, StageRecord
 from kiln.tasks.live_progress import LiveProgress
 from kiln.tasks.notifications import announce
 from kiln.tasks.permissions import is_from_a_deployment
+from kiln.tasks.prefect_patience import outlast_restarts
 from kiln.tasks.recordable import logs_sent_to_prefect, recordable_errors
 from kiln.tasks.tracking import Tracker
 
@@ -70,6 +72,7 @@ def tracked_run(recipe: Recipe) -> Iterator[Run]:
     addresses = lasting_addresses(home)
     if not parent and is_from_a_deployment():
         die_with_parent()  # a run must not outlive `kiln up`
+        outlast_restarts()
     tags = {
         "kiln.version": KILN_VERSION,
         "kiln.flow": str(flow_run.flow_name),

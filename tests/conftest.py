@@ -14,6 +14,7 @@ set_library_defaults()
 spare_full_collections()
 STARTUP = str(Path(__file__).with_name("support") / "startup")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
+os.environ["PREFECT_PROFILES_PATH"] = f"{STARTUP}/no-profiles.toml"  # or a logged-in profile would get the runs
 settings.register_profile("quick", max_examples=50, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

@@ -271,12 +271,12 @@ def test_the_copy_counts_against_the_disk_that_holds_it(home):
 
 KILLED_WHILE_COPYING = """
 import os, pathlib, signal, sys
-from kiln.tasks import abandoned, artifact_store, home, registry, tracking
+from kiln.tasks import abandoned, artifact_store, home, registry_copy, tracking
 upload = artifact_store.ArtifactStore.upload
 artifact_store.ArtifactStore.upload = lambda *given: (upload(*given), os.kill(os.getpid(), signal.SIGKILL))
 tracker = tracking.Tracker(home.open_home(), "killed", {})
 with abandoned.marked_as_running(tracker.home, tracker.run_id):
-    registry.copy_to_registry(tracker, "bot", pathlib.Path(sys.argv[1]), {})
+    registry_copy.copy_to_registry(tracker, "bot", pathlib.Path(sys.argv[1]), {})
 """
 
 

@@ -1,10 +1,13 @@
 import json
+import sys
 from urllib.parse import quote, quote_plus
 
 import pytest
 
 from kiln.core import secrets
 from kiln.core.secrets import without_login, without_secrets
+from kiln.serving.server import Launch, Server
+from support.webhook import until
 
 PASSWORDS = ["p@ss/w?rd#x", "two words", "100%25sure", "back\\slash'\"", "pässwörd€", "abc"]
 VARIABLES = {
@@ -54,3 +57,11 @@ def test_other_text_stays(monkeypatch):
     for text in ('{"a":"http://x/1","b":"me@x"}', "://" * 300_000):  # the second must not take quadratic time
         assert without_secrets(text) == text
     assert without_login("https://me:a b@flow:5000/x?token=1") == "https://flow:5000/x"
+
+
+def test_a_servers_log_holds_no_password(monkeypatch, tmp_path):
+    monkeypatch.setenv("PGPASSWORD", "open sesame")
+    script = "import os, time; os.write(1, b'Error: bad open se'); time.sleep(0.2); os.write(1, b'same\\nend')"
+    with Server("Any", Launch([sys.executable, "-c", script], {}, 0), tmp_path / "log") as server:
+        until(lambda: server.log.read_text().endswith("end"), 30)
+    assert (server.log.read_text(), server.output.cause()) == ("Error: bad ***\nend", "Error: bad ***")
