@@ -54,13 +54,13 @@ def _bench(args: argparse.Namespace) -> int:
     from kiln.core.evaluation.task_scores import plan_tasks
     from kiln.core.files import check_file_writable
     from kiln.core.privacy import operator_allows_text
-    from kiln.core.recipe import DEMO, Gate, is_packaged
+    from kiln.core.recipe import DEMO, PACKAGED_HELD_OUT, Gate, is_packaged
     from kiln.core.recipe_file import load_recipe
 
     quick = DEMO.model_copy(update={"gate": Gate()})  # the demo's limits suit no other model
     recipe = load_recipe(args.recipe, overrides(args), quick)
-    held_out, column = recipe.held_out
-    limits, wish = recipe.gate, recipe.benchmark.model_copy(update={"column": column})
+    # Never the recipe's data.source: nothing here knows which of its rows were calibrated on.
+    limits, wish, held_out = recipe.gate, recipe.benchmark, recipe.benchmark.source or PACKAGED_HELD_OUT
     if recipe.serving.max_model_len and "benchmark.long_tokens" not in overrides(args):
         wish = wish.model_copy(update={"long_tokens": recipe.serving.max_model_len})
     source, tasks = resolve_source(held_out), plan_tasks(recipe.benchmark)

@@ -187,4 +187,7 @@ def _with_cache(deployment: Deployment, args: Namespace, backend: Backend) -> De
         if args.kv_cache == "fp8":
             raise InputError(f"{args.model} has no scales for an FP8 KV cache. Leave out --kv-cache.")
         deployment = replace(deployment, kv_cache="bf16")
+    judged = read_manifest(deployment.folder).verification if deployment.prepared else None
+    if judged and judged.kv_cache == "bf16" and not args.kv_cache:  # its FP8 cache, if it has one, was never judged
+        deployment = replace(deployment, kv_cache="bf16")
     return with_sound_cache(deployment, backend, insists=bool(args.kv_cache))

@@ -23,6 +23,7 @@ from kiln.core.choices import (
 )
 
 PACKAGED = "builtin:"
+PACKAGED_HELD_OUT = f"{PACKAGED}evaluation"
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$"
 
 
@@ -287,7 +288,7 @@ class Recipe(Section):
         if self.benchmark.source:
             return self.benchmark.source, self.benchmark.column
         if is_packaged(self.data.source):
-            return f"{PACKAGED}evaluation", self.benchmark.column
+            return PACKAGED_HELD_OUT, self.benchmark.column
         return self.data.source, self.benchmark.column or self.data.column
 
     def flat(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from kiln.flows.outcome import Outcome
 from kiln.tasks.benchmark import serve_and_benchmark
 from kiln.tasks.contestant import Contestant
 from kiln.tasks.dataset import Datasets
+from kiln.tasks.failures import clear_failures, note_failure
 from kiln.tasks.gate import apply_gate
 from kiln.tasks.notifications import announce
 from kiln.tasks.output_folder import install
@@ -40,10 +41,16 @@ def judge_and_promote(outcome: Outcome, plan: Plan, datasets: Datasets, original
         install(judged.folder, plan.output)
         outcome.bundle = plan.output
         current_run().tracker.tags({"kiln.bundle": str(outcome.bundle)})
-    elif decision.waits and promotes:
+    if not promotes:
+        return
+    if decision.waits:
         outcome.challenger = register_challenger(plan, judged, decision.reasons)
-    elif decision.verdict != "pass" and promotes:
+    elif decision.verdict != "pass":
         announce("refused", plan.name, _why(outcome), outcome.mlflow_run_id)
+    if outcome.release or outcome.challenger:
+        clear_failures(plan.name, judged.manifest)
+    elif decision.verdict == "fail" or not all(check.passed for check in decision.checks):
+        note_failure(plan.name, judged.manifest, plan.backend, decision.reasons)
 
 
 def concluded(outcome: Outcome, result: Result) -> Result:

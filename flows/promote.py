@@ -4,16 +4,14 @@ from dataclasses import replace
 
 from prefect import flow
 
-from kiln.core.recipe import Recipe, model_slug
+from kiln.core.recipe import Recipe, changed, model_slug
 from kiln.flows.judging import concluded, judge_and_promote
 from kiln.flows.outcome import Outcome, begin_outcome
 from kiln.tasks.benchmark import enter_original
 from kiln.tasks.checkpoint import fetch_checkpoint
 from kiln.tasks.dataset import covering, draw_datasets
-from kiln.tasks.plan import plan_run
 from kiln.tasks.prepare import verify_prepared
-from kiln.tasks.prepared import find_prepared, missing_texts, take_bundle, without_preparation
-from kiln.tasks.register import note_failed_retest
+from kiln.tasks.prepared import find_prepared, missing_texts, plan_to_judge, take_bundle
 from kiln.tasks.run import failure_announced, tracked_run
 from kiln.tasks.traffic import with_traffic_here
 
@@ -30,8 +28,7 @@ def promote(bundle: str, recipe: Recipe) -> Outcome:
         prepared = find_prepared(bundle)
         settled = prepared.settle(recipe)
     with tracked_run(settled) as run:
-        judging = without_preparation(settled)
-        plan = replace(plan_run(with_traffic_here(judging)), data=None)
+        plan = plan_to_judge(with_traffic_here(changed(settled, {"hand_over": None})))
         outcome = begin_outcome(run, plan)
         model = fetch_checkpoint(plan)
         outcome.bundle, texts = take_bundle(prepared, model, recipe)
@@ -42,6 +39,4 @@ def promote(bundle: str, recipe: Recipe) -> Outcome:
         judge_and_promote(
             outcome, plan, datasets, original, replace(verify_prepared(outcome.bundle), spares_release=False)
         )
-        if prepared.version and settled.until != "gate" and not (outcome.release or outcome.challenger):
-            note_failed_retest(prepared.version, outcome.reasons)
         return concluded(outcome, outcome)

@@ -6,8 +6,7 @@ from kiln.core.recipe import Recipe, changed
 from kiln.flows.promote import promote
 from kiln.flows.recalibrate import Recalibration, published
 from kiln.tasks.holds import standing_rollback
-from kiln.tasks.plan import plan_run
-from kiln.tasks.prepared import without_preparation
+from kiln.tasks.prepared import plan_to_judge
 from kiln.tasks.registry import find_version, no_such
 from kiln.tasks.retesting import retest_reasons
 from kiln.tasks.run import tracked_run
@@ -21,7 +20,7 @@ def retest(recipe: Recipe) -> Recalibration:
         recipe: The release whose champion is meant.
     """
     with tracked_run(recipe) as run:
-        plan, client = plan_run(changed(without_preparation(recipe), {"until": "plan"})), run.tracker.client
+        plan, client = plan_to_judge(changed(recipe, {"until": "plan"})), run.tracker.client
         if not (champion := find_version(client, plan.name)):
             raise no_such(client, f"champion of {plan.name}")
         result = Recalibration(run.tracker.run_id, run.stages, reasons=retest_reasons(plan, champion.tags))

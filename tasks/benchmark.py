@@ -23,6 +23,7 @@ from kiln.tasks.checkpoint import Model
 from kiln.tasks.contestant import Contestant
 from kiln.tasks.dataset import Datasets, may_record
 from kiln.tasks.earlier_original import remember_answers
+from kiln.tasks.failures import failure_gaps
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
 from kiln.tasks.run import current_run
@@ -96,6 +97,7 @@ def serve_and_benchmark(plan: Plan, datasets: Datasets, original: Contestant, bu
     run.tracker.tags({"kiln.kv_cache": candidate.deployment.kv_cache})
     champion = find_champion(plan.name)
     challenge = Challenge(champion, candidate, bundle.manifest, findings) if champion else None
+    findings.gaps += failure_gaps(plan.name, bundle.manifest, plan.backend)
     is_retest = champion and champion.is_bundle(bundle.manifest)
     if datasets.texts and datasets.texts.kind == "traffic" and not (datasets.fresh or is_retest):
         findings.gaps.append(NO_TRAFFIC)
@@ -104,7 +106,8 @@ def serve_and_benchmark(plan: Plan, datasets: Datasets, original: Contestant, bu
 
     after = {name: candidate.answers(suite) for name, suite in suites.items()}
     findings.comparisons = {name: compare_answers(before[name], after[name], suites[name].top) for name in suites}
-    findings.gaps += logprob_gaps(before[FIXED], after[FIXED]) or [NO_LOGPROBS] * after[FIXED].lacks_logprobs
+    lacks = [logprob_gaps(before[name], after[name]) or [NO_LOGPROBS] * after[name].lacks_logprobs for name in suites]
+    findings.gaps += dict.fromkeys(gap for gaps in lacks for gap in gaps)
     if challenge:
         challenge.compare_quality(before, after)
     findings.tasks = compare_tasks(task_scores, candidate.task_scores(plan.tasks)) if plan.tasks else []
@@ -126,7 +129,9 @@ def serve_and_benchmark(plan: Plan, datasets: Datasets, original: Contestant, bu
         findings=findings,
         kv_cache=candidate.deployment.kv_cache,
         champion_version=champion.number if champion else None,
-        examples=pick_examples(before[FIXED], after[FIXED]) if may_record(plan.recipe, plan.recipe.held_out[0]) else [],
+        examples=pick_examples(before[FIXED], after[FIXED])
+        if plan.evaluation and may_record(plan.recipe, plan.evaluation.name)
+        else [],
     )
 
 

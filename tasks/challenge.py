@@ -2,7 +2,7 @@
 
 from kiln.core.checkpoint.manifest import Manifest
 from kiln.core.errors import InputError
-from kiln.core.evaluation.findings import EARLIER, FIXED, Findings, Gap
+from kiln.core.evaluation.findings import EARLIER, FIXED, Findings, Gap, logprob_gaps
 from kiln.core.evaluation.gate import judge
 from kiln.core.evaluation.slowdown import why_not_comparable
 from kiln.core.evaluation.suite import Answers, Suite, compare_answers, compare_with_champion
@@ -56,6 +56,7 @@ class Challenge:
         if earlier := self._earlier:
             answers = self._candidate.answers(earlier.suite)
             findings.comparisons[EARLIER] = compare_answers(earlier.answers, answers, earlier.suite.top)
+            findings.gaps += logprob_gaps(earlier.answers, answers) if not after[FIXED].lacks_logprobs else []
 
     def compare_speed(self) -> None:
         findings, baseline, ours = self._findings, self._baseline, self._findings.speeds["candidate"]

@@ -9,19 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from kiln.core.calibration.datasets.samples import Samples
-from kiln.core.calibration.datasets.sampling import PREFIX_CHARACTERS, draw_samples
-from kiln.core.calibration.datasets.sources import Source
+from kiln.core.calibration.datasets.sampling import PREFIX_CHARACTERS, NoRowsLeft, draw_samples
+from kiln.core.calibration.datasets.sources import Source, resolve_source
 from kiln.core.calibration.datasets.survey import count_distinct_rows, longest_row_tokens
 from kiln.core.checkpoint.manifest import TextRecord
 from kiln.core.evaluation.findings import Gap
 from kiln.core.evaluation.stored import load_results, save_results
 from kiln.core.privacy import operator_allows_text
-from kiln.core.recipe import Benchmark, Data, Recipe, is_packaged
+from kiln.core.recipe import PACKAGED_HELD_OUT, Benchmark, Data, Recipe, is_packaged
+from kiln.tasks import version_tags
 from kiln.tasks.cache import input_key
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.home import Home
 from kiln.tasks.origins import kind_of_text
 from kiln.tasks.plan import Plan
+from kiln.tasks.registry import find_version
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
 
@@ -30,6 +32,10 @@ log = logging.getLogger(__name__)
 SAMPLES_FILE, COUNT_FILE = "samples.json", "count.json"
 EXAMPLE_CHARACTERS = 200
 HELD_OUT_SHARE, LEAST_HELD_OUT = 0.25, 2  # of the different rows, where one source serves both ends
+USED_UP = Gap(
+    "held-out rows of its own data",
+    "it was calibrated on every row of that data, so it was judged on the packaged texts; give --eval-data",
+)
 
 
 @dataclass(frozen=True)
@@ -42,17 +48,27 @@ class Datasets:
     texts: TextRecord | None = None  # of the calibration, whether it was drawn now or by the run that made the bundle
     longest: int = 0  # tokens in the longest row of any of the user's sources
     gaps: tuple[Gap, ...] = ()  # what the gate should have had, and has not
+    evaluation_source: Source | None = None
 
 
 def covering(plan: Plan, datasets: Datasets) -> Plan:
-    """With a served limit that takes the user's longest request, unless the recipe sets one."""
-    covered = replace(plan, longest_request=datasets.longest)
-    if datasets.evaluation and covered.served_limit > plan.served_limit:
+    """With the text that was drawn, and a served limit that takes the user's longest request, unless one is set.
+
+    Nor does that limit fall below the champion's: clients rely on it, also after a week of short requests.
+    """
+    if not datasets.evaluation:
+        return plan
+    champion = find_version(current_run().tracker.client, plan.name)
+    least = int(champion.tags.get(version_tags.JUDGED_CONTEXT, 0)) if champion else 0
+    covered = replace(
+        plan, evaluation=datasets.evaluation_source, longest_request=datasets.longest, least_context=least
+    )
+    if covered.served_limit > plan.served_limit:
+        why = "the champion was" if covered.served_limit <= least else "your longest request needs"
         log.info(
-            "Your longest request has %s tokens, so contexts up to %s are judged. --max-model-len sets another limit.",
-            *(f"{count:,}" for count in (datasets.longest, covered.served_limit)),
+            "Contexts are judged up to %d tokens, as %s. --max-model-len sets another limit.", covered.served_limit, why
         )
-    elif datasets.evaluation and datasets.longest >= covered.served_limit:
+    elif datasets.longest >= covered.served_limit:
         log.warning("Your longest request is beyond the served limit, %d. Servers will refuse it.", plan.served_limit)
     return covered
 
@@ -65,7 +81,7 @@ def may_record(recipe: Recipe, source: str) -> bool:
 def draw_datasets(plan: Plan, model: Model, texts: TextRecord | None = None, gaps: Collection[Gap] = ()) -> Datasets:
     """`texts` stands in for the calibration of a bundle that is already prepared."""
     run, recipe, drawer = current_run(), plan.recipe, _Drawer(plan, model)
-    calibration = evaluation = fresh = None
+    calibration = evaluation = fresh = source = None
     run.cached = True
     if plan.data:
         wish = recipe.data.model_copy(update={"samples": drawer.calibration_count(plan.data)})
@@ -78,17 +94,21 @@ def draw_datasets(plan: Plan, model: Model, texts: TextRecord | None = None, gap
         texts = describe_texts(run.home, plan.data.name, calibration, longest)
     lengths, used = [texts.longest if texts else 0], texts.rows if texts else ()
     if plan.evaluation:
-        wish_held_out = recipe.benchmark.model_copy(update={"column": recipe.held_out[1]})
-        # A seed of its own, so that changing the calibration's leaves the yardstick alone.
-        evaluation = drawer.samples(plan.evaluation, wish_held_out, 0, calibration, used)
-        lengths.append(drawer.longest(plan.evaluation, wish_held_out.column))
-        _report("evaluation", evaluation, plan.evaluation)
+        source, column = plan.evaluation, recipe.held_out[1]
+        try:
+            evaluation = drawer.held_out(source, column, calibration, used)
+        except NoRowsLeft:
+            if calibration:  # the recipe can still be mended; a prepared bundle cannot
+                raise
+            gaps, source = [*gaps, USED_UP], resolve_source(PACKAGED_HELD_OUT)
+            evaluation = drawer.held_out(source, None, None, used)
+        lengths.append(drawer.longest(plan.evaluation, column))
+        _report("evaluation", evaluation, source)
     if plan.fresh:
-        wish_held_out = recipe.benchmark.model_copy(update={"column": recipe.data.column})
-        fresh = drawer.samples(plan.fresh, wish_held_out, 0, calibration, used)
-        lengths.append(drawer.longest(plan.fresh, wish_held_out.column))
+        fresh = drawer.held_out(plan.fresh, recipe.data.column, calibration, used)
+        lengths.append(drawer.longest(plan.fresh, recipe.data.column))
         _report("fresh", fresh, plan.fresh)
-    return Datasets(calibration, evaluation, fresh, texts, max(lengths), tuple(gaps))
+    return Datasets(calibration, evaluation, fresh, texts, max(lengths), tuple(gaps), source)
 
 
 def describe_texts(home: Home, source: str, calibration: Samples, longest: int) -> TextRecord:
@@ -125,8 +145,16 @@ class _Drawer:
         if is_packaged(source.name):
             return 0
         most = self._plan.architecture.max_positions
+        column = _column_of(source, column)
         asked = ["longest", self._model.tokenizer_key, column, most]
         return self._count(source, asked, lambda: longest_row_tokens(source, self._tokenizer(), column, most))
+
+    def held_out(
+        self, source: Source, column: str | None, calibration: Samples | None, rows: Collection[str]
+    ) -> Samples:
+        """With a seed of its own, so that changing the calibration's leaves the yardstick alone."""
+        wish = self._plan.recipe.benchmark.model_copy(update={"column": _column_of(source, column)})
+        return self.samples(source, wish, 0, calibration, rows)
 
     def samples(
         self,
@@ -157,6 +185,11 @@ class _Drawer:
         if source.name not in self._fingerprints:
             self._fingerprints[source.name] = source.fingerprint()
         return self._fingerprints[source.name]
+
+
+def _column_of(source: Source, column: str | None) -> str | None:
+    """The packaged texts and the copies of traffic are Kiln's own files, whatever the user's columns are called."""
+    return column if kind_of_text(current_run().home, source.name) == "own" else None
 
 
 def _report(purpose: str, samples: Samples, source: Source) -> None:

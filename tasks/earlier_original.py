@@ -25,6 +25,8 @@ class Earlier:
 
 def remember_answers(original: Contestant, suite: Suite, answers: Answers) -> None:
     """On this host alone: they would give away held-out text that may be private."""
+    if answers.lacks_logprobs:
+        return
     software, settings = original.engine.software, original.settings
     _answers(original, suite, software, settings).ensure(
         lambda folder: save_results(folder / RESULTS_FILE, Answers, answers)
@@ -48,12 +50,15 @@ def earlier_answers(original: Contestant, suite: Suite, software: str, settings:
         suites.append(load_results(latest.folder / RESULTS_FILE, Suite))
     for asked in (one for one in suites if one.context <= original.plan.served_limit):
         if (entry := _answers(original, asked, software, settings)).is_whole():
-            return Earlier(asked, load_results(entry.folder / RESULTS_FILE, Answers))
+            answers = load_results(entry.folder / RESULTS_FILE, Answers)
+            if not answers.lacks_logprobs:
+                return Earlier(asked, answers)
     if is_same_engine and (as_before := _served_as_before(original, settings)):
         answers = as_before.answers(suite)
         as_before.stop()
         original.worked |= as_before.worked
-        return Earlier(suite, answers)
+        if not answers.lacks_logprobs:
+            return Earlier(suite, answers)
     return Gap(
         "against the original on the champion's engine",
         "the engine or its settings have changed, and this host has no earlier answers of this original, so a fault "

@@ -1,5 +1,6 @@
 """Stage `gate`: judge the figures, look for the cause of a refusal, and note the verdict in the bundle."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
@@ -43,8 +44,9 @@ def apply_gate(plan: Plan, bundle: Bundle, figures: Figures, datasets: Datasets)
         backend=plan.backend,
         engine=plan.engine.software,
         verdict=decision.verdict,
-        extra_flags=serving.extra_flags,
+        extra_flags=tuple(re.sub(r"(^|=)[~/].*", r"\1PATH", word) for word in serving.extra_flags),
         buckets=serving.buckets and Path(serving.buckets).name,
+        kv_cache=figures.kv_cache,
         max_model_len=plan.served_limit,
         faithful=decision.answer("faithful"),
     )
@@ -61,8 +63,9 @@ def apply_gate(plan: Plan, bundle: Bundle, figures: Figures, datasets: Datasets)
 def _with_verdict(bundle: Bundle, verdict: Verification) -> Bundle:
     """The same files may have passed before. Unless a truer backend now speaks, that release stays as it is."""
     folder, before = bundle.folder, bundle.manifest.verification
-    is_spared = bundle.spares_release and not folder.name.endswith(SUFFIX) and standing(before) > standing(verdict)
-    if before and is_spared and BACKEND_RANK[verdict.backend] <= BACKEND_RANK[before.backend]:
+    nearer = BACKEND_RANK[verdict.backend] - BACKEND_RANK[before.backend] if before else 0
+    is_spared = nearer < 0 or (nearer == 0 and bundle.spares_release)
+    if is_spared and standing(before) > standing(verdict) and not folder.name.endswith(SUFFIX):
         check_replaceable(folder := candidate_folder(folder))
         link_bundle(bundle.folder, folder)
     manifest = bundle.manifest.model_copy(update={"verification": verdict})

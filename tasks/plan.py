@@ -60,6 +60,7 @@ class Plan:
     tasks: Tasks | None = None
     original_tp: int | None = None  # if the original needs more cards than its FP8 form
     longest_request: int = 0  # tokens, in the user's data; known once that has been read
+    least_context: int = 0  # that to which the champion was judged
 
     @property
     def served_limit(self) -> int:
@@ -68,7 +69,9 @@ class Plan:
         needed, requested = needed_context(wish), self.longest_request + wish.output_tokens
         if self.longest_request and requested > needed:
             needed = CONTEXT_STEP * math.ceil(requested / CONTEXT_STEP)
-        return self.recipe.serving.max_model_len or min(needed, self.architecture.max_positions)
+        return self.recipe.serving.max_model_len or min(
+            max(needed, self.least_context), self.architecture.max_positions
+        )
 
     @property
     def judges_own_text(self) -> bool:

@@ -20,10 +20,11 @@ from kiln.core.quantization.weights import Overrides
 from kiln.core.recipe import Recipe, is_packaged
 from kiln.tasks.bundle_scales import log_bundle_scales
 from kiln.tasks.cache import KILN_VERSION, input_key
+from kiln.tasks.champion import find_champion
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.dataset import Datasets
 from kiln.tasks.origins import Origin, absolute_source, remember_origin
-from kiln.tasks.output_folder import candidate_folder, holds_release
+from kiln.tasks.output_folder import candidate_folder, holds_release, install
 from kiln.tasks.plan import Plan
 from kiln.tasks.ranges import Ranges
 from kiln.tasks.ray_parts import leave_ray, over_ray
@@ -42,7 +43,7 @@ _LAUNCH_KEYS = {"tp", "pp", "dp", "expert_parallel", "rank_files", "max_model_le
 class Bundle:
     folder: Path
     manifest: Manifest
-    spares_release: bool = True  # False where this very folder was given to be judged, and takes any verdict
+    spares_release: bool = True  # False where this very folder was given to be judged, and takes this verdict
 
 
 @stage("prepare")
@@ -59,6 +60,8 @@ def prepare_bundle(plan: Plan, model: Model, datasets: Datasets, ranges: Ranges,
     run.resources.enter_context(run.entry("in-use", fingerprint(str(folder))).locked())
     if not plan.output:
         _drop_if_unreadable(folder)
+    if plan.output:
+        _install_if_champion(plan.name, plan.output)
     run.cached = holds_build(folder, key, plan.output)
     if plan.output and not run.cached and holds_release(folder):
         folder = candidate_folder(folder)
@@ -100,6 +103,15 @@ def prepare_bundle(plan: Plan, model: Model, datasets: Datasets, ranges: Ranges,
         _report_conversion(folder / REPORT_FILE)
     run.tracker.tags({"kiln.bundle": str(folder)})
     return folder
+
+
+def _install_if_champion(name: str, output: Path) -> None:
+    """The candidate beside the output may since have been approved, or have passed `kiln promote`."""
+    beside = candidate_folder(output)
+    champion = find_champion(name) if holds_release(output) and holds_release(beside) else None
+    if champion and champion.is_bundle(read_manifest(beside)) and not champion.is_bundle(read_manifest(output)):
+        log.info("The bundle in %s has become the champion, and moves to %s.", beside, output)
+        install(beside, output)
 
 
 def _shareable(recipe: Recipe) -> dict[str, Any]:

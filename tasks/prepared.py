@@ -1,7 +1,7 @@
 """Stage `bundle`: take up a bundle that another run, perhaps on another host, has prepared."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from kiln.tasks.dataset import describe_texts
 from kiln.tasks.home import open_home
 from kiln.tasks.origins import Origin, draw_again, find_origin, kind_of_text
 from kiln.tasks.output_folder import link_bundle
-from kiln.tasks.plan import Plan
+from kiln.tasks.plan import Plan, plan_run
 from kiln.tasks.registry import resolve_version
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
@@ -68,11 +68,13 @@ class Prepared:
         return changed(recipe, values)
 
     def _held_out(self, given: Recipe, made_with: Recipe) -> tuple[str, str | None]:
-        """Unless the recipe names it, the user's data, wherever this host has that."""
+        """Unless the recipe names it, the user's data: as the recipe has it, or else where the bundle found it."""
+        if given.benchmark.source and not given.schedule.traffic:  # a schedule names its data for any host
+            resolve_source(given.benchmark.source)
         for recipe in () if given.benchmark.source else (given, made_with):
             if kind_of_text(open_home(), recipe.data.source) == "own" and _is_here(recipe.data.source):
                 return recipe.held_out
-        return changed(given, {"data.source": Data().source}).held_out
+        return given.held_out
 
 
 def find_prepared(bundle: str) -> Prepared:
@@ -88,9 +90,22 @@ def find_prepared(bundle: str) -> Prepared:
 
 def without_preparation(recipe: Recipe) -> Recipe:
     """For a plan that only judges, on a host that need not have what the bundle was made from."""
-    values: dict[str, Any] = dict(zip(("benchmark.source", "benchmark.column"), recipe.held_out, strict=True))
-    values |= {"data.source": Data().source, "measure.recordings": None, "measure.device": "cpu"}
+    values = {
+        "data.source": Data().source,
+        "benchmark.source": None,
+        "measure.recordings": None,
+        "measure.device": "cpu",
+    }
     return changed(recipe, values | {"hand_over": None, "output": None, "workers": 1})
+
+
+def plan_to_judge(recipe: Recipe) -> Plan:
+    """With the packaged texts, if this host lacks the recipe's held-out text. `missing_texts` then says so."""
+    plan, (source, column) = plan_run(without_preparation(recipe)), recipe.held_out
+    recipe = changed(plan.recipe, {"benchmark.source": source, "benchmark.column": column})
+    return replace(
+        plan, recipe=recipe, data=None, evaluation=resolve_source(source) if _is_here(source) else plan.evaluation
+    )
 
 
 @stage("bundle")
@@ -121,6 +136,9 @@ def take_bundle(prepared: Prepared, model: Model, given: Recipe) -> tuple[Path, 
 
 def missing_texts(prepared: Prepared, texts: TextRecord | None, given: Recipe, plan: Plan) -> list[Gap]:
     """`given` is the recipe as it came, and `plan` holds what was found on this host."""
+    if plan.evaluation and plan.evaluation.name != plan.recipe.held_out[0]:
+        reason = "the held-out data is not on this host, so it was judged on the packaged texts"
+        return [Gap("held-out rows of its own data", f"{reason}; give --eval-data")]
     if not _is_calibrated_on_text(prepared.manifest):
         return []
     is_own = texts.kind != "packaged" if texts else not is_packaged(prepared.origin.data or "")

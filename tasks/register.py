@@ -4,14 +4,14 @@ import logging
 from typing import Any
 
 from kiln.core.files import fingerprint
-from kiln.core.recipe import Recipe, changed
+from kiln.core.recipe import PACKAGED_HELD_OUT, Recipe, changed
 from kiln.tasks import version_tags
 from kiln.tasks.notifications import announce
 from kiln.tasks.origins import kind_of_text
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
 from kiln.tasks.promotion import CHALLENGER, add_version, promote_over
-from kiln.tasks.registry import BASE_DATA_TAG, CANDIDATE, CHAMPION, Release, champion_number, find_version
+from kiln.tasks.registry import BASE_DATA_TAG, CANDIDATE, CHAMPION, Release, find_version
 from kiln.tasks.registry_copy import copy_to_registry
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
@@ -55,15 +55,6 @@ def register_challenger(plan: Plan, bundle: Bundle, reasons: list[str]) -> Relea
     return Release(plan.name, number)
 
 
-def note_failed_retest(version: Any, reasons: list[str]) -> None:
-    """Its manifest in the registry stays as it is. If it is the champion, people must hear that it still is."""
-    tracker, name, number = current_run().tracker, version.name, int(version.version)
-    tracker.client.set_model_version_tag(name, str(number), version_tags.FAILED_RETEST, tracker.run_id)
-    if champion_number(tracker.client, name) == number:
-        news = f"Version {number} did not pass its retest, and is still the champion: {'; '.join(reasons)}."
-        announce("retest_failed", name, news, tracker.run_id)
-
-
 @stage("hand-over")
 def hand_over(plan: Plan, bundle: Bundle) -> str:
     """The bundle travels through the registry. Returns the id of the flow run that will judge it."""
@@ -84,7 +75,7 @@ def tests_key(recipe: Recipe) -> str:
     """Of what decides a verdict, though not the bundle."""
     source, column = recipe.held_out
     recipe = changed(
-        recipe, {"benchmark.source": None if source == "builtin:evaluation" else source, "benchmark.column": column}
+        recipe, {"benchmark.source": None if source == PACKAGED_HELD_OUT else source, "benchmark.column": column}
     )
     passing = {
         "serving": {"port", "boot_timeout_s", "backend"},
@@ -100,10 +91,7 @@ def _holder(alias: str, name: str, tags: dict[str, str]) -> Any | None:
     """The version under this alias, if it has these tags and is whole."""
     run = current_run()
     version: Any = find_version(run.tracker.client, name, alias)
-    is_same = version and tags.items() <= version.tags.items()
-    if is_same and alias != CHAMPION and version_tags.FAILED_RETEST in version.tags:  # that verdict is of another run
-        return None
-    return version if is_same and is_stored_whole(run.home, version) else None
+    return version if version and tags.items() <= version.tags.items() and is_stored_whole(run.home, version) else None
 
 
 def _put_under(alias: str, name: str, bundle: Bundle, tags: dict[str, str]) -> int:
@@ -122,8 +110,6 @@ def _note_another_pass(plan: Plan, champion: Any) -> None:
     if champion.tags.get(version_tags.TESTS) != (tests := tests_key(plan.recipe)):
         tracker.client.set_model_version_tag(plan.name, champion.version, version_tags.RETESTED, tracker.run_id)
         tracker.client.set_model_version_tag(plan.name, champion.version, version_tags.TESTS, tests)
-    if version_tags.FAILED_RETEST in champion.tags:
-        tracker.client.delete_model_version_tag(plan.name, champion.version, version_tags.FAILED_RETEST)
 
 
 def _identity(plan: Plan, bundle: Bundle) -> dict[str, str]:

@@ -21,9 +21,10 @@ class Rollback:
     name: str
     version: int  # the champion now
     rolled_back: int | None  # None if that version was the champion already
-    backend: str | None  # on which it passed
+    backend: str | None  # on which it was judged
     reason: str | None
     dry_run: bool
+    failed_retest: bool = False
 
     @property
     def message(self) -> str:
@@ -33,7 +34,9 @@ class Rollback:
         state = "would be" if self.dry_run else "is"
         return (
             f"{subject} {state} the champion again, in place of version {self.rolled_back}, which stays out until it "
-            f"is approved. It passed on the {self.backend} backend, and its files are whole. {RESTART}"
+            f"is approved. It was judged on the {self.backend} backend, and its files are whole. "
+            + "It did not pass its last retest. " * self.failed_retest
+            + RESTART
         )
 
 
@@ -49,14 +52,14 @@ def roll_back(home: Home, name: str, to: int | None = None, reason: str | None =
     if not earlier:
         raise InputError(f"Version {champion.version} of {name} has no earlier champion in the registry. It stays.")
     check_files(home, earlier, "Go to another with --to, or release it again.")
-    done = Rollback(
-        name, int(earlier.version), int(champion.version), earlier.tags.get(version_tags.BACKEND), reason, dry_run
-    )
+    backend, failed = earlier.tags.get(version_tags.BACKEND), version_tags.FAILED_RETEST in earlier.tags
+    done = Rollback(name, int(earlier.version), int(champion.version), backend, reason, dry_run, failed)
     if dry_run:
         return done
+    twins = [one for one in all_versions(client, name) if has_reigned(one) and _is_twin(one, champion)]
     numbers = [one.version for one in line]
     passed_over = line[: numbers.index(earlier.version)] if earlier.version in numbers else []
-    left = [champion, *(one for one in passed_over if not is_same_bundle(one, earlier))]
+    left = [champion, *(one for one in (*twins, *passed_over) if not is_same_bundle(one, earlier))]
     record = {version_tags.ROLLED_BACK_BY: this_user(), version_tags.ROLLED_BACK_AT: now()}
     record |= {version_tags.ROLLBACK_REASON: reason} if reason else {}
     with registry_lock(client, name) as lock:
@@ -78,3 +81,8 @@ def _named(client: MlflowClient, name: str, number: int) -> Any:
         known = ", ".join(map(str, sorted(int(one.version) for one in others if has_reigned(one))[-10:]))
         raise InputError(f"Version {number} of {name} was never the champion. Give one that was: {known}.")
     return version
+
+
+def _is_twin(version: Any, champion: Any) -> bool:
+    """The same bundle, as it was judged under another engine or to another limit."""
+    return version.version != champion.version and is_same_bundle(champion, version)

@@ -66,7 +66,7 @@ def judged_on(traffic: Traffic | None, recipe: Recipe) -> Recipe:
         rows = traffic.held_out[: recipe.benchmark.samples]
         # The judged context follows the longest row. If calibration takes this one, it is not scored.
         rows += [traffic.longest] if traffic.longest and traffic.longest not in rows else []
-        values |= {"benchmark.fresh_source": _saved(rows), "data.column": None}
+        values["benchmark.fresh_source"] = _saved(rows)
     return changed(recipe, values)
 
 

@@ -9,7 +9,7 @@ JUDGED_ON = "kiln.judged_on"  # `own` text, or `packaged`
 JUDGED_CONTEXT = "kiln.judged_context"
 TESTS = "kiln.tests_key"
 RETESTED = "kiln.retested_in"  # the run in which it passed again, under other settings or loads
-FAILED_RETEST = "kiln.failed_retest"  # the run in which it did not
+FAILED_RETEST, FAILED_ON = "kiln.failed_retest", "kiln.failed_on"  # the run in which it did not, and its backend
 
 WAITS_FOR = "kiln.waits_for"  # why it was registered as a challenger
 APPROVED_BY, APPROVAL_REASON, APPROVED_AT = "kiln.approved_by", "kiln.approval_reason", "kiln.approved_at"

@@ -92,9 +92,10 @@ class Verification(Record):
     backend: Backend
     engine: str
     verdict: str
-    extra_flags: tuple[str, ...] = ()  # as in the recipe that it was judged under
+    extra_flags: tuple[str, ...] = ()  # as in the recipe that it was judged under, but for paths
     buckets: str | None = None
     max_model_len: int | None = None  # the context that was judged. Version 1 did not record it
+    kv_cache: KvCache | None = None  # as it was served, which on an old plugin is not as it was made
     faithful: str | None = None  # the verdict on the bundle beside its own source, whatever the champion is
 
 

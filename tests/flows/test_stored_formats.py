@@ -59,7 +59,7 @@ def test_its_files_and_its_registry_open(stored, capsys):
     assert kiln("rollback", "shop")["version"] == 1
 
 
-def test_its_champion_its_rollback_and_its_evidence_still_count(stored):
+def test_its_champion_its_rollback_and_its_evidence_still_count(stored, capsys):
     from kiln.flows.promote import promote
     from kiln.flows.release import release
 
@@ -74,6 +74,9 @@ def test_its_champion_its_rollback_and_its_evidence_still_count(stored):
     retested = promote(str(stored / "bundle"), recipe)
     assert retested.verdict == "pass" and read_manifest(stored / "bundle").format_version == 2
     assert main(["verify", str(stored / "bundle")]) == 0
+    assert read_manifest(stored / "bundle").verification.kv_cache == "bf16"  # as this plugin serves it
+    with gaudi_host(stored, versions={"vllm-gaudi": "0.33.0"}):
+        assert main(["serve", str(stored / "bundle"), "--dry-run"]) == 0 and "fp8_inc" not in capsys.readouterr().out
     assert any("over the champion's" in reason for reason in release(recipe).reasons)
 
 

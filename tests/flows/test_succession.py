@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -111,18 +112,43 @@ def test_own_data_is_held_out_and_sets_the_context_and_the_evidence(release_on_g
     assert first.figures.findings.comparisons["fixed"].bands[-1].longest > 600
     command = kiln("serve", "models:/own@champion", "--backend", "hpu", "--dry-run")["command"]
     assert command[command.index("--max-model-len") + 1] == "1024"
-    assert "passed on your own data" in waits_for(release_on_gaudi(name="own"))
+    short = release_on_gaudi(name="own")
+    assert (
+        "passed on your own data" in waits_for(short) and read_manifest(short.bundle).verification.max_model_len == 1024
+    )
 
 
-def test_a_cpu_does_not_overrule_a_gaudi(release_on_gaudi, mlflow, monkeypatch):
-    """The stand-in answers for both: only the backend's name differs."""
+@pytest.fixture
+def release_on_cpu(release_on_gaudi):
+    """The stand-in answers here too: only the backend's name differs."""
     from kiln.tasks import plan
 
+    def release_on_cpu(**keys):
+        find_engine = plan.find_engine
+        with mock.patch.object(plan, "find_engine", lambda _, *rest: replace(find_engine("hpu", *rest), backend="cpu")):
+            return release_on_gaudi(serving__backend="cpu", **keys)
+
+    return release_on_cpu
+
+
+def test_a_cpu_does_not_overrule_a_gaudi(release_on_gaudi, release_on_cpu, kiln):
+    keys = {"name": "carded"} | OTHER_SCALES
     release_on_gaudi(name="carded")
-    find_engine = plan.find_engine
-    monkeypatch.setattr(plan, "find_engine", lambda _, *rest: replace(find_engine("hpu", *rest), backend="cpu"))
-    outcome = release_on_gaudi(name="carded", serving__backend="cpu", **OTHER_SCALES)
-    assert "the champion passed on hpu" in waits_for(outcome)
+    assert "the champion passed on hpu" in waits_for(release_on_cpu(**keys))
+    assert release_on_gaudi(**keys, gate__max_kl=1e-9).verdict == "fail"
+    again = release_on_cpu(**keys)
+    assert not again.challenger and "as version 2 it did not pass on hpu" in "; ".join(again.reasons)
+    assert (
+        "did not pass when it was last judged" in kiln("approve", "carded", "--reason", "Why not.", status=2)["error"]
+    )
+
+
+def test_a_rollback_leaves_every_version_of_that_bundle(release_on_gaudi, kiln):
+    release_on_gaudi(name="twins")
+    for long_tokens in (256, 300):
+        release_on_gaudi(name="twins", benchmark__long_tokens=long_tokens, **OTHER_SCALES)
+    assert (done := kiln("rollback", "twins"))["rolled_back"] == 3 and done["version"] == 1
+    assert "rolled back itself" in kiln("rollback", "twins", "--to", 2, status=2)["error"]
 
 
 def test_a_damaged_champion_is_repaired_by_its_own_bundle_alone(release_on_gaudi, kiln, home, mlflow):
@@ -176,6 +202,25 @@ def test_a_release_keeps_its_folder_until_another_has_passed(release_on_gaudi, t
     assert "--allow-failed" in kiln("serve", outcome.bundle, "--dry-run", status=2)["error"]
     assert release_on_gaudi(**keys, **OTHER_SCALES).bundle == output and not outcome.bundle.exists()
     assert kiln("verify", output)["sound"] and read_manifest(output).scale_method == "maxabs_arbitrary"
+
+
+def test_an_approved_candidate_moves_into_the_output(release_on_gaudi, fine_tune, tmp_path, kiln):
+    keys = {"name": "moved", "output": str(tmp_path / "live")}
+    release_on_gaudi(**keys)
+    files = read_manifest(release_on_gaudi(model=fine_tune, **keys).bundle).files
+    kiln("approve", "moved", "--reason", "It won.")
+    release_on_gaudi(**keys, until="prepare")
+    assert read_manifest(tmp_path / "live").files == files
+
+
+def test_a_bundle_that_used_every_row_waits(run_release, recipe_for, texts, tmp_path):
+    from kiln.flows.promote import promote
+
+    texts.write_text(texts.read_text().replace('"text"', '"body"'))
+    keys = {"data__source": str(texts), "data__samples": 8, "data__column": "body", "name": "used-up"}
+    bundle = run_release(until="prepare", **keys).bundle
+    with gaudi_host(tmp_path, busy=[]):
+        assert "calibrated on every row" in waits_for(promote(str(bundle), recipe_for(**keys)))
 
 
 def test_a_host_without_the_data_still_holds_its_rows_out(run_release, recipe_for, texts, tmp_path, mlflow):

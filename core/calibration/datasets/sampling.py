@@ -32,6 +32,10 @@ TOKENS_PAST_SHARED = 256  # advised beyond a start that all rows share
 PREFIX_CHARACTERS = 8  # of a row's digest, by which `exclude_rows` names it
 
 
+class NoRowsLeft(InputError):
+    """Every row that could be used was excluded."""
+
+
 class Candidate(NamedTuple):
     ticket: float
     place: str
@@ -137,7 +141,8 @@ def draw_samples(
 
     quote = unusable[0].quote if unusable else None
     if not drawn:
-        raise InputError(_why_none(source, unusable, repeats + lottery.barred_rows, max_tokens), quote=quote)
+        repeats += lottery.barred_rows
+        raise (NoRowsLeft if repeats else InputError)(_why_none(source, unusable, repeats, max_tokens), quote=quote)
     if len(drawn) > 1 and all(tokens == drawn[0] for tokens in drawn):
         raise InputError(_why_alike(source, len(drawn), len(set(digests)), len(shared)))
     if unusable:
