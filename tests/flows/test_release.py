@@ -136,7 +136,7 @@ def test_on_a_real_gaudi(run_release):
 def test_a_server_that_cannot_boot_fails_the_run_with_its_cause(run_release, mlflow, monkeypatch, own_source):
     from kiln.tasks import contestant
 
-    dying = [sys.executable, "-c", "raise MemoryError('no room for the cache')"]
+    dying = [sys.executable, "-c", "raise MemoryError('no room for the cache')", "model", "--host"]
     monkeypatch.setattr(contestant, "build_launch", lambda *args: replace(build_launch(*args), command=dying))
     with pytest.raises(KilnError, match="no room for the cache"):
         run_release(own_source("qwen2"), name="dies")
