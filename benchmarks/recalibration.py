@@ -28,6 +28,7 @@ def main() -> int:
         scratch = Path(folder)
         logs, file = scratch / "logs", scratch / "recipe.json"
         keys = {"name": "recalibrated", "data.source": str(options.data.resolve()), "schedule.traffic": str(logs)}
+        keys |= {"benchmark.source": "builtin:evaluation", "quantization.kv_cache": "fp8"}
         file.write_text(json.dumps(changed(DEMO, keys).model_dump(mode="json")))
 
         def recalibrate(traffic: Path | None) -> Measured:
