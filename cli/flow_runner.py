@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 RECORDING_TIMEOUT_S = 10
-DELIVERY_TIMEOUT_S = 30
+DELIVERY_TIMEOUT_S = 120  # Prefect on SQLite can wait 60 s for a lock, and then goes on
 
 
 @dataclass(frozen=True)

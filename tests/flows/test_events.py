@@ -53,7 +53,7 @@ def test_an_event_does_not_wait_for_one_from_before_the_server_started(home):
         try:
             time.sleep(1)
             assert emit_event("kiln.release.approved", resource, follows=forgotten).follows == forgotten.id
-            assert until(lambda: posts, 30)[0]["event"] == "kiln.release.approved"
+            assert until(lambda: posts, 120)[0]["event"] == "kiln.release.approved"
         finally:
             set_webhook(None)
 

@@ -80,6 +80,7 @@ def part_states(mlflow, outcome, count):
             time.sleep(0.2)
 
 
+@pytest.mark.extended
 def test_two_nodes_give_one_processs_bytes_though_a_worker_is_killed(
     home, mlflow, run_release, two_nodes, texts, tmp_path
 ):

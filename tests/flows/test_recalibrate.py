@@ -91,6 +91,7 @@ def test_a_release_is_made_only_for_a_reason(home, mlflow, recipe_for, own_sourc
     assert SECRET not in (told := prefect_text()) + caplog.text and "still being written" in told
 
 
+@pytest.mark.extended
 def test_the_pool_that_serves_retests_when_its_engine_changes(home, mlflow, recipe_for, tmp_path):
     """This process stands in for both pools' workers."""
     from prefect import get_client

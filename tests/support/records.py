@@ -8,7 +8,7 @@ def events(name, model, count=1):
     from prefect import get_client
     from prefect.events.filters import EventFilter, EventNameFilter
 
-    deadline, wanted = time.monotonic() + 60, EventFilter(event=EventNameFilter(name=[f"kiln.release.{name}"]))
+    deadline, wanted = time.monotonic() + 120, EventFilter(event=EventNameFilter(name=[f"kiln.release.{name}"]))
     with get_client(sync_client=True) as client:
         while True:
             found = [
