@@ -27,6 +27,7 @@ pytestmark = pytest.mark.slow
 in_chromium = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
 
 KILN = Path(sys.executable).with_name("kiln")
+STALL_S = 150  # Prefect on SQLite now and then answers nothing until its 60 s wait for a lock has run out
 RECIPE = """
 name: tiny
 data: {samples: 4, max_tokens: 64}
@@ -53,7 +54,7 @@ def kiln_up(folder, *arguments, **variables):
     try:
         pages = json.loads(process.stdout.readline())
         assert "error" not in pages, why_it_failed(pages["error"])
-        api = httpx.Client(base_url=f"{pages['prefect']}/api", trust_env=False, timeout=60)
+        api = httpx.Client(base_url=f"{pages['prefect']}/api", trust_env=False, timeout=STALL_S)
         yield SimpleNamespace(process=process, api=api, env=env, folder=folder, **pages)
     finally:
         process.kill()
@@ -300,7 +301,7 @@ def test_a_schedule_outlives_a_killed_kiln_up_and_its_run_a_killed_prefect(tmp_p
 
         with kiln_up(tmp_path, "recipe.yaml", KILN_WEBHOOK_URL=url) as up:
             assert (state(up, dead)["type"], mlflow_runs(up, dead)[0].info.status) == ("CRASHED", "KILLED")
-            assert until(lambda: posts, 60)[0]["event"] == "prefect.flow-run.Crashed"
+            assert until(lambda: posts, STALL_S)[0]["event"] == "prefect.flow-run.Crashed"
 
             flow_run, children = fire_schedule(up), psutil.Process(up.process.pid).children(recursive=True)
             (server,) = (
@@ -312,7 +313,7 @@ def test_a_schedule_outlives_a_killed_kiln_up_and_its_run_a_killed_prefect(tmp_p
             server.kill()
             until(lambda: "Starting it again" in (tmp_path / "up.log").read_text() and answers(up), 120)
             assert ends(up, flow_run)["name"] == "Completed"
-            assert until(lambda: posts[1:], 60)[0]["event"] == "kiln.release.promoted"
+            assert until(lambda: posts[1:], STALL_S)[0]["event"] == "kiln.release.promoted"
 
 
 def answers(up):

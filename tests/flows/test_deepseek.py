@@ -36,7 +36,7 @@ def test_v4_is_released_without_calibration(run_release, deepseek, mlflow, home)
 @pytest.mark.parametrize("version", ["v2", "v3"])
 def test_latent_attention_is_calibrated_and_released(run_release, deepseek, tiny_source, version):
     source = deepseek.v3().folder if version == "v3" else tiny_source("deepseek_v2")
-    outcome = run_release(source, name=version, **LOOSE)
+    outcome = run_release(source, name=version, quantization__kv_cache="fp8", **LOOSE)
     assert (outcome.verdict, list(outcome.stages)[3:]) == ("pass", ["measure", "scales", *JUDGING]), outcome.reasons
     assert outcome.figures.quality.top1_agreement < 1
     assert "latent_cache_k" in next(outcome.bundle.glob("inc/g2/*maxabs_0_1.json")).read_text()
