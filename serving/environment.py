@@ -1,6 +1,8 @@
 """Defaults for the libraries that Kiln uses. What the user has set stays."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 TELEMETRY_OFF = {
     "DO_NOT_TRACK": "1",
@@ -20,3 +22,15 @@ def set_library_defaults() -> None:
     """Call before those libraries are imported. Child processes inherit it."""
     for name, value in (TELEMETRY_OFF | SHARED_CORES).items():
         os.environ.setdefault(name, value)
+
+
+@contextmanager
+def temporary_environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)

@@ -7,7 +7,7 @@ from mlflow import MlflowClient
 
 from kiln.core.errors import InputError
 from kiln.tasks import version_tags
-from kiln.tasks.by_hand import RESTART, check_files, check_unmoved, for_the_record, now, set_tags
+from kiln.tasks.by_hand import RESTART, check_files, check_unmoved, for_the_record, now
 from kiln.tasks.holds import lift_holds
 from kiln.tasks.home import Home
 from kiln.tasks.promotion import CHALLENGER, crown, has_reigned
@@ -15,6 +15,7 @@ from kiln.tasks.registry import find_version, no_such, resolve_version
 from kiln.tasks.registry_lock import registry_lock
 from kiln.tasks.stored_bundle import stored_manifest
 from kiln.tasks.tracking import mlflow_client
+from kiln.tasks.version_tags import set_tags
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from kiln.core.errors import KilnError, WriteError
 from kiln.core.secrets import without_secrets
+from kiln.serving.environment import temporary_environment
 
 ATTEMPTS, PAUSE_S = 3, 5
 # A server spools a whole file, and answers only when its own store has it.
@@ -68,13 +69,8 @@ def transfer_limits(size: int) -> Iterator[None]:
         "MLFLOW_HTTP_REQUEST_MAX_RETRIES": 1,  # each sends the whole file again, and `_persist` retries too
         "MLFLOW_MULTIPART_UPLOAD_CHUNK_SIZE": max(SMALLEST_PART, (size // MOST_PARTS // MEBIBYTE + 1) * MEBIBYTE),
     }
-    ours = {name: str(value) for name, value in limits.items() if name not in os.environ}
-    os.environ.update(ours)
-    try:
+    with temporary_environment({name: str(value) for name, value in limits.items() if name not in os.environ}):
         yield
-    finally:
-        for name in ours:
-            os.environ.pop(name, None)
 
 
 def _persist(move: Callable[[], object], action: str, place: str, into: Path | None = None) -> None:

@@ -42,8 +42,3 @@ def check_files(home: Home, version: Any, cure: str) -> None:
 def check_unmoved(client: MlflowClient, lock: RegistryLock, champion: Any | None) -> None:
     if champion_number(client, lock.model) != (champion and int(champion.version)):
         raise KilnError(f"The {CHAMPION} of {lock.model} has just been moved by someone else. Look, and try again.")
-
-
-def set_tags(client: MlflowClient, version: Any, tags: dict[str, str]) -> None:
-    for key, value in tags.items():
-        client.set_model_version_tag(version.name, version.version, key, value)

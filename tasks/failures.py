@@ -6,11 +6,11 @@ from kiln.core.checkpoint.manifest import Manifest
 from kiln.core.choices import BACKEND_RANK, Backend
 from kiln.core.evaluation.findings import Gap
 from kiln.tasks import version_tags
-from kiln.tasks.by_hand import set_tags
 from kiln.tasks.notifications import announce
 from kiln.tasks.registry import champion_number
 from kiln.tasks.registry_search import all_versions
 from kiln.tasks.run import current_run
+from kiln.tasks.version_tags import set_tags
 
 
 def note_failure(name: str, bundle: Manifest, backend: Backend, reasons: list[str]) -> None:

@@ -22,6 +22,7 @@ from kiln.tasks.registry_lock import RegistryLock, registry_lock
 from kiln.tasks.registry_search import all_versions
 from kiln.tasks.stored_bundle import stored_manifest
 from kiln.tasks.tracking import Tracker
+from kiln.tasks.version_tags import set_tags
 
 CHALLENGER = "challenger"  # faithful to its own source, and waiting for a person's approval
 
@@ -59,8 +60,7 @@ def crown(client: MlflowClient, version: Any, lock: RegistryLock) -> None:
     if champion and is_same_bundle(version, champion):
         tags = {key: champion.tags[key] for key in {RECIPE_TAG, BASE_DATA_TAG} & champion.tags.keys() - {*version.tags}}
         champion = predecessor(client, champion)
-    for key, value in (tags | {REPLACED_TAG: str(champion.version) if champion else "none"}).items():
-        client.set_model_version_tag(name, version.version, key, value)
+    set_tags(client, version, tags | {REPLACED_TAG: str(champion.version) if champion else "none"})
     lock.confirm()
     client.set_registered_model_alias(name, CHAMPION, version.version)
     # A challenger with other weights still waits. One with these has been overtaken.

@@ -16,6 +16,7 @@ from prefect.settings import get_current_settings
 
 from kiln.core.errors import InputError, KilnError
 from kiln.kernels.cores import thread_budget
+from kiln.serving.environment import temporary_environment
 from kiln.serving.server import LOOPBACK
 from kiln.tasks.addresses import PREFECT_VARIABLE
 from kiln.tasks.ray_address import RAY_VARIABLE, cluster_address
@@ -61,7 +62,7 @@ def ray_runner() -> Iterator[Any]:
 @contextmanager
 def loopback_only() -> Iterator[None]:
     """For the nodes that are started meanwhile, and for this process as their driver."""
-    with _environment(_LOCAL_SETTINGS):
+    with temporary_environment(_LOCAL_SETTINGS):
         from ray._private import node, ray_constants
         from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
@@ -99,15 +100,3 @@ def _check_prefect_is_reachable() -> None:
             "The Ray cluster has several hosts, which cannot reach a Prefect server on this one's loopback. "
             f"Set {PREFECT_VARIABLE} to an address that all of them can reach."
         )
-
-
-@contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            os.environ.pop(name, None)
-        os.environ.update(before)

@@ -16,6 +16,7 @@ from kiln.tasks.registry_copy import copy_to_registry
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage
 from kiln.tasks.stored_bundle import is_stored_whole
+from kiln.tasks.version_tags import set_tags
 
 log = logging.getLogger(__name__)
 
@@ -108,8 +109,7 @@ def _put_under(alias: str, name: str, bundle: Bundle, tags: dict[str, str]) -> i
 def _note_another_pass(plan: Plan, champion: Any) -> None:
     tracker = current_run().tracker
     if champion.tags.get(version_tags.TESTS) != (tests := tests_key(plan.recipe)):
-        tracker.client.set_model_version_tag(plan.name, champion.version, version_tags.RETESTED, tracker.run_id)
-        tracker.client.set_model_version_tag(plan.name, champion.version, version_tags.TESTS, tests)
+        set_tags(tracker.client, champion, {version_tags.RETESTED: tracker.run_id, version_tags.TESTS: tests})
 
 
 def _identity(plan: Plan, bundle: Bundle) -> dict[str, str]:

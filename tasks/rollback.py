@@ -7,13 +7,14 @@ from mlflow import MlflowClient
 
 from kiln.core.errors import InputError
 from kiln.tasks import version_tags
-from kiln.tasks.by_hand import RESTART, check_files, check_unmoved, for_the_record, now, set_tags, this_user
+from kiln.tasks.by_hand import RESTART, check_files, check_unmoved, for_the_record, now, this_user
 from kiln.tasks.home import Home
 from kiln.tasks.promotion import earlier_champions, has_reigned, is_same_bundle
 from kiln.tasks.registry import CHAMPION, find_version, no_such, resolve_version
 from kiln.tasks.registry_lock import registry_lock
 from kiln.tasks.registry_search import all_versions
 from kiln.tasks.tracking import mlflow_client
+from kiln.tasks.version_tags import set_tags
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,9 @@
 """The tags that say what a version in the registry is, how it was judged, and what became of it."""
 
+from typing import Any
+
+from mlflow import MlflowClient
+
 FINGERPRINT = "kiln.fingerprint"  # of the files that vLLM loads
 SOURCE = "kiln.source_key"  # of the weights and the tokenizer that it was made from
 
@@ -15,3 +19,8 @@ WAITS_FOR = "kiln.waits_for"  # why it was registered as a challenger
 APPROVED_BY, APPROVAL_REASON, APPROVED_AT = "kiln.approved_by", "kiln.approval_reason", "kiln.approved_at"
 ROLLED_BACK = "kiln.rolled_back"
 ROLLED_BACK_BY, ROLLBACK_REASON, ROLLED_BACK_AT = "kiln.rolled_back_by", "kiln.rollback_reason", "kiln.rolled_back_at"
+
+
+def set_tags(client: MlflowClient, version: Any, tags: dict[str, str]) -> None:
+    for key, value in tags.items():
+        client.set_model_version_tag(version.name, version.version, key, value)
