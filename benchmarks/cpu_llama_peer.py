@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kiln.core.checkpoint.architecture import Architecture
-from kiln.core.checkpoint.checkpoint import Checkpoint
+from kiln.core.models.architecture import Architecture
+from kiln.core.models.checkpoint import Checkpoint
 
 VERSION = llama_cpp.__version__
 FAMILIES = ("llama", "granitemoe")

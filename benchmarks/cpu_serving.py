@@ -23,10 +23,10 @@ from statistics import median
 from cpu_limits import Limits, measure_limits, seconds
 from huggingface_hub import snapshot_download
 
-from kiln.core.checkpoint.architecture import Architecture
-from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.source import read_json_object
 from kiln.core.evaluation.client import Completions
+from kiln.core.models.architecture import Architecture
+from kiln.core.models.checkpoint import Checkpoint
 from kiln.kernels.registry import describe_choice
 from kiln.serving.deployments import describe_model
 from kiln.serving.environment import set_library_defaults

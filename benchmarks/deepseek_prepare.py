@@ -20,9 +20,9 @@ from pathlib import Path
 from deepseek_synthetic import v4_flash, v41_flash, write_synthetic
 from processes import KILN, report, run_kiln, stage_seconds
 
-from kiln.core.checkpoint.deepseek.checkpoint import V4Checkpoint
+from kiln.core.bundle.manifest import read_manifest
 from kiln.core.checkpoint.deepseek.plan import plan_stages
-from kiln.core.checkpoint.manifest import read_manifest
+from kiln.core.models.deepseek_v4 import V4Checkpoint
 
 LAYOUT = ("--tp", "2", "--pp", "2", "--target", "gaudi2")
 SMALL_LAYERS = 2

@@ -23,28 +23,28 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from kiln.core.calibration.datasets.samples import Samples
-from kiln.core.calibration.datasets.sampling import draw_samples
-from kiln.core.calibration.datasets.sources import resolve_source
-from kiln.core.calibration.inc.nodes import fill_idle_experts
+from kiln.core.bundle.compressed.weights import write_checkpoint
 from kiln.core.calibration.layerwise import LayerwiseModel
 from kiln.core.calibration.measure import MeasureSettings, measure_to_file
-from kiln.core.calibration.rank_nodes import rank_nodes
 from kiln.core.calibration.statistics import Statistics, load_statistics
-from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.checkpoint.source import locate_model
 from kiln.core.choices import Effort, ScaleMethodName
+from kiln.core.data.samples import Samples
+from kiln.core.data.sampling import draw_samples
+from kiln.core.data.sources import resolve_source
 from kiln.core.errors import InputError, KilnError
-from kiln.core.quantization.fidelity.overrides import REPORT_FILE, Overrides
-from kiln.core.quantization.fidelity.ranking import choose_kept, load_sensitivity, plot_sensitivity
-from kiln.core.quantization.fidelity.sensitivity import measure_sensitivity
-from kiln.core.quantization.fidelity.settings import TuneSettings
-from kiln.core.quantization.fidelity.simulation import Fp8Model, last_hidden, token_divergences
-from kiln.core.quantization.fidelity.tune import tune_weights
+from kiln.core.inc.nodes import fill_idle_experts
+from kiln.core.inc.rank_nodes import rank_nodes
+from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.quantization.scales import Scales, compute_scales
 from kiln.core.quantization.scheme import Scheme, settle_scheme
-from kiln.core.quantization.weights import write_checkpoint
+from kiln.core.quantization.sensitivity.estimate import measure_sensitivity
+from kiln.core.quantization.sensitivity.ranking import choose_kept, load_sensitivity, plot_sensitivity
+from kiln.core.quantization.sensitivity.simulation import Fp8Model, last_hidden, token_divergences
+from kiln.core.quantization.tuning.overrides import REPORT_FILE, Overrides
+from kiln.core.quantization.tuning.settings import TuneSettings
+from kiln.core.quantization.tuning.tune import tune_weights
 from kiln.core.recipe import Quantization
 
 TARGET = "gaudi2"

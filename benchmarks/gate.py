@@ -66,8 +66,8 @@ def with_fault(bundle: Path, folder: Path, fault: Callable[[Tensors], str]) -> s
     """Writes the faulty copy, and returns what its cause must say."""
     from safetensors.torch import load_file, save_file
 
-    from kiln.core.checkpoint.manifest import read_manifest
-    from kiln.core.files import file_sha256
+    from kiln.core.bundle.manifest import read_manifest
+    from kiln.core.disk.files import file_sha256
 
     shutil.copytree(bundle, folder)
     tensors, manifest = load_file(bundle / "model.safetensors"), read_manifest(bundle)

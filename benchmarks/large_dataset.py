@@ -22,8 +22,8 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from kiln.core.calibration.datasets.sampling import draw_samples
-from kiln.core.calibration.datasets.sources import resolve_source
+from kiln.core.data.sampling import draw_samples
+from kiln.core.data.sources import resolve_source
 
 MEGABYTE = 1_000_000
 SMALL_BYTES = 20 * MEGABYTE

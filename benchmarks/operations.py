@@ -100,7 +100,7 @@ def queue(pages: dict[str, str], recipe: Recipe, mlflow: Any) -> bool:
 
 
 def kill_in_every_stage(recipe: Recipe, scratch: Path, mlflow: Any, stages: list[str]) -> bool:
-    from kiln.core.quantization.verify import find_problems
+    from kiln.core.bundle.verify import find_problems
     from kiln.tasks.home import open_home
     from kiln.tasks.registry import fetch_bundle
 

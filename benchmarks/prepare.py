@@ -15,16 +15,16 @@ from pathlib import Path
 
 from processes import report
 
-from kiln.core.calibration.inc.nodes import fill_idle_experts
+from kiln.core.bundle.compressed.weights import write_checkpoint
 from kiln.core.calibration.measure import MeasureSettings, measure
-from kiln.core.calibration.rank_nodes import rank_nodes
-from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.checkpoint.source import locate_model
-from kiln.core.files import file_sha256
+from kiln.core.disk.files import file_sha256
+from kiln.core.inc.nodes import fill_idle_experts
+from kiln.core.inc.rank_nodes import rank_nodes
+from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.quantization.scales import compute_scales
 from kiln.core.quantization.scheme import settle_scheme
-from kiln.core.quantization.weights import write_checkpoint
 from kiln.core.recipe import Quantization
 
 REPEATS = 3

@@ -48,14 +48,14 @@ def add_parser(subparsers: Subparsers) -> None:
 
 def _bench(args: argparse.Namespace) -> int:
     from kiln.cli.terminal import Terminal
-    from kiln.core.calibration.datasets.sources import resolve_source
+    from kiln.core.data.sources import resolve_source
+    from kiln.core.disk.files import check_file_writable
+    from kiln.core.disk.stored import load_results, save_results
     from kiln.core.evaluation import endpoints
-    from kiln.core.evaluation.stored import load_results, save_results
     from kiln.core.evaluation.task_scores import plan_tasks
-    from kiln.core.files import check_file_writable
+    from kiln.core.planning.recipe_file import load_recipe
     from kiln.core.privacy import operator_allows_text
     from kiln.core.recipe import DEMO, PACKAGED_HELD_OUT, Gate, is_packaged
-    from kiln.core.recipe_file import load_recipe
 
     quick = DEMO.model_copy(update={"gate": Gate()})  # the demo's limits suit no other model
     recipe = load_recipe(args.recipe, overrides(args), quick)

@@ -29,8 +29,8 @@ def add_parser(subparsers: Subparsers) -> None:
 
 def _buckets(args: argparse.Namespace) -> int:
     from kiln.cli.terminal import plain_log
-    from kiln.core.calibration.datasets.sources import resolve_source
     from kiln.core.checkpoint.source import locate_model
+    from kiln.core.data.sources import resolve_source
     from kiln.core.evaluation.tokenizer import load_tokenizer
     from kiln.serving.buckets.bucket_file import is_bucket_file, write_buckets
     from kiln.serving.buckets.derive import plan_buckets, prompt_lengths

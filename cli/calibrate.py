@@ -30,7 +30,7 @@ def add_parser(subparsers: Subparsers) -> None:
 
 def _calibrate(args: argparse.Namespace) -> int:
     from kiln.cli.flow_runner import flow_session
-    from kiln.core.recipe_file import load_recipe
+    from kiln.core.planning.recipe_file import load_recipe
 
     recipe = load_recipe(args.recipe, overrides(args) | {"until": "measure"})
     with flow_session(recipe) as session:

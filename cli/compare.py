@@ -31,8 +31,8 @@ def add_parser(subparsers: Subparsers) -> None:
 
 def _sweep(args: argparse.Namespace) -> int:
     from kiln.cli.flow_runner import flow_session
+    from kiln.core.planning.recipe_file import load_recipe
     from kiln.core.recipe import changed
-    from kiln.core.recipe_file import load_recipe
 
     lists = [tuple(name.lower() for name in getattr(args, key)) for key in _CHOICES]
     for given, (key, kind) in zip(lists, _CHOICES.items(), strict=True):

@@ -32,7 +32,7 @@ def _pool_name(text: str) -> str:
 def _deploy(args: argparse.Namespace) -> int:
     from kiln.core.drift.schedule import check_schedule
     from kiln.core.errors import InputError
-    from kiln.core.recipe_file import load_recipe
+    from kiln.core.planning.recipe_file import load_recipe
     from kiln.core.secrets import without_login
     from kiln.tasks.addresses import PREFECT_VARIABLE, bypass_proxy_for_loopback, take_webhook_url, users_prefect
 

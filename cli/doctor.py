@@ -35,8 +35,8 @@ def _examine() -> dict[str, Any]:
     """One broken part does not hide the others: it becomes a problem, and its entry None."""
     from dataclasses import asdict
 
-    from kiln.core.accelerators import find_cards
-    from kiln.core.card_locks import card_use
+    from kiln.core.host.accelerators import find_cards
+    from kiln.core.host.card_locks import card_use
     from kiln.serving import backends
     from kiln.serving.engine_python import engine_versions
 

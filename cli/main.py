@@ -27,7 +27,7 @@ from kiln.cli import (
 )
 from kiln.cli.interrupts import raise_on_signals
 from kiln.core.errors import KilnError, for_terminal, is_interruption
-from kiln.core.startup import spare_full_collections
+from kiln.core.host.startup import spare_full_collections
 from kiln.serving.environment import set_library_defaults
 
 INTERRUPTED = 130

@@ -39,11 +39,11 @@ def _add_traffic_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _drift(args: argparse.Namespace) -> int:
     from kiln.cli.terminal import Terminal
-    from kiln.core.accelerators import choose_device
     from kiln.core.drift.logs import check_traffic
     from kiln.core.drift.traffic import read_traffic
+    from kiln.core.host.accelerators import choose_device
+    from kiln.core.planning.recipe_file import load_recipe
     from kiln.core.recipe import Recipe
-    from kiln.core.recipe_file import load_recipe
     from kiln.tasks.addresses import bypass_proxy_for_loopback
     from kiln.tasks.drift_check import check_drift
     from kiln.tasks.home import open_home
@@ -89,8 +89,8 @@ def _drift(args: argparse.Namespace) -> int:
 def _recalibrate(args: argparse.Namespace) -> int:
     from kiln.cli.flow_runner import flow_session
     from kiln.core.drift.logs import check_traffic
+    from kiln.core.planning.recipe_file import load_recipe
     from kiln.core.recipe import changed
-    from kiln.core.recipe_file import load_recipe
 
     recipe = load_recipe(args.recipe, overrides(args))
     if not recipe.schedule.traffic:

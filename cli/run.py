@@ -73,7 +73,7 @@ def exit_status(verdict: str | None) -> int:
 
 def _run(args: argparse.Namespace) -> int:
     from kiln.cli.flow_runner import flow_session
-    from kiln.core.recipe_file import load_recipe
+    from kiln.core.planning.recipe_file import load_recipe
 
     recipe = load_recipe(args.recipe, overrides(args))
     with flow_session(recipe) as session:

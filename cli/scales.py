@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from kiln.core.errors import KilnError
 
 if TYPE_CHECKING:
-    from kiln.core.calibration.inc.folder_steps import StepReport
+    from kiln.core.inc.folder_steps import StepReport
 
 
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -92,13 +92,13 @@ def _cards(text: str) -> int:
 
 
 def _postprocess(args: argparse.Namespace) -> int:
-    from kiln.core.calibration.inc.folder_steps import postprocess_folder
+    from kiln.core.inc.folder_steps import postprocess_folder
 
     return _show(postprocess_folder(args.measurements, args.out, expect_latent_cache=args.deepseek), args)
 
 
 def _unify(args: argparse.Namespace) -> int:
-    from kiln.core.calibration.inc.folder_steps import unify_folder
+    from kiln.core.inc.folder_steps import unify_folder
 
     report = unify_folder(
         args.measurements, args.out, args.rank, expert_parallel=args.expert_parallel, with_scales=not args.skip_scales
@@ -107,7 +107,7 @@ def _unify(args: argparse.Namespace) -> int:
 
 
 def _expand(args: argparse.Namespace) -> int:
-    from kiln.core.calibration.inc.folder_steps import expand_folder
+    from kiln.core.inc.folder_steps import expand_folder
 
     return _show(expand_folder(args.measurements, args.out, args.world_size), args)
 

@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kiln.cli.serve_standing import Standing, find_standing, for_the_original
-from kiln.core.calibration.inc.tree import quant_config_path
+from kiln.core.bundle.deepseek_v4.relocation import as_if_written_here
+from kiln.core.bundle.manifest import MANIFEST, Manifest, is_bundle, read_manifest
 from kiln.core.checkpoint.digests import hash_files
-from kiln.core.checkpoint.families import OWN_FORMAT_FAMILIES
-from kiln.core.checkpoint.manifest import MANIFEST, Manifest, is_bundle, read_manifest
-from kiln.core.checkpoint.opening import model_type_in
 from kiln.core.checkpoint.source import locate_model
 from kiln.core.choices import Backend, Target
+from kiln.core.disk.in_use import held_in_use
 from kiln.core.errors import InputError
-from kiln.core.in_use import held_in_use
+from kiln.core.inc.tree import quant_config_path
+from kiln.core.models.families import OWN_FORMAT_FAMILIES
+from kiln.core.models.opening import model_type_in
 from kiln.core.numerics.devices import DEVICES
-from kiln.core.quantization.deepseek.relocation import as_if_written_here
 from kiln.serving import fork
 from kiln.serving.buckets.bucket_file import clean_copy
 from kiln.serving.deployments import describe_model, resized, with_sound_cache

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from kiln.core.checkpoint.manifest import MANIFEST, Manifest, describe_problems
+from kiln.core.bundle.manifest import MANIFEST, Manifest, describe_problems
 from kiln.core.errors import InputError, KilnError
 from kiln.tasks import version_tags
 

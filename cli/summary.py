@@ -8,9 +8,9 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from kiln.core.calibration.inc.tree import quant_config_path
+from kiln.core.bundle.estimate import describe_layouts
+from kiln.core.inc.tree import quant_config_path
 from kiln.core.numerics.devices import DEVICES
-from kiln.core.quantization.estimate import describe_layouts
 from kiln.flows.outcome import Outcome
 from kiln.tasks.addresses import find_addresses
 from kiln.tasks.home import Home

@@ -93,7 +93,7 @@ def _scheduled(paths: list[Path]) -> list[Recipe]:
     if not paths:
         return []
     from kiln.core.drift.schedule import check_schedule
-    from kiln.core.recipe_file import load_recipe
+    from kiln.core.planning.recipe_file import load_recipe
 
     recipes: dict[str | None, Recipe] = {}
     for file in paths:

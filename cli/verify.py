@@ -15,11 +15,11 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    from kiln.core.checkpoint.manifest import describe_problems, read_manifest
+    from kiln.core.bundle.manifest import describe_problems, read_manifest
 
     manifest = read_manifest(args.bundle)
 
-    from kiln.core.quantization.verify import find_problems
+    from kiln.core.bundle.verify import find_problems
 
     problems = find_problems(args.bundle)
     verification = manifest.verification

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from prefect import flow
 
+from kiln.core.disk.files import check_writable
 from kiln.core.errors import InputError
-from kiln.core.files import check_writable
 from kiln.core.recipe import Recipe
 from kiln.flows.outcome import Outcome, begin_outcome
 from kiln.tasks.checkpoint import fetch_checkpoint

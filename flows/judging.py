@@ -5,6 +5,7 @@ from typing import TypeVar, cast
 from prefect.runtime import deployment, flow_run
 from prefect.states import Completed, Failed
 
+from kiln.core.bundle.output_folder import install
 from kiln.flows.outcome import Outcome
 from kiln.tasks.benchmark import serve_and_benchmark
 from kiln.tasks.contestant import Contestant
@@ -12,7 +13,6 @@ from kiln.tasks.dataset import Datasets
 from kiln.tasks.failures import clear_failures, note_failure
 from kiln.tasks.gate import apply_gate
 from kiln.tasks.notifications import announce
-from kiln.tasks.output_folder import install
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
 from kiln.tasks.register import register_challenger, register_over

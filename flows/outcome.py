@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kiln.core.bundle.estimate import Estimate
 from kiln.core.choices import Backend, Target
 from kiln.core.evaluation.gate import Decision, Verdict
-from kiln.core.quantization.estimate import Estimate
 from kiln.serving.backends import Engine
 from kiln.tasks.benchmark import Figures
 from kiln.tasks.listener import StageRecord

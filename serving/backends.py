@@ -4,10 +4,10 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
-from kiln.core.accelerators import find_cards
 from kiln.core.choices import Backend, BackendChoice, Target
 from kiln.core.errors import InputError
-from kiln.core.hl_smi import list_modules
+from kiln.core.host.accelerators import find_cards
+from kiln.core.host.hl_smi import list_modules
 from kiln.core.numerics.devices import DEVICES
 from kiln.kernels.registry import KernelChoice, describe_choice
 from kiln.serving.compatibility import Stack, check_stack

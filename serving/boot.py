@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from kiln.core.card_locks import Lease, lease_cards, likely_modules
 from kiln.core.choices import Backend
-from kiln.core.hl_smi import VISIBLE_VARIABLE
+from kiln.core.host.card_locks import Lease, lease_cards, likely_modules
+from kiln.core.host.hl_smi import VISIBLE_VARIABLE
 from kiln.serving.compile_cache import with_compile_cache
 from kiln.serving.flags import count_cards
 from kiln.serving.plain_path import with_plain_path

@@ -4,8 +4,8 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from kiln.core.files import file_sha256, fingerprint
-from kiln.core.hl_smi import VISIBLE_VARIABLE, list_modules
+from kiln.core.disk.files import file_sha256, fingerprint
+from kiln.core.host.hl_smi import VISIBLE_VARIABLE, list_modules
 from kiln.serving.engine_python import engine_versions
 from kiln.serving.flags import without_flags
 from kiln.serving.server import Launch

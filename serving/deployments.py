@@ -5,17 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kiln.core.accelerators import find_cards
-from kiln.core.checkpoint.architecture import Architecture
-from kiln.core.checkpoint.deepseek.checkpoint import V4Architecture
+from kiln.core.bundle.manifest import Manifest, damaged_files, describe_problems, is_bundle, read_manifest
 from kiln.core.checkpoint.deepseek.config import is_v4_config
-from kiln.core.checkpoint.families import OWN_FORMAT_FAMILIES
-from kiln.core.checkpoint.manifest import Manifest, damaged_files, describe_problems, is_bundle, read_manifest
-from kiln.core.checkpoint.opening import model_type_in
 from kiln.core.checkpoint.source import read_json_object
 from kiln.core.choices import Backend
+from kiln.core.disk.files import fingerprint
 from kiln.core.errors import InputError, KilnError
-from kiln.core.files import fingerprint
+from kiln.core.host.accelerators import find_cards
+from kiln.core.models.architecture import Architecture
+from kiln.core.models.deepseek_v4 import V4Architecture
+from kiln.core.models.families import OWN_FORMAT_FAMILIES
+from kiln.core.models.opening import model_type_in
 from kiln.serving.compatibility import corrupts_fp8_cache
 from kiln.serving.engine_python import engine_versions
 from kiln.serving.flags import flag_value

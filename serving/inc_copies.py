@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kiln.core.calibration.inc.file_names import PREFIX, FileName, data_files
-from kiln.core.calibration.inc.nodes import Nodes
-from kiln.core.calibration.inc.reading import read_measurements, read_module_list, read_scales
-from kiln.core.calibration.inc.writing import measurement_files, scale_files
-from kiln.core.files import atomic_file, fingerprint, write_json
+from kiln.core.disk.files import atomic_file, fingerprint, write_json
+from kiln.core.inc.file_names import PREFIX, FileName, data_files
+from kiln.core.inc.nodes import Nodes
+from kiln.core.inc.reading import read_measurements, read_module_list, read_scales
+from kiln.core.inc.writing import measurement_files, scale_files
 
 
 @dataclass(frozen=True)

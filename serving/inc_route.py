@@ -3,18 +3,18 @@
 from dataclasses import replace
 from pathlib import Path
 
-from kiln.core.calibration.inc.file_names import FileName, describe_ranks
-from kiln.core.calibration.inc.nodes import Nodes, local_experts
-from kiln.core.calibration.inc.quant_config import quantizing_config
-from kiln.core.calibration.inc.recordings import recorded_device
-from kiln.core.calibration.inc.tree import stated_expert_layout
-from kiln.core.calibration.inc.unify import expert_layout
-from kiln.core.checkpoint.manifest import describe_problems, is_bundle, read_manifest
+from kiln.core.bundle.manifest import describe_problems, is_bundle, read_manifest
+from kiln.core.disk.files import file_sha256
+from kiln.core.disk.text import read_text
 from kiln.core.errors import InputError, KilnError
-from kiln.core.files import file_sha256
+from kiln.core.inc.file_names import FileName, describe_ranks
+from kiln.core.inc.nodes import Nodes, local_experts
+from kiln.core.inc.quant_config import quantizing_config
+from kiln.core.inc.recordings import recorded_device
+from kiln.core.inc.tree import stated_expert_layout
+from kiln.core.inc.unify import expert_layout
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS
-from kiln.core.text import read_text
 from kiln.serving.flags import count_cards
 from kiln.serving.inc_copies import files_at, read_copies, write_copies
 from kiln.serving.launch import Deployment, IncSettings

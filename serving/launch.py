@@ -6,15 +6,15 @@ import sys
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from kiln.core.checkpoint.architecture import Architecture
-from kiln.core.checkpoint.deepseek.checkpoint import V4Architecture
+from kiln.core.bundle.manifest import read_manifest
 from kiln.core.checkpoint.deepseek.sizes import cpu_state_bytes
-from kiln.core.checkpoint.families import FAMILIES, OWN_FORMAT_FAMILIES
-from kiln.core.checkpoint.manifest import read_manifest
-from kiln.core.checkpoint.opening import model_type_in
 from kiln.core.checkpoint.source import read_json_object
 from kiln.core.choices import Backend, KvCache, Target
 from kiln.core.errors import InputError
+from kiln.core.models.architecture import Architecture
+from kiln.core.models.deepseek_v4 import V4Architecture
+from kiln.core.models.families import FAMILIES, OWN_FORMAT_FAMILIES
+from kiln.core.models.opening import model_type_in
 from kiln.serving.buckets.shapes import Limits
 from kiln.serving.compatibility import skips_numbered_experts
 from kiln.serving.cpu import settings as cpu_settings

@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from kiln.core.files import atomic_file, fingerprint
+from kiln.core.disk.files import atomic_file, fingerprint
 from kiln.serving.server import Launch
 
 _GLOB = re.compile(r"[*?\[\]]")

@@ -14,8 +14,8 @@ from typing import Self
 
 import httpx
 
+from kiln.core.disk.in_use import held_in_use
 from kiln.core.errors import KilnError
-from kiln.core.in_use import held_in_use
 from kiln.serving.ports import LOOPBACK as LOOPBACK
 from kiln.serving.ports import claim_port as claim_port
 from kiln.serving.ports import is_sole_listener, take_claim

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass, replace
 import httpx
 from filelock import FileLock, Timeout
 
+from kiln.core.disk.files import write_json
 from kiln.core.errors import InputError
-from kiln.core.files import write_json
 from kiln.core.secrets import take_secret, without_login
 from kiln.serving.server import LOOPBACK
 from kiln.tasks.home import Home

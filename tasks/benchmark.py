@@ -3,18 +3,18 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kiln.core.bundle.compressed.weights import write_widened
 from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.choices import KvCache
+from kiln.core.disk.stored import save_results
 from kiln.core.evaluation.findings import FIXED, FRESH, Findings, Gap, logprob_gaps
 from kiln.core.evaluation.metrics import flat_metrics, length_series
 from kiln.core.evaluation.quality import Quality
 from kiln.core.evaluation.report import Example, pick_examples
 from kiln.core.evaluation.slowdown import SpeedRecord
 from kiln.core.evaluation.speed import Speed
-from kiln.core.evaluation.stored import save_results
 from kiln.core.evaluation.suite import compare_answers
 from kiln.core.evaluation.task_scores import compare_tasks
-from kiln.core.quantization.weights import write_widened
 from kiln.tasks.buckets import settle_buckets
 from kiln.tasks.cache import input_key
 from kiln.tasks.challenge import Challenge

@@ -4,7 +4,7 @@ import logging
 from dataclasses import asdict
 from pathlib import Path
 
-from kiln.core.files import write_json
+from kiln.core.disk.files import write_json
 from kiln.serving.buckets.bucket_file import DERIVE, clean_copy, write_buckets
 from kiln.serving.buckets.derive import plan_buckets, prompt_lengths
 from kiln.serving.buckets.shapes import Limits

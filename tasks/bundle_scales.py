@@ -6,9 +6,9 @@ import tempfile
 from dataclasses import fields
 from pathlib import Path
 
-from kiln.core.checkpoint.manifest import Manifest
+from kiln.core.bundle.compressed.stored_scales import ActivationRanges, activation_ranges, read_stored_scales
+from kiln.core.bundle.manifest import Manifest
 from kiln.core.quantization.scales import SCALES_FILE, ScaleRow, Scales, load_scales
-from kiln.core.quantization.stored_scales import ActivationRanges, activation_ranges, read_stored_scales
 from kiln.tasks.run import current_run
 from kiln.tasks.scales import ChosenScales
 from kiln.tasks.tracking import Tracker

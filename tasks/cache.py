@@ -12,8 +12,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from kiln.core import files
-from kiln.core.files import atomic_folder, file_sha256, fingerprint, folder_sha256, write_json
+from kiln.core.disk import files
+from kiln.core.disk.files import atomic_folder, file_sha256, fingerprint, folder_sha256, write_json
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """Set a candidate beside the champion. Each comparison is made, or becomes a gap that forbids a pass."""
 
-from kiln.core.checkpoint.manifest import Manifest
+from kiln.core.bundle.manifest import Manifest
 from kiln.core.errors import InputError
 from kiln.core.evaluation.findings import EARLIER, FIXED, Findings, Gap, logprob_gaps
 from kiln.core.evaluation.gate import judge

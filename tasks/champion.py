@@ -8,10 +8,10 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from kiln.core.checkpoint.manifest import Manifest
+from kiln.core.bundle.manifest import Manifest
+from kiln.core.disk.stored import load_results
 from kiln.core.errors import InputError
 from kiln.core.evaluation.slowdown import SpeedRecord
-from kiln.core.evaluation.stored import load_results
 from kiln.core.recipe import is_packaged
 from kiln.tasks import version_tags
 from kiln.tasks.registry import find_version

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.digests import hash_files
-from kiln.core.checkpoint.opening import open_checkpoint
 from kiln.core.checkpoint.source import TOKENIZER_FILES
-from kiln.core.files import fingerprint
+from kiln.core.disk.files import fingerprint
+from kiln.core.models.checkpoint import Checkpoint
+from kiln.core.models.opening import open_checkpoint
 from kiln.tasks.plan import Plan
 from kiln.tasks.run import current_run
 from kiln.tasks.stage import stage

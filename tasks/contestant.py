@@ -10,18 +10,18 @@ from typing import Any, TypeVar
 
 import psutil
 
-from kiln.core.calibration.datasets.samples import Samples
-from kiln.core.card_locks import card_use
+from kiln.core.bundle.manifest import read_manifest
 from kiln.core.checkpoint.deepseek.prepared import PREPARED
-from kiln.core.checkpoint.manifest import read_manifest
+from kiln.core.data.samples import Samples
+from kiln.core.disk.stored import load_results, save_results
 from kiln.core.errors import KilnError
 from kiln.core.evaluation.client import Completions
 from kiln.core.evaluation.loads import headline_load, plan_loads
 from kiln.core.evaluation.slowdown import SpeedRecord, time_machine
 from kiln.core.evaluation.speed import Speed, Stopwatch, run_repeats, vocabulary_of
-from kiln.core.evaluation.stored import load_results, save_results
 from kiln.core.evaluation.suite import Answers, Suite, ask, make_suite
 from kiln.core.evaluation.task_scores import Tasks, TaskScores, score_tasks
+from kiln.core.host.card_locks import card_use
 from kiln.serving.boot import boot_vllm
 from kiln.serving.buckets.bucket_file import DERIVE, read_buckets
 from kiln.serving.deployments import describe_bundle, resized, with_sound_cache

@@ -8,13 +8,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from kiln.core.calibration.datasets.samples import Samples
-from kiln.core.calibration.datasets.sampling import PREFIX_CHARACTERS, NoRowsLeft, draw_samples
-from kiln.core.calibration.datasets.sources import Source, resolve_source
-from kiln.core.calibration.datasets.survey import count_distinct_rows, longest_row_tokens
-from kiln.core.checkpoint.manifest import TextRecord
+from kiln.core.bundle.manifest import TextRecord
+from kiln.core.data.samples import Samples
+from kiln.core.data.sampling import PREFIX_CHARACTERS, NoRowsLeft, draw_samples
+from kiln.core.data.sources import Source, resolve_source
+from kiln.core.data.survey import count_distinct_rows, longest_row_tokens
+from kiln.core.disk.stored import load_results, save_results
 from kiln.core.evaluation.findings import Gap
-from kiln.core.evaluation.stored import load_results, save_results
 from kiln.core.privacy import operator_allows_text
 from kiln.core.recipe import PACKAGED_HELD_OUT, Benchmark, Data, Recipe, is_packaged
 from kiln.tasks import version_tags

@@ -5,20 +5,20 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from kiln.core.accelerators import DeviceName
-from kiln.core.calibration.datasets.rows import Row
-from kiln.core.calibration.datasets.sampling import draw_samples
-from kiln.core.calibration.datasets.sources import resolve_source
-from kiln.core.card_locks import hold_device
-from kiln.core.checkpoint.manifest import NO_DATA, Manifest, read_manifest
+from kiln.core.bundle.manifest import NO_DATA, Manifest, read_manifest
 from kiln.core.checkpoint.source import ModelSource
+from kiln.core.data.rows import Row
+from kiln.core.data.sampling import draw_samples
+from kiln.core.data.sources import resolve_source
+from kiln.core.disk.files import fingerprint
+from kiln.core.disk.stored import load_results, save_results
 from kiln.core.drift.fit import Fit, measure_fit
 from kiln.core.drift.judgement import Drift, judge_drift
 from kiln.core.drift.traffic import write_rows
 from kiln.core.errors import InputError, KilnError
-from kiln.core.evaluation.stored import load_results, save_results
 from kiln.core.evaluation.tokenizer import load_tokenizer
-from kiln.core.files import fingerprint
+from kiln.core.host.accelerators import DeviceName
+from kiln.core.host.card_locks import hold_device
 from kiln.core.progress import Progress
 from kiln.core.recipe import Data, Recipe, Schedule
 from kiln.tasks.cache import BASELINES, Entry, cache_entry, input_key

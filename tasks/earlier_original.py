@@ -4,10 +4,10 @@ import shutil
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kiln.core.disk.files import fingerprint
+from kiln.core.disk.stored import load_results, save_results
 from kiln.core.evaluation.findings import Gap
-from kiln.core.evaluation.stored import load_results, save_results
 from kiln.core.evaluation.suite import Answers, Suite
-from kiln.core.files import fingerprint
 from kiln.core.recipe import changed
 from kiln.tasks.cache import BASELINES, Entry
 from kiln.tasks.contestant import RESULTS_FILE, Contestant

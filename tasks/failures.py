@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kiln.core.checkpoint.manifest import Manifest
+from kiln.core.bundle.manifest import Manifest
 from kiln.core.choices import BACKEND_RANK, Backend
 from kiln.core.evaluation.findings import Gap
 from kiln.tasks import version_tags

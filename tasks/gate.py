@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from kiln.core.checkpoint.checkpoint import Checkpoint
-from kiln.core.checkpoint.manifest import MANIFEST, Verification, check_replaceable, read_manifest
+from kiln.core.bundle.manifest import MANIFEST, Verification, check_replaceable, read_manifest
+from kiln.core.bundle.output_folder import SUFFIX, candidate_folder, link_bundle, standing
 from kiln.core.choices import BACKEND_RANK
 from kiln.core.errors import KilnError
 from kiln.core.evaluation.diagnosis import inspect_bundle, read_symptoms
 from kiln.core.evaluation.findings import Question
 from kiln.core.evaluation.gate import Decision, judge
+from kiln.core.models.checkpoint import Checkpoint
 from kiln.tasks.benchmark import Figures
 from kiln.tasks.dataset import Datasets
-from kiln.tasks.output_folder import SUFFIX, candidate_folder, link_bundle, standing
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
 from kiln.tasks.report import publish_report

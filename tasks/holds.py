@@ -6,7 +6,7 @@ from typing import Any
 
 from mlflow import MlflowClient
 
-from kiln.core.checkpoint.manifest import Manifest
+from kiln.core.bundle.manifest import Manifest
 from kiln.tasks import version_tags
 from kiln.tasks.home import open_home
 from kiln.tasks.promotion import has_reigned

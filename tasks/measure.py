@@ -5,16 +5,16 @@ from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
-from kiln.core.calibration.inc.nodes import Nodes, fill_idle_experts
+from kiln.core.bundle.manifest import NO_DATA, DataRecord
 from kiln.core.calibration.measure import MeasureSettings, StopRule, measure_to_file
-from kiln.core.calibration.rank_nodes import rank_nodes
 from kiln.core.calibration.report import plot_settling, tokens_per_expert
 from kiln.core.calibration.settling import settling_curve
 from kiln.core.calibration.split import measure_in_parts
 from kiln.core.calibration.statistics import Statistics, load_statistics
-from kiln.core.card_locks import hold_device
-from kiln.core.checkpoint.manifest import NO_DATA, DataRecord
 from kiln.core.choices import Target
+from kiln.core.host.card_locks import hold_device
+from kiln.core.inc.nodes import Nodes, fill_idle_experts
+from kiln.core.inc.rank_nodes import rank_nodes
 from kiln.tasks.cache import input_key
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.dataset import Datasets

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kiln.core.calibration.datasets.options import split_options
-from kiln.core.calibration.datasets.samples import Samples
-from kiln.core.calibration.datasets.sampling import draw_samples
-from kiln.core.calibration.datasets.sources import resolve_source
-from kiln.core.checkpoint.manifest import Manifest, TextKind
+from kiln.core.bundle.manifest import Manifest, TextKind
+from kiln.core.data.options import split_options
+from kiln.core.data.samples import Samples
+from kiln.core.data.sampling import draw_samples
+from kiln.core.data.sources import resolve_source
+from kiln.core.disk.files import fingerprint
+from kiln.core.disk.stored import load_results, save_results
 from kiln.core.errors import InputError
-from kiln.core.evaluation.stored import load_results, save_results
-from kiln.core.files import fingerprint
 from kiln.core.recipe import Data, is_packaged
 from kiln.tasks.home import Home
 

@@ -6,20 +6,21 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kiln.core.accelerators import DeviceName, choose_device, find_cards
-from kiln.core.calibration.datasets.sources import Source, resolve_source
-from kiln.core.calibration.inc.recordings import Recording, read_recording
-from kiln.core.card_locks import check_free
-from kiln.core.checkpoint.architecture import Architecture
-from kiln.core.checkpoint.checkpoint import QUANTIZATION
-from kiln.core.checkpoint.deepseek.checkpoint import V4Architecture
-from kiln.core.checkpoint.opening import check_index_alone, open_architecture, open_checkpoint
+from kiln.core.bundle.estimate import Estimate, describe_layouts, estimate_release
+from kiln.core.bundle.output_folder import check_output
 from kiln.core.checkpoint.source import ModelSource, locate_model
 from kiln.core.choices import Backend, Target
+from kiln.core.data.sources import Source, resolve_source
 from kiln.core.errors import InputError
 from kiln.core.evaluation.loads import needed_context
 from kiln.core.evaluation.task_scores import Tasks, plan_tasks
-from kiln.core.quantization.estimate import Estimate, describe_layouts, estimate_release
+from kiln.core.host.accelerators import DeviceName, choose_device, find_cards
+from kiln.core.host.card_locks import check_free
+from kiln.core.inc.recordings import Recording, read_recording
+from kiln.core.models.architecture import Architecture
+from kiln.core.models.checkpoint import QUANTIZATION
+from kiln.core.models.deepseek_v4 import V4Architecture
+from kiln.core.models.opening import check_index_alone, open_architecture, open_checkpoint
 from kiln.core.quantization.scheme import Scheme, check_blocks_split, check_bundle_loads, settle_scheme
 from kiln.core.recipe import Data, Quantization, Recipe, changed, default_name, is_packaged
 from kiln.kernels.registry import describe_choice
@@ -28,7 +29,6 @@ from kiln.serving.buckets.bucket_file import DERIVE, read_buckets
 from kiln.serving.compatibility import corrupts_fp8_cache
 from kiln.serving.engine_python import engine_versions
 from kiln.serving.ports import claim_port, release_port
-from kiln.tasks.output_folder import check_output
 from kiln.tasks.permissions import check_permitted
 from kiln.tasks.ray_address import check_ray
 from kiln.tasks.registry_copy import copy_bytes_under_home

@@ -4,7 +4,7 @@ import os
 from typing import Any
 from urllib.parse import urlsplit
 
-from kiln.core.startup import spare_full_collections
+from kiln.core.host.startup import spare_full_collections
 from kiln.tasks.prefect_automations import reload_automations_without_blocking
 from kiln.tasks.prefect_retries import App, retrying
 from kiln.tasks.prefect_webhooks import let_webhook_calls_overlap

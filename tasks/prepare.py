@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kiln.core.checkpoint.manifest import CARD, MANIFEST, LaunchSettings, Manifest, SourceRecord, read_manifest
+from kiln.core.bundle.compressed.bundle import holds_build, write_bundle
+from kiln.core.bundle.compressed.loader_guards import stock_vllm_obstacles
+from kiln.core.bundle.compressed.split import RoundedElsewhere
+from kiln.core.bundle.compressed.weights import Overrides
+from kiln.core.bundle.conversion import REPORT_FILE
+from kiln.core.bundle.manifest import CARD, MANIFEST, LaunchSettings, Manifest, SourceRecord, read_manifest
+from kiln.core.bundle.output_folder import candidate_folder, holds_release, install
+from kiln.core.bundle.verify import verify_bundle
 from kiln.core.checkpoint.source import read_json_object
+from kiln.core.disk.files import fingerprint
 from kiln.core.errors import InputError
-from kiln.core.files import fingerprint
-from kiln.core.quantization.bundle import holds_build, write_bundle
-from kiln.core.quantization.conversion import REPORT_FILE
-from kiln.core.quantization.loader_guards import stock_vllm_obstacles
-from kiln.core.quantization.split import RoundedElsewhere
-from kiln.core.quantization.verify import verify_bundle
-from kiln.core.quantization.weights import Overrides
 from kiln.core.recipe import Recipe, is_packaged
 from kiln.tasks.bundle_scales import log_bundle_scales
 from kiln.tasks.cache import KILN_VERSION, input_key
@@ -24,7 +25,6 @@ from kiln.tasks.champion import find_champion
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.dataset import Datasets
 from kiln.tasks.origins import Origin, absolute_source, remember_origin
-from kiln.tasks.output_folder import candidate_folder, holds_release, install
 from kiln.tasks.plan import Plan
 from kiln.tasks.ranges import Ranges
 from kiln.tasks.ray_parts import leave_ray, over_ray

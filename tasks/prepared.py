@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kiln.core.calibration.datasets.sources import resolve_source
-from kiln.core.checkpoint.manifest import NO_DATA, Manifest, TextRecord, read_manifest
+from kiln.core.bundle.manifest import NO_DATA, Manifest, TextRecord, read_manifest
+from kiln.core.bundle.output_folder import link_bundle
 from kiln.core.checkpoint.source import model_label
+from kiln.core.data.sources import resolve_source
+from kiln.core.disk.files import fingerprint
 from kiln.core.errors import InputError
 from kiln.core.evaluation.findings import Gap
-from kiln.core.files import fingerprint
+from kiln.core.planning.recipe_file import load_recipe
 from kiln.core.recipe import DEMO, DEMO_SUBJECT, Data, Recipe, changed, default_name, is_packaged
-from kiln.core.recipe_file import load_recipe
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.dataset import describe_texts
 from kiln.tasks.home import open_home
 from kiln.tasks.origins import Origin, draw_again, find_origin, kind_of_text
-from kiln.tasks.output_folder import link_bundle
 from kiln.tasks.plan import Plan, plan_run
 from kiln.tasks.registry import resolve_version
 from kiln.tasks.run import current_run

@@ -10,9 +10,9 @@ from typing import Any
 
 from mlflow import MlflowClient
 
-from kiln.core.checkpoint.manifest import read_manifest
+from kiln.core.bundle.manifest import read_manifest
+from kiln.core.disk.in_use import is_in_use
 from kiln.core.errors import InputError
-from kiln.core.in_use import is_in_use
 from kiln.tasks.abandoned import runs_under_way
 from kiln.tasks.artifact_store import local_folder
 from kiln.tasks.cache import BASELINES, LOCK_SUFFIX

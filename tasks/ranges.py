@@ -8,9 +8,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from kiln.core.calibration.inc.nodes import Nodes
+from kiln.core.bundle.manifest import DataRecord
 from kiln.core.calibration.report import clipped_modules, describe_clipping, plot_ranges
-from kiln.core.checkpoint.manifest import DataRecord
+from kiln.core.inc.nodes import Nodes
 from kiln.tasks.cache import input_key
 from kiln.tasks.plan import Plan
 from kiln.tasks.run import current_run

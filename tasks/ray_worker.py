@@ -12,10 +12,10 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.events.worker import EventsWorker
 
-from kiln.core.card_locks import hold_device
 from kiln.core.checkpoint.digests import hash_files
+from kiln.core.disk.files import fingerprint
 from kiln.core.errors import InputError
-from kiln.core.files import fingerprint
+from kiln.core.host.card_locks import hold_device
 from kiln.core.parts import Part
 from kiln.kernels.cores import THREADS_VARIABLE
 from kiln.kernels.registry import native

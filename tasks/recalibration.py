@@ -4,10 +4,10 @@ import logging
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
-from kiln.core.checkpoint.manifest import Manifest
+from kiln.core.bundle.manifest import Manifest
+from kiln.core.disk.files import fingerprint
 from kiln.core.drift.judgement import Drift, LayerDrift
 from kiln.core.drift.traffic import Traffic
-from kiln.core.files import fingerprint
 from kiln.core.recipe import Recipe
 from kiln.tasks.champion import Champion, find_champion
 from kiln.tasks.checkpoint import Model

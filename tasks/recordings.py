@@ -4,12 +4,12 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from kiln.core.calibration.inc.expand import expand
-from kiln.core.calibration.inc.nodes import Nodes, fill_idle_experts, idle_experts
-from kiln.core.calibration.inc.postprocess import postprocess
-from kiln.core.calibration.inc.unify import unify
-from kiln.core.calibration.recorded import check_recording, is_expert_parallel, with_current_names
-from kiln.core.checkpoint.manifest import DataRecord
+from kiln.core.bundle.manifest import DataRecord
+from kiln.core.inc.expand import expand
+from kiln.core.inc.nodes import Nodes, fill_idle_experts, idle_experts
+from kiln.core.inc.postprocess import postprocess
+from kiln.core.inc.recorded import check_recording, is_expert_parallel, with_current_names
+from kiln.core.inc.unify import unify
 from kiln.tasks.cache import input_key
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.plan import Plan

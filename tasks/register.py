@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from kiln.core.files import fingerprint
+from kiln.core.disk.files import fingerprint
 from kiln.core.recipe import PACKAGED_HELD_OUT, Recipe, changed
 from kiln.tasks import version_tags
 from kiln.tasks.notifications import announce

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mlflow import MlflowClient
 
-from kiln.core.checkpoint.manifest import MANIFEST, Manifest, read_manifest
+from kiln.core.bundle.manifest import MANIFEST, Manifest, read_manifest
 from kiln.core.errors import KilnError
 from kiln.tasks.artifact_store import ArtifactStore, local_folder, transfer_limits
 from kiln.tasks.home import Home

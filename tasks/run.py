@@ -12,7 +12,7 @@ from prefect.runtime import flow_run
 
 from kiln.core.checkpoint.source import model_label
 from kiln.core.errors import KilnError, is_interruption
-from kiln.core.isolation import die_with_parent
+from kiln.core.host.isolation import die_with_parent
 from kiln.core.recipe import Recipe, model_slug
 from kiln.core.secrets import without_secrets
 from kiln.serving.environment import set_library_defaults

@@ -1,10 +1,10 @@
 """One scale that is far too small can cost less than a benchmark resolves. So suspect scales are put to the test."""
 
-from kiln.core.card_locks import hold_device
-from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.drift.fit import measure_fit
 from kiln.core.evaluation.diagnosis import ScaleFault, suspect_scales
 from kiln.core.evaluation.gate import Check
+from kiln.core.host.card_locks import hold_device
+from kiln.core.models.checkpoint import Checkpoint
 from kiln.tasks.dataset import Datasets
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from kiln.core.bundle.compressed.weights import Overrides
 from kiln.core.quantization.scales import Scales, compute_scales, load_scales
-from kiln.core.quantization.weights import Overrides
 from kiln.tasks.cache import input_key
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.plan import Plan

@@ -9,8 +9,8 @@ from urllib.parse import urlparse
 
 from mlflow import MlflowClient
 
+from kiln.core.disk.files import fingerprint
 from kiln.core.errors import InputError
-from kiln.core.files import fingerprint
 from kiln.tasks.addresses import MLFLOW_VARIABLE
 from kiln.tasks.artifact_store import local_folder
 from kiln.tasks.mlflow_server import SQLITE

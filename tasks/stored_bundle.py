@@ -11,10 +11,10 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
-from kiln.core.checkpoint.manifest import CARD, MANIFEST, Manifest, damaged_files, read_manifest
+from kiln.core.bundle.manifest import CARD, MANIFEST, Manifest, damaged_files, read_manifest
+from kiln.core.disk.files import atomic_folder, fingerprint
+from kiln.core.disk.in_use import held_in_use
 from kiln.core.errors import InputError, KilnError
-from kiln.core.files import atomic_folder, fingerprint
-from kiln.core.in_use import held_in_use
 from kiln.tasks.artifact_store import ArtifactStore
 from kiln.tasks.cache import Entry
 from kiln.tasks.home import Home

@@ -3,12 +3,12 @@
 import itertools
 import logging
 
-from kiln.core.calibration.datasets.rendering import MIN_CLIP_CHARACTERS
-from kiln.core.calibration.datasets.rows import Row
-from kiln.core.calibration.datasets.sampling import Lottery
+from kiln.core.data.rendering import MIN_CLIP_CHARACTERS
+from kiln.core.data.rows import Row
+from kiln.core.data.sampling import Lottery
+from kiln.core.disk.files import fingerprint
 from kiln.core.drift.traffic import Traffic, read_traffic, write_rows
 from kiln.core.errors import InputError
-from kiln.core.files import fingerprint
 from kiln.core.recipe import Recipe, changed, is_packaged
 from kiln.tasks.dataset import LEAST_HELD_OUT, rows_to_calibrate_on
 from kiln.tasks.origins import traffic_folder

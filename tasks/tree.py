@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kiln.core.quantization.calibration_tree import update_tree
+from kiln.core.bundle.compressed.calibration_tree import update_tree
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.plan import Plan
 from kiln.tasks.ranges import Ranges

@@ -3,13 +3,13 @@
 import logging
 from dataclasses import asdict, replace
 
-from kiln.core.card_locks import hold_device
-from kiln.core.quantization.fidelity.overrides import REPORT_FILE, Overrides
-from kiln.core.quantization.fidelity.report import TuneReport
-from kiln.core.quantization.fidelity.settings import TuneSettings
-from kiln.core.quantization.fidelity.tune import tune_weights
-from kiln.core.quantization.fidelity.tuned_ranges import tuned_ranges
+from kiln.core.host.card_locks import hold_device
 from kiln.core.quantization.groups import fused_groups
+from kiln.core.quantization.tuning.overrides import REPORT_FILE, Overrides
+from kiln.core.quantization.tuning.report import TuneReport
+from kiln.core.quantization.tuning.settings import TuneSettings
+from kiln.core.quantization.tuning.tune import tune_weights
+from kiln.core.quantization.tuning.tuned_ranges import tuned_ranges
 from kiln.tasks.cache import input_key
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.dataset import Datasets

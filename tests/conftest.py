@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from kiln.core.startup import spare_full_collections
+from kiln.core.host.startup import spare_full_collections
 from kiln.serving.environment import set_library_defaults
 
 set_library_defaults()
@@ -71,7 +71,7 @@ def deepseek(tmp_path_factory):
 
 @pytest.fixture(params=["cuda", pytest.param("hpu", marks=pytest.mark.hpu)])
 def real_card(request):
-    from kiln.core.accelerators import choose_device
+    from kiln.core.host.accelerators import choose_device
 
     if choose_device("auto") != request.param:
         pytest.skip(f"this host has no {request.param} device")

@@ -1,1 +1,1 @@
-"""Datasets, the layer-by-layer forward pass, and Gaudi measurement files."""
+"""The layer-by-layer forward pass, and the ranges that it measures."""

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from kiln.core.calibration.statistics import Statistics, load_statistics
 from kiln.core.checkpoint.shard_writer import save_tensors
+from kiln.core.disk.files import atomic_file
 from kiln.core.errors import KilnError
-from kiln.core.files import atomic_file
 
 
 class Journal:

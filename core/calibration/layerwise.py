@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from kiln.core.calibration.attention import IMPLEMENTATION, AttentionTensors, Packing, packed_attention
 from kiln.core.calibration.experts import RoutedExperts
-from kiln.core.checkpoint.architecture import EMBEDDING, FINAL_NORM, Layer
-from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.finite import finite
 from kiln.core.errors import InputError
+from kiln.core.models.architecture import EMBEDDING, FINAL_NORM, Layer
+from kiln.core.models.checkpoint import Checkpoint
 
 SELECTION_BIAS = "e_score_correction_bias"  # DeepSeek V3's experts differ in it by less than BF16 can tell
 

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import torch
 
-from kiln.core.accelerators import DeviceName, open_device
-from kiln.core.allocator import return_freed_memory, reuse_freed_memory
 from kiln.core.calibration.journal import Journal
 from kiln.core.calibration.lanes import in_lanes
 from kiln.core.calibration.layerwise import Batch, LayerwiseModel
@@ -16,11 +14,13 @@ from kiln.core.calibration.observers import LayerObserver, bound_wide_partials, 
 from kiln.core.calibration.settling import share_moved_since
 from kiln.core.calibration.statistics import Statistics
 from kiln.core.calibration.weight_ranges import record_head_weights, record_layer_weights
-from kiln.core.checkpoint.architecture import HEAD, Architecture
-from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.choices import Target
 from kiln.core.errors import KilnError
-from kiln.core.isolation import run_for_device
+from kiln.core.host.accelerators import DeviceName, open_device
+from kiln.core.host.allocator import return_freed_memory, reuse_freed_memory
+from kiln.core.host.isolation import run_for_device
+from kiln.core.models.architecture import HEAD, Architecture
+from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.progress import Progress, no_progress
 from kiln.kernels.maxabs import column_maxabs
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from kiln.core.calibration.attention import AttentionTensors
 from kiln.core.calibration.statistics import Statistics
-from kiln.core.checkpoint.layers import Experts, Latent, Layer, Linear
+from kiln.core.models.layers import Experts, Latent, Layer, Linear
 from kiln.kernels.maxabs import column_maxabs
 
 # Up to one host's cards, each rank's partial product is measured. Beyond that it is bounded from the channel maxima.

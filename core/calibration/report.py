@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from kiln.core.calibration.inc.nodes import Nodes, expert_matrix, is_moe_op, leaf_name
 from kiln.core.calibration.settling import SettlingPoint
 from kiln.core.calibration.statistics import Statistics
+from kiln.core.inc.nodes import Nodes, expert_matrix, is_moe_op, leaf_name
 from kiln.core.numerics.devices import DeviceProfile
 from kiln.core.numerics.scale_methods import ScaleMethod
 

@@ -13,16 +13,16 @@ from pathlib import Path
 import torch
 from safetensors.torch import load, save
 
-from kiln.core.accelerators import DeviceName, open_device
 from kiln.core.calibration.layerwise import LayerwiseModel
 from kiln.core.calibration.measure import MeasureSettings, Sample, batch_tokens, measure_to_file, pack_batches
 from kiln.core.calibration.observers import EXACT_PARTIALS_UP_TO, bound_wide_partials
 from kiln.core.calibration.settling import share_moved_since
 from kiln.core.calibration.statistics import Statistics, load_statistics
-from kiln.core.checkpoint.architecture import Architecture
-from kiln.core.checkpoint.checkpoint import Checkpoint
-from kiln.core.files import file_sha256
-from kiln.core.isolation import run_for_device
+from kiln.core.disk.files import file_sha256
+from kiln.core.host.accelerators import DeviceName, open_device
+from kiln.core.host.isolation import run_for_device
+from kiln.core.models.architecture import Architecture
+from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.parts import Part, Spread
 from kiln.core.progress import Progress, no_progress
 

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from kiln.core.checkpoint.shard_writer import save_tensors
-from kiln.core.formats import check_format_version
+from kiln.core.disk.formats import check_format_version
 
 FORMAT_VERSION = 1
 _TABLES = ("maxima", "counts", "history")

@@ -4,9 +4,9 @@ import torch
 
 from kiln.core.calibration.observers import maxabs
 from kiln.core.calibration.statistics import Statistics
-from kiln.core.checkpoint.architecture import HEAD, Layer
-from kiln.core.checkpoint.checkpoint import Checkpoint, expert_tensors
 from kiln.core.checkpoint.finite import finite
+from kiln.core.models.architecture import HEAD, Layer
+from kiln.core.models.checkpoint import Checkpoint, expert_tensors
 from kiln.kernels.maxabs import column_maxabs
 
 HEAD_ROWS_AT_ONCE = 8192

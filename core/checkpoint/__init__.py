@@ -1,1 +1,1 @@
-"""Safetensors in and out, model families, and the bundle."""
+"""Checkpoints as files: finding them, and reading and writing safetensors."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from kiln.core.files import HASHING_THREADS, atomic_file, files_sha256, fingerprint
+from kiln.core.disk.files import HASHING_THREADS, atomic_file, files_sha256, fingerprint
 from kiln.core.progress import Progress, no_progress
 
 

@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from kiln.core.files import file_sha256, folder_sha256, write_json
+from kiln.core.disk.files import file_sha256, folder_sha256, write_json
 
 LEDGER = ".written.json"
 

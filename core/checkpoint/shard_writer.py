@@ -11,8 +11,8 @@ from torch import Tensor
 
 from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.checkpoint.source import SINGLE_FILE, WEIGHTS_INDEX
+from kiln.core.disk.files import write_json
 from kiln.core.errors import WriteError
-from kiln.core.files import write_json
 from kiln.core.progress import Progress, no_progress
 
 SHARD_BYTES = 192 << 20

@@ -14,9 +14,9 @@ from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
 from huggingface_hub.file_download import repo_folder_name
 
 from kiln.core.checkpoint.hub_access import LOOKUP_TIMEOUT_SECONDS, ask, is_refusal
+from kiln.core.disk.files import atomic_file
+from kiln.core.disk.text import read_text
 from kiln.core.errors import InputError, KilnError, WriteError
-from kiln.core.files import atomic_file
-from kiln.core.text import read_text
 
 log = logging.getLogger(__name__)
 

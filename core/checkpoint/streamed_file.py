@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from kiln.core.checkpoint.mapped import TORCH_DTYPES
+from kiln.core.disk.files import write_json
 from kiln.core.errors import KilnError, WriteError
-from kiln.core.files import write_json
 
 NOTE_SUFFIX = ".written"
 NOTE_EVERY_BYTES = 256 << 20

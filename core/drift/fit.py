@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kiln.core.accelerators import DeviceName, open_device
-from kiln.core.allocator import reuse_freed_memory
+from kiln.core.bundle.manifest import read_manifest
 from kiln.core.calibration.attention import AttentionTensors
 from kiln.core.calibration.layerwise import LayerwiseModel
 from kiln.core.calibration.observers import EXPANDING, expanding_weight, latent_queries
-from kiln.core.checkpoint.architecture import Experts, Layer
-from kiln.core.checkpoint.checkpoint import Checkpoint
-from kiln.core.checkpoint.manifest import read_manifest
 from kiln.core.checkpoint.tensors import TensorFiles
-from kiln.core.isolation import run_for_device
+from kiln.core.host.accelerators import DeviceName, open_device
+from kiln.core.host.allocator import reuse_freed_memory
+from kiln.core.host.isolation import run_for_device
+from kiln.core.models.architecture import Experts, Layer
+from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.progress import Progress, no_progress
-from kiln.core.quantization.fidelity.texts import in_batches
+from kiln.core.quantization.tuning.texts import in_batches
 
 ROUNDS_TO_ZERO = 2.0**-10  # half of E4M3's smallest step
 ROUND_SAMPLES = 64  # their activations stay in memory between layers

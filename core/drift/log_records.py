@@ -6,12 +6,12 @@ from collections.abc import Generator
 from itertools import islice
 from typing import Any
 
-from kiln.core.calibration.datasets.formats.delimited import starts_with_header
-from kiln.core.calibration.datasets.formats.detection import format_by_name, read_records
-from kiln.core.calibration.datasets.formats.files import DataFile
-from kiln.core.calibration.datasets.rows import holds_content
+from kiln.core.data.formats.delimited import starts_with_header
+from kiln.core.data.formats.detection import format_by_name, read_records
+from kiln.core.data.formats.files import DataFile
+from kiln.core.data.rows import holds_content
+from kiln.core.disk.text import DAMAGE
 from kiln.core.errors import InputError
-from kiln.core.text import DAMAGE
 
 PREVIEW_LINES = 1000
 PREVIEW_CHARACTERS = 1 << 20

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
-from kiln.core.calibration.datasets.formats.detection import has_unknown_format, is_data_file
-from kiln.core.calibration.datasets.options import Options, split_options
+from kiln.core.data.formats.detection import has_unknown_format, is_data_file
+from kiln.core.data.options import Options, split_options
+from kiln.core.disk.text import unreadable
 from kiln.core.errors import InputError
-from kiln.core.text import unreadable
 
 S3 = "s3://"
 MAX_FILES = 200_000

@@ -10,7 +10,7 @@ from typing import Any
 
 from dateutil import parser
 
-from kiln.core.calibration.datasets.chats import RowError, plain_name
+from kiln.core.data.chats import RowError, plain_name
 
 DAY = 86_400
 # In order of trust, whatever their letter case and punctuation.

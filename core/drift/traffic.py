@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kiln.core.calibration.datasets.chats import RowError
-from kiln.core.calibration.datasets.formats.files import DataFile
-from kiln.core.calibration.datasets.options import Options, split_options
-from kiln.core.calibration.datasets.rows import Row, read_rows
+from kiln.core.data.chats import RowError
+from kiln.core.data.formats.files import DataFile
+from kiln.core.data.options import Options, split_options
+from kiln.core.data.rows import Row, read_rows
+from kiln.core.disk.files import atomic_file, fingerprint
+from kiln.core.disk.text import DAMAGE
 from kiln.core.drift.log_records import read_log_records
 from kiln.core.drift.logs import Log, find_logs
 from kiln.core.drift.times import AmbiguousDateError, TimeError, time_of
 from kiln.core.errors import InputError
-from kiln.core.files import atomic_file, fingerprint
 from kiln.core.progress import Progress, no_progress
 from kiln.core.recipe import Schedule
-from kiln.core.text import DAMAGE
 
 HELD_OUT_ONE_IN = 4
 NOTES_KEPT = 10

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kiln.core.calibration.inc.nodes import FUSED_ATTENTION
-from kiln.core.calibration.inc.recordings import read_recording
-from kiln.core.checkpoint.checkpoint import Checkpoint
-from kiln.core.checkpoint.manifest import Manifest
+from kiln.core.bundle.manifest import Manifest
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.evaluation.findings import EARLIER, Findings
 from kiln.core.evaluation.gate import OPENINGS, Decision, kl_limits
+from kiln.core.inc.nodes import FUSED_ATTENTION
+from kiln.core.inc.recordings import read_recording
+from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS
 from kiln.core.recipe import Gate

@@ -9,9 +9,9 @@ from typing import Any
 
 import httpx
 
-from kiln.core.calibration.datasets.sampling import draw_samples
-from kiln.core.calibration.datasets.sources import Source
 from kiln.core.checkpoint.source import locate_model
+from kiln.core.data.sampling import draw_samples
+from kiln.core.data.sources import Source
 from kiln.core.errors import InputError, KilnError
 from kiln.core.evaluation.client import Completions, RequestError
 from kiln.core.evaluation.findings import FIXED, Findings, Gap, logprob_gaps

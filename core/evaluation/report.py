@@ -7,13 +7,13 @@ from pathlib import Path
 
 import jinja2
 
+from kiln.core.disk.files import atomic_file
 from kiln.core.evaluation.continuations import steps_in_common
 from kiln.core.evaluation.findings import Findings
 from kiln.core.evaluation.gate import Decision, kl_limits
 from kiln.core.evaluation.plots import plot_by_length, plot_checks, plot_speed
 from kiln.core.evaluation.suite import Answers
 from kiln.core.evaluation.tables import checks_table, detail_tables
-from kiln.core.files import atomic_file
 from kiln.core.recipe import Gate
 from kiln.core.table import as_text
 

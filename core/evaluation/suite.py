@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
+from kiln.core.disk.files import fingerprint
 from kiln.core.evaluation.by_length import Band, compare_by_length
 from kiln.core.evaluation.client import Completions
 from kiln.core.evaluation.continuations import Continuation, Greedy, compare_continuations, continue_greedily
 from kiln.core.evaluation.quality import Quality, Scores, compare, divergences, perplexity_ratio, score, scoring_options
-from kiln.core.files import fingerprint
 from kiln.core.numerics.intervals import Interval, positive_interval
 from kiln.core.progress import Progress, no_progress
 from kiln.core.recipe import Benchmark

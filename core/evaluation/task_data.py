@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from kiln.core.calibration.datasets.formats.detection import read_records
-from kiln.core.calibration.datasets.formats.files import DataFile
-from kiln.core.calibration.datasets.sources import resolve_source
+from kiln.core.data.formats.detection import read_records
+from kiln.core.data.formats.files import DataFile
+from kiln.core.data.sources import resolve_source
 from kiln.core.errors import InputError
 
 MAX_PROBLEMS = 100_000

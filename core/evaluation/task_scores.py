@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import yaml
 
+from kiln.core.disk.files import fingerprint
 from kiln.core.errors import InputError, KilnError
 from kiln.core.evaluation.client import REQUEST_TIMEOUT_S, Completions
 from kiln.core.evaluation.task_data import Problem, read_problems
-from kiln.core.files import fingerprint
-from kiln.core.isolation import run_isolated
+from kiln.core.host.isolation import run_isolated
 from kiln.core.numerics.intervals import Interval, mean_interval, share_interval
 from kiln.core.recipe import Benchmark
 

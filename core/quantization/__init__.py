@@ -1,1 +1,1 @@
-"""From measurements to scales, and from scales to prepared weights."""
+"""From measured ranges to scales, and to weights rounded to FP8."""

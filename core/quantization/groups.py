@@ -6,9 +6,9 @@ from functools import partial
 
 from torch import Tensor
 
-from kiln.core.calibration.inc.nodes import Nodes
-from kiln.core.checkpoint.architecture import Experts
-from kiln.core.checkpoint.checkpoint import Checkpoint
+from kiln.core.inc.nodes import Nodes
+from kiln.core.models.architecture import Experts
+from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.quantization.scheme import Scheme
 
 

@@ -9,13 +9,13 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from kiln.core.calibration.inc.nodes import FUSED_ATTENTION, Nodes
-from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.finite import finite
-from kiln.core.checkpoint.layers import Layer
 from kiln.core.checkpoint.shard_writer import save_tensors
+from kiln.core.disk.formats import check_format_version
 from kiln.core.errors import InputError
-from kiln.core.formats import check_format_version
+from kiln.core.inc.nodes import FUSED_ATTENTION, Nodes
+from kiln.core.models.checkpoint import Checkpoint
+from kiln.core.models.layers import Layer
 from kiln.core.numerics.tensor_scales import tensor_maxabs
 from kiln.core.progress import Progress, no_progress
 from kiln.core.quantization.groups import fused_groups

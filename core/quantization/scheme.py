@@ -3,13 +3,13 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from kiln.core.calibration.inc.module_filter import ModuleFilter
-from kiln.core.calibration.inc.nodes import CACHES, leaf_name
-from kiln.core.calibration.rank_nodes import ATTENTION_CLASSES, EXPERTS_CLASS, model_modules
-from kiln.core.checkpoint.architecture import Architecture, Experts, Linear
-from kiln.core.checkpoint.deepseek.checkpoint import V4Architecture
 from kiln.core.choices import IncOption, KvCache, ScaleMethodName, Target
 from kiln.core.errors import InputError
+from kiln.core.inc.module_filter import ModuleFilter
+from kiln.core.inc.nodes import CACHES, leaf_name
+from kiln.core.inc.rank_nodes import ATTENTION_CLASSES, EXPERTS_CLASS, model_modules
+from kiln.core.models.architecture import Architecture, Experts, Linear
+from kiln.core.models.deepseek_v4 import V4Architecture
 from kiln.core.numerics.devices import DEVICES, DeviceProfile
 from kiln.core.numerics.scale_methods import SCALE_METHODS, ScaleMethod
 from kiln.core.recipe import Quantization

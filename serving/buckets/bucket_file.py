@@ -6,9 +6,9 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
+from kiln.core.disk.files import atomic_file, fingerprint
+from kiln.core.disk.text import read_text
 from kiln.core.errors import InputError
-from kiln.core.files import atomic_file, fingerprint
-from kiln.core.text import read_text
 from kiln.serving.buckets.shapes import Limits, Shape, Shapes
 
 DERIVE = "derive"  # in a recipe, in place of a file

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kiln.core.calibration.datasets.sampling import MAX_TOTAL_TOKENS, draw_samples
-from kiln.core.calibration.datasets.sources import Source
+from kiln.core.data.sampling import MAX_TOTAL_TOKENS, draw_samples
+from kiln.core.data.sources import Source
 from kiln.core.errors import InputError
 from kiln.serving.buckets.default import default_buckets
 from kiln.serving.buckets.shapes import BLOCK, Cost, Limits, Shapes, cost_of, traffic_shapes

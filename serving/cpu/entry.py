@@ -2,7 +2,7 @@
 
 import os
 
-from kiln.core.startup import spare_full_collections
+from kiln.core.host.startup import spare_full_collections
 from kiln.serving.cpu.settings import TARGET_VARIABLE
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from torch import Tensor
 from vllm.model_executor.models import granitemoe
 
-from kiln.core.quantization.loader_guards import EXPERTS_GUARD
+from kiln.core.bundle.compressed.loader_guards import EXPERTS_GUARD
 
 _NUMBERED = re.compile(r"(\.experts\.\d+\.)(w[123])\.")
 _PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kiln.core.allocator import reuse_freed_memory
+from kiln.core.host.allocator import reuse_freed_memory
 from kiln.kernels.linear import PackedWeight, Weight, pack
 
 SLAB_BYTES = 1 << 30  # address space; only the part in use is resident

@@ -6,7 +6,7 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from kiln.core.checkpoint.families import OWN_FORMAT_FAMILIES
+from kiln.core.models.families import OWN_FORMAT_FAMILIES
 from kiln.serving.cpu.settings import BLOCK_SIZE
 from kiln.serving.cpu.target import fp8_limit
 

@@ -15,8 +15,8 @@ from vllm.distributed import get_pp_group, get_tp_group
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from kiln.core.checkpoint.rank_files import rank_folder, read_rank_files
-from kiln.core.checkpoint.rank_shares import Layout
+from kiln.core.bundle.compressed.rank_files import rank_folder, read_rank_files
+from kiln.core.models.rank_shares import Layout
 
 log = init_logger("vllm.kiln")
 

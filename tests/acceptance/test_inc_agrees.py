@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from kiln.core.calibration.inc.file_names import FileName
-from kiln.core.calibration.inc.nodes import fill_idle_experts, leaf_name
-from kiln.core.calibration.inc.reading import read_measurements
-from kiln.core.calibration.inc.writing import measurement_files
+from kiln.core.bundle.compressed.inc_files import write_inc_files
 from kiln.core.calibration.measure import MeasureSettings, measure
-from kiln.core.calibration.rank_nodes import rank_nodes
-from kiln.core.checkpoint.checkpoint import Checkpoint
+from kiln.core.inc.file_names import FileName
+from kiln.core.inc.nodes import fill_idle_experts, leaf_name
+from kiln.core.inc.rank_nodes import rank_nodes
+from kiln.core.inc.reading import read_measurements
+from kiln.core.inc.writing import measurement_files
+from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS
 from kiln.core.numerics.scale_rules import SCALE_FLOOR
-from kiln.core.quantization.inc_files import write_inc_files
 from kiln.core.quantization.scheme import settle_scheme
 from kiln.core.recipe import Quantization
 from support.inc_acceptance import Start, needs_inc, run_inc

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from kiln.core.calibration.inc.file_names import FileName
-from kiln.core.calibration.inc.folder_steps import expand_folder, postprocess_folder, unify_folder
-from kiln.core.calibration.inc.reading import read_scales
 from kiln.core.errors import InputError
+from kiln.core.inc.file_names import FileName
+from kiln.core.inc.folder_steps import expand_folder, postprocess_folder, unify_folder
+from kiln.core.inc.reading import read_scales
 from support.inc_acceptance import Start, needs_inc, run_inc
 from support.inc_acceptance_model import rank_modules
 

@@ -9,13 +9,13 @@ import sys
 import pytest
 
 from kiln.cli.scales import add_parser
-from kiln.core.calibration.inc.file_names import FileName
-from kiln.core.calibration.inc.nodes import Node, ScaleNode
-from kiln.core.calibration.inc.npz import read_npz
-from kiln.core.calibration.inc.reading import DataFile, read_measurements, read_scales
-from kiln.core.calibration.inc.writing import measurement_files, scale_files
+from kiln.core.disk.files import folder_sha256
 from kiln.core.errors import InputError
-from kiln.core.files import folder_sha256
+from kiln.core.inc.file_names import FileName
+from kiln.core.inc.nodes import Node, ScaleNode
+from kiln.core.inc.npz import read_npz
+from kiln.core.inc.reading import DataFile, read_measurements, read_scales
+from kiln.core.inc.writing import measurement_files, scale_files
 from support.shared import GOLDEN, needs_golden
 
 OP = "model.layers.0.mlp.experts.moe_op"
@@ -209,7 +209,7 @@ def test_an_unusable_output_is_bad_input(tmp_path, output):
 def test_the_parser_loads_no_numpy_and_the_steps_no_torch():
     code = (
         "import sys, kiln.cli.scales; assert 'numpy' not in sys.modules;"
-        "import kiln.core.calibration.inc.folder_steps; assert 'torch' not in sys.modules"
+        "import kiln.core.inc.folder_steps; assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 

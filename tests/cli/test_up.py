@@ -16,8 +16,8 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
+from kiln.core.planning.recipe_file import load_recipe
 from kiln.core.recipe import DEMO, Recipe, changed
-from kiln.core.recipe_file import load_recipe
 from kiln.serving.server import claim_port
 from support.browser import CHROMIUM, browser_page
 from support.processes import survivors

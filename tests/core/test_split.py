@@ -7,20 +7,20 @@ from pathlib import Path
 import pytest
 import torch
 
-from kiln.core.calibration.inc.nodes import fill_idle_experts
+from kiln.core.bundle.compressed import split
+from kiln.core.bundle.compressed.weights import write_checkpoint
 from kiln.core.calibration.measure import MeasureSettings, StopRule, measure_to_file
-from kiln.core.calibration.rank_nodes import rank_nodes
 from kiln.core.calibration.split import measure_in_parts
 from kiln.core.calibration.statistics import load_statistics
 from kiln.core.checkpoint import shard_writer
-from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.checkpoint.ledger import Ledger
+from kiln.core.disk.files import folder_sha256
 from kiln.core.errors import KilnError
-from kiln.core.files import folder_sha256
-from kiln.core.quantization import split
+from kiln.core.inc.nodes import fill_idle_experts
+from kiln.core.inc.rank_nodes import rank_nodes
+from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.quantization.scales import compute_scales
 from kiln.core.quantization.scheme import settle_scheme
-from kiln.core.quantization.weights import write_checkpoint
 from kiln.core.recipe import Quantization
 from support.bundles import measure_samples, random_samples
 from support.threads import one_thread

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from kiln.core.recipe_file import load_recipe
+from kiln.core.planning.recipe_file import load_recipe
 from kiln.serving.environment import set_library_defaults
 from kiln.tasks.home import open_home
 from kiln.tasks.prefect_server import prefect_api

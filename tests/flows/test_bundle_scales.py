@@ -10,11 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kiln.core.checkpoint.checkpoint import Checkpoint
-from kiln.core.checkpoint.manifest import read_manifest
+from kiln.core.bundle.compressed.stored_scales import read_stored_scales
+from kiln.core.bundle.manifest import read_manifest
 from kiln.core.drift.fit import measure_fit
+from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.quantization.scales import load_scales
-from kiln.core.quantization.stored_scales import read_stored_scales
 from kiln.tasks.comparison import compare_runs
 from support.edits import all_tensors, editing_tensors
 from support.gaudi import gaudi_host

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from kiln.core.checkpoint.manifest import read_manifest
+from kiln.core.bundle.manifest import read_manifest
 from kiln.core.errors import InputError
 from support.edits import all_tensors, editing_tensors
 

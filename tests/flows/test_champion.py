@@ -10,9 +10,9 @@ from uuid import uuid4
 import pytest
 
 from kiln.cli.main import main
-from kiln.core.checkpoint.manifest import read_manifest
+from kiln.core.bundle.manifest import read_manifest
+from kiln.core.disk.files import file_sha256
 from kiln.core.errors import InputError
-from kiln.core.files import file_sha256
 from kiln.serving.server import claim_port
 from support.edits import editing_tensors
 from support.gaudi import gaudi_host
@@ -209,7 +209,7 @@ def test_pruning_keeps_what_is_young_and_the_champions_bundle(first, home):
 def test_a_timeout_leaves_no_server_and_no_card_held(home, recipe_for, serve_as, tmp_path, texts):
     import psutil
 
-    from kiln.core.card_locks import card_use
+    from kiln.core.host.card_locks import card_use
     from kiln.flows.release import release
 
     serve_as(original={"token_s": 600})

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from kiln.core.checkpoint.manifest import read_manifest
+from kiln.core.bundle.manifest import read_manifest
+from kiln.core.bundle.verify import find_problems
 from kiln.core.errors import InputError
-from kiln.core.quantization.verify import find_problems
 from kiln.tasks.plan import make_plan
 from support.edits import editing_json
 

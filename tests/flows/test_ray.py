@@ -16,8 +16,8 @@ from unittest import mock
 import psutil
 import pytest
 
+from kiln.core.disk.files import folder_sha256
 from kiln.core.errors import InputError
-from kiln.core.files import folder_sha256
 from kiln.core.parts import Part
 from kiln.serving.server import LOOPBACK, claim_port
 from kiln.tasks.cache import input_key

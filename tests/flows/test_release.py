@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from kiln.core.accelerators import find_cards
-from kiln.core.checkpoint.manifest import read_manifest
+from kiln.core.bundle.manifest import read_manifest
+from kiln.core.bundle.verify import find_problems
 from kiln.core.errors import KilnError
-from kiln.core.quantization.verify import find_problems
+from kiln.core.host.accelerators import find_cards
 from kiln.serving.launch import build_launch
 from support.gaudi import gaudi_host
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kiln.core.files import folder_sha256
+from kiln.core.disk.files import folder_sha256
 from support.edits import editing_tensors
 
 pytestmark = pytest.mark.slow

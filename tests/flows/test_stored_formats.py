@@ -15,13 +15,13 @@ from pathlib import Path
 import pytest
 
 from kiln.cli.main import main
-from kiln.core.calibration.datasets.chats import Chat
-from kiln.core.calibration.datasets.sampling import row_digest
-from kiln.core.checkpoint.manifest import read_manifest
+from kiln.core.bundle.manifest import read_manifest
+from kiln.core.data.chats import Chat
+from kiln.core.data.sampling import row_digest
+from kiln.core.disk.stored import load_results
 from kiln.core.evaluation.endpoints import Results
-from kiln.core.evaluation.stored import load_results
+from kiln.core.planning.recipe_file import load_recipe
 from kiln.core.recipe import changed
-from kiln.core.recipe_file import load_recipe
 from support.gaudi import gaudi_host
 
 pytestmark = pytest.mark.slow

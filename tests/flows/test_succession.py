@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 
 from kiln.cli.main import main
-from kiln.core.checkpoint.manifest import read_manifest
-from kiln.core.files import folder_sha256
+from kiln.core.bundle.manifest import read_manifest
+from kiln.core.disk.files import folder_sha256
 from support.edits import editing_tensors
 from support.gaudi import gaudi_host
 from support.records import events, state_of

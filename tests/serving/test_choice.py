@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from kiln.core.checkpoint.manifest import Verification, read_manifest
-from kiln.core.in_use import is_in_use
+from kiln.core.bundle.manifest import Verification, read_manifest
+from kiln.core.disk.in_use import is_in_use
 from kiln.serving.server import claim_port
 from kiln.tasks.home import open_home
 from kiln.tasks.tracking import mlflow_client

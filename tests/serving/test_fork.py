@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from kiln.cli.main import main
+from kiln.core.bundle.verify import find_problems
 from kiln.core.checkpoint.deepseek.prepared import Prepared
+from kiln.core.disk.files import file_sha256
 from kiln.core.errors import InputError
-from kiln.core.files import file_sha256
-from kiln.core.quantization.verify import find_problems
 from support.bundles import make_bundle
 
 

@@ -10,9 +10,9 @@ import time
 import pytest
 
 from kiln.cli.main import main
-from kiln.core import card_locks
-from kiln.core.card_locks import card_use, hold_device, lease_cards, try_lease
 from kiln.core.errors import InputError
+from kiln.core.host import card_locks
+from kiln.core.host.card_locks import card_use, hold_device, lease_cards, try_lease
 from kiln.serving.backends import find_engine
 from kiln.serving.boot import boot_vllm, settle_launch
 from kiln.serving.compatibility import Stack, check_stack

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from kiln.core.checkpoint.manifest import Verification, read_manifest
-from kiln.core.files import folder_sha256
+from kiln.core.bundle.manifest import Verification, read_manifest
+from kiln.core.disk.files import folder_sha256
 from kiln.tasks.home import open_home
 from kiln.tasks.origins import Origin, remember_origin
 from support.bundles import make_bundle

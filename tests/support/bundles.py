@@ -6,13 +6,13 @@ import signal
 import tempfile
 from pathlib import Path
 
-from kiln.core.calibration.inc.nodes import fill_idle_experts
+from kiln.core.bundle.compressed.bundle import write_bundle
+from kiln.core.bundle.manifest import DataRecord, LaunchSettings, Manifest, SourceRecord
 from kiln.core.calibration.measure import MeasureSettings, measure
-from kiln.core.calibration.rank_nodes import rank_nodes
 from kiln.core.checkpoint import shard_writer
-from kiln.core.checkpoint.checkpoint import Checkpoint
-from kiln.core.checkpoint.manifest import DataRecord, LaunchSettings, Manifest, SourceRecord
-from kiln.core.quantization.bundle import write_bundle
+from kiln.core.inc.nodes import fill_idle_experts
+from kiln.core.inc.rank_nodes import rank_nodes
+from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.quantization.scales import compute_scales
 from kiln.core.quantization.scheme import settle_scheme
 from kiln.core.recipe import Quantization

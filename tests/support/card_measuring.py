@@ -1,7 +1,7 @@
 """Measuring on the stand-in card. A child process imports this by name."""
 
 from kiln.core.calibration import measure
-from kiln.core.checkpoint.checkpoint import Checkpoint
+from kiln.core.models.checkpoint import Checkpoint
 from support.bundles import measure_samples
 
 

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 
-from kiln.core.checkpoint.deepseek.checkpoint import V4Checkpoint
-from kiln.core.checkpoint.manifest import NO_DATA, LaunchSettings, Manifest, SourceRecord
-from kiln.core.quantization.deepseek.bundle import write_rank_bundle
+from kiln.core.bundle.deepseek_v4.bundle import write_rank_bundle
+from kiln.core.bundle.manifest import NO_DATA, LaunchSettings, Manifest, SourceRecord
+from kiln.core.models.deepseek_v4 import V4Checkpoint
 from support.edits import editing_json, editing_tensors
 from support.tiny_models import save_tiny_model, tiny_tokenizer
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from safetensors.torch import load_file, save_file
 
-from kiln.core.checkpoint.manifest import read_manifest
-from kiln.core.files import file_sha256
+from kiln.core.bundle.manifest import read_manifest
+from kiln.core.disk.files import file_sha256
 
 
 def all_tensors(folder):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kiln.core.accelerators import find_cards
+from kiln.core.host.accelerators import find_cards
 
 STAND_INS = Path(__file__).with_name("gaudi_host")
 

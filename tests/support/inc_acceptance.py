@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import save_file
 
-from kiln.core.calibration.inc.nodes import ScaleNode
+from kiln.core.inc.nodes import ScaleNode
 from kiln.core.numerics.scale_rules import SCALE_FLOOR
 
 needs_inc = pytest.mark.skipif(

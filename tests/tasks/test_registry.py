@@ -22,11 +22,11 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.http_artifact_repo import HttpArtifactRepository
 
 from kiln.cli.main import main
-from kiln.core.checkpoint import manifest as manifests
-from kiln.core.checkpoint.manifest import NO_DATA, LaunchSettings, Manifest, SourceRecord, Verification, read_manifest
+from kiln.core.bundle import manifest as manifests
+from kiln.core.bundle.manifest import NO_DATA, LaunchSettings, Manifest, SourceRecord, Verification, read_manifest
+from kiln.core.disk.files import folder_sha256
+from kiln.core.disk.in_use import held_in_use, is_in_use
 from kiln.core.errors import InputError, KilnError, WriteError
-from kiln.core.files import folder_sha256
-from kiln.core.in_use import held_in_use, is_in_use
 from kiln.serving.server import claim_port
 from kiln.tasks import artifact_store, registry_search
 from kiln.tasks import registry_lock as locks

@@ -10,15 +10,15 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from kiln.core.bundle.manifest import MANIFEST
 from kiln.core.checkpoint.deepseek.config import parse_v4_config
 from kiln.core.checkpoint.deepseek.plan import LAYOUT_VERSION, Spec, rank_name
-from kiln.core.checkpoint.manifest import MANIFEST
 from kiln.core.checkpoint.mapped import map_rows
 from kiln.core.checkpoint.source import read_json_object
 from kiln.core.checkpoint.tensors import TensorInfo, read_header
+from kiln.core.disk.files import file_sha256
+from kiln.core.disk.formats import check_format_version
 from kiln.core.errors import KilnError
-from kiln.core.files import file_sha256
-from kiln.core.formats import check_format_version
 from kiln.kernels.mxfp4 import BLOCK, GROUP, from_lanes, scale_bytes
 
 FORMAT_VERSION = 1

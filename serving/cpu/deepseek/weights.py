@@ -7,15 +7,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from kiln.core.bundle.deepseek_v4.sidecars import sidecar_matrix
+from kiln.core.bundle.manifest import is_bundle
 from kiln.core.checkpoint.deepseek.catalog import TensorSource
-from kiln.core.checkpoint.deepseek.checkpoint import V4Checkpoint
 from kiln.core.checkpoint.deepseek.names import scale_of
 from kiln.core.checkpoint.deepseek.plan import plan_stages
 from kiln.core.checkpoint.deepseek.prepared import PREPARED, Prepared, StoredTensors
 from kiln.core.checkpoint.deepseek.shares import RankWeights, SourceShare, widen_blocks, widen_scales
-from kiln.core.checkpoint.manifest import is_bundle
 from kiln.core.errors import InputError
-from kiln.core.quantization.deepseek.sidecars import sidecar_matrix
+from kiln.core.models.deepseek_v4 import V4Checkpoint
 from kiln.kernels import mxfp4
 from kiln.kernels.fp8 import FP8
 from kiln.kernels.linear import BLOCK, Weight, linear, stacked_linear

@@ -7,8 +7,8 @@ from kiln.core.calibration.layerwise import LayerwiseModel
 from kiln.core.calibration.measure import MeasureSettings, StopRule, measure
 from kiln.core.calibration.settling import settling_curve
 from kiln.core.calibration.statistics import load_statistics
-from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.errors import InputError
+from kiln.core.models.checkpoint import Checkpoint
 from support.bundles import measure_samples, random_samples
 from support.edits import editing_tensors
 from support.resident_layers import resident_layers

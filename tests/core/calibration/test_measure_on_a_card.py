@@ -4,8 +4,8 @@ import pytest
 
 from kiln.core.calibration import measure
 from kiln.core.calibration.statistics import load_statistics
-from kiln.core.checkpoint.checkpoint import Checkpoint
-from kiln.core.isolation import run_isolated
+from kiln.core.host.isolation import run_isolated
+from kiln.core.models.checkpoint import Checkpoint
 from support.bundles import measure_samples, random_samples
 from support.card_measuring import measure_on_stand_in
 from support.tiny_models import FAMILIES

@@ -4,12 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from kiln.core.checkpoint.checkpoint import Checkpoint
+from kiln.core.bundle.compressed.weights import write_widened
+from kiln.core.bundle.verify import find_problems
 from kiln.core.checkpoint.fp8_source import WidenedTensors
 from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.errors import InputError
-from kiln.core.quantization.verify import find_problems
-from kiln.core.quantization.weights import write_widened
+from kiln.core.models.checkpoint import Checkpoint
 from support.bundles import make_bundle
 from support.edits import all_tensors, editing_json, editing_tensors
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from kiln.core.calibration.datasets.rendering import Renderer
-from kiln.core.calibration.datasets.rows import read_rows
 from kiln.core.checkpoint.source import ModelSource
+from kiln.core.data.rendering import Renderer
+from kiln.core.data.rows import read_rows
 from kiln.core.errors import InputError
 from kiln.core.evaluation.tokenizer import load_tokenizer
 from support.tiny_models import CHAT_TEMPLATE, tiny_tokenizer

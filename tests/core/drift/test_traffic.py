@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kiln.core.calibration.datasets.sources import resolve_source
+from kiln.core.data.sources import resolve_source
 from kiln.core.drift.schedule import check_schedule
 from kiln.core.drift.traffic import read_traffic, write_rows
 from kiln.core.errors import InputError

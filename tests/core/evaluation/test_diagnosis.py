@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
-from kiln.core.checkpoint.checkpoint import Checkpoint
-from kiln.core.checkpoint.manifest import read_manifest
+from kiln.core.bundle.manifest import read_manifest
 from kiln.core.evaluation.diagnosis import inspect_bundle
+from kiln.core.models.checkpoint import Checkpoint
 from support.bundles import make_bundle
 from support.edits import editing_tensors
 

@@ -5,7 +5,7 @@ import pytest
 from kiln.core.errors import InputError, KilnError
 from kiln.core.evaluation.task_data import read_problems
 from kiln.core.evaluation.task_scores import Tasks, _evaluate
-from kiln.core.isolation import run_isolated
+from kiln.core.host.isolation import run_isolated
 
 MARKER = "zq7private"
 

@@ -1,7 +1,7 @@
 import pytest
 
-from kiln.core.checkpoint.checkpoint import Checkpoint
 from kiln.core.errors import InputError
+from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.quantization.scheme import check_bundle_loads, settle_scheme
 from kiln.core.recipe import Quantization
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kiln.core.checkpoint.checkpoint import Checkpoint
+from kiln.core.bundle.compressed.weights import write_widened
 from kiln.core.checkpoint.ledger import Ledger
-from kiln.core.quantization.weights import write_widened
+from kiln.core.models.checkpoint import Checkpoint
 from support.bundles import make_bundle, random_samples
 from support.deepseek_models import COMMON
 from support.deepseek_runs import run_network

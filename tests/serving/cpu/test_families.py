@@ -2,7 +2,7 @@
 
 import pytest
 
-from kiln.core.checkpoint.families import FAMILIES
+from kiln.core.models.families import FAMILIES
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from kiln.core.checkpoint.manifest import read_manifest
+from kiln.core.bundle.manifest import read_manifest
 
 pytestmark = pytest.mark.slow
 CACHE_METHOD = """

@@ -3,6 +3,6 @@
 from contextlib import suppress
 
 with suppress(ImportError):
-    from kiln.core.startup import spare_full_collections
+    from kiln.core.host.startup import spare_full_collections
 
     spare_full_collections()

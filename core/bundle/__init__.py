@@ -1,0 +1,1 @@
+"""Bundles: their kinds, and how each is written, sized and verified."""

@@ -1,0 +1,1 @@
+"""Bundles in the compressed-tensors format, which stock vLLM loads."""

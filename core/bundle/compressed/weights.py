@@ -1,0 +1,103 @@
+"""Write a checkpoint's weights in FP8, one matrix at a time."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kiln.core.bundle.companions import copy_companions, without_paths
+from kiln.core.bundle.compressed.checkpoint_config import bundle_config
+from kiln.core.bundle.compressed.kept_blocks import kept_pieces, unquantized_modules, write_changes
+from kiln.core.bundle.compressed.loader_guards import EXPERTS_GUARD
+from kiln.core.checkpoint.finite import finite
+from kiln.core.checkpoint.fp8_source import WidenedTensors
+from kiln.core.checkpoint.ledger import Ledger
+from kiln.core.checkpoint.shard_writer import Piece, write_shards
+from kiln.core.disk.files import write_json
+from kiln.core.models.architecture import EMBEDDING, HEAD
+from kiln.core.models.checkpoint import Checkpoint, expert_tensors
+from kiln.core.progress import Progress, no_progress
+from kiln.core.quantization.groups import Group, fused_groups
+from kiln.core.quantization.scales import Scales
+from kiln.core.quantization.scheme import Scheme
+from kiln.kernels.fp8 import to_fp8
+
+Overrides = Mapping[str, Tensor]  # tensors by their names in the bundle, to be stored in place of the usual ones
+
+
+def write_checkpoint(
+    checkpoint: Checkpoint,
+    scheme: Scheme,
+    scales: Scales,
+    overrides: Overrides,
+    ledger: Ledger,
+    progress: Progress = no_progress,
+) -> None:
+    """Everything that vLLM loads. A tensor that is not converted is copied as it is, known to the model or not."""
+    architecture = checkpoint.architecture
+    stored = ChainMap(overrides, scales.tensors)  # type: ignore[arg-type]  # it is only read
+    kept = checkpoint.tensors if scheme.keeps_source and isinstance(checkpoint.tensors, WidenedTensors) else None
+    pieces = kept_pieces(kept, scheme.target) if kept else []
+    for group in fused_groups(checkpoint, scheme):
+        # Scales go beside their weight, for loaders that take one shard at a time.
+        names = [f"{member}.{leaf}" for member in group.members for leaf in ("weight_scale", "input_scale")]
+        sizes = {name: scales.tensors[name].nbytes for name in names if name in scales.tensors}
+        sizes |= {
+            f"{member}.weight": rows * group.columns for member, rows in zip(group.members, group.rows, strict=True)
+        }
+        pieces.append(Piece(sizes, partial(convert_group, group, list(sizes), stored, scheme.device.fp8_max)))
+
+    placed = {name for piece in pieces for name in piece.sizes}
+    cache_scales = {name: scale.nbytes for name, scale in scales.tensors.items() if name not in placed}
+    pieces.append(Piece(cache_scales, lambda: {name: stored[name] for name in cache_scales}))
+    placed |= set(cache_scales)
+    placed |= {name for experts in scheme.experts(architecture) if not kept for name in expert_tensors(experts)}
+    if _head_is_duplicate(checkpoint):
+        placed.add(f"{HEAD}.weight")
+    pieces += _copies(checkpoint, checkpoint.tensors.info.keys() - placed, overrides)
+    if scheme.unstacks_experts(architecture):
+        pieces.append(Piece({EXPERTS_GUARD: 4}, lambda: {EXPERTS_GUARD: torch.zeros(1, dtype=torch.float32)}))
+    config = bundle_config(architecture, scheme, unquantized_modules(kept) if kept else ())
+    _write_files(checkpoint, pieces, config, ledger, progress)
+    if kept:
+        write_changes(ledger.folder, kept, scheme.target, progress)
+
+
+def write_widened(checkpoint: Checkpoint, ledger: Ledger, progress: Progress = no_progress) -> None:
+    """An FP8 source as a plain BF16 checkpoint."""
+    pieces = _copies(checkpoint, checkpoint.tensors.info, {})
+    _write_files(checkpoint, pieces, checkpoint.architecture.raw_config, ledger, progress)
+
+
+def _write_files(
+    checkpoint: Checkpoint, pieces: list[Piece], config: dict[str, Any], ledger: Ledger, progress: Progress
+) -> None:
+    write_shards(pieces, ledger.folder, ledger, progress)
+    write_json(ledger.folder / "config.json", without_paths(config))
+    copy_companions(checkpoint.folder, checkpoint.companions, ledger.folder)
+
+
+def convert_group(group: Group, names: list[str], stored: Overrides, limit: float) -> dict[str, Tensor]:
+    tensors = {name: stored[name] for name in names if name in stored}
+    if len(tensors) < len(names):
+        for member, weight in zip(group.members, group.read().split(list(group.rows)), strict=True):
+            if f"{member}.weight" not in tensors:
+                tensors[f"{member}.weight"] = to_fp8(weight, tensors[f"{member}.weight_scale"], limit)
+    return tensors
+
+
+def _copies(checkpoint: Checkpoint, names: Iterable[str], overrides: Overrides) -> list[Piece]:
+    def read(name: str) -> dict[str, Tensor]:
+        return {name: finite(overrides[name] if name in overrides else checkpoint.tensors.read(name), name)}
+
+    return [Piece({name: checkpoint.tensors.info[name].nbytes}, partial(read, name)) for name in sorted(names)]
+
+
+def _head_is_duplicate(checkpoint: Checkpoint) -> bool:
+    head, tensors = f"{HEAD}.weight", checkpoint.tensors
+    if not checkpoint.architecture.tied or head not in tensors.info:
+        return False
+    return torch.equal(tensors.read(head), tensors.read(f"{EMBEDDING}.weight"))

@@ -1,0 +1,198 @@
+"""A bundle's manifest: what it was made from, how to launch it, and the hash of every file."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from kiln.core.checkpoint.source import TOKENIZER_FILES, read_json_object
+from kiln.core.choices import Backend, KvCache, ScaleMethodName, Target
+from kiln.core.disk.files import files_sha256, fingerprint, write_json
+from kiln.core.disk.formats import check_format_version
+from kiln.core.errors import InputError
+
+MANIFEST = "manifest.json"
+CARD = "README.md"  # the user's to edit or delete. Its hash only tells whether it was edited
+FORMAT_VERSION = 2
+PROBLEMS_SHOWN = 5
+LOADED_SUFFIXES = (".safetensors", ".json", ".jinja", ".bin", ".py")
+# The 1Cat fork leaves these when it has hashed the Engram tables.
+FORK_NOTES = {f"prepared/engram.safetensors.host-identity.{suffix}" for suffix in ("json", "lock")}
+_UNCHECKED = {"format_version", "files", "checksum"}
+
+TextKind = Literal["packaged", "own", "traffic"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class SourceRecord(Record):
+    model: str | None  # a hub id. None for a folder, whose path only version 1 recorded
+    revision: str | None
+    files: dict[str, str]  # name -> sha256
+
+    @property
+    def loaded(self) -> dict[str, str]:
+        """The hashes of its weights and config."""
+        return _loaded(self.files)
+
+    @property
+    def tokenizer(self) -> dict[str, str]:
+        """The hashes of its vocabulary and chat templates."""
+        return {
+            name: digest for name, digest in self.files.items() if name in TOKENIZER_FILES or name.endswith(".jinja")
+        }
+
+    @property
+    def key(self) -> str:
+        """The same for two checkpoints whose perplexities can be set side by side."""
+        return fingerprint(self.loaded, self.tokenizer)
+
+    def first_difference(self, files: dict[str, str]) -> str | None:
+        """A weights or config file that is changed, missing or extra among a checkpoint's hashes."""
+        return min((name for name, _ in self.loaded.items() ^ _loaded(files).items()), default=None)
+
+
+def _loaded(files: dict[str, str]) -> dict[str, str]:
+    return {name: digest for name, digest in files.items() if name.endswith(".safetensors") or name == "config.json"}
+
+
+class DataRecord(Record):
+    fingerprint: str  # of the calibration tokens, or of the recordings
+    samples: int | None  # None for recordings from cards
+    measured_on: str
+
+
+NO_DATA = DataRecord(fingerprint="", samples=0, measured_on="nothing")
+
+
+class TextRecord(Record):
+    """What a gate on another host must know of the calibration text, without any of that text."""
+
+    kind: TextKind
+    rows: tuple[str, ...]  # the start of each row's hash, so that none is taken as held out
+    longest: int  # tokens in the longest row of the user's data
+
+
+class LaunchSettings(Record):
+    kv_cache: KvCache
+    tp: int
+    expert_parallel: bool
+    pp: int = 1
+    rank_files: bool = False  # `ranks/` holds each worker's share, for these very sizes
+    dp: int = 1
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+
+
+class Verification(Record):
+    """The last verdict of the gate."""
+
+    backend: Backend
+    engine: str
+    verdict: str
+    extra_flags: tuple[str, ...] = ()  # as in the recipe that it was judged under, but for paths
+    buckets: str | None = None
+    max_model_len: int | None = None  # the context that was judged. Version 1 did not record it
+    kv_cache: KvCache | None = None  # as it was served, which on an old plugin is not as it was made
+    faithful: str | None = None  # the verdict on the bundle beside its own source, whatever the champion is
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    kind: Literal["compressed-tensors", "rank-files"] = "compressed-tensors"
+    loaded_by: tuple[str, ...] = ("vllm", "vllm-gaudi")
+    kiln_version: str
+    build_key: str  # the hash of all that decides the files; a rerun with the same key reuses them
+    source: SourceRecord
+    recipe: dict[str, Any]
+    data: DataRecord
+    target: Target
+    scale_method: ScaleMethodName
+    launch: LaunchSettings
+    texts: TextRecord | None = None  # None if no text was used, and in version 1
+    verification: Verification | None = None
+    files: dict[str, str] = {}  # relative path -> sha256
+    checksum: str = ""  # of the fields before `files`, which no other hash covers
+
+    @property
+    def model_fingerprint(self) -> str:
+        """Of what vLLM loads. It stays the same wherever the bundle is written."""
+        return fingerprint({name: digest for name, digest in self.files.items() if _is_loaded(name)})
+
+    def write(self, bundle: Path) -> None:
+        current = self.model_copy(update={"format_version": FORMAT_VERSION})
+        write_json(bundle / MANIFEST, current.model_dump(mode="json") | {"checksum": current.own_checksum()})
+
+    def own_checksum(self) -> str:
+        return fingerprint(self.model_dump(mode="json", exclude=_UNCHECKED, exclude_defaults=True))
+
+
+def _is_loaded(name: str) -> bool:
+    names_own_path = name.startswith("prepared/") and name.endswith(".json")  # the rank files' headers cover the plan
+    return not (names_own_path or name.startswith(("inc/", "ranks/", "conversion/", "README.md")))
+
+
+def is_bundle(folder: Path) -> bool:
+    """Whether Kiln wrote this folder. Other tools write files called manifest.json too."""
+    path = folder / MANIFEST
+    return path.is_file() and b'"kiln_version"' in path.read_bytes()
+
+
+def read_manifest(bundle: Path) -> Manifest:
+    path = bundle / MANIFEST
+    if not is_bundle(bundle):
+        raise InputError(f"{bundle} is not a bundle: it has no {MANIFEST} from Kiln. `kiln run --output` writes one.")
+    cure = f"Delete {bundle}, and prepare it again."
+    try:
+        document = read_json_object(path)
+    except InputError:
+        raise InputError(f"{path} is damaged. {cure}") from None
+    check_format_version(document.get("format_version"), FORMAT_VERSION, path)
+    try:
+        return Manifest.model_validate(document)
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        raise InputError(f"{path} is damaged at '{field}'. {cure}") from None
+
+
+def damaged_files(bundle: Path, manifest: Manifest, *, served_only: bool = False) -> list[str]:
+    """One sentence for each file that is missing, changed, or might be loaded without being listed.
+
+    The model card is never among them. `served_only` also passes over `inc/`, whose configs users edit.
+    """
+    present = _files_in(bundle)
+    listed = [name for name in manifest.files if name != CARD and not (served_only and name.startswith("inc/"))]
+    found = files_sha256({name: bundle / name for name in listed if name in present})
+    problems = [] if manifest.checksum == manifest.own_checksum() else [f"{MANIFEST} does not match its checksum"]
+    for name in listed:
+        if name not in present:
+            problems.append(f"{name} is missing")
+        elif found[name] != manifest.files[name]:
+            problems.append(f"{name} does not match its hash")
+    unlisted = sorted(present - {MANIFEST, *manifest.files})
+    strays = [name for name in unlisted if name.endswith(LOADED_SUFFIXES) and not name.startswith("inc/")]
+    return problems + [f"{name} is not in the manifest" for name in strays]
+
+
+def _files_in(folder: Path) -> set[str]:
+    paths = (path for path in folder.rglob("*") if not path.is_dir() or path.is_symlink())
+    return {path.relative_to(folder).as_posix() for path in paths} - FORK_NOTES
+
+
+def describe_problems(bundle: Path, problems: list[str]) -> str:
+    more = f"; and {len(problems) - PROBLEMS_SHOWN} more" if len(problems) > PROBLEMS_SHOWN else ""
+    return f"The bundle {bundle} is not sound: {'; '.join(problems[:PROBLEMS_SHOWN])}{more}. Prepare it again."
+
+
+def check_replaceable(folder: Path) -> None:
+    """A bundle is replaced as a whole, so the folder must hold nothing else."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    if not is_bundle(folder):
+        raise InputError(f"{folder} exists and is not a bundle, so Kiln will not replace it. Choose a new folder.")
+    if others := sorted(_files_in(folder) - {MANIFEST, *read_manifest(folder).files}):
+        raise InputError(
+            f"{folder} holds {others[0]}, which is not part of the bundle. Move it, or choose a new folder."
+        )

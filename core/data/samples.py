@@ -1,0 +1,52 @@
+"""Tokenized samples, with an account of how they were drawn."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
+
+from pydantic import TypeAdapter, ValidationError
+
+from kiln.core.disk.files import atomic_file, fingerprint
+from kiln.core.disk.text import read_text
+from kiln.core.errors import InputError
+
+FORMAT_VERSION = 1
+FILE_LIMIT_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Samples:
+    tokens: list[list[int]]  # unpadded, in shuffled order
+    asked: int
+    used: int
+    cut: int  # of those used, how many were longer than the token limit
+    skipped: int  # empty rows, and drawn rows that were too short, refused by the chat template or excluded
+    example: str  # the first sample, decoded with its special tokens
+    row_digests: list[str] = field(default_factory=list)  # identify each sample's row, wherever it was cut
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.tokens)
+
+    def save(self, path: Path) -> None:
+        with atomic_file(path) as scratch:
+            scratch.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        damaged = InputError(f"{path} is damaged, or is not a file of samples. Delete it and draw the samples again.")
+        try:
+            stored = json.loads(read_text(path, FILE_LIMIT_BYTES))
+        except ValueError:
+            raise damaged from None
+        if not isinstance(stored, dict) or not isinstance(version := stored.pop("format_version", None), int):
+            raise damaged
+        if version > FORMAT_VERSION:
+            raise InputError(f"{path} has format version {version}; this Kiln reads {FORMAT_VERSION}. Upgrade Kiln.")
+        try:
+            samples = TypeAdapter(cls).validate_python(stored)
+        except ValidationError:
+            raise damaged from None
+        if samples.used != len(samples.tokens):
+            raise damaged
+        return samples

@@ -1,0 +1,214 @@
+"""Seeded uniform sampling in bounded memory.
+
+The nth non-empty row gets the nth number from a seeded generator as its ticket, and the lowest tickets are drawn, in
+order. So the file format plays no part, any prefix is a fair sample, and asking for more only adds to the end.
+"""
+
+import heapq
+import logging
+import random
+from bisect import bisect_left
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from kiln.core.data.chats import RowError
+from kiln.core.data.rendering import MIN_CLIP_CHARACTERS, Renderer
+from kiln.core.data.rows import Row
+from kiln.core.data.samples import Samples
+from kiln.core.data.sources import Source
+from kiln.core.disk.files import fingerprint
+from kiln.core.errors import InputError
+from kiln.core.progress import Progress, no_progress
+
+log = logging.getLogger(__name__)
+
+MIN_TOKENS = 2  # one to read and one to predict
+MAX_TOTAL_TOKENS = 100_000_000
+SPARE_ROWS = 64  # so that a few unusable rows do not cost a second pass
+MAX_PASSES = 4
+TOKENS_PAST_SHARED = 256  # advised beyond a start that all rows share
+PREFIX_CHARACTERS = 8  # of a row's digest, by which `exclude_rows` names it
+
+
+class NoRowsLeft(InputError):
+    """Every row that could be used was excluded."""
+
+
+class Candidate(NamedTuple):
+    ticket: float
+    place: str
+    row: Row
+
+
+@dataclass
+class Lottery:
+    """Yields the rows of a source by rising ticket, reading it again for more if the first pool runs out."""
+
+    source: Source
+    column: str | None
+    seed: int
+    pool_size: int
+    clip_characters: int
+    progress: Progress
+    barred: frozenset[str] = frozenset()  # left out before the draw, so that their copies cannot fill a pool
+    empty_rows: int = 0
+    barred_rows: int = 0
+
+    def __iter__(self) -> Iterator[Candidate]:
+        last_ticket = -1.0
+        for attempt in range(MAX_PASSES):
+            size = self.pool_size << attempt
+            pool = heapq.nsmallest(size, self._rows_after(last_ticket), key=lambda candidate: candidate.ticket)
+            yield from pool
+            if len(pool) < size:
+                return
+            last_ticket = pool[-1].ticket
+        log.warning("%s: most of the rows drawn cannot be used, so the search stopped early.", self.source.name)
+
+    def _rows_after(self, last_ticket: float) -> Iterator[Candidate]:
+        next_ticket = random.Random(self.seed).random
+        self.empty_rows = self.barred_rows = 0
+        for place, rows in self.source.rows(self.column, self.progress):
+            self.empty_rows += not rows
+            for row in rows:
+                ticket = next_ticket()
+                if self.barred and row_digest(row)[:PREFIX_CHARACTERS] in self.barred:
+                    self.barred_rows += 1
+                elif ticket > last_ticket:
+                    yield Candidate(ticket, place, _clipped(row, self.clip_characters))
+
+
+class Exclusion:
+    """Recognises a row that was drawn before, and another row whose tokens add nothing to one that was."""
+
+    def __init__(self, samples: Samples | None) -> None:
+        self.digests = set(samples.row_digests if samples else [])
+        self.sorted_tokens = sorted(samples.tokens if samples else [])
+
+    def covers(self, digest: str, tokens: list[int]) -> bool:
+        position = bisect_left(self.sorted_tokens, tokens)
+        following = self.sorted_tokens[position : position + 1]
+        return digest in self.digests or any(other[: len(tokens)] == tokens for other in following)
+
+
+def draw_samples(
+    source: Source,
+    tokenizer: Any,
+    *,
+    count: int,
+    max_tokens: int,
+    seed: int = 42,
+    column: str | None = None,
+    exclude: Samples | None = None,
+    exclude_rows: Collection[str] = (),
+    progress: Progress = no_progress,
+) -> Samples:
+    """Up to `count` samples of 2 to `max_tokens` tokens, none of which repeats one in `exclude`.
+
+    Nor does any come from a row whose digest begins with one of `exclude_rows`.
+    """
+    _check_request(count, max_tokens)
+    renderer, exclusion = Renderer(tokenizer, max_tokens), Exclusion(exclude)
+    pool_size = count + count // 4 + len(exclusion.sorted_tokens) + SPARE_ROWS
+    lottery = Lottery(source, column, seed, pool_size, renderer.clip_characters, progress, frozenset(exclude_rows))
+
+    drawn: list[list[int]] = []
+    digests: list[str] = []
+    unusable: list[InputError] = []
+    shared: list[int] = []  # the start of every row drawn, also beyond the limit
+    cut = repeats = 0
+    for _, place, row in lottery:
+        try:
+            whole = renderer.tokens(row)
+            if len(whole) < MIN_TOKENS:
+                raise RowError(f"it has fewer than {MIN_TOKENS} tokens")
+        except RowError as reason:
+            unusable.append(reason.at(place))
+            continue
+        tokens, digest = whole[:max_tokens], row_digest(row)
+        if exclusion.covers(digest, tokens):
+            repeats += 1
+            continue
+        shared = _common_start(shared, whole) if drawn else whole
+        drawn.append(tokens)
+        digests.append(digest)
+        cut += len(whole) > max_tokens
+        progress(len(drawn), count, "samples")
+        if len(drawn) == count:
+            break
+
+    quote = unusable[0].quote if unusable else None
+    if not drawn:
+        repeats += lottery.barred_rows
+        raise (NoRowsLeft if repeats else InputError)(_why_none(source, unusable, repeats, max_tokens), quote=quote)
+    if len(drawn) > 1 and all(tokens == drawn[0] for tokens in drawn):
+        raise InputError(_why_alike(source, len(drawn), len(set(digests)), len(shared)))
+    if unusable:
+        log.warning(
+            "Skipped %d of the rows drawn. The first is %s.", len(unusable), unusable[0], extra={"quote": quote}
+        )
+    if len(drawn) < count:
+        log.warning("%s gives %d of the %d samples asked for.", source.name, len(drawn), count)
+    return Samples(
+        tokens=drawn,
+        asked=count,
+        used=len(drawn),
+        cut=cut,
+        skipped=lottery.empty_rows + len(unusable) + repeats,
+        example=tokenizer.decode(drawn[0]),
+        row_digests=digests,
+    )
+
+
+def row_digest(row: Row) -> str:
+    """The same wherever the row is cut."""
+    return fingerprint(ascii(_clipped(row, MIN_CLIP_CHARACTERS)))
+
+
+def _check_request(count: int, max_tokens: int) -> None:
+    if count < 1 or max_tokens < MIN_TOKENS:
+        raise InputError(
+            f"Cannot draw {count} samples of {max_tokens} tokens. Ask for at least 1 sample of {MIN_TOKENS} tokens."
+        )
+    if count * max_tokens > MAX_TOTAL_TOKENS:
+        raise InputError(
+            f"{count:,} samples of {max_tokens:,} tokens pass the limit of {MAX_TOTAL_TOKENS:,} tokens. Ask for fewer."
+        )
+
+
+def _clipped(row: Row, characters: int) -> Row:
+    if isinstance(row, str):
+        return row[:characters]
+    if all(len(message["content"]) <= characters for message in row.messages):
+        return row
+    return replace(row, messages=[message | {"content": message["content"][:characters]} for message in row.messages])
+
+
+def _common_start(one: list[int], other: list[int]) -> list[int]:
+    return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+
+
+def _why_alike(source: Source, samples: int, rows: int, shared_tokens: int) -> str:
+    if rows == 1:
+        return (
+            f"All {samples} samples of {source.name} are copies of one row. Give varied data, or add #column=NAME to "
+            "the source if another column holds it."
+        )
+    return (
+        f"All {samples} samples of {source.name} are the same, because their rows share the first {shared_tokens:,} "
+        f"tokens. Set data.max_tokens and benchmark.max_tokens to {shared_tokens + TOKENS_PAST_SHARED:,} or more "
+        "(--max-tokens in `kiln calibrate`)."
+    )
+
+
+def _why_none(source: Source, unusable: list[InputError], repeats: int, max_tokens: int) -> str:
+    if repeats:
+        return (
+            f"{source.name} has no rows left: within {max_tokens} tokens, each repeats a sample that is already in "
+            "use. Give separate evaluation data, draw fewer calibration samples, or allow more tokens."
+        )
+    if unusable:
+        return f"No row of {source.name} can be used. The first is {unusable[0]}. Correct the rows, or give other data."
+    return f"{source.name} has no rows with any text. Check that it is the right data."

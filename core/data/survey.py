@@ -1,0 +1,71 @@
+"""What a whole source holds, found in one pass and bounded memory: how many different rows, and how long a one."""
+
+import heapq
+import json
+import string
+from collections.abc import Iterator
+from typing import Any
+
+from kiln.core.data.chats import RowError
+from kiln.core.data.rendering import Renderer
+from kiln.core.data.rows import Row
+from kiln.core.data.sampling import row_digest
+from kiln.core.data.sources import Source
+
+FINALISTS = 32  # by each of two measures of length
+BYTES_PER_TOKEN = 8  # twice that of prose, so a row of so many for each token of the limit should end the search
+TURN_MARKS = b"<|><|>"  # a template spends several tokens on each turn
+WORD_BYTES = (string.ascii_letters + " ").encode()
+
+
+def count_distinct_rows(source: Source, column: str | None, most: int) -> int:
+    """Different rows that are not empty. Reading stops at `most`."""
+    seen: set[str] = set()
+    for row in _rows(source, column):
+        if len(seen) < most:
+            seen.add(row_digest(row))
+        if len(seen) >= most:
+            break
+    return len(seen)
+
+
+def longest_row_tokens(source: Source, tokenizer: Any, column: str | None, most: int) -> int:
+    """At most `most`, and 0 if no row can be used. Only the rows that look longest are tokenized."""
+    renderer, longest = Renderer(tokenizer, most), 0
+    rankings: tuple[list[tuple[int, int, Row]], ...] = [], []
+    for number, row in enumerate(_rows(source, column)):
+        content = _content(row)
+        if len(content) > most * BYTES_PER_TOKEN:
+            longest = max(longest, _length(renderer, row))
+            if longest >= most:
+                return most
+            continue
+        # Digits, punctuation and other scripts take up to a token for each byte, and words a quarter of that.
+        sizes = len(content), len(content) + 3 * len(content.translate(None, WORD_BYTES))
+        for ranking, size in zip(rankings, sizes, strict=True):
+            if len(ranking) < FINALISTS:
+                heapq.heappush(ranking, (size, number, row))
+            elif size > ranking[0][0]:
+                heapq.heapreplace(ranking, (size, number, row))
+    finalists = {number: row for ranking in rankings for _, number, row in ranking}
+    return min(most, max([longest, *(_length(renderer, row) for row in finalists.values())]))
+
+
+def _rows(source: Source, column: str | None) -> Iterator[Row]:
+    return (row for _, rows in source.rows(column) for row in rows)
+
+
+def _content(row: Row) -> bytes:
+    if isinstance(row, str):
+        return row.encode(errors="replace")
+    texts = [message["content"] for message in row.messages]
+    attached = [row.tools, *(message.get("tool_calls") for message in row.messages)]
+    texts += [json.dumps(value, ensure_ascii=False, default=str) for value in attached if value]
+    return b"".join(text.encode(errors="replace") + TURN_MARKS for text in texts)
+
+
+def _length(renderer: Renderer, row: Row) -> int:
+    try:
+        return len(renderer.tokens(row))
+    except RowError:  # a server would refuse it too
+        return 0

@@ -1,0 +1,1 @@
+"""Files on disk: atomic writes, hashes, encodings and format versions."""

@@ -1,0 +1,1 @@
+"""This machine: its cards, their locks, and its processes."""

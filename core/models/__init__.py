@@ -1,0 +1,1 @@
+"""Descriptions of models: their families, their layers, and a checkpoint read by those."""

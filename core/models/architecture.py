@@ -1,0 +1,142 @@
+"""A model's layers as vLLM sees them: which linears are fused, how they are sharded, and their checkpoint names."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from kiln.core.errors import InputError
+from kiln.core.models.families import Family, MoeNames, find_family
+from kiln.core.models.latent_layers import latent_linears, latent_widths
+from kiln.core.models.layers import Experts, Latent, Layer, Linear, Span
+
+__all__ = ["EMBEDDING", "FINAL_NORM", "HEAD", "Architecture", "Experts", "Layer", "Linear", "Span"]
+
+EMBEDDING = "model.embed_tokens"
+FINAL_NORM = "model.norm"
+HEAD = "lm_head"
+MAX_LAYERS = 1024
+
+
+class Architecture:
+    """Built from config.json alone."""
+
+    def __init__(self, raw_config: dict[str, Any], source_block: tuple[int, ...] | None = None) -> None:
+        """`source_block` is what shares a scale in the source, if that is block FP8."""
+        self.raw_config, self.source_block = raw_config, source_block
+        self.family: Family = find_family(raw_config.get("model_type"))
+        self.config = _parse_config(raw_config)
+        self.hidden: int = self.config.hidden_size
+        self.heads: int = self.config.num_attention_heads
+        self.latent = latent_widths(self.config) if self.family.latent else None
+        self.kv_heads: int = 1 if self.latent else self.config.num_key_value_heads or self.heads
+        self.head_size: int = getattr(self.config, "head_dim", None) or self.hidden // self.heads
+        self.tied: bool = bool(self.config.tie_word_embeddings)
+        self.max_positions: int = self.config.max_position_embeddings
+        if not 1 <= self.config.num_hidden_layers <= MAX_LAYERS:
+            raise InputError(f"config.json has {self.config.num_hidden_layers} layers; Kiln takes 1 to {MAX_LAYERS}.")
+        depth, latent = self.config.num_hidden_layers, self.latent
+        self.layers = tuple(self._deepseek_layer(i, latent) if latent else self._layer(i) for i in range(depth))
+        # For speculative decoding. They follow the model's own layers, and the model does not load them.
+        self.draft_layers = range(depth, depth + (raw_config.get("num_nextn_predict_layers") or 0) * bool(latent))
+
+    @property
+    def cached_values(self) -> int:
+        """What one token leaves in the KV cache, over all layers."""
+        each = self.latent.rank + self.latent.rotary if self.latent else 2 * self.kv_heads * self.head_size
+        return len(self.layers) * each
+
+    @cached_property
+    def experts(self) -> tuple[Experts, ...]:
+        return tuple(layer.experts for layer in self.layers if layer.experts)
+
+    def parallel_sizes(self, expert_parallel: bool = False) -> list[int]:
+        """Every tensor parallel size that vLLM accepts for this model."""
+        divisible = {self.heads} | {experts.count if expert_parallel else experts.width for experts in self.experts}
+        for layer in self.layers:
+            divisible |= {linear.spans[0].units for linear in layer.linears if linear.kind in ("column", "row")}
+        return [
+            size
+            for size in range(1, self.heads + 1)
+            if all(units % size == 0 for units in divisible)
+            and (self.kv_heads % size == 0 or size % self.kv_heads == 0)
+        ]
+
+    def check_parallel_size(self, size: int, expert_parallel: bool, stages: int = 1) -> None:
+        if stages > len(self.layers):
+            depth = len(self.layers)
+            raise InputError(f"{depth} layers cannot fill {stages} pipeline stages. The sizes that fit: 1 to {depth}.")
+        if expert_parallel and not self.experts:
+            raise InputError("Expert parallelism was asked for, but this model has no experts. Turn it off.")
+        if size not in (sizes := self.parallel_sizes(expert_parallel)):
+            experts = f", {self.experts[0].count} experts" if expert_parallel else ""
+            raise InputError(
+                f"This model ({self.heads} heads, {self.kv_heads} KV heads{experts}) cannot be split over {size} "
+                f"ranks. The tensor parallel sizes that fit: {', '.join(map(str, sizes))}."
+            )
+
+    def _layer(self, index: int) -> Layer:
+        name = f"model.layers.{index}"
+        q = Span(self.heads * self.head_size, self.heads)
+        kv = Span(self.kv_heads * self.head_size, self.kv_heads)
+        attention = (
+            self._column(name, "self_attn", "qkv_proj", "QKVParallelLinear", self.family.qkv, (q, kv, kv)),
+            self._row(name, "self_attn.o_proj", q),
+        )
+        moe = self.family.moe
+        dense_here = index in (getattr(self.config, "mlp_only_layers", None) or ())
+        if moe is None or dense_here or (index + 1) % getattr(self.config, "decoder_sparse_step", 1):
+            return Layer(name, attention + self._mlp(name, "mlp", self.config.intermediate_size), None)
+
+        count = getattr(self.config, "num_local_experts", None) or self.config.num_experts
+        router = self._router(name, moe, "gate", moe.router, moe.router_module, count)
+        linears: tuple[Linear, ...] = (*attention, router)
+        if moe.shared_expert:
+            gate = "shared_expert_gate"
+            linears += self._mlp(name, f"{moe.block}.shared_expert", self.config.shared_expert_intermediate_size)
+            linears += (self._router(name, moe, gate, gate, gate, 1),)
+        return Layer(name, linears, Experts(f"{name}.{moe.block}", moe, count, getattr(self.config, moe.width_key)))
+
+    def _deepseek_layer(self, index: int, latent: Latent) -> Layer:
+        name, config, moe = f"model.layers.{index}", self.config, self.family.moe
+        attention = latent_linears(name, config, latent)
+        if moe is None or index < config.first_k_dense_replace:
+            return Layer(name, attention + self._mlp(name, "mlp", config.intermediate_size), None, latent)
+        count, width = config.n_routed_experts, config.moe_intermediate_size
+        router = replace(self._router(name, moe, "gate", "gate", "gate", count), vllm_class="GateLinear")
+        shared = self._mlp(name, "mlp.shared_experts", width * config.n_shared_experts)
+        return Layer(name, (*attention, router, *shared), Experts(f"{name}.mlp", moe, count, width), latent)
+
+    def _mlp(self, layer: str, block: str, width: int) -> tuple[Linear, ...]:
+        span = Span(width, width)
+        return (
+            self._column(layer, block, "gate_up_proj", "MergedColumnParallelLinear", self.family.gate_up, (span, span)),
+            self._row(layer, f"{block}.down_proj", span),
+        )
+
+    def _column(
+        self, layer: str, block: str, fused: str, vllm_class: str, parts: tuple[str, ...], spans: tuple[Span, ...]
+    ) -> Linear:
+        members = tuple(f"{layer}.{block}.{part}" for part in parts)
+        shape = (sum(span.size for span in spans), self.hidden)
+        return Linear(f"{layer}.{block}.{fused}", vllm_class, "column", members, f"{block}.{parts[0]}", shape, spans)
+
+    def _row(self, layer: str, path: str, span: Span) -> Linear:
+        node = f"{layer}.{path}"
+        return Linear(node, "RowParallelLinear", "row", (node,), path, (self.hidden, span.size), (span,))
+
+    def _router(self, layer: str, moe: MoeNames, node: str, stored: str, module: str, rows: int) -> Linear:
+        block = f"{layer}.{moe.block}"
+        members, shape = (f"{block}.{stored}",), (rows, self.hidden)
+        spans = (Span(rows, 1),)  # one unit: every rank holds all of it
+        return Linear(f"{block}.{node}", "ReplicatedLinear", "router", members, f"{moe.module}.{module}", shape, spans)
+
+
+def _parse_config(raw_config: dict[str, Any]) -> Any:
+    """transformers knows each family's defaults. Only its own classes are used, never code from the checkpoint."""
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.for_model(**raw_config)
+    except Exception as error:  # its validators raise several unrelated types
+        detail = " ".join(str(error).split())
+        raise InputError(f"config.json is not a valid {raw_config['model_type']} config: {detail}") from None

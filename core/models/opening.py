@@ -1,0 +1,30 @@
+"""The architecture or the checkpoint of any family that Kiln knows."""
+
+from pathlib import Path
+from typing import Any
+
+from kiln.core.checkpoint.deepseek.catalog import check_index
+from kiln.core.checkpoint.deepseek.config import is_v4_config
+from kiln.core.checkpoint.source import WEIGHTS_INDEX, read_json_object, read_weight_map
+from kiln.core.models.architecture import Architecture
+from kiln.core.models.checkpoint import Checkpoint, source_architecture
+from kiln.core.models.deepseek_v4 import V4Architecture, V4Checkpoint
+
+
+def open_architecture(raw_config: dict[str, Any]) -> Architecture:
+    return V4Architecture(raw_config) if is_v4_config(raw_config) else source_architecture(raw_config)
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    return V4Checkpoint(folder) if is_v4_config(read_json_object(folder / "config.json")) else Checkpoint(folder)
+
+
+def check_index_alone(folder: Path, architecture: Architecture) -> None:
+    """For a folder whose weights have not arrived. At V4's size, a wrong index is worth knowing of before they do."""
+    if isinstance(architecture, V4Architecture) and (folder / WEIGHTS_INDEX).is_file():
+        check_index(read_weight_map(folder), architecture.config, folder)
+
+
+def model_type_in(folder: Path) -> str:
+    path = folder / "config.json"
+    return str(read_json_object(path).get("model_type")) if path.is_file() else ""

@@ -1,0 +1,193 @@
+"""A recipe from a YAML file or an INC QUANT_CONFIG, and from flags that override either."""
+
+import difflib
+import logging
+import os
+import re
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from kiln.core.choices import INC_OPTIONS
+from kiln.core.data.options import split_options
+from kiln.core.disk.text import read_text
+from kiln.core.errors import InputError
+from kiln.core.inc.quant_config import QuantConfig, quant_config_in
+from kiln.core.recipe import DEMO, DEMO_SUBJECT, Recipe, nest
+
+log = logging.getLogger(__name__)
+
+MAX_RECIPE_BYTES = 1 << 20
+KNOWN_KEYS = tuple(DEMO.flat())
+SECTIONS = {key.partition(".")[0] for key in KNOWN_KEYS if "." in key}
+INPUT_PATHS = (
+    "model",
+    "data.source",
+    "measure.recordings",
+    "serving.buckets",
+    "benchmark.source",
+    "benchmark.fresh_source",
+    "benchmark.task_data",
+    "benchmark.task_examples",
+    "schedule.traffic",
+)
+CHOICES = (
+    "target",
+    "until",
+    "measure.device",
+    "quantization.preset",
+    "quantization.scale_method",
+    "quantization.effort",
+    "quantization.kv_cache",
+    "serving.backend",
+    "benchmark.profile",
+    "gate.require_backend",
+    "gate.new_model",
+)
+# Left blank, as by a template's unset variable, these would mean other inputs, another name or other limits.
+_NEVER_BLANK = (*INPUT_PATHS, "name", "revision", *(key for key in KNOWN_KEYS if key.startswith("gate.")))
+_SHOWN = reprlib.Repr()
+_SHOWN.maxstring = 80
+
+
+def load_recipe(
+    path: Path | None = None, overrides: Mapping[str, Any] | None = None, default: Recipe | None = None
+) -> Recipe:
+    """`overrides` has dotted keys. With no model named, `default` supplies the rest; with nothing named, the demo."""
+    from_file, origins = _read_file(path) if path else ({}, {})
+    overrides = dict(overrides or {})
+    if "model" in overrides and overrides["model"] != from_file.get("model", overrides["model"]):
+        from_file.pop("revision", None)  # it belongs to the model that was replaced
+    given = from_file | overrides
+    for key in given.keys() - set(KNOWN_KEYS):
+        raise InputError(f"{origins.get(key, 'Recipe')}: {_unknown_key(key)}")
+
+    try:
+        recipe = Recipe.model_validate(nest(given if "model" in given else (default or DEMO).flat() | given))
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(part for part in first["loc"] if isinstance(part, str))
+        origin = "Flag" if key in overrides else origins.get(key, "Recipe")
+        if key == "format_version":
+            raise InputError(f"{origin}: this Kiln reads recipe format 1 only. Upgrade Kiln.") from None
+        if first["type"] == "value_error":  # the value is not repeated: it may hold a secret
+            raise InputError(f"{origin}: {key}: {first['ctx']['error']}.") from None
+        is_name = first["type"] == "string_pattern_mismatch"
+        rule = "Use up to 100 of the letters A to Z, digits, - and _, and begin with a letter or digit"
+        shown = _SHOWN.repr(first["input"])
+        raise InputError(f"{origin}: {key} cannot be {shown}. {rule if is_name else first['msg']}.") from None
+    if "model" not in given and not default:
+        _check_is_demo(path, given)
+    return recipe
+
+
+def _check_is_demo(path: Path | None, given: Mapping[str, Any]) -> None:
+    """Flags may vary how the demo is made, but it never stands in for a model that was left out."""
+    if path:
+        raise InputError(f"{path} names no model. Add `model:` to it, or give --model.")
+    if named := [key for key in DEMO_SUBJECT if key in given]:
+        raise InputError(f"{named[0]} is given, but no model. Add --model; the demo runs only if nothing is named.")
+    if output := given.get("output"):
+        from kiln.core.bundle.manifest import is_bundle, read_manifest
+
+        if is_bundle(folder := Path(output).expanduser()) and read_manifest(folder).source.model != DEMO.model:
+            raise InputError(f"{folder} holds another model than the demo's. Add --model, or choose a new folder.")
+
+
+def _unknown_key(key: str) -> str:
+    if key in SECTIONS:
+        fields = ", ".join(known.partition(".")[2] for known in KNOWN_KEYS if known.startswith(f"{key}."))
+        return f"'{key}' is a section. Indent its keys below it: {fields}."
+    field = key.rpartition(".")[2]
+    misplaced = [known for known in KNOWN_KEYS if known.rpartition(".")[2] == field]
+    close = misplaced or difflib.get_close_matches(key[:100], KNOWN_KEYS, n=1)
+    cure = f"Did you mean {' or '.join(map(repr, close))}?" if close else "`kiln recipe` prints every key."
+    return f"unknown key {_SHOWN.repr(key)}. {cure}"
+
+
+def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """Values by dotted key, and where each stands in the file."""
+    text = read_text(path, MAX_RECIPE_BYTES)
+    if config := quant_config_in(text, str(path)):
+        return _from_quant_config(config, path), {}
+    if text.lstrip().startswith("{"):
+        text = text.replace("\t", " ")  # JSON may be indented with tabs; YAML may not
+    # Text pasted from a web page has no-break spaces where YAML needs plain ones.
+    text = re.sub(r"(?m)^[ \xa0]+|(?<=[:-])\xa0", lambda spaces: " " * len(spaces[0]), text)
+    try:
+        values, origins = _parse_yaml(text, path)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or error
+        raise InputError(
+            f"{where}: not valid YAML ({str(problem)[:200]}). Indent with spaces; quote text that has ':'."
+        ) from None
+
+    for key in CHOICES:
+        if isinstance(values.get(key), str):
+            values[key] = values[key].strip().lower()
+    # A recipe travels with its data, so a relative path is looked for beside it first.
+    for key in INPUT_PATHS:
+        value = values.get(key)
+        if isinstance(value, str) and (location := split_options(value)[0]) and os.path.lexists(path.parent / location):
+            values[key] = str((path.parent / location).absolute()) + value.removeprefix(location)
+    return values, origins
+
+
+def _parse_yaml(text: str, path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    loader = yaml.SafeLoader(text)
+    root = loader.get_single_node()
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(
+            f"{path} is not a recipe: it has no 'key: value' lines. `kiln recipe` prints one to start from."
+        )
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+
+    def walk(mapping: yaml.MappingNode, prefix: str) -> None:
+        for key_node, node in mapping.value:
+            where = f"{path}, line {key_node.start_mark.line + 1}"
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise InputError(f"{where}: a key must be a plain word.")
+            key = prefix + key_node.value.strip().lower().replace("-", "_")
+            if key in origins:
+                raise InputError(f"{where}: {_SHOWN.repr(key)} is given twice. Keep one.")
+            origins[key] = where
+            if isinstance(node, yaml.MappingNode) and not prefix:
+                walk(node, f"{key}.")
+            elif not isinstance(node, yaml.ScalarNode):
+                if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
+                    raise InputError(f"{where}: {_SHOWN.repr(key)} takes a value or a list, with nothing nested in it.")
+                values[key] = [item.value for item in node.value]
+            elif node.tag.endswith(":null"):
+                if key in ("model", "data.source") or (key in _NEVER_BLANK and not node.value):
+                    raise InputError(f"{where}: '{key}' has no value. Give it one, or remove the line.")
+                if key not in (*KNOWN_KEYS, *SECTIONS):
+                    raise InputError(f"{where}: {_unknown_key(key)}")
+            else:
+                # Left as typed: YAML would read the revision 0123 as octal, and the column `no` as false.
+                values[key] = int(node.value) if key == "format_version" else node.value
+
+    walk(root, "")
+    return values, origins
+
+
+def _from_quant_config(config: QuantConfig, path: Path) -> dict[str, Any]:
+    if config.unknown_keys:
+        log.warning("%s: ignoring %s, as INC does.", path, ", ".join(config.unknown_keys))
+    options = [option for option, setting in INC_OPTIONS.items() if setting in config.runtime_options.items()]
+    return {
+        "target": config.device_for_scales,
+        "quantization.preset": "intel",
+        "quantization.scale_method": config.scale_method,
+        "quantization.allow_names": config.modules.allow_names,
+        "quantization.allow_types": config.modules.allow_types,
+        "quantization.block_names": config.modules.block_names,
+        "quantization.block_types": config.modules.block_types,
+        "quantization.inc_options": options,
+    }

@@ -1,0 +1,206 @@
+"""Estimate the KL divergence that FP8 causes in each fused group and in the KV cache, from one backward pass.
+
+To second order, an error e in some output costs (g . e)^2 / 2, where g is the gradient there of a random function of
+the logits whose covariance is their Fisher matrix. One such gradient serves every group, so the cost does not grow with
+their number. A router's changed choice has no gradient, and is not counted.
+"""
+
+import math
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from kiln.core.calibration.attention import AttentionTensors
+from kiln.core.calibration.layerwise import Batch, LayerwiseModel
+from kiln.core.checkpoint.shard_writer import save_tensors
+from kiln.core.errors import KilnError
+from kiln.core.host.accelerators import DeviceName, open_device
+from kiln.core.host.allocator import reuse_freed_memory
+from kiln.core.host.isolation import run_for_device
+from kiln.core.models.architecture import Layer
+from kiln.core.models.checkpoint import Checkpoint
+from kiln.core.progress import Progress, no_progress
+from kiln.core.quantization.grid import through_fp8
+from kiln.core.quantization.scales import Scales
+from kiln.core.quantization.scheme import Scheme
+from kiln.core.quantization.sensitivity.logits import HEAD_TOKENS, Head
+from kiln.core.quantization.sensitivity.ranking import KV_CACHE, Damage, Sensitivity
+from kiln.core.quantization.sensitivity.simulation import Fp8Model
+from kiln.core.quantization.tuning.texts import Text, count_tokens, in_batches, take_tokens, usable
+
+# A token takes about five times the arithmetic that it does in measuring, hence the small share.
+TOKEN_SHARE, LEAST_TOKENS, MOST_TOKENS = 1 / 8, 4096, 16_384
+
+
+def measure_sensitivity(
+    checkpoint: Checkpoint,
+    scheme: Scheme,
+    scales: Scales,
+    samples: Sequence[Text],
+    device: DeviceName,
+    scratch: Path,
+    progress: Progress = no_progress,
+) -> Sensitivity:
+    """Of weights rounded to nearest. Each layer's input waits under `scratch` for the way back, and is then removed."""
+    tokens = min(max(int(TOKEN_SHARE * count_tokens(samples)), LEAST_TOKENS), MOST_TOKENS)
+    texts = take_tokens(usable(samples), tokens)
+    scratch.mkdir(parents=True, exist_ok=True)
+    for leftover in scratch.glob("layer-inputs-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix="layer-inputs-", dir=scratch) as spill:
+        return run_for_device(device, _measure, (checkpoint, scheme, scales, texts, device, Path(spill)), progress)
+
+
+@torch.no_grad()
+def _measure(
+    checkpoint: Checkpoint,
+    scheme: Scheme,
+    scales: Scales,
+    texts: list[Text],
+    device: DeviceName,
+    spill: Path,
+    progress: Progress,
+) -> Sensitivity:
+    reuse_freed_memory()
+    model, fp8 = LayerwiseModel(checkpoint, open_device(device)), Fp8Model(checkpoint, scheme, scales)
+    layers, tokens = checkpoint.architecture.layers, count_tokens(texts)
+    batches, hidden = zip(*map(model.embed, in_batches(texts)), strict=True)
+    for index in range(len(layers)):
+        progress(index, 2 * len(layers), "layers, there and back")
+        save_tensors(
+            {str(place): part.cpu() for place, part in enumerate(hidden)}, spill / str(index), {"format": "pt"}
+        )
+        run = partial(model.run_layer, model.load_layer(index), index)
+        hidden = tuple(map(run, batches, hidden))
+        del run  # before the next layer is loaded
+
+    gradients = _logit_gradients(model, hidden)
+    groups, cache_kl = [], 0.0
+    for index, layer in reversed(list(enumerate(layers))):
+        progress(2 * len(layers) - 1 - index, 2 * len(layers), "layers, there and back")
+        probe, inputs = _LayerProbe(model, index, fp8, scheme, scales), load_file(spill / str(index))
+        gradients = [
+            probe.go_back(batch, inputs[str(place)].to(model.device, copy=True), gradients[place])
+            for place, batch in enumerate(batches)
+        ]
+        if not all(map(math.isfinite, probe.costs.values())):
+            raise KilnError(
+                f"The sensitivity of {layer.name} is NaN or infinite. "
+                "A model that does this in its original precision cannot be quantized."
+            )
+        cache_kl += probe.costs.pop(KV_CACHE, 0.0) / tokens
+        groups += [
+            Damage(node, index, _weights(checkpoint, layer, node), cost / tokens) for node, cost in probe.costs.items()
+        ]
+        del probe
+    groups.sort(key=lambda damage: (-damage.kl, damage.node))
+    return Sensitivity(groups, cache_kl if scheme.kv_cache == "fp8" else None, tokens)
+
+
+def _logit_gradients(model: LayerwiseModel, hidden: Sequence[Tensor]) -> list[Tensor]:
+    """At the last layer's output.
+
+    With random signs s, sqrt(p) s - p (sqrt(p) . s) has the Fisher matrix as its covariance. So has the gradient for
+    a sampled token, but that one is nearly zero most of the time and now and then huge.
+    """
+    head, generator = Head(model), torch.Generator().manual_seed(0)
+
+    def signs(*shape: int) -> Tensor:
+        return (torch.randint(2, shape, generator=generator) * 2.0 - 1).to(model.device)
+
+    table = signs(HEAD_TOKENS, model.checkpoint.architecture.config.vocab_size)  # reused, under a sign for each token
+
+    def gradient(rows: Tensor) -> Tensor:
+        with torch.enable_grad():
+            rows = rows.detach().requires_grad_()
+            logits = head.logits(rows)
+        likelihood = logits.softmax(-1)
+        probe = likelihood.sqrt().mul_(table[: len(rows)])
+        probe -= likelihood.mul_(probe.sum(-1, keepdim=True))
+        return torch.autograd.grad(logits, rows, probe)[0] * signs(len(rows), 1).to(rows.dtype)
+
+    return [torch.cat([gradient(rows) for rows in part[0].split(HEAD_TOKENS)])[None] for part in hidden]
+
+
+class _LayerProbe:
+    """Runs one layer again with a graph, noting beside each output the error that FP8 would put there."""
+
+    def __init__(self, model: LayerwiseModel, index: int, fp8: Fp8Model, scheme: Scheme, scales: Scales) -> None:
+        layer = model.checkpoint.architecture.layers[index]
+        self.costs: dict[str, float] = defaultdict(float)
+        self._index, self._module, self._limit = index, model.load_layer(index), scheme.device.fp8_max
+        self._sites: list[tuple[str, Tensor, Tensor]] = []  # node, an output in the graph, its error
+        self._cache_scales = [
+            float(scales.tensors[f"{layer.attention}.{name}_scale"]) for name in "qkv" if scheme.kv_cache == "fp8"
+        ]
+        self._latent = layer.latent
+        if self._latent and self._cache_scales:
+            self._module.get_submodule("self_attn.kv_b_proj").register_forward_pre_hook(
+                partial(_note_latent, self._sites, self._cache_scales[1], self._limit)
+            )
+        for node, part, twin in fp8.twins(layer, self._module, model.device):
+            part.register_forward_hook(partial(_note_site, self._sites, node, twin))
+
+    def go_back(self, batch: Batch, hidden: Tensor, gradient: Tensor) -> Tensor:
+        """From the gradient at the layer's output to that at its input."""
+        with torch.enable_grad():
+            observe = self._see_attention if self._cache_scales else None
+            output = LayerwiseModel.run_layer(self._module, self._index, batch, hidden.requires_grad_(), observe)
+        earlier, *at_sites = torch.autograd.grad(output, [hidden, *(site[1] for site in self._sites)], gradient)
+        terms = defaultdict(list)
+        for (node, _, error), at_site in zip(self._sites, at_sites, strict=True):
+            terms[node].append((at_site.float() * error).movedim(-2, 0).flatten(1))
+        for node, parts in terms.items():
+            self.costs[node] += _square_of_sum(torch.cat(parts, 1), batch.lengths) / 2
+        self._sites.clear()
+        return earlier
+
+    def _see_attention(self, seen: AttentionTensors) -> None:
+        for values, scale in zip((seen.q, seen.k, seen.v), self._cache_scales, strict=True):
+            error = through_fp8(values.detach(), scale, self._limit) - values.detach()
+            if self._latent and values is not seen.q:  # of these, a latent cache holds only the keys' rotary part
+                error[..., : self._latent.plain if values is seen.k else None] = 0
+            self._sites.append((KV_CACHE, values, error))
+
+
+@torch.no_grad()
+def _note_latent(
+    sites: list[tuple[str, Tensor, Tensor]], scale: float, limit: float, module: nn.Module, arguments: tuple[Tensor]
+) -> None:
+    sites.append((KV_CACHE, arguments[0], through_fp8(arguments[0], scale, limit) - arguments[0]))
+
+
+@torch.no_grad()
+def _note_site(
+    sites: list[tuple[str, Tensor, Tensor]],
+    node: str,
+    twin: Callable[..., Tensor],
+    module: nn.Module,
+    arguments: tuple[Any, ...],
+    output: Tensor,
+) -> None:
+    sites.append((node, output, twin(*arguments) - output.float()))
+
+
+def _square_of_sum(terms: Tensor, lengths: Sequence[int]) -> float:
+    """[tokens, outputs] -> each text's sum, squared, without the products that only add noise.
+
+    Two errors are related if they share a token (its rounded input) or an output (its rounded row of weights).
+    """
+    same_token = terms.sum(1).square().sum()
+    same_output = sum(text.sum(0).square().sum() for text in terms.split(list(lengths)))
+    return float((same_token + same_output - terms.square().sum()).clamp_min(0))
+
+
+def _weights(checkpoint: Checkpoint, layer: Layer, node: str) -> int:
+    if layer.experts and node == layer.experts.node:
+        return 3 * layer.experts.count * layer.experts.width * checkpoint.architecture.hidden
+    return next(math.prod(linear.shape) for linear in layer.linears if linear.node == node)

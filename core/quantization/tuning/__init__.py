@@ -1,0 +1,1 @@
+"""Tuned rounding: offline effort that brings FP8 weights closer to the original."""
