@@ -31,7 +31,7 @@ from kiln.kernels.registry import describe_choice
 from kiln.serving.deployments import describe_model
 from kiln.serving.environment import set_library_defaults
 from kiln.serving.launch import build_launch
-from kiln.serving.server import Server, claim_port
+from kiln.serving.process.server import Server, claim_port
 
 Generate = Callable[[list[list[int]], int], list[list[int]]]  # prompts, new tokens -> the tokens of each answer
 MAX_LENGTH = 768

@@ -82,7 +82,7 @@ def measure(reruns: int, faults: list[str], scratch: Path) -> bool:
     from kiln.core.recipe import DEMO, changed
     from kiln.flows.promote import promote
     from kiln.flows.release import release
-    from kiln.tasks import contestant
+    from kiln.tasks.benchmarking import served_model as contestant
 
     recipe = changed(DEMO, {"name": "gate-benchmark", "serving.backend": "cpu", "quantization.kv_cache": "fp8"})
     champion, anew = release(recipe), changed(recipe, {"benchmark.reuse": False, "until": "gate"})
@@ -134,8 +134,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["KILN_HOME"] = options.home or f"{scratch}/home"
         os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-        from kiln.tasks.home import open_home
-        from kiln.tasks.prefect_server import prefect_api
+        from kiln.core.disk.home import open_home
+        from kiln.tasks.servers.prefect_server import prefect_api
 
         with prefect_api(open_home()) as wait_for_prefect:
             wait_for_prefect()

@@ -24,7 +24,7 @@ from processes import KILN, report, run_measured
 
 from kiln.core.recipe import Recipe, changed
 from kiln.serving.environment import set_library_defaults
-from kiln.serving.server import claim_port
+from kiln.serving.process.server import claim_port
 
 QUEUED = 20
 STAGES = "plan checkpoint dataset measure scales tune prepare verify benchmark gate register".split()  # noqa: SIM905
@@ -101,8 +101,8 @@ def queue(pages: dict[str, str], recipe: Recipe, mlflow: Any) -> bool:
 
 def kill_in_every_stage(recipe: Recipe, scratch: Path, mlflow: Any, stages: list[str]) -> bool:
     from kiln.core.bundle.verify import find_problems
-    from kiln.tasks.home import open_home
-    from kiln.tasks.registry import fetch_bundle
+    from kiln.core.disk.home import open_home
+    from kiln.tasks.registry.versions import fetch_bundle
 
     def arguments(seed: int) -> list[str]:
         """Another seed gives every stage from `dataset` on new work."""
@@ -140,8 +140,8 @@ def main() -> int:
     options = parser.parse_args()
     set_library_defaults()
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    from kiln.tasks.home import open_home
-    from kiln.tasks.tracking import mlflow_client
+    from kiln.core.disk.home import open_home
+    from kiln.tasks.runtime.tracking import mlflow_client
     from support.tiny_models import save_tiny_model
 
     with tempfile.TemporaryDirectory() as folder:

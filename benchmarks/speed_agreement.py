@@ -24,7 +24,7 @@ from kiln.core.recipe import DEMO
 from kiln.serving.deployments import describe_model
 from kiln.serving.environment import set_library_defaults
 from kiln.serving.launch import build_launch
-from kiln.serving.server import Launch, Server, claim_port
+from kiln.serving.process.server import Launch, Server, claim_port
 
 LOAD = Load("mixed", concurrency=4, prompt_tokens=128, output_tokens=64, requests=12)
 LATENCIES = [f"{kind}_{name}_ms" for name in ("ttft", "tpot", "itl") for kind in ("mean", "median", "p99")]

@@ -32,9 +32,9 @@ def _buckets(args: argparse.Namespace) -> int:
     from kiln.core.checkpoint.source import locate_model
     from kiln.core.data.sources import resolve_source
     from kiln.core.evaluation.tokenizer import load_tokenizer
-    from kiln.serving.buckets.bucket_file import is_bucket_file, write_buckets
-    from kiln.serving.buckets.derive import plan_buckets, prompt_lengths
-    from kiln.serving.buckets.shapes import BLOCK, Limits
+    from kiln.serving.gaudi.buckets.bucket_file import is_bucket_file, write_buckets
+    from kiln.serving.gaudi.buckets.derive import plan_buckets, prompt_lengths
+    from kiln.serving.gaudi.buckets.shapes import BLOCK, Limits
 
     plain_log()
     if args.output.exists() and not is_bucket_file(args.output):

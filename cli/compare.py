@@ -63,11 +63,11 @@ def _sweep(args: argparse.Namespace) -> int:
 
 def _compare(args: argparse.Namespace) -> int:
     from kiln.cli.terminal import print_table
+    from kiln.core.disk.home import open_home
     from kiln.core.table import Table
-    from kiln.tasks.addresses import bypass_proxy_for_loopback
-    from kiln.tasks.comparison import compare_runs
-    from kiln.tasks.home import open_home
-    from kiln.tasks.tracking import mlflow_client
+    from kiln.tasks.registry.comparison import compare_runs
+    from kiln.tasks.runtime.tracking import mlflow_client
+    from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
 
     bypass_proxy_for_loopback()
     found = compare_runs(mlflow_client(open_home()), *args.runs)

@@ -34,7 +34,12 @@ def _deploy(args: argparse.Namespace) -> int:
     from kiln.core.errors import InputError
     from kiln.core.planning.recipe_file import load_recipe
     from kiln.core.secrets import without_login
-    from kiln.tasks.addresses import PREFECT_VARIABLE, bypass_proxy_for_loopback, take_webhook_url, users_prefect
+    from kiln.tasks.servers.addresses import (
+        PREFECT_VARIABLE,
+        bypass_proxy_for_loopback,
+        take_webhook_url,
+        users_prefect,
+    )
 
     recipe, webhook = load_recipe(args.recipe) if args.recipe else None, take_webhook_url()
     if recipe and recipe.schedule.cron:
@@ -45,8 +50,8 @@ def _deploy(args: argparse.Namespace) -> int:
     from prefect.exceptions import PrefectHTTPStatusError
 
     from kiln.flows.pools import deploy_to_pools
-    from kiln.tasks.notifications import set_webhook
-    from kiln.tasks.prefect_heartbeats import watch_heartbeats
+    from kiln.tasks.runtime.heartbeats import watch_heartbeats
+    from kiln.tasks.runtime.notifications import set_webhook
 
     try:
         pools, paused = deploy_to_pools(recipe, args.prepare_pool, args.serve_pool, allow_code=args.allow_code)

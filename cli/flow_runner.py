@@ -12,10 +12,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kiln.cli.terminal import Terminal
+from kiln.core.disk.home import Home, open_home
 from kiln.core.recipe import Recipe
-from kiln.tasks.addresses import bypass_proxy_for_loopback
-from kiln.tasks.home import Home, open_home
-from kiln.tasks.prefect_server import prefect_api
+from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
+from kiln.tasks.servers.prefect_server import prefect_api
 
 if TYPE_CHECKING:
     from kiln.tasks.plan import Plan
@@ -33,7 +33,7 @@ class FlowSession:
     wait_for_prefect: Callable[[], None]
 
     def run(self, flow: Callable[..., Result], *args: Any) -> Result:
-        from kiln.tasks.tracking import mlflow_client
+        from kiln.tasks.runtime.tracking import mlflow_client
 
         self.terminal.progress(0, 0, "starting Prefect and MLflow")
         mlflow_client(self.home)
@@ -69,7 +69,7 @@ def flow_session(recipe: Recipe | Callable[[], Recipe]) -> Iterator[FlowSession]
 def prefect_session() -> Iterator[Home]:
     """To announce an event, or to call a flow that has no plan. Import Prefect only inside the block."""
     with _booting_prefect() as (home, wait_for_prefect):
-        import_module("kiln.tasks.notifications")  # and with it Prefect, while the server boots
+        import_module("kiln.tasks.runtime.notifications")  # and with it Prefect, while the server boots
         wait_for_prefect()
         try:
             yield home
@@ -95,7 +95,7 @@ def _wait_until_recorded(flow_runs: list[Any], stages: int) -> None:
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
-    from kiln.tasks.notifications import wait_until_delivered
+    from kiln.tasks.runtime.notifications import wait_until_delivered
 
     APILogWorker.drain_all(timeout=RECORDING_TIMEOUT_S)
     EventsWorker.drain_all(timeout=RECORDING_TIMEOUT_S)

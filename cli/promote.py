@@ -49,7 +49,7 @@ def _promote(args: argparse.Namespace) -> int:
     given: list[Recipe] = []
 
     def to_plan() -> Recipe:
-        from kiln.tasks.prepared import find_prepared, without_preparation
+        from kiln.tasks.bundle import find_prepared, without_preparation
 
         prepared = find_prepared(args.bundle)
         given.append(prepared.recipe_from(args.recipe, overrides(args)))
@@ -70,9 +70,9 @@ def _approve(args: argparse.Namespace) -> int:
     from kiln.cli.flow_runner import prefect_session
 
     with prefect_session() as home:
-        from kiln.tasks.approval import approve_version
-        from kiln.tasks.by_hand import this_user
-        from kiln.tasks.notifications import announce
+        from kiln.tasks.registry.approval import approve_version
+        from kiln.tasks.registry.by_hand import this_user
+        from kiln.tasks.runtime.notifications import announce
 
         done = approve_version(home, args.name, args.reason, args.by or this_user(), args.number)
         announce("approved", done.name, done.message, done.mlflow_run_id)
@@ -82,10 +82,10 @@ def _approve(args: argparse.Namespace) -> int:
 
 def _rollback(args: argparse.Namespace) -> int:
     from kiln.cli.flow_runner import prefect_session
+    from kiln.core.disk.home import open_home
     from kiln.core.errors import KilnError
-    from kiln.tasks.addresses import bypass_proxy_for_loopback
-    from kiln.tasks.home import open_home
-    from kiln.tasks.rollback import roll_back
+    from kiln.tasks.registry.rollback import roll_back
+    from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
 
     bypass_proxy_for_loopback()
     done = roll_back(open_home(), args.name, args.to, args.reason, dry_run=args.dry_run)
@@ -93,7 +93,7 @@ def _rollback(args: argparse.Namespace) -> int:
     if done.rolled_back and not done.dry_run:
         try:  # afterwards: a rollback must not wait for Prefect, or fail with it
             with prefect_session():
-                from kiln.tasks.notifications import announce
+                from kiln.tasks.runtime.notifications import announce
 
                 announce("rolled_back", done.name, done.message + f" Reason: {done.reason}" * bool(done.reason), None)
         except KilnError as error:

@@ -20,9 +20,9 @@ def _days(text: str) -> int:
 
 
 def _prune(args: argparse.Namespace) -> int:
-    from kiln.tasks.addresses import bypass_proxy_for_loopback
-    from kiln.tasks.home import open_home
-    from kiln.tasks.pruning import prune
+    from kiln.core.disk.home import open_home
+    from kiln.tasks.registry.pruning import prune
+    from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
 
     bypass_proxy_for_loopback()
     home = open_home()

@@ -39,16 +39,16 @@ def _add_traffic_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _drift(args: argparse.Namespace) -> int:
     from kiln.cli.terminal import Terminal
+    from kiln.core.bundle.origins import traffic_folder
+    from kiln.core.disk.home import open_home
     from kiln.core.drift.logs import check_traffic
     from kiln.core.drift.traffic import read_traffic
     from kiln.core.host.accelerators import choose_device
     from kiln.core.planning.recipe_file import load_recipe
     from kiln.core.recipe import Recipe
-    from kiln.tasks.addresses import bypass_proxy_for_loopback
     from kiln.tasks.drift_check import check_drift
-    from kiln.tasks.home import open_home
-    from kiln.tasks.origins import traffic_folder
-    from kiln.tasks.registry import fetch_bundle
+    from kiln.tasks.registry.versions import fetch_bundle
+    from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
 
     given, home = Path(args.model).expanduser(), open_home()
     recipe = load_recipe(given if given.is_file() else None, overrides(args), Recipe(model=args.model))

@@ -16,7 +16,7 @@ from kiln.core.choices import BackendChoice, KvCache, Route
 from kiln.core.errors import for_terminal
 
 if TYPE_CHECKING:
-    from kiln.serving.server import Launch
+    from kiln.serving.process.server import Launch
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -51,7 +51,7 @@ def add_parser(subparsers: Subparsers) -> None:
 
 def _serve(args: argparse.Namespace) -> int:
     from kiln.cli.terminal import plain_log
-    from kiln.serving.ports import claim_port, release_port
+    from kiln.serving.process.ports import claim_port, release_port
 
     plain_log()
     with ExitStack() as held:
@@ -62,12 +62,12 @@ def _serve(args: argparse.Namespace) -> int:
 
 def _launch(args: argparse.Namespace, held: ExitStack) -> int:
     from kiln.cli.serve_choice import choose
+    from kiln.core.disk.home import open_home
     from kiln.serving.backends import choose_backend, engine_warnings, find_engine
     from kiln.serving.boot import boot_vllm, settle_launch
     from kiln.serving.deployments import weights_identity
     from kiln.serving.flags import count_cards
     from kiln.serving.launch import build_launch
-    from kiln.tasks.home import open_home
 
     backend, home = choose_backend(args.backend), open_home()
     choice = choose(args, backend, home, held)

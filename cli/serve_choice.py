@@ -10,23 +10,23 @@ from pathlib import Path
 from kiln.cli.serve_standing import Standing, find_standing, for_the_original
 from kiln.core.bundle.deepseek_v4.relocation import as_if_written_here
 from kiln.core.bundle.manifest import MANIFEST, Manifest, is_bundle, read_manifest
+from kiln.core.bundle.origins import find_origin
 from kiln.core.checkpoint.digests import hash_files
 from kiln.core.checkpoint.source import locate_model
 from kiln.core.choices import Backend, Target
+from kiln.core.disk.home import Home
 from kiln.core.disk.in_use import held_in_use
 from kiln.core.errors import InputError
 from kiln.core.inc.tree import quant_config_path
 from kiln.core.models.families import OWN_FORMAT_FAMILIES
 from kiln.core.models.opening import model_type_in
 from kiln.core.numerics.devices import DEVICES
-from kiln.serving import fork
-from kiln.serving.buckets.bucket_file import clean_copy
 from kiln.serving.deployments import describe_model, resized, with_sound_cache
 from kiln.serving.flags import flag_name, flag_value
-from kiln.serving.inc_route import through_inc
+from kiln.serving.gaudi import fork
+from kiln.serving.gaudi.buckets.bucket_file import clean_copy
+from kiln.serving.gaudi.inc_route import through_inc
 from kiln.serving.launch import LENGTH_FLAG, Deployment
-from kiln.tasks.home import Home
-from kiln.tasks.origins import find_origin
 
 # Without one of these, a bundle is not the model that was judged with it.
 _DECIDING_FLAGS = (
@@ -93,10 +93,10 @@ def _locate(model: str, home: Home, uses_inc: bool) -> tuple[str, Path, Mapping[
     if not model.startswith("models:"):
         return model, locate_model(model).download(["config.json", MANIFEST, *["inc/*"] * uses_inc]), {}
 
-    from kiln.tasks.addresses import bypass_proxy_for_loopback
-    from kiln.tasks.registry import resolve_version
-    from kiln.tasks.stored_bundle import fetch_version
-    from kiln.tasks.tracking import mlflow_client
+    from kiln.tasks.registry.stored_bundle import fetch_version
+    from kiln.tasks.registry.versions import resolve_version
+    from kiln.tasks.runtime.tracking import mlflow_client
+    from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
 
     bypass_proxy_for_loopback()
     version = resolve_version(mlflow_client(home), model)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kiln.core.bundle.manifest import MANIFEST, Manifest, describe_problems
 from kiln.core.errors import InputError, KilnError
-from kiln.tasks import version_tags
+from kiln.tasks.registry import version_tags
 
 _VERDICT_NOTES = {
     None: "This bundle has not been judged. `kiln promote` runs the gate on it.",

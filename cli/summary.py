@@ -9,11 +9,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 from kiln.core.bundle.estimate import describe_layouts
+from kiln.core.disk.home import Home
 from kiln.core.inc.tree import quant_config_path
 from kiln.core.numerics.devices import DEVICES
 from kiln.flows.outcome import Outcome
-from kiln.tasks.addresses import find_addresses
-from kiln.tasks.home import Home
+from kiln.tasks.servers.addresses import find_addresses
 
 Line = tuple[str, str]
 

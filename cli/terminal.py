@@ -10,7 +10,7 @@ from rich.text import Text
 
 from kiln.core.errors import for_terminal
 from kiln.core.table import Table
-from kiln.tasks.listener import LISTENER, Listener, StageRecord
+from kiln.tasks.runtime.listener import LISTENER, Listener, StageRecord
 
 PLAIN_INTERVAL_S = 10
 NAME_WIDTH = 11

@@ -32,13 +32,13 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def _up(args: argparse.Namespace) -> int:
-    from kiln.serving.server import claim_port
-    from kiln.tasks import addresses
-    from kiln.tasks.exposure import check_exposure, public_name
-    from kiln.tasks.home import open_home
-    from kiln.tasks.kept_server import KeptServer
-    from kiln.tasks.mlflow_server import start_mlflow
-    from kiln.tasks.prefect_server import BOOT_TIMEOUT_S, migration_lock, start_prefect
+    from kiln.core.disk.home import open_home
+    from kiln.serving.process.server import claim_port
+    from kiln.tasks.servers import addresses
+    from kiln.tasks.servers.exposure import check_exposure, public_name
+    from kiln.tasks.servers.kept_server import KeptServer
+    from kiln.tasks.servers.mlflow_server import start_mlflow
+    from kiln.tasks.servers.prefect_server import BOOT_TIMEOUT_S, migration_lock, start_prefect
 
     home, recipes, webhook = open_home(), _scheduled(args.recipes), addresses.take_webhook_url()
     addresses.bypass_proxy_for_loopback()
@@ -58,15 +58,15 @@ def _up(args: argparse.Namespace) -> int:
             if own_prefect:
                 start = partial(start_prefect, home, args.prefect_port, with_ui=True, host=args.host)
                 prefect = stack.enter_context(KeptServer(start))
-            from kiln.tasks.tracking import mlflow_client
+            from kiln.tasks.runtime.tracking import mlflow_client
 
             store = mlflow_client(home)  # creates the tables, under the lock that runs respect
             if own_mlflow:
                 mlflow = stack.enter_context(KeptServer(partial(start_mlflow, home, args.mlflow_port, args.host)))
             from kiln.flows.deployments import offer_deployments, take_runs
-            from kiln.tasks.abandoned import close_abandoned
-            from kiln.tasks.notifications import set_webhook
-            from kiln.tasks.prefect_heartbeats import watch_heartbeats
+            from kiln.tasks.runtime.abandoned import close_abandoned
+            from kiln.tasks.runtime.heartbeats import watch_heartbeats
+            from kiln.tasks.runtime.notifications import set_webhook
 
             servers = [kept for kept in (prefect, mlflow) if kept]
             for kept in servers:

@@ -4,14 +4,14 @@ from prefect import flow, get_client
 from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import flow_run
 
+from kiln.core.disk.home import open_home
 from kiln.core.recipe import Name
 from kiln.core.table import as_text
-from kiln.tasks.approval import Approval, approve_version
-from kiln.tasks.by_hand import this_user
-from kiln.tasks.home import open_home
-from kiln.tasks.notifications import announce
-from kiln.tasks.permissions import is_from_a_deployment
-from kiln.tasks.recordable import recordable_errors
+from kiln.tasks.registry.approval import Approval, approve_version
+from kiln.tasks.registry.by_hand import this_user
+from kiln.tasks.runtime.notifications import announce
+from kiln.tasks.runtime.permissions import is_from_a_deployment
+from kiln.tasks.runtime.recordable import recordable_errors
 
 
 @flow(name="approve", persist_result=False)

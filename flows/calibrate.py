@@ -12,10 +12,10 @@ from kiln.flows.outcome import Outcome, begin_outcome
 from kiln.tasks.checkpoint import fetch_checkpoint
 from kiln.tasks.clipping import refuse_clipping_tree
 from kiln.tasks.dataset import draw_datasets
+from kiln.tasks.inc_files import write_calibration_tree
 from kiln.tasks.measure import measure_ranges
 from kiln.tasks.plan import Plan, plan_run
-from kiln.tasks.run import tracked_run
-from kiln.tasks.tree import write_calibration_tree
+from kiln.tasks.runtime.run import tracked_run
 
 
 @flow(name="calibrate", persist_result=False)

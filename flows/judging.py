@@ -8,16 +8,16 @@ from prefect.states import Completed, Failed
 from kiln.core.bundle.output_folder import install
 from kiln.flows.outcome import Outcome
 from kiln.tasks.benchmark import serve_and_benchmark
-from kiln.tasks.contestant import Contestant
+from kiln.tasks.benchmarking.report import report_path
+from kiln.tasks.benchmarking.served_model import Contestant
 from kiln.tasks.dataset import Datasets
-from kiln.tasks.failures import clear_failures, note_failure
 from kiln.tasks.gate import apply_gate
-from kiln.tasks.notifications import announce
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
 from kiln.tasks.register import register_challenger, register_over
-from kiln.tasks.report import report_path
-from kiln.tasks.run import current_run
+from kiln.tasks.registry.failures import clear_failures, note_failure
+from kiln.tasks.runtime.notifications import announce
+from kiln.tasks.runtime.run import current_run
 
 Result = TypeVar("Result")
 MAX_MESSAGE_CHARACTERS = 1000

@@ -11,7 +11,7 @@ from prefect.schedules import Cron
 from prefect.types.entrypoint import EntrypointType
 
 from kiln.core.recipe import Recipe
-from kiln.tasks.notifications import TAG
+from kiln.tasks.runtime.notifications import TAG
 
 WITHDRAWN_TAG = "kiln-paused-no-recipe"  # tells Kiln's own pause from a person's
 

@@ -8,10 +8,10 @@ from kiln.core.choices import Backend, Target
 from kiln.core.evaluation.gate import Decision, Verdict
 from kiln.serving.backends import Engine
 from kiln.tasks.benchmark import Figures
-from kiln.tasks.listener import StageRecord
 from kiln.tasks.plan import Plan
-from kiln.tasks.registry import Release
-from kiln.tasks.run import Run
+from kiln.tasks.registry.versions import Release
+from kiln.tasks.runtime.listener import StageRecord
+from kiln.tasks.runtime.run import Run
 
 
 @dataclass

@@ -8,11 +8,11 @@ from kiln.core.recipe import Recipe, changed, model_slug
 from kiln.flows.judging import concluded, judge_and_promote
 from kiln.flows.outcome import Outcome, begin_outcome
 from kiln.tasks.benchmark import enter_original
+from kiln.tasks.bundle import find_prepared, missing_texts, plan_to_judge, take_bundle
 from kiln.tasks.checkpoint import fetch_checkpoint
 from kiln.tasks.dataset import covering, draw_datasets
 from kiln.tasks.prepare import verify_prepared
-from kiln.tasks.prepared import find_prepared, missing_texts, plan_to_judge, take_bundle
-from kiln.tasks.run import failure_announced, tracked_run
+from kiln.tasks.runtime.run import failure_announced, tracked_run
 from kiln.tasks.traffic import with_traffic_here
 
 

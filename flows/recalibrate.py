@@ -13,13 +13,13 @@ from kiln.flows.judging import concluded, ending
 from kiln.flows.outcome import Outcome
 from kiln.flows.promote import promote
 from kiln.flows.release import release
+from kiln.tasks.benchmarking.report import publish_recalibration
 from kiln.tasks.checkpoint import fetch_checkpoint
-from kiln.tasks.listener import StageRecord
 from kiln.tasks.plan import Plan, plan_run
 from kiln.tasks.recalibration import measure_drift, remember_release, review_champion
-from kiln.tasks.report import publish_recalibration
-from kiln.tasks.retesting import ask_serving_pool
-from kiln.tasks.run import tracked_run
+from kiln.tasks.retest import ask_serving_pool
+from kiln.tasks.runtime.listener import StageRecord
+from kiln.tasks.runtime.run import tracked_run
 from kiln.tasks.traffic import calibrated_on, collect_traffic, judged_on
 
 log = logging.getLogger(__name__)

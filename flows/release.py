@@ -13,7 +13,7 @@ from kiln.tasks.plan import plan_run
 from kiln.tasks.prepare import prepare_bundle, verify_prepared
 from kiln.tasks.recordings import expand_recordings, postprocess_recordings, unify_recordings
 from kiln.tasks.register import hand_over
-from kiln.tasks.run import tracked_run
+from kiln.tasks.runtime.run import tracked_run
 from kiln.tasks.scales import choose_scales, no_scales
 from kiln.tasks.sensitivity import spare_sensitive_layers
 from kiln.tasks.tune import tune_rounding

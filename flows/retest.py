@@ -5,11 +5,11 @@ from prefect import flow
 from kiln.core.recipe import Recipe, changed
 from kiln.flows.promote import promote
 from kiln.flows.recalibrate import Recalibration, published
-from kiln.tasks.holds import standing_rollback
-from kiln.tasks.prepared import plan_to_judge
-from kiln.tasks.registry import find_version, no_such
-from kiln.tasks.retesting import retest_reasons
-from kiln.tasks.run import tracked_run
+from kiln.tasks.bundle import plan_to_judge
+from kiln.tasks.registry.holds import standing_rollback
+from kiln.tasks.registry.versions import find_version, no_such
+from kiln.tasks.retest import retest_reasons
+from kiln.tasks.runtime.run import tracked_run
 
 
 @flow(name="retest", persist_result=False)

@@ -11,7 +11,7 @@ from kiln.flows.judging import concluded, ending
 from kiln.flows.outcome import Outcome
 from kiln.flows.release import release
 from kiln.tasks.plan import plan_run
-from kiln.tasks.run import tracked_run
+from kiln.tasks.runtime.run import tracked_run
 from kiln.tasks.trials import Trial, name_winner, plan_trials
 
 

@@ -85,7 +85,7 @@ services:
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg:///prefect
       PREFECT_SERVER_API_AUTH_STRING: kiln:${PREFECT_PASSWORD:?run infra/make-env}
       PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS: http://localhost:4200,http://127.0.0.1:4200
-      PREFECT_SERVER_EVENTS_CAUSAL_ORDERING: kiln.tasks.prefect_ordering
+      PREFECT_SERVER_EVENTS_CAUSAL_ORDERING: kiln.tasks.servers.prefect_ordering
       PREFECT_SERVER_UI_API_URL: /api
       PREFECT_SERVER_UI_STATIC_DIRECTORY: /home/kiln/ui
       PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT: "false"

@@ -10,9 +10,9 @@ from kiln.core.host.accelerators import find_cards
 from kiln.core.host.hl_smi import list_modules
 from kiln.core.numerics.devices import DEVICES
 from kiln.kernels.registry import KernelChoice, describe_choice
-from kiln.serving.compatibility import Stack, check_stack
 from kiln.serving.engine_python import PYTHON_VARIABLE, engine_versions
 from kiln.serving.engine_python import installed_version as installed_version
+from kiln.serving.gaudi.compatibility import Stack, check_stack
 
 CPU_VLLM_VERSION = "0.35.0"
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from kiln.core.choices import Backend
 from kiln.core.host.card_locks import Lease, lease_cards, likely_modules
 from kiln.core.host.hl_smi import VISIBLE_VARIABLE
-from kiln.serving.compile_cache import with_compile_cache
 from kiln.serving.flags import count_cards
+from kiln.serving.gaudi.compile_cache import with_compile_cache
 from kiln.serving.plain_path import with_plain_path
-from kiln.serving.server import Launch, Server
+from kiln.serving.process.server import Launch, Server
 
 
 def settle_launch(launch: Launch, backend: Backend, cache: Path, weights: str, lease: Lease | None = None) -> Launch:

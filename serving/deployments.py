@@ -16,9 +16,9 @@ from kiln.core.models.architecture import Architecture
 from kiln.core.models.deepseek_v4 import V4Architecture
 from kiln.core.models.families import OWN_FORMAT_FAMILIES
 from kiln.core.models.opening import model_type_in
-from kiln.serving.compatibility import corrupts_fp8_cache
 from kiln.serving.engine_python import engine_versions
 from kiln.serving.flags import flag_value
+from kiln.serving.gaudi.compatibility import corrupts_fp8_cache
 from kiln.serving.launch import CACHE_FLAG, Deployment, cache_bytes_for, declares_fp8_cache
 
 log = logging.getLogger(__name__)

@@ -15,14 +15,14 @@ from kiln.core.models.architecture import Architecture
 from kiln.core.models.deepseek_v4 import V4Architecture
 from kiln.core.models.families import FAMILIES, OWN_FORMAT_FAMILIES
 from kiln.core.models.opening import model_type_in
-from kiln.serving.buckets.shapes import Limits
-from kiln.serving.compatibility import skips_numbered_experts
 from kiln.serving.cpu import settings as cpu_settings
 from kiln.serving.engine_python import engine_versions, vllm_python
 from kiln.serving.flags import flag_value
-from kiln.serving.fork import fork_launch
+from kiln.serving.gaudi.buckets.shapes import Limits
+from kiln.serving.gaudi.compatibility import skips_numbered_experts
+from kiln.serving.gaudi.fork import fork_launch
+from kiln.serving.process.server import LOOPBACK, Launch
 from kiln.serving.ranks.entry import LOAD_FORMAT, SWITCH_VARIABLE
-from kiln.serving.server import LOOPBACK, Launch
 
 log = logging.getLogger(__name__)
 

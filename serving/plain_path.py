@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kiln.core.disk.files import atomic_file, fingerprint
-from kiln.serving.server import Launch
+from kiln.serving.process.server import Launch
 
 _GLOB = re.compile(r"[*?\[\]]")
 

@@ -1,1 +1,1 @@
-"""One thin, tracked task per stage, with the cache and the MLflow record they share."""
+"""The stages, a module for each. The folders hold what they share."""

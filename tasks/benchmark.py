@@ -6,6 +6,7 @@ from pathlib import Path
 from kiln.core.bundle.compressed.weights import write_widened
 from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.choices import KvCache
+from kiln.core.disk.cache import input_key
 from kiln.core.disk.stored import save_results
 from kiln.core.evaluation.findings import FIXED, FRESH, Findings, Gap, logprob_gaps
 from kiln.core.evaluation.metrics import flat_metrics, length_series
@@ -15,19 +16,18 @@ from kiln.core.evaluation.slowdown import SpeedRecord
 from kiln.core.evaluation.speed import Speed
 from kiln.core.evaluation.suite import compare_answers
 from kiln.core.evaluation.task_scores import compare_tasks
-from kiln.tasks.buckets import settle_buckets
-from kiln.tasks.cache import input_key
-from kiln.tasks.challenge import Challenge
-from kiln.tasks.champion import SPEED_ARTIFACT, find_champion
+from kiln.tasks.benchmarking.buckets import settle_buckets
+from kiln.tasks.benchmarking.challenge import Challenge
+from kiln.tasks.benchmarking.earlier_original import remember_answers
+from kiln.tasks.benchmarking.served_model import Contestant
 from kiln.tasks.checkpoint import Model
-from kiln.tasks.contestant import Contestant
 from kiln.tasks.dataset import Datasets, may_record
-from kiln.tasks.earlier_original import remember_answers
-from kiln.tasks.failures import failure_gaps
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
-from kiln.tasks.run import current_run
-from kiln.tasks.stage import stage
+from kiln.tasks.registry.champion import SPEED_ARTIFACT, find_champion
+from kiln.tasks.registry.failures import failure_gaps
+from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.stage import stage
 
 NO_TRAFFIC = Gap(
     "held-out traffic",

@@ -8,8 +8,8 @@ from kiln.core.disk.files import fingerprint
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.models.opening import open_checkpoint
 from kiln.tasks.plan import Plan
-from kiln.tasks.run import current_run
-from kiln.tasks.stage import stage
+from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.stage import stage
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from kiln.core.calibration.report import clipped_modules, describe_clipping
 from kiln.core.errors import InputError
 from kiln.tasks.plan import Plan
-from kiln.tasks.ranges import Ranges
+from kiln.tasks.reporting.ranges import Ranges
 
 CURE = "Use --scale-method maxabs_pow2, which fits any value, or list those modules in quantization.block_names."
 

@@ -9,23 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from kiln.core.bundle.manifest import TextRecord
+from kiln.core.bundle.origins import kind_of_text
 from kiln.core.data.samples import Samples
 from kiln.core.data.sampling import PREFIX_CHARACTERS, NoRowsLeft, draw_samples
 from kiln.core.data.sources import Source, resolve_source
 from kiln.core.data.survey import count_distinct_rows, longest_row_tokens
+from kiln.core.disk.cache import input_key
+from kiln.core.disk.home import Home
 from kiln.core.disk.stored import load_results, save_results
 from kiln.core.evaluation.findings import Gap
 from kiln.core.privacy import operator_allows_text
 from kiln.core.recipe import PACKAGED_HELD_OUT, Benchmark, Data, Recipe, is_packaged
-from kiln.tasks import version_tags
-from kiln.tasks.cache import input_key
 from kiln.tasks.checkpoint import Model
-from kiln.tasks.home import Home
-from kiln.tasks.origins import kind_of_text
 from kiln.tasks.plan import Plan
-from kiln.tasks.registry import find_version
-from kiln.tasks.run import current_run
-from kiln.tasks.stage import stage
+from kiln.tasks.registry import version_tags
+from kiln.tasks.registry.versions import find_version
+from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.stage import stage
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from kiln.core.bundle.manifest import NO_DATA, Manifest, read_manifest
+from kiln.core.bundle.origins import draw_again, find_origin, traffic_folder
 from kiln.core.checkpoint.source import ModelSource
 from kiln.core.data.rows import Row
 from kiln.core.data.sampling import draw_samples
 from kiln.core.data.sources import resolve_source
+from kiln.core.disk.cache import BASELINES, Entry, cache_entry, input_key
 from kiln.core.disk.files import fingerprint
+from kiln.core.disk.home import Home
 from kiln.core.disk.stored import load_results, save_results
 from kiln.core.drift.fit import Fit, measure_fit
 from kiln.core.drift.judgement import Drift, judge_drift
@@ -21,9 +24,6 @@ from kiln.core.host.accelerators import DeviceName
 from kiln.core.host.card_locks import hold_device
 from kiln.core.progress import Progress
 from kiln.core.recipe import Data, Recipe, Schedule
-from kiln.tasks.cache import BASELINES, Entry, cache_entry, input_key
-from kiln.tasks.home import Home
-from kiln.tasks.origins import draw_again, find_origin, traffic_folder
 
 FIT_FILE = "fit.json"
 

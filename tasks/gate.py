@@ -14,13 +14,13 @@ from kiln.core.evaluation.findings import Question
 from kiln.core.evaluation.gate import Decision, judge
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.tasks.benchmark import Figures
+from kiln.tasks.benchmarking.report import publish_report
+from kiln.tasks.benchmarking.scale_check import check_scales
 from kiln.tasks.dataset import Datasets
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
-from kiln.tasks.report import publish_report
-from kiln.tasks.run import current_run
-from kiln.tasks.scale_check import check_scales
-from kiln.tasks.stage import stage
+from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.stage import stage
 
 
 @stage("gate")

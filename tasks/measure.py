@@ -12,17 +12,17 @@ from kiln.core.calibration.settling import settling_curve
 from kiln.core.calibration.split import measure_in_parts
 from kiln.core.calibration.statistics import Statistics, load_statistics
 from kiln.core.choices import Target
+from kiln.core.disk.cache import input_key
 from kiln.core.host.card_locks import hold_device
 from kiln.core.inc.nodes import Nodes, fill_idle_experts
 from kiln.core.inc.rank_nodes import rank_nodes
-from kiln.tasks.cache import input_key
 from kiln.tasks.checkpoint import Model
+from kiln.tasks.cluster.parts import over_ray
 from kiln.tasks.dataset import Datasets
 from kiln.tasks.plan import Plan
-from kiln.tasks.ranges import Ranges, log_plot, report_ranges
-from kiln.tasks.ray_parts import over_ray
-from kiln.tasks.run import current_run
-from kiln.tasks.stage import stage
+from kiln.tasks.reporting.ranges import Ranges, log_plot, report_ranges
+from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.stage import stage
 
 log = logging.getLogger(__name__)
 

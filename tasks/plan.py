@@ -25,15 +25,15 @@ from kiln.core.quantization.scheme import Scheme, check_blocks_split, check_bund
 from kiln.core.recipe import Data, Quantization, Recipe, changed, default_name, is_packaged
 from kiln.kernels.registry import describe_choice
 from kiln.serving.backends import Engine, choose_backend, engine_warnings, find_engine
-from kiln.serving.buckets.bucket_file import DERIVE, read_buckets
-from kiln.serving.compatibility import corrupts_fp8_cache
 from kiln.serving.engine_python import engine_versions
-from kiln.serving.ports import claim_port, release_port
-from kiln.tasks.permissions import check_permitted
-from kiln.tasks.ray_address import check_ray
-from kiln.tasks.registry_copy import copy_bytes_under_home
-from kiln.tasks.run import current_run
-from kiln.tasks.stage import stage
+from kiln.serving.gaudi.buckets.bucket_file import DERIVE, read_buckets
+from kiln.serving.gaudi.compatibility import corrupts_fp8_cache
+from kiln.serving.process.ports import claim_port, release_port
+from kiln.tasks.cluster.address import check_ray
+from kiln.tasks.registry.copies import copy_bytes_under_home
+from kiln.tasks.runtime.permissions import check_permitted
+from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.stage import stage
 
 log = logging.getLogger(__name__)
 

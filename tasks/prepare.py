@@ -13,24 +13,24 @@ from kiln.core.bundle.compressed.split import RoundedElsewhere
 from kiln.core.bundle.compressed.weights import Overrides
 from kiln.core.bundle.conversion import REPORT_FILE
 from kiln.core.bundle.manifest import CARD, MANIFEST, LaunchSettings, Manifest, SourceRecord, read_manifest
+from kiln.core.bundle.origins import Origin, absolute_source, remember_origin
 from kiln.core.bundle.output_folder import candidate_folder, holds_release, install
 from kiln.core.bundle.verify import verify_bundle
 from kiln.core.checkpoint.source import read_json_object
+from kiln.core.disk.cache import KILN_VERSION, input_key
 from kiln.core.disk.files import fingerprint
 from kiln.core.errors import InputError
 from kiln.core.recipe import Recipe, is_packaged
-from kiln.tasks.bundle_scales import log_bundle_scales
-from kiln.tasks.cache import KILN_VERSION, input_key
-from kiln.tasks.champion import find_champion
 from kiln.tasks.checkpoint import Model
+from kiln.tasks.cluster.parts import leave_ray, over_ray
 from kiln.tasks.dataset import Datasets
-from kiln.tasks.origins import Origin, absolute_source, remember_origin
 from kiln.tasks.plan import Plan
-from kiln.tasks.ranges import Ranges
-from kiln.tasks.ray_parts import leave_ray, over_ray
-from kiln.tasks.run import current_run
+from kiln.tasks.registry.champion import find_champion
+from kiln.tasks.reporting.bundle_scales import log_bundle_scales
+from kiln.tasks.reporting.ranges import Ranges
+from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.stage import stage
 from kiln.tasks.scales import ChosenScales
-from kiln.tasks.stage import stage
 
 log = logging.getLogger(__name__)
 

@@ -5,21 +5,21 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from kiln.core.bundle.manifest import Manifest
+from kiln.core.bundle.origins import absolute_source, find_origin, kind_of_text
 from kiln.core.disk.files import fingerprint
 from kiln.core.drift.judgement import Drift, LayerDrift
 from kiln.core.drift.traffic import Traffic
 from kiln.core.recipe import Recipe
-from kiln.tasks.champion import Champion, find_champion
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.drift_check import check_drift, remember_fit
-from kiln.tasks.holds import standing_rollback
-from kiln.tasks.origins import absolute_source, find_origin, kind_of_text
 from kiln.tasks.plan import Plan
-from kiln.tasks.registry import BASE_DATA_TAG, RECIPE_TAG, Release
-from kiln.tasks.retesting import retest_reasons
-from kiln.tasks.run import current_run
-from kiln.tasks.stage import stage
-from kiln.tasks.stored_bundle import is_stored_whole
+from kiln.tasks.registry.champion import Champion, find_champion
+from kiln.tasks.registry.holds import standing_rollback
+from kiln.tasks.registry.stored_bundle import is_stored_whole
+from kiln.tasks.registry.versions import BASE_DATA_TAG, RECIPE_TAG, Release
+from kiln.tasks.retest import retest_reasons
+from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.stage import stage
 
 log = logging.getLogger(__name__)
 

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kiln.core.bundle.manifest import DataRecord
+from kiln.core.disk.cache import input_key
 from kiln.core.inc.expand import expand
 from kiln.core.inc.nodes import Nodes, fill_idle_experts, idle_experts
 from kiln.core.inc.postprocess import postprocess
 from kiln.core.inc.recorded import check_recording, is_expert_parallel, with_current_names
 from kiln.core.inc.unify import unify
-from kiln.tasks.cache import input_key
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.plan import Plan
-from kiln.tasks.ranges import Ranges, report_ranges
-from kiln.tasks.run import current_run
-from kiln.tasks.stage import stage
+from kiln.tasks.reporting.ranges import Ranges, report_ranges
+from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.stage import stage
 
 log = logging.getLogger(__name__)
 

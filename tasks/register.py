@@ -3,20 +3,20 @@
 import logging
 from typing import Any
 
+from kiln.core.bundle.origins import kind_of_text
 from kiln.core.disk.files import fingerprint
 from kiln.core.recipe import PACKAGED_HELD_OUT, Recipe, changed
-from kiln.tasks import version_tags
-from kiln.tasks.notifications import announce
-from kiln.tasks.origins import kind_of_text
 from kiln.tasks.plan import Plan
 from kiln.tasks.prepare import Bundle
-from kiln.tasks.promotion import CHALLENGER, add_version, promote_over
-from kiln.tasks.registry import BASE_DATA_TAG, CANDIDATE, CHAMPION, Release, find_version
-from kiln.tasks.registry_copy import copy_to_registry
-from kiln.tasks.run import current_run
-from kiln.tasks.stage import stage
-from kiln.tasks.stored_bundle import is_stored_whole
-from kiln.tasks.version_tags import set_tags
+from kiln.tasks.registry import version_tags
+from kiln.tasks.registry.copies import copy_to_registry
+from kiln.tasks.registry.promotion import CHALLENGER, add_version, promote_over
+from kiln.tasks.registry.stored_bundle import is_stored_whole
+from kiln.tasks.registry.version_tags import set_tags
+from kiln.tasks.registry.versions import BASE_DATA_TAG, CANDIDATE, CHAMPION, Release, find_version
+from kiln.tasks.runtime.notifications import announce
+from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.stage import stage
 
 log = logging.getLogger(__name__)
 

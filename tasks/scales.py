@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 
 from kiln.core.bundle.compressed.weights import Overrides
+from kiln.core.disk.cache import input_key
 from kiln.core.quantization.scales import Scales, compute_scales, load_scales
-from kiln.tasks.cache import input_key
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.plan import Plan
-from kiln.tasks.ranges import Ranges
-from kiln.tasks.run import current_run
-from kiln.tasks.stage import stage
+from kiln.tasks.reporting.ranges import Ranges
+from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.stage import stage
 
 
 @dataclass(frozen=True)

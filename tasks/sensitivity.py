@@ -4,19 +4,19 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from kiln.core.disk.cache import CONTENTS, input_key
 from kiln.core.errors import InputError
 from kiln.core.host.card_locks import hold_device
 from kiln.core.quantization.scales import compute_scales
 from kiln.core.quantization.scheme import check_bundle_loads, settle_scheme
 from kiln.core.quantization.sensitivity.estimate import measure_sensitivity
 from kiln.core.quantization.sensitivity.ranking import Kept, choose_kept, load_sensitivity, plot_sensitivity
-from kiln.tasks.cache import CONTENTS, input_key
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.dataset import Datasets
 from kiln.tasks.plan import Plan
-from kiln.tasks.ranges import Ranges
-from kiln.tasks.run import current_run
-from kiln.tasks.stage import stage
+from kiln.tasks.reporting.ranges import Ranges
+from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.stage import stage
 
 log = logging.getLogger(__name__)
 

@@ -3,6 +3,7 @@
 import itertools
 import logging
 
+from kiln.core.bundle.origins import traffic_folder
 from kiln.core.data.rendering import MIN_CLIP_CHARACTERS
 from kiln.core.data.rows import Row
 from kiln.core.data.sampling import Lottery
@@ -11,10 +12,9 @@ from kiln.core.drift.traffic import Traffic, read_traffic, write_rows
 from kiln.core.errors import InputError
 from kiln.core.recipe import Recipe, changed, is_packaged
 from kiln.tasks.dataset import LEAST_HELD_OUT, rows_to_calibrate_on
-from kiln.tasks.origins import traffic_folder
 from kiln.tasks.plan import Plan
-from kiln.tasks.run import current_run
-from kiln.tasks.stage import stage
+from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.stage import stage
 
 log = logging.getLogger(__name__)
 

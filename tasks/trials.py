@@ -12,10 +12,10 @@ from kiln.core.errors import InputError
 from kiln.core.quantization.scheme import check_bundle_loads
 from kiln.core.table import Table, as_text
 from kiln.tasks.benchmark import Figures
-from kiln.tasks.notifications import announce
 from kiln.tasks.plan import Plan, sound_scheme
-from kiln.tasks.run import current_run
-from kiln.tasks.stage import stage
+from kiln.tasks.runtime.notifications import announce
+from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.stage import stage
 
 log = logging.getLogger(__name__)
 

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import asdict, replace
 
+from kiln.core.disk.cache import input_key
 from kiln.core.host.card_locks import hold_device
 from kiln.core.quantization.groups import fused_groups
 from kiln.core.quantization.tuning.overrides import REPORT_FILE, Overrides
@@ -10,14 +11,13 @@ from kiln.core.quantization.tuning.report import TuneReport
 from kiln.core.quantization.tuning.settings import TuneSettings
 from kiln.core.quantization.tuning.tune import tune_weights
 from kiln.core.quantization.tuning.tuned_ranges import tuned_ranges
-from kiln.tasks.cache import input_key
 from kiln.tasks.checkpoint import Model
 from kiln.tasks.dataset import Datasets
 from kiln.tasks.plan import Plan
-from kiln.tasks.ranges import Ranges
-from kiln.tasks.run import current_run
+from kiln.tasks.reporting.ranges import Ranges
+from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.stage import stage
 from kiln.tasks.scales import ChosenScales
-from kiln.tasks.stage import stage
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from mlflow import MlflowClient
 
 from kiln.core.planning.recipe_file import load_recipe
 from kiln.core.recipe import DEMO, Recipe, changed
-from kiln.serving.server import claim_port
+from kiln.serving.process.server import claim_port
 from support.browser import CHROMIUM, browser_page
 from support.processes import survivors
 from support.webhook import until, webhook
@@ -308,7 +308,7 @@ def test_a_schedule_outlives_a_killed_kiln_up_and_its_run_a_killed_prefect(tmp_p
                 child
                 for child in children
                 if child.cmdline()[1:4] == ["-P", "-m", "uvicorn"]
-                and "kiln.tasks.prefect_app:create_app" in child.cmdline()
+                and "kiln.tasks.servers.prefect_app:create_app" in child.cmdline()
             )
             server.kill()
             until(lambda: "Starting it again" in (tmp_path / "up.log").read_text() and answers(up), 120)

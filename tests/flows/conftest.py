@@ -7,10 +7,10 @@ from unittest import mock
 
 import pytest
 
+from kiln.core.disk.home import open_home
 from kiln.core.planning.recipe_file import load_recipe
 from kiln.serving.environment import set_library_defaults
-from kiln.tasks.home import open_home
-from kiln.tasks.prefect_server import prefect_api
+from kiln.tasks.servers.prefect_server import prefect_api
 from support.gaudi import gaudi_host
 
 # Enough for a tiny model. Its random logits lie close together, so FP8 changes the top one often.
@@ -55,7 +55,7 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def mlflow(home):
-    from kiln.tasks.tracking import mlflow_client
+    from kiln.tasks.runtime.tracking import mlflow_client
 
     return mlflow_client(home)
 

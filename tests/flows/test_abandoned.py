@@ -8,7 +8,7 @@ from uuid import UUID
 import pytest
 
 from kiln.core.errors import WriteError
-from kiln.serving.server import LOOPBACK, claim_port
+from kiln.serving.process.server import LOOPBACK, claim_port
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +18,7 @@ def cut_off(home, mlflow, recipe_for, monkeypatch):
     """A run that failed while MLflow took no writes: its marker, and its flow run's id."""
     from prefect import flow
 
-    from kiln.tasks.run import tracked_run
+    from kiln.tasks.runtime.run import tracked_run
 
     def refuse(*_, **__):
         raise WriteError("No space left on device")
@@ -45,7 +45,7 @@ def age(path, days):
 def test_a_run_that_could_not_tell_mlflow_is_closed_once_mlflow_is_back(home, mlflow, cut_off, monkeypatch):
     from mlflow.exceptions import MlflowException
 
-    from kiln.tasks.abandoned import CUT_OFF, close_abandoned
+    from kiln.tasks.runtime.abandoned import CUT_OFF, close_abandoned
 
     def down(*_):
         calls.append(1)
@@ -68,7 +68,7 @@ def test_a_run_that_could_not_tell_mlflow_is_closed_once_mlflow_is_back(home, ml
 def test_another_store_is_not_asked_about_a_marker_which_lasts_a_month(home, cut_off):
     from mlflow import MlflowClient
 
-    from kiln.tasks.abandoned import close_abandoned
+    from kiln.tasks.runtime.abandoned import close_abandoned
 
     marker, elsewhere = cut_off[0], MlflowClient(f"http://{LOOPBACK}:{claim_port()}")
     elsewhere.get_run = lambda _: pytest.fail("it was asked")
@@ -83,7 +83,7 @@ def test_prefect_learns_of_it_too_unless_the_run_is_being_retried(home, mlflow, 
     from prefect import get_client
     from prefect.states import Running
 
-    from kiln.tasks.abandoned import close_abandoned
+    from kiln.tasks.runtime.abandoned import close_abandoned
 
     marker, flow_run = cut_off
     with get_client(sync_client=True) as prefect:

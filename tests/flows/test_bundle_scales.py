@@ -15,7 +15,7 @@ from kiln.core.bundle.manifest import read_manifest
 from kiln.core.drift.fit import measure_fit
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.quantization.scales import load_scales
-from kiln.tasks.comparison import compare_runs
+from kiln.tasks.registry.comparison import compare_runs
 from support.edits import all_tensors, editing_tensors
 from support.gaudi import gaudi_host
 
@@ -71,7 +71,7 @@ def test_every_record_has_the_bundles_scales(made, mlflow, tmp_path, preset):
 
 
 def test_ranges_and_headroom_are_those_that_the_tuned_weights_meet(made, mlflow, home, source, tmp_path):
-    from kiln.tasks.origins import draw_again
+    from kiln.core.bundle.origins import draw_again
 
     intel, tuned = made["intel"], made["tuned"]
     assert stored(tuned.bundle)[SCALE] < stored(intel.bundle)[SCALE]
@@ -88,7 +88,7 @@ def test_ranges_and_headroom_are_those_that_the_tuned_weights_meet(made, mlflow,
 
 
 def test_compare_shows_what_tuning_moved_also_from_scales_recorded_before_it(made, mlflow, home, tmp_path):
-    from kiln.tasks.tracking import Tracker
+    from kiln.tasks.runtime.tracking import Tracker
 
     intel, tuned = (made[preset].mlflow_run_id for preset in ("intel", "tuned"))
     before, after = (stored(made[preset].bundle) for preset in ("intel", "tuned"))

@@ -13,7 +13,7 @@ from kiln.cli.main import main
 from kiln.core.bundle.manifest import read_manifest
 from kiln.core.disk.files import file_sha256
 from kiln.core.errors import InputError
-from kiln.serving.server import claim_port
+from kiln.serving.process.server import claim_port
 from support.edits import editing_tensors
 from support.gaudi import gaudi_host
 
@@ -127,8 +127,8 @@ def test_another_checkpoint_is_not_served_as_a_bundles_original(first, tiny_sour
 
 def test_a_candidate_that_is_overtaken_meets_the_new_champion(first, release_on_gaudi, mlflow, home, monkeypatch):
     from kiln.flows import judging
-    from kiln.tasks.promotion import promote_over
-    from kiln.tasks.tracking import Tracker
+    from kiln.tasks.registry.promotion import promote_over
+    from kiln.tasks.runtime.tracking import Tracker
 
     rivals, register_over = [], judging.register_over
 
@@ -147,8 +147,8 @@ def test_a_candidate_that_is_overtaken_meets_the_new_champion(first, release_on_
 
 
 def test_of_runs_that_promote_at_once_one_wins(first, home, mlflow):
-    from kiln.tasks.promotion import promote_over
-    from kiln.tasks.tracking import Tracker
+    from kiln.tasks.registry.promotion import promote_over
+    from kiln.tasks.runtime.tracking import Tracker
 
     barrier = threading.Barrier(4)
 
@@ -163,10 +163,11 @@ def test_of_runs_that_promote_at_once_one_wins(first, home, mlflow):
 
 
 def test_rollback_and_pruning_follow_the_line_of_champions(first, home, mlflow, capsys, monkeypatch):
-    from kiln.tasks import pruning, registry_lock
-    from kiln.tasks.promotion import promote_over
-    from kiln.tasks.registry import champion_number, fetch_bundle
-    from kiln.tasks.tracking import Tracker
+    from kiln.tasks.registry import lock as registry_lock
+    from kiln.tasks.registry import pruning
+    from kiln.tasks.registry.promotion import promote_over
+    from kiln.tasks.registry.versions import champion_number, fetch_bundle
+    from kiln.tasks.runtime.tracking import Tracker
 
     def add(key=None):
         tags, rival = {"kiln.build_key": key or uuid4().hex}, champion_number(mlflow, "line")
@@ -195,8 +196,8 @@ def test_rollback_and_pruning_follow_the_line_of_champions(first, home, mlflow, 
 
 
 def test_pruning_keeps_what_is_young_and_the_champions_bundle(first, home):
-    from kiln.tasks.abandoned import marked_as_running
-    from kiln.tasks.pruning import prune
+    from kiln.tasks.registry.pruning import prune
+    from kiln.tasks.runtime.abandoned import marked_as_running
 
     assert prune(home, 1, [], dry_run=True).paths == []
     old = prune(home, 0, [], dry_run=True).paths

@@ -17,7 +17,7 @@ def test_a_session_ends_only_when_every_event_is_stored_and_posted(home, monkeyp
     from prefect.events.filters import EventFilter, EventNameFilter
 
     from kiln.cli.flow_runner import prefect_session
-    from kiln.tasks import notifications
+    from kiln.tasks.runtime import notifications
 
     monkeypatch.setattr(notifications, "_ANNOUNCED", [])  # by other tests
     monkeypatch.setenv("PGPASSWORD", "open sesame")
@@ -44,7 +44,7 @@ def test_a_session_ends_only_when_every_event_is_stored_and_posted(home, monkeyp
 def test_an_event_does_not_wait_for_one_from_before_the_server_started(home):
     from prefect.events import Event, emit_event
 
-    from kiln.tasks.notifications import set_webhook
+    from kiln.tasks.runtime.notifications import set_webhook
 
     resource = {"prefect.resource.id": "kiln.model.bot", "prefect.resource.name": "bot"}
     forgotten = Event(event="kiln.release.waiting", resource=resource, id=UUID("01900000-0000-7000-8000-000000000000"))
@@ -63,8 +63,8 @@ def test_a_run_whose_heartbeats_stop_is_crashed_and_posted(home, monkeypatch):
     from prefect.events import emit_event
     from prefect.states import Completed, Running
 
-    from kiln.tasks import prefect_heartbeats
-    from kiln.tasks.notifications import OF_KILN, TAG, set_webhook
+    from kiln.tasks.runtime import heartbeats as prefect_heartbeats
+    from kiln.tasks.runtime.notifications import OF_KILN, TAG, set_webhook
 
     events, _, message = prefect_heartbeats.SILENCES["kiln-no-heartbeat"]
     monkeypatch.setattr(prefect_heartbeats, "SILENCES", {"soon": (events, timedelta(seconds=10), message)})

@@ -74,7 +74,7 @@ def test_a_librarys_error_and_a_password_are_not_recorded(run_release, recorded,
 
 
 def test_a_bundle_names_no_folder_and_its_host_still_finds_them(run_release, tiny_source, home, marker, tmp_path):
-    from kiln.tasks.prepared import find_prepared
+    from kiln.tasks.bundle import find_prepared
 
     model = shutil.copytree(tiny_source(), tmp_path / f"{marker}-model")
     data = write_chats(tmp_path / f"{marker}-data.jsonl", "plain")

@@ -16,12 +16,12 @@ from unittest import mock
 import psutil
 import pytest
 
+from kiln.core.disk.cache import input_key
 from kiln.core.disk.files import folder_sha256
 from kiln.core.errors import InputError
 from kiln.core.parts import Part
-from kiln.serving.server import LOOPBACK, claim_port
-from kiln.tasks.cache import input_key
-from kiln.tasks.ray_address import check_ray
+from kiln.serving.process.server import LOOPBACK, claim_port
+from kiln.tasks.cluster.address import check_ray
 from support.processes import survivors
 from support.threads import one_thread
 from support.tiny_models import save_tiny_model
@@ -32,7 +32,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def two_nodes(home, tmp_path, monkeypatch):
     """Each node's KILN_HOME, and the process that its workers descend from."""
-    from kiln.tasks.ray_cluster import loopback_only
+    from kiln.tasks.cluster.connection import loopback_only
 
     with loopback_only(), tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as short:
         from ray.cluster_utils import Cluster
@@ -116,7 +116,7 @@ def test_two_nodes_give_one_processs_bytes_though_a_worker_is_killed(
 
 
 def test_without_an_address_ray_runs_on_loopback_and_leaves_nothing(home, monkeypatch):
-    from kiln.tasks.ray_cluster import ray_runner
+    from kiln.tasks.cluster.connection import ray_runner
 
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setenv("KILN_THREADS", "1")  # one worker process to start
@@ -139,7 +139,7 @@ def test_without_an_address_ray_runs_on_loopback_and_leaves_nothing(home, monkey
 
 
 def test_a_node_refuses_another_model_or_another_kiln(home, own_source):
-    from kiln.tasks.ray_worker import Assignment
+    from kiln.tasks.cluster.worker import Assignment
 
     source, part = own_source(), Part("any", lambda scratch: pytest.fail("the part was begun"))
     assignment = Assignment("key", input_key(), source, folder_sha256(source), "cpu", 1)
@@ -155,7 +155,7 @@ def test_a_node_refuses_another_model_or_another_kiln(home, own_source):
 
 
 def test_a_part_claims_its_share_of_cores_and_a_card(home):
-    from kiln.tasks.ray_parts import claim
+    from kiln.tasks.cluster.parts import claim
 
     nodes = [{"CPU": 0}, {"CPU": 64}, {"CPU": 32, "HPU": 8}]
     assert [claim(nodes, workers, "cpu")["num_cpus"] for workers in (2, 4, 200)] == [32, 21, 1]

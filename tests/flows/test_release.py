@@ -43,7 +43,7 @@ def artifacts(mlflow, run_id):
 
 
 def test_a_sound_model_becomes_the_champion(first, mlflow, home):
-    from kiln.tasks.registry import fetch_bundle
+    from kiln.tasks.registry.versions import fetch_bundle
 
     assert (first.verdict, first.backend, list(first.stages)) == ("pass", "cpu", STAGES)
     assert 0.5 < first.figures.quality.top1_agreement < 1  # 1 would mean that no FP8 was served
@@ -134,7 +134,7 @@ def test_on_a_real_gaudi(run_release):
 
 
 def test_a_server_that_cannot_boot_fails_the_run_with_its_cause(run_release, mlflow, monkeypatch, own_source):
-    from kiln.tasks import contestant
+    from kiln.tasks.benchmarking import served_model as contestant
 
     dying = [sys.executable, "-c", "raise MemoryError('no room for the cache')", "model", "--host"]
     monkeypatch.setattr(contestant, "build_launch", lambda *args: replace(build_launch(*args), command=dying))

@@ -49,7 +49,7 @@ def waits_for(outcome):
 
 
 def test_other_weights_wait_are_approved_and_stay_out_after_a_rollback(release_on_gaudi, fine_tune, kiln, mlflow, home):
-    from kiln.tasks.holds import keep_hold
+    from kiln.tasks.registry.holds import keep_hold
 
     release_on_gaudi(name="shop")
     outcome = release_on_gaudi(model=fine_tune, name="shop")
@@ -152,7 +152,7 @@ def test_a_rollback_leaves_every_version_of_that_bundle(release_on_gaudi, kiln):
 
 
 def test_a_damaged_champion_is_repaired_by_its_own_bundle_alone(release_on_gaudi, kiln, home, mlflow):
-    from kiln.tasks.registry import fetch_bundle
+    from kiln.tasks.registry.versions import fetch_bundle
 
     release_on_gaudi(name="hurt")
     (fetch_bundle(home, "models:/hurt/1")[1] / "model.safetensors").unlink()

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from kiln.cli.main import main
 from kiln.core.errors import InputError
-from kiln.serving.buckets.bucket_file import read_buckets
-from kiln.serving.buckets.default import default_buckets
-from kiln.serving.buckets.derive import best_sizes, plan_buckets
-from kiln.serving.buckets.shapes import Limits, Shapes, cost_of
+from kiln.serving.gaudi.buckets.bucket_file import read_buckets
+from kiln.serving.gaudi.buckets.default import default_buckets
+from kiln.serving.gaudi.buckets.derive import best_sizes, plan_buckets
+from kiln.serving.gaudi.buckets.shapes import Limits, Shapes, cost_of
 
 
 @pytest.mark.parametrize(

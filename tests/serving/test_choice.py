@@ -9,10 +9,10 @@ import sys
 import pytest
 
 from kiln.core.bundle.manifest import Verification, read_manifest
+from kiln.core.disk.home import open_home
 from kiln.core.disk.in_use import is_in_use
-from kiln.serving.server import claim_port
-from kiln.tasks.home import open_home
-from kiln.tasks.tracking import mlflow_client
+from kiln.serving.process.server import claim_port
+from kiln.tasks.runtime.tracking import mlflow_client
 from support.bundles import make_bundle
 from support.edits import editing_json
 from support.gaudi import gaudi_host

@@ -15,9 +15,9 @@ from kiln.core.host import card_locks
 from kiln.core.host.card_locks import card_use, hold_device, lease_cards, try_lease
 from kiln.serving.backends import find_engine
 from kiln.serving.boot import boot_vllm, settle_launch
-from kiln.serving.compatibility import Stack, check_stack
+from kiln.serving.gaudi.compatibility import Stack, check_stack
 from kiln.serving.launch import Deployment, build_launch
-from kiln.serving.server import claim_port
+from kiln.serving.process.server import claim_port
 from support.gaudi import gaudi_host
 
 KNOWN = {"vllm": "0.26.0+empty", "torch": "2.11.0a0+git1", "habana-torch-plugin": "1.24.1.482"}

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from kiln.core.bundle.manifest import Verification, read_manifest
+from kiln.core.bundle.origins import Origin, remember_origin
 from kiln.core.disk.files import folder_sha256
-from kiln.tasks.home import open_home
-from kiln.tasks.origins import Origin, remember_origin
+from kiln.core.disk.home import open_home
 from support.bundles import make_bundle
 from support.edits import editing_json
 

@@ -7,7 +7,7 @@ from kiln.core.evaluation.client import Completions
 from kiln.core.evaluation.quality import score
 from kiln.serving.deployments import describe_model
 from kiln.serving.launch import build_launch
-from kiln.serving.server import Server, claim_port
+from kiln.serving.process.server import Server, claim_port
 from support.bundles import make_bundle, random_samples
 
 pytestmark = pytest.mark.slow

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from kiln.core.errors import InputError, KilnError
-from kiln.serving.ports import release_port
-from kiln.serving.server import LOOPBACK, Launch, Server, claim_port
+from kiln.serving.process.ports import release_port
+from kiln.serving.process.server import LOOPBACK, Launch, Server, claim_port
 from support.processes import survivors
 
 # Ignores SIGTERM, as does the worker that it starts.
@@ -58,7 +58,7 @@ def test_a_server_that_hangs_and_ignores_sigterm_is_ended_with_its_workers(tmp_p
 
 def test_nothing_outlives_a_kiln_that_is_killed(tmp_path):
     owner_script = (
-        "import sys, time, pathlib; from kiln.serving.server import *\n"
+        "import sys, time, pathlib; from kiln.serving.process.server import *\n"
         "launch = Launch([sys.executable, '-c', sys.argv[1]], {}, claim_port(), grace_s=0.3)\n"
         "server = Server('', launch, pathlib.Path(sys.argv[2]))\n"
         "time.sleep(300)"
@@ -105,7 +105,7 @@ def test_a_listener_that_joins_later_is_noticed(tmp_path):
 
 def test_a_wanted_port_is_kept_from_its_claim_until_its_server_stops(tmp_path):
     def is_refused_elsewhere():
-        script = f"from kiln.serving.ports import claim_port; claim_port({port})"
+        script = f"from kiln.serving.process.ports import claim_port; claim_port({port})"
         return (
             "another Kiln"
             in subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True).stderr

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from kiln.serving.server import LOOPBACK, Launch, Server
+from kiln.serving.process.server import LOOPBACK, Launch, Server
 from support.stores import free_ports
 
 INFRA = Path(__file__).parents[2] / "infra"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from kiln.serving.server import LOOPBACK, Launch, Server, claim_port
+from kiln.serving.process.server import LOOPBACK, Launch, Server, claim_port
 
 BOOT_TIMEOUT_S = 300
 

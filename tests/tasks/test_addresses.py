@@ -4,10 +4,10 @@ from unittest import mock
 import pytest
 
 from kiln.core import secrets
+from kiln.core.disk.home import Home
 from kiln.core.errors import InputError
-from kiln.serving.server import LOOPBACK, claim_port
-from kiln.tasks.addresses import Addresses, find_addresses, users_prefect
-from kiln.tasks.home import Home
+from kiln.serving.process.server import LOOPBACK, claim_port
+from kiln.tasks.servers.addresses import Addresses, find_addresses, users_prefect
 from support.webhook import webhook
 
 

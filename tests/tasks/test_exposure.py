@@ -2,8 +2,8 @@ import pytest
 
 from kiln.core.errors import InputError
 from kiln.core.recipe import DEMO, changed
-from kiln.tasks import permissions
-from kiln.tasks.exposure import check_exposure
+from kiln.tasks.runtime import permissions
+from kiln.tasks.servers.exposure import check_exposure
 
 LOGINS = {
     "PREFECT_SERVER_API_AUTH_STRING": "me:secret",

@@ -5,8 +5,8 @@ import psutil
 import pytest
 
 from kiln.core.errors import KilnError
-from kiln.serving.server import LOOPBACK, Launch, Server, claim_port
-from kiln.tasks.kept_server import KeptServer
+from kiln.serving.process.server import LOOPBACK, Launch, Server, claim_port
+from kiln.tasks.servers.kept_server import KeptServer
 from support.webhook import until
 
 

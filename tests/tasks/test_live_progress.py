@@ -1,7 +1,7 @@
 import threading
 import time
 
-from kiln.tasks import live_progress
+from kiln.tasks.runtime import live_progress
 from support.webhook import until
 
 

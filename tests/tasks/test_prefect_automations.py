@@ -9,7 +9,7 @@ import time
 from uuid import UUID
 from starlette.testclient import TestClient
 from kiln.serving.environment import set_library_defaults
-from kiln.tasks.prefect_app import create_app
+from kiln.tasks.servers.prefect_app import create_app
 
 set_library_defaults()
 app = create_app()

@@ -1,7 +1,7 @@
 import httpx
 from prefect.client.base import PrefectHttpxAsyncClient, PrefectHttpxSyncClient
 
-from kiln.tasks.prefect_patience import outlast_restarts
+from kiln.tasks.servers.prefect_patience import outlast_restarts
 
 
 def test_a_new_client_waits_for_a_server_that_is_restarting(monkeypatch):

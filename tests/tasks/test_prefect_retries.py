@@ -4,7 +4,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.testclient import TestClient
 
-from kiln.tasks import prefect_retries
+from kiln.tasks.servers import prefect_retries
 
 
 @pytest.mark.parametrize(("failures", "status"), [(0, 200), (2, 200), (3, 503)])

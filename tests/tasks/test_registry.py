@@ -25,21 +25,22 @@ from kiln.cli.main import main
 from kiln.core.bundle import manifest as manifests
 from kiln.core.bundle.manifest import NO_DATA, LaunchSettings, Manifest, SourceRecord, Verification, read_manifest
 from kiln.core.disk.files import folder_sha256
+from kiln.core.disk.home import open_home
 from kiln.core.disk.in_use import held_in_use, is_in_use
 from kiln.core.errors import InputError, KilnError, WriteError
-from kiln.serving.server import claim_port
-from kiln.tasks import artifact_store, registry_search
-from kiln.tasks import registry_lock as locks
-from kiln.tasks.artifact_store import ArtifactStore, local_folder
-from kiln.tasks.holds import find_holds
-from kiln.tasks.home import open_home
-from kiln.tasks.mlflow_server import as_seen_from, database_uri, start_mlflow
-from kiln.tasks.pruning import prune
-from kiln.tasks.registry_copy import copy_bytes_under_home, copy_to_registry, discard_copy
-from kiln.tasks.registry_lock import registry_lock
-from kiln.tasks.registry_search import all_copies, all_versions
-from kiln.tasks.stored_bundle import fetch_version, fetch_whole, is_stored_whole, stored_manifest
-from kiln.tasks.tracking import Tracker, mlflow_client
+from kiln.serving.process.server import claim_port
+from kiln.tasks.registry import lock as locks
+from kiln.tasks.registry import search as registry_search
+from kiln.tasks.registry.copies import copy_bytes_under_home, copy_to_registry, discard_copy
+from kiln.tasks.registry.holds import find_holds
+from kiln.tasks.registry.lock import registry_lock
+from kiln.tasks.registry.pruning import prune
+from kiln.tasks.registry.search import all_copies, all_versions
+from kiln.tasks.registry.stored_bundle import fetch_version, fetch_whole, is_stored_whole, stored_manifest
+from kiln.tasks.runtime import artifact_store
+from kiln.tasks.runtime.artifact_store import ArtifactStore, local_folder
+from kiln.tasks.runtime.tracking import Tracker, mlflow_client
+from kiln.tasks.servers.mlflow_server import as_seen_from, database_uri, start_mlflow
 
 pytestmark = pytest.mark.slow
 
@@ -271,7 +272,11 @@ def test_the_copy_counts_against_the_disk_that_holds_it(home):
 
 KILLED_WHILE_COPYING = """
 import os, pathlib, signal, sys
-from kiln.tasks import abandoned, artifact_store, home, registry_copy, tracking
+from kiln.tasks.runtime import abandoned
+from kiln.tasks.runtime import artifact_store
+from kiln.core.disk import home
+from kiln.tasks.registry import copies as registry_copy
+from kiln.tasks.runtime import tracking
 upload = artifact_store.ArtifactStore.upload
 artifact_store.ArtifactStore.upload = lambda *given: (upload(*given), os.kill(os.getpid(), signal.SIGKILL))
 tracker = tracking.Tracker(home.open_home(), "killed", {})

@@ -6,7 +6,7 @@ import pytest
 
 from kiln.core import secrets
 from kiln.core.secrets import without_login, without_secrets
-from kiln.serving.server import Launch, Server
+from kiln.serving.process.server import Launch, Server
 from support.webhook import until
 
 PASSWORDS = ["p@ss/w?rd#x", "two words", "100%25sure", "back\\slash'\"", "pässwörd€", "abc"]

@@ -14,7 +14,7 @@ from kiln.serving.cpu.placement import plan_placement
 from kiln.serving.deployments import describe_model
 from kiln.serving.environment import TELEMETRY_OFF
 from kiln.serving.launch import build_launch
-from kiln.serving.server import LOOPBACK, Server, claim_port
+from kiln.serving.process.server import LOOPBACK, Server, claim_port
 
 pytestmark = pytest.mark.slow
 PROMPT = [0, *range(40, 60)]

@@ -1,0 +1,1 @@
+"""What only vLLM on Gaudi cards needs."""

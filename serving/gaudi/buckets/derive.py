@@ -1,0 +1,71 @@
+"""Few buckets that fit given lengths closely, and still cover every shape within the limits."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kiln.core.data.sampling import MAX_TOTAL_TOKENS, draw_samples
+from kiln.core.data.sources import Source
+from kiln.core.errors import InputError
+from kiln.serving.gaudi.buckets.default import default_buckets
+from kiln.serving.gaudi.buckets.shapes import BLOCK, Cost, Limits, Shapes, cost_of, traffic_shapes
+
+# A further size must save this share of the work, to be worth its graphs.
+LEAST_SAVING = 0.03
+MOST_CANDIDATES = 256
+MOST_SEQUENCES = 4096
+CONTEXT_GROWTH = 4
+
+
+@dataclass(frozen=True)
+class BucketPlan:
+    limits: Limits
+    buckets: Shapes
+    derived: Cost
+    default: Cost
+
+
+def prompt_lengths(source: Source, tokenizer: Any, rows: int, longest: int, column: str | None = None) -> list[int]:
+    rows = min(rows, MAX_TOTAL_TOKENS // longest)
+    return list(map(len, draw_samples(source, tokenizer, count=rows, max_tokens=longest, column=column).tokens))
+
+
+def plan_buckets(lengths: Sequence[int], output_tokens: int, limits: Limits) -> BucketPlan:
+    if min(limits.max_model_len, limits.max_num_batched_tokens) < BLOCK or limits.max_num_seqs > MOST_SEQUENCES:
+        raise InputError(f"Buckets need limits of at least {BLOCK} tokens, and at most {MOST_SEQUENCES} sequences.")
+    traffic = traffic_shapes(lengths, output_tokens, limits)
+    longest_query = min(limits.max_num_batched_tokens, limits.max_model_len)
+    queries = best_sizes([query for _, query, _ in traffic.prompt], BLOCK, longest_query)
+    # Any prompt may find its opening in the prefix cache, so every query size gets a ladder of contexts.
+    most_context = math.ceil((limits.max_model_len - 1) / BLOCK)
+    ladder = (CONTEXT_GROWTH**power for power in range(1, 16))
+    contexts = sorted({0, most_context, *(rung for rung in ladder if 2 * rung <= most_context)})
+    prompt = [(1, query, context) for query in queries for context in contexts]
+
+    decode, below = [], 0
+    for batch in sorted({min(1 << power, limits.max_num_seqs) for power in range(16)}):
+        blocks = [total for size, _, total in traffic.decode if below < size <= batch]
+        decode += [(batch, 1, size) for size in best_sizes(blocks, batch, batch * limits.blocks_per_request)]
+        below = batch
+    buckets = Shapes(prompt, decode)
+    return BucketPlan(limits, buckets, cost_of(buckets, traffic), cost_of(default_buckets(limits), traffic))
+
+
+def best_sizes(values: Sequence[int], step: int, top: int) -> list[int]:
+    """Multiples of `step`, and `top`, with the least padding for their number. Sizes are added while they pay."""
+    rounded = np.sort(np.minimum(np.ceil(np.array(values) / step).astype(np.int64) * step, top))
+    thinned = rounded[np.linspace(0, len(rounded) - 1, min(len(rounded), MOST_CANDIDATES)).astype(int)]
+    sizes = np.unique(np.append(thinned, top))
+    covered = np.searchsorted(rounded, sizes, side="right")
+    # work[i, j]: of the values above size i, up to size j, when all are padded to j
+    work = np.where(sizes[:, None] < sizes, (covered - covered[:, None]) * sizes, np.inf)
+    least, paths = (covered * sizes).astype(float), [[int(size)] for size in sizes]
+    while True:
+        totals = least[:, None] + work
+        if not totals[:, -1].min() < least[-1] * (1 - LEAST_SAVING):
+            return paths[-1]
+        paths = [[*paths[before], int(size)] for before, size in zip(totals.argmin(0), sizes, strict=True)]
+        least = totals.min(0)

@@ -1,0 +1,1 @@
+"""A server as a process: its port, its log, and its end."""

@@ -1,0 +1,1 @@
+"""What the stages `benchmark` and `gate` are made of."""

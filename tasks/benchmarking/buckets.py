@@ -1,0 +1,39 @@
+"""The bucket file that a run's servers warm up with."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+
+from kiln.core.disk.files import write_json
+from kiln.serving.gaudi.buckets.bucket_file import DERIVE, clean_copy, write_buckets
+from kiln.serving.gaudi.buckets.derive import plan_buckets, prompt_lengths
+from kiln.serving.gaudi.buckets.shapes import Limits
+from kiln.tasks.checkpoint import Model
+from kiln.tasks.plan import Plan
+from kiln.tasks.runtime.run import current_run
+
+log = logging.getLogger(__name__)
+
+ROWS = 1024
+DEFAULT_SEQUENCES, CHUNK_TOKENS = 64, 2048
+
+
+def settle_buckets(plan: Plan, model: Model) -> Path | None:
+    """A run on a CPU derives and records them too, for the Gaudi host to use."""
+    run, recipe = current_run(), plan.recipe
+    if recipe.serving.buckets is None:
+        return None
+    if recipe.serving.buckets != DERIVE:
+        return clean_copy(Path(recipe.serving.buckets).expanduser(), run.home.cache)[0]
+    source, column = (plan.data, recipe.data.column) if plan.data else (plan.evaluation, recipe.benchmark.column)
+    assert source, "a plan that serves has held-out text"
+    limits = Limits(plan.served_limit, recipe.serving.max_num_seqs or DEFAULT_SEQUENCES, CHUNK_TOKENS)
+    lengths = prompt_lengths(source, model.checkpoint.load_tokenizer(), ROWS, limits.max_model_len, column)
+    found, folder = plan_buckets(lengths, recipe.benchmark.output_tokens, limits), run.logs / "buckets"
+    write_buckets(folder / "buckets.txt", found.buckets, limits)
+    costs = {"derived": asdict(found.derived), "default": asdict(found.default)}
+    write_json(folder / "costs.json", costs)
+    run.tracker.artifact(folder, "buckets")
+    run.tracker.metrics({f"buckets/{kind}_{key}": value for kind, cost in costs.items() for key, value in cost.items()})
+    log.info("The derived buckets are %d graphs; the plugin's default, %d.", found.derived.graphs, found.default.graphs)
+    return clean_copy(folder / "buckets.txt", run.home.cache)[0]

@@ -1,0 +1,50 @@
+"""Publish a verdict: a report of one file in MLflow, and a summary on the run's page in Prefect."""
+
+from pathlib import Path
+
+from prefect.artifacts import create_markdown_artifact
+
+from kiln.core.drift.judgement import Drift, drift_table
+from kiln.core.evaluation.gate import Decision
+from kiln.core.evaluation.report import Report
+from kiln.core.evaluation.tables import QUESTIONS
+from kiln.core.numerics.devices import DEVICES
+from kiln.core.table import as_text
+from kiln.tasks.benchmark import Figures
+from kiln.tasks.plan import Plan
+from kiln.tasks.runtime.run import current_run
+
+
+def report_path() -> Path:
+    return current_run().logs / "report.html"
+
+
+def publish_report(plan: Plan, figures: Figures, decision: Decision) -> None:
+    assert plan.engine, "a plan that serves has an engine"
+    run = current_run()
+    facts = {
+        "Model": plan.source.model + f" at {plan.source.commit}" * bool(plan.source.commit),
+        "Recipe": f"{plan.recipe.quantization.preset}, {plan.scheme.scale_method}, KV cache in {figures.kv_cache}",
+        "Target": DEVICES[plan.scheme.target].label,
+        "Backend": f"{plan.backend}: {plan.engine.hardware}"
+        + ". These are not Gaudi figures." * (plan.backend == "cpu"),
+        "Engine": plan.engine.software,
+        "Champion": f"version {figures.champion_version}" if figures.champion_version else "none before this run",
+        "Judged on": ("your own text" if plan.judges_own_text else "the packaged texts")
+        + f", in contexts of up to {plan.served_limit:,} tokens",
+        **{text: decision.answer(question) for question, text in QUESTIONS.items()},
+    }
+    report = Report(plan.name, facts, figures.findings, decision, plan.recipe.gate, figures.examples)
+    report.write_html(report_path())
+    run.tracker.artifact(report_path())
+    create_markdown_artifact(report.markdown(run.mlflow_page), "verdict", f"{plan.name}: {decision.verdict}")
+
+
+def publish_recalibration(action: str, reasons: list[str], drift: Drift | None, verdict: str | None) -> None:
+    tags = {"kiln.action": action, "kiln.reasons": "; ".join(reasons)}
+    current_run().tracker.tags(tags | ({"kiln.verdict": verdict} if verdict else {}))
+    lines = [f"# {action.capitalize()}" + f": {verdict}" * bool(verdict), ""]
+    lines += [f"- {as_text(line)}" for line in (*reasons, *(drift.notes if drift else ()))]
+    if drift and drift.layers:
+        lines += ["", (table := drift_table(drift)).title, "", table.markdown()]
+    create_markdown_artifact("\n".join(lines), "recalibration", action)

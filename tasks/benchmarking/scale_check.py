@@ -1,0 +1,32 @@
+"""One scale that is far too small can cost less than a benchmark resolves. So suspect scales are put to the test."""
+
+from kiln.core.drift.fit import measure_fit
+from kiln.core.evaluation.diagnosis import ScaleFault, suspect_scales
+from kiln.core.evaluation.gate import Check
+from kiln.core.host.card_locks import hold_device
+from kiln.core.models.checkpoint import Checkpoint
+from kiln.tasks.dataset import Datasets
+from kiln.tasks.plan import Plan
+from kiln.tasks.prepare import Bundle
+from kiln.tasks.runtime.run import current_run
+
+SAMPLES = 16
+
+
+def check_scales(
+    plan: Plan, bundle: Bundle, source: Checkpoint, datasets: Datasets
+) -> tuple[list[Check], list[ScaleFault]]:
+    """The check, if any scale is suspect, and the faults that remain. Text runs through the bundle's own weights."""
+    faults = suspect_scales(bundle.folder, bundle.manifest, source)
+    suspects = {fault.module for fault in faults if fault.is_below_due}
+    if not suspects:
+        return [], faults
+    sets = [drawn.tokens for drawn in (datasets.calibration, datasets.evaluation) if drawn]
+    samples = [tokens for drawn in sets for tokens in drawn[: SAMPLES // len(sets)]]
+    with hold_device(plan.device):
+        fit = measure_fit(bundle.folder, samples, plan.device, current_run().progress)
+    overshoots = {module: 1 / tally.headroom for module, tally in fit.modules.items() if module in suspects}
+    worst = max(overshoots, key=overshoots.__getitem__)
+    limit = plan.recipe.gate.max_scale_overshoot
+    check = Check(f"overshoot of the scale at {worst}", overshoots[worst], "at most", limit, subject="scales")
+    return [check], [fault for fault in faults if fault.module not in overshoots or overshoots[fault.module] > 1]

@@ -1,0 +1,248 @@
+"""One model in a benchmark: its server, which starts only when a result is not in the cache, and those results."""
+
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+from kiln.core.bundle.manifest import read_manifest
+from kiln.core.checkpoint.deepseek.prepared import PREPARED
+from kiln.core.data.samples import Samples
+from kiln.core.disk.cache import Entry, input_key
+from kiln.core.disk.stored import load_results, save_results
+from kiln.core.errors import KilnError
+from kiln.core.evaluation.client import Completions
+from kiln.core.evaluation.loads import headline_load, plan_loads
+from kiln.core.evaluation.slowdown import SpeedRecord, time_machine
+from kiln.core.evaluation.speed import Speed, Stopwatch, run_repeats, vocabulary_of
+from kiln.core.evaluation.suite import Answers, Suite, ask, make_suite
+from kiln.core.evaluation.task_scores import Tasks, TaskScores, score_tasks
+from kiln.core.host.card_locks import card_use
+from kiln.serving.boot import boot_vllm
+from kiln.serving.deployments import describe_bundle, resized, with_sound_cache
+from kiln.serving.gaudi.buckets.bucket_file import DERIVE, read_buckets
+from kiln.serving.launch import Deployment, build_launch, cache_bytes_for
+from kiln.serving.process.server import Server, claim_port
+from kiln.tasks.plan import Plan
+from kiln.tasks.runtime.run import current_run
+
+RESULTS_FILE = "results.json"
+LOG_FILE = "server.log"
+SERVER_OVERHEAD_BYTES = 3 << 30
+
+Result = TypeVar("Result")
+
+
+class Contestant:
+    def __init__(
+        self,
+        role: str,
+        plan: Plan,
+        samples: Samples,
+        folder: Path,
+        fingerprint: str,
+        buckets: Path | None = None,
+        label: str | None = None,
+    ) -> None:
+        """`role` is original, candidate or champion. `fingerprint` is of the files that vLLM loads.
+
+        `label` names its log, if the run has two in one role.
+        """
+        assert plan.engine, "a plan that serves has an engine"
+        self.role, self.plan, self.samples, self.fingerprint, self.buckets = role, plan, samples, fingerprint, buckets
+        self.label, self.engine, wish = label or role, plan.engine, plan.recipe.benchmark
+        # The original's speed is never judged, so one load will do.
+        self.loads = (
+            [headline_load(wish, plan.served_limit)] if role == "original" else plan_loads(wish, plan.served_limit)
+        )
+        self.deployment = self._deploy(folder)
+        self.worked = False  # whether anything was measured, and not taken from the cache
+        self._server: Server | None = None
+        self._client: Completions | None = None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """How it is served, apart from what its own files decide."""
+        names = {"tp", "pp", "dp", "expert_parallel", "max_num_seqs"}
+        settings = self.plan.recipe.serving.model_dump(mode="json", include=names | {"extra_flags"})
+        buckets = self.plan.recipe.serving.buckets
+        buckets = self.buckets.name if self.buckets and buckets != DERIVE else buckets  # named for its content
+        return settings | {"served_limit": self.plan.served_limit, "buckets": buckets}
+
+    @property
+    def entry(self) -> Entry:
+        """Of its answers to the held-out samples."""
+        return self._entry("answers", self.suite(self.samples).fingerprint())
+
+    def like(self, role: str, folder: Path, fingerprint: str) -> "Contestant":
+        """Another model, served and asked as this one is."""
+        return Contestant(role, self.plan, self.samples, folder, fingerprint, self.buckets)
+
+    def suite(self, samples: Samples) -> Suite:
+        return make_suite(samples.tokens, self.plan.recipe.benchmark, self.plan.served_limit)
+
+    def answers(self, suite: Suite) -> Answers:
+        def answer() -> Answers:
+            with self.serving() as client:
+                return ask(client, suite, self._progress)
+
+        answers = self._cached("answers", suite.fingerprint(), Answers, answer)
+        if answers.lacks_logprobs:  # the server may have been at fault, so the next run asks again
+            with (entry := self._entry("answers", suite.fingerprint())).locked():
+                shutil.rmtree(entry.folder, ignore_errors=True)
+        return answers
+
+    def task_scores(self, tasks: Tasks) -> TaskScores:
+        def score() -> TaskScores:
+            limit, concurrency = self.plan.served_limit, self.plan.recipe.benchmark.concurrency
+            with self.serving() as client:
+                self._progress(0, 0, f"running {', '.join(tasks.names)}")
+                return score_tasks(client, tasks, self.deployment.folder, limit, concurrency)
+
+        return self._cached("tasks", tasks.fingerprint(), TaskScores, score)
+
+    def speed(self) -> SpeedRecord:
+        repeats = self.plan.recipe.benchmark.repeats
+        asked = [[asdict(load) for load in self.loads], repeats, self.buckets and self.buckets.name]
+        return self._cached("speed", asked, SpeedRecord, lambda: time_together([self], repeats)[0])
+
+    def headline(self, record: SpeedRecord) -> Speed:
+        load = headline_load(self.plan.recipe.benchmark, self.plan.served_limit)
+        return next(timed.speed for timed in record.timed if timed.load == load)
+
+    def has_room(self) -> bool:
+        """Whether its server could start now, beside whatever else runs."""
+        cards = self.plan.recipe.serving.cards
+        if self._server:
+            return True
+        if self.plan.backend == "hpu":
+            return len(card_use().free) >= cards
+        folders = self.deployment.folder, self.deployment.folder / PREPARED
+        weights = sum(path.stat().st_size for folder in folders for path in folder.glob("*.safetensors"))
+        return psutil.virtual_memory().available > 2 * (weights + cards * SERVER_OVERHEAD_BYTES)
+
+    def boot(self) -> Server:
+        """Returns at once. The run stops the server at its end, if nothing has before."""
+        if self._server is None:
+            run, port = current_run(), self.plan.recipe.serving.port if self.role == "candidate" else None
+            launch = build_launch(self.deployment, self.plan.backend, claim_port(port))
+            launch = replace(launch, env={**launch.env, "VLLM_API_KEY": None})  # that is for the user's own servers
+            name, log = f"vLLM with the {self.role}", run.logs / f"{self.label}.log"
+            server = boot_vllm(name, launch, self.plan.backend, run.home.cache, self.fingerprint, log)
+            self._server = run.resources.enter_context(server)
+        return self._server
+
+    def stop(self) -> None:
+        """Frees its cards, and sends its log to MLflow."""
+        server, self._server = self._server, None
+        if self._client:
+            self._client.close()
+            self._client = None
+        if server and server.log:
+            server.stop()
+            (folder := server.log.with_suffix("")).mkdir(exist_ok=True)
+            current_run().tracker.artifact(
+                Path(shutil.copyfile(server.log, folder / LOG_FILE)), f"servers/{self.label}"
+            )
+
+    @contextmanager
+    def serving(self) -> Iterator[Completions]:
+        """The server stays up afterwards, unless something fails."""
+        run, server, self.worked = current_run(), self.boot(), True
+        try:
+            if self._client is None:
+                run.progress(0, 0, f"starting {server.name}")
+                server.wait_until_ready(stall_s=self.plan.recipe.serving.boot_timeout_s, on_step=self._show_warm_up)
+                self._client = Completions(server.launch.url, self.role)
+            try:
+                yield self._client
+                server.check_own_port()  # before its answers are cached
+            except KilnError as error:
+                raise type(error)(f"{server.name}: {error}{server.cause()}", quote=error.quote) from None
+        except BaseException:
+            server.stop()
+            if server.log:
+                run.tracker.artifact(server.log, f"servers/{self.label}")
+            raise
+
+    def record(self, watch: Stopwatch, machine_s: list[float]) -> SpeedRecord:
+        server = self.boot()
+        times = server.boot_s, server.output.warm_up_s, watch.warm_up_s
+        engine = self.engine
+        return SpeedRecord(
+            engine.backend, engine.software, engine.hardware, self.settings, watch.results(), *times, machine_s
+        )
+
+    def _cached(self, kind: str, asked: object, result: Any, measure: Callable[[], Result]) -> Result:
+        if self.role == "candidate" and not self.plan.recipe.benchmark.reuse:
+            return measure()
+        entry = self._entry(kind, asked)
+        if not entry.is_whole():
+            self.boot()  # cards first: a run that waited for them with the entry locked could block their holder
+        entry.ensure(lambda folder: save_results(folder / RESULTS_FILE, result, measure()))
+        return load_results(entry.folder / RESULTS_FILE, result)
+
+    def _entry(self, kind: str, asked: object) -> Entry:
+        """A new engine makes a new key, so it is evaluated anew."""
+        deployment = self.deployment
+        form = deployment.prepared and [deployment.target, deployment.kv_cache, deployment.rank_files]
+        key = input_key(kind, asked, self.fingerprint, form, self.settings, asdict(self.engine))
+        return current_run().entry("benchmark", key)
+
+    def _deploy(self, folder: Path) -> Deployment:
+        plan, serving = self.plan, self.plan.recipe.serving
+        flags = list(serving.extra_flags)
+        if self.role == "original":
+            sizes = serving.model_dump(include={"tp", "pp", "dp", "expert_parallel"})
+            sizes |= {"tp": plan.original_tp, "dp": 1} if plan.original_tp else {}
+            deployment = Deployment(folder, self.role, plan.scheme.target, prepared=False, extra_flags=flags, **sizes)
+        else:
+            deployment = describe_bundle(folder, read_manifest(folder), self.role, flags)
+            deployment = resized(deployment, serving.tp, serving.pp, serving.dp, serving.expert_parallel)
+            # As `kiln serve` will serve it.
+            deployment = with_sound_cache(deployment, plan.backend, insists=plan.recipe.quantization.kv_cache == "fp8")
+        needs = [
+            (plan.served_limit, 1),
+            *((one.prompt_tokens + one.output_tokens, one.concurrency) for one in self.loads),
+        ]
+        return replace(
+            deployment,
+            max_model_len=plan.served_limit,
+            max_num_seqs=serving.max_num_seqs,
+            cpu_cache_bytes=max(cache_bytes_for(plan.architecture, *need) for need in needs),
+            buckets=self.buckets,
+            bucket_limits=read_buckets(self.buckets)[1] if self.buckets else None,
+        )
+
+    def _progress(self, done: int, total: int, unit: str) -> None:
+        current_run().progress(done, total, f"{unit} ({self.role})")
+
+    def _show_warm_up(self, step: str) -> None:
+        if count := re.search(r"(?i)warmup.*?(\d+)/(\d+)", step):
+            self._progress(int(count[1]), int(count[2]), "graphs compiled")
+
+
+def time_together(contestants: list[Contestant], repeats: int) -> list[SpeedRecord]:
+    """All are up at once, and take turns: one that is idle takes nothing from the others."""
+    first = contestants[0]
+    machine_s: list[float] = []
+
+    def note_machine() -> None:
+        if first.plan.backend == "cpu":
+            machine_s.append(time_machine())
+
+    def progress(done: int, total: int, unit: str) -> None:
+        current_run().progress(done, total, f"{unit} ({' and '.join(one.role for one in contestants)})")
+
+    for contestant in contestants:
+        contestant.boot()
+    with ExitStack() as up:
+        vocabulary = vocabulary_of(first.samples.tokens)
+        watches = [Stopwatch(up.enter_context(one.serving()), first.loads, vocabulary) for one in contestants]
+        run_repeats(watches, repeats, progress, note_machine)
+    return [one.record(watch, machine_s) for one, watch in zip(contestants, watches, strict=True)]

@@ -1,0 +1,1 @@
+"""Spread a stage's work over Ray."""

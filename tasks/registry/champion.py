@@ -1,0 +1,78 @@
+"""The version in production, as far as a candidate can be set beside it."""
+
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mlflow.exceptions import MlflowException
+
+from kiln.core.bundle.manifest import Manifest
+from kiln.core.disk.stored import load_results
+from kiln.core.errors import InputError
+from kiln.core.evaluation.slowdown import SpeedRecord
+from kiln.core.recipe import is_packaged
+from kiln.tasks.registry import version_tags
+from kiln.tasks.registry.stored_bundle import fetch_whole, stored_manifest
+from kiln.tasks.registry.versions import find_version
+from kiln.tasks.runtime.run import current_run
+
+SPEED_ARTIFACT = "evaluation/speed.json"
+
+
+@dataclass(frozen=True)
+class Champion:
+    version: Any  # MLflow's
+    manifest: Manifest | None  # None if neither the registry nor its run has it whole
+
+    @property
+    def number(self) -> int:
+        return int(self.version.version)
+
+    @cached_property
+    def folder(self) -> Path | None:
+        """None if its files are damaged."""
+        current_run().progress(0, 0, "fetching the champion")
+        return fetch_whole(current_run().home, self.version)
+
+    def is_bundle(self, candidate: Manifest) -> bool:
+        if self.manifest is None:
+            return self.version.tags.get("kiln.build_key") == candidate.build_key
+        return self.manifest.model_fingerprint == candidate.model_fingerprint
+
+    def other_source(self, candidate: Manifest) -> str | None:
+        """What makes the candidate another model, if anything is known to."""
+        if self.manifest is None or self.manifest.source.key == candidate.source.key:
+            return None
+        return "other weights" if self.manifest.source.loaded != candidate.source.loaded else "another tokenizer"
+
+    def was_judged_on_own_text(self) -> bool:
+        """Versions without the tag have it in their run's recipe. If that is gone too, they may have been."""
+        if judged_on := self.version.tags.get(version_tags.JUDGED_ON):
+            return bool(judged_on == "own")
+        try:
+            params = current_run().tracker.client.get_run(self._last_passed_in).data.params
+        except MlflowException:
+            return True
+        sources = (params.get(f"benchmark.{key}", "null") for key in ("source", "fresh_source"))
+        return any(source != "null" and not is_packaged(source) for source in sources)
+
+    def speed(self) -> SpeedRecord | None:
+        """As it was when it last passed. None if that run's record is gone."""
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                path = current_run().tracker.client.download_artifacts(self._last_passed_in, SPEED_ARTIFACT, scratch)
+                return load_results(Path(path), SpeedRecord)
+            except (MlflowException, OSError, InputError):
+                return None
+
+    @property
+    def _last_passed_in(self) -> str:
+        return str(self.version.tags.get(version_tags.RETESTED, self.version.run_id))
+
+
+def find_champion(name: str) -> Champion | None:
+    run = current_run()
+    version = find_version(run.tracker.client, name)
+    return Champion(version, stored_manifest(run.home, version)) if version else None

@@ -1,0 +1,105 @@
+"""What differs between two runs or versions, from their records in MLflow."""
+
+import json
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+from safetensors.numpy import load_file
+
+from kiln.core.errors import InputError
+from kiln.tasks.registry.versions import resolve_version
+from kiln.tasks.runtime.artifact_store import ArtifactStore
+
+# What the plan settled, by the tags that hold it.
+FACTS = {
+    "weights": ("weights", "commit"),
+    "data": ("calibration_data", "evaluation_data", "fresh_data"),
+    "recipe": ("target", "preset", "scale_method", "kv_cache"),
+    "engine": ("backend", "engine", "hardware", "version"),
+}
+_FIGURES = re.compile(
+    r"(quality\w*|tasks|tuning|drift)/(?!.*(_by_layer|_by_length|layer_error))|speed_\w+/(candidate_[^/]*|slowdown_\w+)$"
+)
+_RUN_ID = re.compile(r"[0-9a-f]{32}")
+# A run that has the second recorded its scales before tuning moved them.
+_SCALES, _MOVED = "scales/scales.safetensors", "scales/moved_by_tuning.json"
+
+Pair = tuple[Any, Any]
+
+
+@dataclass(frozen=True)
+class Differences:
+    runs: Pair
+    verdicts: Pair
+    differences: dict[str, dict[str, Pair]]  # weights, data, recipe and engine -> what differs there
+    scales_compared: int | None  # None if a run has no scales
+    scales_moved: dict[str, Pair]  # by tensor; of scales for each row, the mean
+    figures: dict[str, Pair]
+
+
+def compare_runs(client: MlflowClient, first: str, second: str) -> Differences:
+    """Each is a run's id, or a version's address."""
+    runs = _find_run(client, first), _find_run(client, second)
+    differences = {
+        subject: _differing(*({name: run.data.tags.get(f"kiln.{name}") for name in names} for run in runs))
+        for subject, names in FACTS.items()
+    }
+    for key, pair in _differing(*(run.data.params for run in runs)).items():
+        subject = "weights" if key in ("model", "revision") else "data" if key.endswith("source") else "recipe"
+        if None not in pair and pair != differences["recipe"].get(key.removeprefix("quantization.")):
+            differences[subject][key] = pair
+    before, after = (_scales(client, run) for run in runs)
+    metrics = [{key: value for key, value in run.data.metrics.items() if _FIGURES.match(key)} for run in runs]
+    return Differences(
+        runs=(runs[0].info.run_id, runs[1].info.run_id),
+        verdicts=(runs[0].data.tags.get("kiln.verdict"), runs[1].data.tags.get("kiln.verdict")),
+        differences=differences,
+        scales_compared=len(before | after) if before and after else None,
+        scales_moved=_differing(before, after) if before and after else {},
+        figures={key: (metrics[0].get(key), metrics[1].get(key)) for key in sorted(metrics[0] | metrics[1])},
+    )
+
+
+def _find_run(client: MlflowClient, given: str) -> Any:
+    given = given.strip()
+    run_id = given.lower() if _RUN_ID.fullmatch(given.lower()) else None
+    if not run_id and ("@" in given or "/" in given):
+        run_id = resolve_version(client, given if given.startswith("models:") else f"models:/{given}").run_id
+    try:
+        if run_id:
+            return client.get_run(run_id)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+    raise InputError(f"MLflow has no run {given}. Give a run's id of 32 characters, NAME/VERSION or NAME@champion.")
+
+
+def _differing(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Pair]:
+    return {key: (first.get(key), second.get(key)) for key in first | second if first.get(key) != second.get(key)}
+
+
+def _scales(client: MlflowClient, run: Any) -> dict[str, float]:
+    """As the bundle stores them. A run that recorded none has them from another run of the same build."""
+    makers = [run]
+    if re.fullmatch(r"\w+", build := run.data.tags.get("kiln.build_key", "")):
+        makers += client.search_runs([run.info.experiment_id], f"tags.`kiln.build_key` = '{build}'")
+    for maker in makers:
+        store = ArtifactStore(client, maker.info.artifact_uri)
+        if _SCALES in (sizes := store.sizes("scales")):
+            with tempfile.TemporaryDirectory() as scratch:
+                for name in sizes.keys() & {_SCALES, _MOVED}:
+                    store.download(name, sizes[name], Path(scratch))
+                return _read_scales(Path(scratch))
+    return {}
+
+
+def _read_scales(folder: Path) -> dict[str, float]:
+    scales = {name: float(values.mean()) for name, values in load_file(folder / _SCALES).items()}
+    if (folder / _MOVED).exists():
+        scales |= {name: pair["stored"] for name, pair in json.loads((folder / _MOVED).read_bytes()).items()}
+    return dict(sorted(scales.items(), key=lambda item: [int(n) for n in re.findall(r"\.(\d+)\.", item[0])]))

@@ -1,0 +1,128 @@
+"""Copy a bundle into the registry, as a logged model: whole or not at all, and its weights only once."""
+
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from mlflow import MlflowClient
+
+from kiln.core.bundle.manifest import MANIFEST, Manifest, read_manifest
+from kiln.core.disk.home import Home
+from kiln.core.errors import KilnError
+from kiln.tasks.registry.leftover_copies import (
+    claim,
+    claims,
+    copies_in_use,
+    delete_copy,
+    discard_leftovers,
+    is_left_over,
+)
+from kiln.tasks.registry.search import all_copies, all_versions
+from kiln.tasks.registry.stored_bundle import (
+    DAMAGED_TAG,
+    OWN_MANIFESTS,
+    SIZES_TAG,
+    StoredBundle,
+    folder_sizes,
+    is_whole,
+    own_manifest,
+    sizes_key,
+)
+from kiln.tasks.runtime.artifact_store import ArtifactStore, local_folder, transfer_limits
+from kiln.tasks.runtime.tracking import DATABASES, Tracker, experiment_name, mlflow_client
+from kiln.tasks.servers.mlflow_server import artifact_root, as_seen_from
+
+BUILD_TAG = "kiln.build_key"
+
+
+def copy_to_registry(tracker: Tracker, name: str, bundle: Path, tags: dict[str, str]) -> str:
+    """The copy outlives the bundle's folder. Returns its logged model's id, for a version of this very run."""
+    client, manifest = tracker.client, read_manifest(bundle)
+    unfinished = all_copies(client, tracker.experiment_id, "status != 'READY'")
+    discard_leftovers(client, [copy for copy in unfinished if is_left_over(tracker.home, client, copy)])
+    twin = _find_twin(tracker, name, manifest, tags.get(BUILD_TAG))
+    if twin and twin.copy and not twin.store.folder:
+        return _share(tracker, twin, bundle)
+
+    sizes = {file: size for file, size in folder_sizes(bundle).items() if not file.startswith(OWN_MANIFESTS)}
+    tags = tags | {SIZES_TAG: sizes_key(manifest, sizes)} | claim(tracker.run_id)
+    copy = client.create_logged_model(tracker.experiment_id, name, source_run_id=tracker.run_id, tags=tags)
+    try:
+        store = ArtifactStore(client, copy.artifact_location)
+        for file in sorted(sizes, key=MANIFEST.__eq__):  # the manifest last
+            is_weights = file in manifest.files and file.endswith(".safetensors")  # people edit some of the others
+            if not (twin and is_weights and _link(twin.store, store, file)):
+                store.upload(bundle / file, file)
+            client.set_logged_model_tags(copy.model_id, claim(tracker.run_id))
+        if not store.folder:
+            _upload_own_manifest(store, bundle, tracker.run_id)
+        if not (is_whole(store.folder) if store.folder else sizes.items() <= store.sizes().items()):
+            raise KilnError(f"The copy of {bundle} did not arrive whole at {store.place}. Check both, and try again.")
+        client.finalize_logged_model(copy.model_id, "READY")
+    except BaseException:
+        with suppress(Exception), transfer_limits(0):  # or it goes with the next copy or prune
+            delete_copy(client, copy)
+        raise
+    return str(copy.model_id)
+
+
+def discard_copy(client: MlflowClient, model_id: str) -> None:
+    """For a run that will make no version of it. It stays if a version has it, or if another run has asked for it."""
+    copy = client.get_logged_model(model_id)
+    if len(claims(copy)) == 1 and model_id not in copies_in_use(client):
+        delete_copy(client, copy)
+
+
+def copy_bytes_under_home(home: Home, bundle_bytes: int) -> int:
+    """What the registry's copy of a bundle takes from the disk of KILN_HOME."""
+    client = mlflow_client(home)
+    if experiment := client.get_experiment_by_name(experiment_name()):
+        folder = local_folder(as_seen_from(client.tracking_uri, experiment.artifact_location))
+    else:
+        folder = local_folder(artifact_root(home)) if client.tracking_uri.startswith(DATABASES) else None
+    nearest = folder and next(path for path in (folder, *folder.absolute().parents) if os.access(path, os.F_OK))
+    return bundle_bytes if nearest and nearest.stat().st_dev == home.root.stat().st_dev else 0
+
+
+def _find_twin(tracker: Tracker, name: str, manifest: Manifest, build: str | None) -> StoredBundle | None:
+    """The newest version of this build, if it has the same files and they are whole."""
+    same = [version for version in all_versions(tracker.client, name) if build and version.tags.get(BUILD_TAG) == build]
+    twin = StoredBundle(tracker.client, same[-1]) if same else None
+    if not (twin and twin.copy and twin.copy.experiment_id == tracker.experiment_id):
+        return None
+    if not (twin.manifest and twin.manifest.files == manifest.files):
+        return None
+    if twin.store.folder:
+        return twin if is_whole(twin.store.folder) else None
+    return twin if twin.tag(SIZES_TAG) and twin.tag(DAMAGED_TAG) != "true" and twin.is_listed_whole() else None
+
+
+def _link(twin: ArtifactStore, store: ArtifactStore, name: str) -> bool:
+    """False on a file system that has no links. They are safe: Kiln replaces files, and never writes into one."""
+    assert twin.folder and store.folder, "one experiment has one store"
+    try:
+        (store.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        os.link(twin.folder / name, store.folder / name)
+    except OSError:
+        return False
+    return True
+
+
+def _share(tracker: Tracker, twin: StoredBundle, bundle: Path) -> str:
+    """A remote store has no links. Its manifest.json, which MLflow's own download gives, has the first verdict."""
+    assert twin.copy
+    tracker.client.set_logged_model_tags(twin.copy.model_id, claim(tracker.run_id))
+    _upload_own_manifest(twin.store, bundle, tracker.run_id)
+    if (common := twin.manifest_in(MANIFEST)) and not common.verification:
+        twin.store.upload(bundle / MANIFEST, MANIFEST)
+    return str(twin.copy.model_id)
+
+
+def _upload_own_manifest(store: ArtifactStore, bundle: Path, run_id: str) -> None:
+    name = own_manifest(run_id)
+    with tempfile.TemporaryDirectory() as scratch:
+        store.upload(shutil.copyfile(bundle / MANIFEST, Path(scratch) / Path(name).name), name)
+    if store.sizes(OWN_MANIFESTS.rstrip("/")).get(name) != (bundle / MANIFEST).stat().st_size:
+        raise KilnError(f"The manifest did not arrive whole at {store.place}. Check the store, and try again.")

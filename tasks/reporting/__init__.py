@@ -1,0 +1,1 @@
+"""Record ranges and scales in MLflow."""

@@ -1,0 +1,62 @@
+"""Record in MLflow the scales of the bundle that was written. Tuning moves those that the stage `scales` chose."""
+
+import math
+import re
+import tempfile
+from dataclasses import fields
+from pathlib import Path
+
+from kiln.core.bundle.compressed.stored_scales import ActivationRanges, activation_ranges, read_stored_scales
+from kiln.core.bundle.manifest import Manifest
+from kiln.core.quantization.scales import SCALES_FILE, ScaleRow, Scales, load_scales
+from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.tracking import Tracker
+from kiln.tasks.scales import ChosenScales
+
+FOLDER = "scales"
+RANGES_TAG = "kiln.ranges_of"  # the weights whose measured ranges a run has recorded
+
+
+def log_bundle_scales(folder: Path, manifest: Manifest, chosen: ChosenScales | None) -> None:
+    """Without `chosen`, the activations' ranges are those of the run that made these very weights, if there is one."""
+    if manifest.kind == "rank-files":  # the source's own scales, packed in with its weights
+        return
+    tracker = current_run().tracker
+    ranges = activation_ranges(chosen.scales) | chosen.moved_ranges if chosen else _makers_ranges(tracker, manifest)
+    scales = read_stored_scales(folder, manifest, ranges)
+    with tempfile.TemporaryDirectory() as scratch:
+        scales.save(Path(scratch))
+        tracker.artifact(Path(scratch), FOLDER)
+    columns = {column.name: [getattr(row, column.name) for row in scales.rows] for column in fields(ScaleRow)}
+    tracker.client.log_table(tracker.run_id, columns, f"{FOLDER}/table.json")
+    headrooms = [row.headroom for row in scales.rows]
+    least = {"scales/least_headroom": min(headrooms)} if headrooms and not any(map(math.isnan, headrooms)) else {}
+    tracker.metrics({"scales/count": len(scales.rows)} | least)
+    tracker.series(_by_layer(scales))
+    if chosen:
+        tracker.tags({RANGES_TAG: manifest.model_fingerprint})
+
+
+def _makers_ranges(tracker: Tracker, manifest: Manifest) -> ActivationRanges:
+    where = f"tags.`{RANGES_TAG}` = '{manifest.model_fingerprint}'"
+    for maker in tracker.client.search_runs([tracker.experiment_id], where, max_results=1):
+        if any(file.path.endswith(SCALES_FILE) for file in tracker.client.list_artifacts(maker.info.run_id, FOLDER)):
+            with tempfile.TemporaryDirectory() as scratch:
+                path = tracker.client.download_artifacts(maker.info.run_id, f"{FOLDER}/{SCALES_FILE}", scratch)
+                return activation_ranges(load_scales(Path(path).parent))
+    return {}
+
+
+def _by_layer(scales: Scales) -> dict[str, dict[int, float]]:
+    """For MLflow's charts, with the layer as the step. Of a layer's experts, the largest, if all are known."""
+    values: dict[tuple[str, int], list[float]] = {}
+    for row in (row for row in scales.rows if row.quantity != "weight"):
+        if match := re.search(r"layers\.(\d+)\.(?:.*\.)?([a-z]\w*)(?:\.\d+)?$", row.module):
+            part = match[2] if row.quantity == "input" else row.quantity
+            for key, value in ((f"layer_scale/{part}", row.scale), (f"layer_range/{part}", row.maxabs)):
+                values.setdefault((key, int(match[1])), []).append(value)
+    series: dict[str, dict[int, float]] = {}
+    for (key, layer), some in values.items():
+        if not any(map(math.isnan, some)):
+            series.setdefault(key, {})[layer] = max(some)
+    return series

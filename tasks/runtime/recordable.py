@@ -1,0 +1,66 @@
+"""Prefect and MLflow record every error and log line of a run. These must hold no secret, and none of users' text."""
+
+import copy
+import logging
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from prefect.logging.handlers import APILogHandler
+
+from kiln.core.errors import KilnError, for_terminal, is_interruption
+from kiln.core.privacy import operator_allows_text
+from kiln.core.secrets import without_secrets
+from kiln.tasks.runtime.permissions import is_from_a_deployment
+
+
+@contextmanager
+def recordable_errors() -> Iterator[None]:
+    """Prefect prints an error's whole chain of causes, so the one that leaves here has none."""
+    try:
+        yield
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        safe = _recordable(error)
+        safe.__cause__ = safe.__context__ = None
+        raise safe.with_traceback(error.__traceback__) from None
+
+
+def _recordable(error: Exception) -> Exception:
+    if isinstance(error, KilnError):
+        error.args = (without_secrets(str(error)),)
+        return error
+    if isinstance(error, TimeoutError) and not error.args[1:]:  # Prefect's own, which decides the run's state
+        return error
+    if isinstance(error, OSError) and error.errno and without_secrets(str(error)) == str(error):
+        return error  # the system's words, and a file's name
+    # A library's message may quote whatever it was working on.
+    frame, words = traceback.extract_tb(error.__traceback__)[-1], without_secrets(str(error)).strip()[:2000]
+    place = f"{'/'.join(Path(frame.filename).parts[-2:])}, line {frame.lineno}"
+    summary = f"Kiln did not expect a {type(error).__name__} from {place}."
+    if operator_allows_text():
+        return KilnError(f"{summary} {words}")
+    if is_from_a_deployment():  # no command is there to show the quote
+        print(for_terminal(summary, words), file=sys.stderr)
+    return KilnError(f"{summary} Its message may hold private text, so only the terminal shows it.", quote=words)
+
+
+@contextmanager
+def logs_sent_to_prefect() -> Iterator[None]:
+    logger, handler = logging.getLogger("kiln"), _MaskingHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+class _MaskingHandler(APILogHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        masked = copy.copy(record)
+        masked.msg, masked.args, masked.exc_info, masked.exc_text = without_secrets(record.getMessage()), (), None, None
+        super().emit(masked)

@@ -1,0 +1,1 @@
+"""Kiln's own Prefect and MLflow servers, and the addresses of the user's."""
