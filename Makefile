@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-FOLDERS := cli flows tasks serving core kernels
+FOLDERS := cli api flows tasks serving core kernels
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 # .ci/run has quicker ways to do these two.
 INSTALL_PINNED ?= $(PIP) install --no-compile

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from setuptools import Extension, find_namespace_packages, setup
 
-FOLDERS = ("cli", "flows", "tasks", "serving", "core", "kernels")
+FOLDERS = ("cli", "api", "flows", "tasks", "serving", "core", "kernels")
 
 # One module per instruction set, so that no wide instruction can leak into the code another CPU runs.
 VARIANTS: dict[str, list[str]] = {"portable": []}

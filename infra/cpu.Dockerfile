@@ -13,6 +13,7 @@ RUN pip install --constraint requirements.lock torch && pip install --no-deps --
 
 COPY pyproject.toml setup.py MANIFEST.in README.md LICENSE ./
 COPY cli cli
+COPY api api
 COPY flows flows
 COPY tasks tasks
 COPY serving serving

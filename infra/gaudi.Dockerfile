@@ -8,6 +8,7 @@ RUN python3 -m pip show --quiet vllm-gaudi habana-torch-plugin \
 WORKDIR /tmp/source
 COPY pyproject.toml setup.py MANIFEST.in README.md LICENSE requirements.lock ./
 COPY cli cli
+COPY api api
 COPY flows flows
 COPY tasks tasks
 COPY serving serving

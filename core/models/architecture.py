@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from kiln.core.checkpoint.depth import MAX_LAYERS
 from kiln.core.errors import InputError
 from kiln.core.models.families import Family, MoeNames, find_family
 from kiln.core.models.latent_layers import latent_linears, latent_widths
@@ -14,7 +15,6 @@ __all__ = ["EMBEDDING", "FINAL_NORM", "HEAD", "Architecture", "Experts", "Layer"
 EMBEDDING = "model.embed_tokens"
 FINAL_NORM = "model.norm"
 HEAD = "lm_head"
-MAX_LAYERS = 1024
 
 
 class Architecture:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from kiln.core.checkpoint.depth import stage_depths
 from kiln.core.checkpoint.tensors import TensorInfo
 from kiln.core.models.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture, Experts, Linear, Span
 from kiln.core.models.checkpoint import expert_tensors
@@ -28,12 +29,6 @@ class Share:
     @property
     def length(self) -> int:
         return sum(stop - start for start, stop in self.runs)
-
-
-def stage_depths(layers: int, pp: int) -> list[int]:
-    """Layers in each pipeline stage. As in vLLM, the last stage, which has the head, never gets a spare one."""
-    spare = layers % pp
-    return [layers // pp + (pp - 1 - spare <= stage < pp - 1) for stage in range(pp)]
 
 
 def rank_shares(

@@ -6,9 +6,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from kiln.core.checkpoint.depth import MAX_LAYERS, stage_depths
 from kiln.core.errors import InputError
-from kiln.core.models.architecture import MAX_LAYERS
-from kiln.core.models.rank_shares import stage_depths
 
 MODEL_TYPES = ("deepseek_v4", "deepseek_v41")
 INDEXED, POOLED = "compressed_sparse_attention", "heavily_compressed_attention"

@@ -10,7 +10,6 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from kiln.core.bundle.manifest import MANIFEST
 from kiln.core.checkpoint.deepseek.config import parse_v4_config
 from kiln.core.checkpoint.deepseek.plan import LAYOUT_VERSION, Spec, rank_name
 from kiln.core.checkpoint.mapped import map_rows
@@ -21,6 +20,7 @@ from kiln.core.disk.formats import check_format_version
 from kiln.core.errors import KilnError
 from kiln.kernels.mxfp4 import BLOCK, GROUP, from_lanes, scale_bytes
 
+MANIFEST = "manifest.json"  # the fork's, which is not the bundle's
 FORMAT_VERSION = 1
 PREPARED = "prepared"
 PLAN_FILE = "preparation-plan.json"
