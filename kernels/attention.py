@@ -18,7 +18,7 @@ PAGE = 32
 
 
 class Rounding(NamedTuple):
-    """With an FP8 cache, q, k and v are each rounded with a static scale. The softmax stays in float32."""
+    """The static scales with which an FP8 cache rounds q, k and v. The softmax stays in float32."""
 
     limit: float
     q_scale: float
@@ -45,13 +45,13 @@ class AttentionSettings:
 def paged_attention(
     out: Tensor, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch, settings: AttentionSettings
 ) -> None:
-    """`out` and `q` are BF16 [T, heads, D]; `k` and `v` are BF16 [T, kv_heads, D]."""
+    """Store `k` and `v` [T, kv_heads, D], and write what `q` attends to into `out`, both [T, heads, D]. All BF16."""
     scores = (settings.sinks, settings.softmax_scale, settings.soft_cap or 0, settings.window or 0)
     launch("attention", out, q, k, v, cache, *batch, *scores, *(settings.rounding or (0, 1, 1, 1)))
 
 
 def reference_attention(q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings) -> Tensor:
-    """One request: `k` and `v` hold all its tokens so far, and `q` the last few of them."""
+    """Attention for one request: `k` and `v` hold all its tokens so far, and `q` the last few of them."""
     dtype = q.dtype
     if settings.rounding:
         limit, *scales = settings.rounding

@@ -14,7 +14,7 @@ def allowed_cpus() -> list[int]:
 
 
 def thread_budget(root: Path = Path("/")) -> int:
-    """KILN_THREADS, or what affinity and quota leave. More threads than the quota would be throttled mid-step."""
+    """How many threads to run: KILN_THREADS, or what affinity and quota leave. More would be throttled mid-step."""
     if requested := os.environ.get(THREADS_VARIABLE):
         if not requested.isdecimal() or int(requested) < 1:
             raise ValueError(f"{THREADS_VARIABLE} must be a positive whole number, not {requested!r}")
@@ -34,7 +34,7 @@ def quota_in_cores(root: Path = Path("/")) -> float:
 
 
 def _control_groups(root: Path) -> Iterator[Path]:
-    """A container often sees its own group at the top of the mount, whatever path it is told."""
+    """The folders of this process's CPU groups and their ancestors. A container often sees its own at the top."""
     for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/"]:
         _, controllers, path = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):

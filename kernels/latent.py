@@ -53,7 +53,7 @@ def reference_latent_attention(
     pooled: Tensor | None = None,
     chosen: Tensor | None = None,
 ) -> Tensor:
-    """One request: `latent` holds all its tokens so far, `q` the last few of them, and `pooled` all its summaries."""
+    """Attention for one request: `latent` holds its tokens so far, `q` the last few, and `pooled` its summaries."""
     queries, rows = q.float(), latent.float()
     if settings.rounding:
         limit, q_scale, k_scale, _ = settings.rounding

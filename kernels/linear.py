@@ -29,7 +29,7 @@ class Weight:
     input_scale: Tensor | None = None  # one value; None gives each token (maxabs + 1e-8) / limit
 
     def row_scales(self) -> Tensor:
-        """[..., N, 1], or [..., N, ceil(K / 128)] for blocks."""
+        """The scales of each row: [..., N, 1], or [..., N, ceil(K / 128)] for blocks."""
         rows, depth = self.values.shape[-2:]
         if self.scale is None:
             return torch.ones(*self.values.shape[:-1], 1, dtype=torch.float32)
@@ -55,14 +55,14 @@ class PackedWeight:
         return (*buffers, self.outputs, self.limit or 0)
 
     def rows(self, ids: Tensor) -> Tensor:
-        """[...] -> [..., K], from an unscaled BF16 matrix, so that a tied embedding needs no copy of its own."""
+        """Look up rows of an unscaled BF16 matrix, [...] -> [..., K], so that a tied embedding needs no copy."""
         out = torch.empty(*ids.shape, self.panels.shape[2], dtype=torch.bfloat16)
         launch("gather_rows", as_rows(out), ids.flatten().contiguous(), self.panels[0], self.outputs)
         return out
 
 
 def pack(weight: Weight, *, in_place: bool = False) -> PackedWeight:
-    """With `in_place`, the panels take over the memory of `weight.values` if they fit it, which scrambles that."""
+    """Arrange a weight in panels. With `in_place`, they may take over `weight.values`, which scrambles that."""
     values = weight.values.detach()
     if values.dtype not in (FP8, torch.bfloat16) or values.ndim not in (2, 3) or not values.numel():
         raise ValueError(f"a weight is an FP8 or BF16 matrix, or a stack; got {values.dtype} {list(values.shape)}")

@@ -1,4 +1,4 @@
-"""A whole layer of clamped SwiGLU experts, computed from MXFP4 weights that are never widened in memory.
+"""A whole layer of clamped SwiGLU experts, computed from MXFP4 weights that are never dequantized in memory.
 
 A checkpoint holds a matrix as bytes [N, K / 2], the even column in the low half of each, and one E8M0 scale for every
 32 columns. The operator reads the order that the 1Cat fork prepares for Gaudi (its Q16 and S16), which suits a CPU's
@@ -28,41 +28,41 @@ class Mxfp4Stack:
     scales: Tensor  # BF16 [E, N / 128, K / 32, 128]
 
     def matrix(self, expert: int) -> Tensor:
-        """Float32, with its padding."""
-        return widen_mxfp4(from_lanes(self.codes[expert]), scale_bytes(self.scales[expert]))
+        """One expert's matrix in float32, with its padding."""
+        return dequantize_mxfp4(deinterleave(self.codes[expert]), scale_bytes(self.scales[expert]))
 
 
-def widen_e8m0(exponents: Tensor) -> Tensor:
-    """A byte c stands for 2^(c - 127), and 255 for NaN."""
+def decode_e8m0(exponents: Tensor) -> Tensor:
+    """E8M0 bytes as float32: c stands for 2^(c - 127), and 255 for NaN."""
     return exponents.view(torch.float8_e8m0fnu).float()
 
 
-def widen_mxfp4(codes: Tensor, exponents: Tensor) -> Tensor:
+def dequantize_mxfp4(codes: Tensor, exponents: Tensor) -> Tensor:
     """uint8 [N, K / 2] and [N, K / 32], as checkpoints hold them -> float32 [N, K]."""
     levels = torch.tensor([*LEVELS, *(-level for level in LEVELS)], dtype=torch.float32)
     pairs = torch.stack([levels.repeat(16), levels.repeat_interleave(16)], dim=1)  # by byte
     values = pairs.index_select(0, codes.flatten().int()).view(*exponents.shape, GROUP)
-    return values.mul_(widen_e8m0(exponents)[..., None]).flatten(1)
+    return values.mul_(decode_e8m0(exponents)[..., None]).flatten(1)
 
 
-def codes_in_lanes(codes: Tensor) -> Tensor:
+def interleave_codes(codes: Tensor) -> Tensor:
     """uint8 [N, K / 2] -> one matrix of `Mxfp4Stack.codes`."""
-    return _to_lanes(codes, BLOCK // 2, 0)
+    return _interleave(codes, BLOCK // 2, 0)
 
 
-def scales_in_lanes(exponents: Tensor) -> Tensor:
+def interleave_scales(exponents: Tensor) -> Tensor:
     """uint8 [N, K / 32] -> one matrix of `Mxfp4Stack.scales`. The byte becomes a BF16's exponent, so 0 reads as 0."""
-    return (_to_lanes(exponents, BLOCK // GROUP, E8M0_BIAS).to(torch.int16) << 7).view(torch.bfloat16)
+    return (_interleave(exponents, BLOCK // GROUP, E8M0_BIAS).to(torch.int16) << 7).view(torch.bfloat16)
 
 
-def from_lanes(lanes: Tensor) -> Tensor:
+def deinterleave(blocks: Tensor) -> Tensor:
     """[N / 128, columns, 128] -> [N, columns]."""
-    return lanes.mT.flatten(0, 1)
+    return blocks.mT.flatten(0, 1)
 
 
 def scale_bytes(scales: Tensor) -> Tensor:
-    """The reverse of `scales_in_lanes`, with the padding left on."""
-    return from_lanes(scales.view(torch.int16) >> 7).to(torch.uint8)
+    """The reverse of `interleave_scales`, with the padding left on."""
+    return deinterleave(scales.view(torch.int16) >> 7).to(torch.uint8)
 
 
 def mix_mxfp4_experts(
@@ -112,11 +112,11 @@ def reference_mix_mxfp4_experts(
 
 
 def clamped_swiglu(gate: Tensor, up: Tensor, clamp: float) -> Tensor:
-    """In float32. The gate has no lower bound."""
+    """SwiGLU of clamped inputs, in float32. The gate has no lower bound."""
     return silu(gate.float().clamp(max=clamp)) * up.float().clamp(-clamp, clamp)
 
 
-def _to_lanes(matrix: Tensor, column_multiple: int, filling: int) -> Tensor:
+def _interleave(matrix: Tensor, column_multiple: int, filling: int) -> Tensor:
     if matrix.dtype != torch.uint8 or matrix.ndim != 2:
         raise ValueError(f"MXFP4 is stored as a matrix of bytes, not {matrix.dtype} {list(matrix.shape)}")
     padding = (0, -matrix.shape[1] % column_multiple, 0, -len(matrix) % BLOCK)
@@ -124,5 +124,8 @@ def _to_lanes(matrix: Tensor, column_multiple: int, filling: int) -> Tensor:
     # Whole words move first, and then the bytes within the cache. That takes under half the time of one step.
     columns, word = padded.shape[1], min(8, column_multiple)
     words = padded.view(f"u{word}").reshape(-1, BLOCK, columns // word).transpose(0, 2, 1).copy()
-    lanes = words.view("u1").reshape(-1, BLOCK, word).transpose(0, 2, 1).copy()
-    return torch.from_numpy(lanes).view(-1, columns, BLOCK)
+    blocks = words.view("u1").reshape(-1, BLOCK, word).transpose(0, 2, 1).copy()
+    return torch.from_numpy(blocks).view(-1, columns, BLOCK)
+
+
+widen_e8m0, codes_in_lanes, scales_in_lanes, from_lanes = decode_e8m0, interleave_codes, interleave_scales, deinterleave

@@ -20,7 +20,7 @@ class KernelChoice:
 
 
 def describe_choice() -> KernelChoice:
-    """For `kiln doctor` and the run's record. Raises ValueError for a bad KILN_KERNELS or KILN_THREADS."""
+    """The variant and the threads in use. Raises ValueError for a bad KILN_KERNELS or KILN_THREADS."""
     chosen, fastest = variant(), supported_variants()[0]
     fallback = None
     if chosen != fastest:

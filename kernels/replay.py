@@ -45,7 +45,7 @@ def shared_workspace(size: int) -> mmap.mmap:
 
 
 def record(function: Callable[[], Result], workspace: mmap.mmap | None = None) -> Recording[Result]:
-    """Calls `function` for real, so the result is good even where there is an obstacle to replaying it.
+    """Call `function` and record its steps. The result is good even where there is an obstacle to replaying it.
 
     With a `workspace`, running any other recording that shares it overwrites this one's result too.
     """
@@ -70,7 +70,7 @@ def run_as_step(step: Step) -> None:
 
 
 class _TorchWatcher(TorchDispatchMode):
-    """Native operators add their own steps. This adds those of the torch operators between them."""
+    """Records the torch operators between the native ones, which add their own steps."""
 
     def __init__(self, workspace: mmap.mmap | None) -> None:
         super().__init__()

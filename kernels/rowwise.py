@@ -41,8 +41,8 @@ def add_rms_norm(
 
 
 def reference_rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> Tensor:
-    wide = x.float()
-    return (wide * (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt() * (weight.float() + offset)).to(x.dtype)
+    rows = x.float()
+    return (rows * (rows.square().mean(-1, keepdim=True) + epsilon).rsqrt() * (weight.float() + offset)).to(x.dtype)
 
 
 def rotate_(x: Tensor, positions: Tensor, table: Tensor) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kiln.kernels.linear import Weight, linear, pack
 
-_LOW_FACTOR = 256
+_LOW_SCALE = 256
 MAX_TOKENS = 32  # beyond this the doubled arithmetic costs more than the call into torch that it saves
 
 
@@ -35,7 +35,7 @@ class SplitProduct:
         if not self.eligible(x):
             return reference_router_product(x, self.weight)
         high, low = linear(x, self.halves, dtype=torch.float32).chunk(2, dim=1)
-        return torch.add(high, low, alpha=1 / _LOW_FACTOR)
+        return torch.add(high, low, alpha=1 / _LOW_SCALE)
 
 
 def reference_router_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -46,4 +46,4 @@ def _split(weight: Tensor) -> Weight:
     if weight.dtype != torch.float32 or weight.ndim != 2:
         raise ValueError(f"the split takes a float32 matrix, not {weight.dtype} {list(weight.shape)}")
     high = weight.bfloat16()
-    return Weight(torch.cat([high, ((weight - high.float()) * _LOW_FACTOR).bfloat16()]))
+    return Weight(torch.cat([high, ((weight - high.float()) * _LOW_SCALE).bfloat16()]))

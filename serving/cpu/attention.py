@@ -16,7 +16,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from kiln.kernels.attention import PAGE, AttentionSettings, Batch, Rounding, paged_attention
-from kiln.serving.cpu.target import fp8_limit
+from kiln.serving.cpu.scales import fp8_limit
 
 FP8_CACHES = ("fp8", "fp8_e4m3")
 BF16_CACHES = ("auto", "bfloat16")
@@ -60,7 +60,7 @@ class BatchBuilder(AttentionMetadataBuilder):
         super().__init__(*arguments, **options)
 
     def build(self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any) -> Batch:
-        """Views of the runner's own buffers, never copies: a recorded step reads them again."""
+        """The step's batch, as views of the runner's buffers and never copies: a recorded step reads them again."""
         step = common_attn_metadata
         return Batch(step.slot_mapping, step.block_table_tensor, step.query_start_loc, step.seq_lens)
 

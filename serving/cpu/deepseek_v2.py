@@ -1,4 +1,4 @@
-"""vLLM's DeepSeek V2 and V3, with two gaps closed."""
+"""vLLM's DeepSeek V2 and V3, made to read the router's settings as transformers saves them, and the cache's scales."""
 
 import re
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ class DeepseekV2ForCausalLM(deepseek_v2.DeepseekV2ForCausalLM):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        """vLLM 0.35 looks for a latent cache's scales where other models keep theirs, and drops them."""
+        """Load with the cache's scales renamed: vLLM 0.35 looks where other models keep theirs, and drops them."""
         return super().load_weights(
             (_CACHE_SCALE.sub(r".self_attn.mla_attn.attn.\1", name), tensor) for name, tensor in weights
         )

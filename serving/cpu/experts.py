@@ -14,8 +14,7 @@ from kiln.kernels.experts import mix_experts
 from kiln.kernels.linear import Weight
 from kiln.kernels.rowwise import ACTIVATIONS
 from kiln.serving.cpu.memory import pack_for_serving
-from kiln.serving.cpu.scales import loaded_scale
-from kiln.serving.cpu.target import fp8_limit
+from kiln.serving.cpu.scales import fp8_limit, loaded_scale
 
 
 class _NativeExperts:

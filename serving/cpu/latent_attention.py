@@ -18,8 +18,7 @@ from kiln.kernels.linear import PackedWeight, Weight, linear, stacked_linear
 from kiln.serving.cpu.attention import BF16_CACHES, FP8_CACHES
 from kiln.serving.cpu.memory import pack_for_serving
 from kiln.serving.cpu.paged_rows import PagedRows
-from kiln.serving.cpu.scales import loaded_scale
-from kiln.serving.cpu.target import fp8_limit
+from kiln.serving.cpu.scales import fp8_limit, loaded_scale
 
 SCALES = ("q_scale", "k_scale", "v_scale")
 
@@ -64,7 +63,7 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
             setattr(self.attn, name, value)
 
     def adopt_loaded_values(self) -> None:
-        """Once the linears are packed."""
+        """Derive the matrices into and out of the latent space, and read the cache's scales. Call after packing."""
         layer = self._parts.kv_b_proj
         packed: PackedWeight = (getattr(layer, "scheme", None) or layer.quant_method).packed
         unrounded = replace(packed, limit=None, input_scales=None)

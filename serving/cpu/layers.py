@@ -121,7 +121,7 @@ def _sparse_block(layer: Any) -> None:
 
 
 def _describe_routing(router: Any) -> Routing | None:
-    """None for a router that does more than the native one can."""
+    """A router's settings for the native operator. None if it does more than that can."""
     if isinstance(router, FusedTopKRouter):
         return Routing(router.top_k, router.scoring_func, router.renormalize)
     if not isinstance(router, GroupedTopKRouter) or router.scoring_func not in ("softmax", "sigmoid"):

@@ -21,7 +21,7 @@ def untouched_zeros(size: int, device: torch.device | None = None) -> Tensor:
 
 
 class _HugePages:
-    """Every step reads all weights once. On 4 KiB pages each of those costs a page walk and restarts the prefetcher."""
+    """Memory for weights. Every step reads them all, and each 4 KiB page would cost a walk and stop the prefetcher."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.int8, device="cpu")
@@ -41,14 +41,14 @@ _huge_pages = _HugePages()
 
 
 def pack_for_serving(weight: Weight) -> PackedWeight:
-    """Scrambles `weight.values`, which the caller then drops."""
+    """Pack a weight onto huge pages. This scrambles `weight.values`, which the caller then drops."""
     _return_freed_memory()  # the weights packed so far, or the model would be resident twice
     packed = pack(weight, in_place=True)
     return replace(packed, panels=_huge_pages.copy_of(packed.panels))
 
 
-def settle_heap() -> None:
-    """After loading: a prefill frees and retakes megabytes in every layer."""
+def prepare_heap() -> None:
+    """Give back what loading freed, and keep what is freed later: a prefill retakes megabytes in every layer."""
     _return_freed_memory()
     reuse_freed_memory()
 

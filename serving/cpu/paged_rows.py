@@ -15,7 +15,7 @@ from kiln.serving.cpu.attention import KilnAttentionBackend
 
 
 class RowsBackend(KilnAttentionBackend):
-    """Only its batches are used."""
+    """Tells vLLM how `PagedRows` are laid out, and builds their batches. It computes no attention."""
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:

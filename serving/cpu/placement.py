@@ -36,7 +36,7 @@ def plan_placement(rank: int, ranks: int, may_bind: bool) -> Placement:
 
 
 def bind_threads(placement: Placement, workers: list[int]) -> None:
-    """Call from the thread that runs the steps. The process that started this one is the server's front end."""
+    """Bind the threads of this process and of its parent, the front end. Call from the thread that runs the steps."""
     if not placement.compute:
         return
     parent = multiprocessing.parent_process()

@@ -7,8 +7,8 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from kiln.core.models.families import OWN_FORMAT_FAMILIES
+from kiln.serving.cpu.scales import fp8_limit
 from kiln.serving.cpu.settings import BLOCK_SIZE
-from kiln.serving.cpu.target import fp8_limit
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -62,7 +62,7 @@ class KilnPlatform(Platform):
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return "kiln.serving.cpu.communicator.KilnCommunicator"
+        return "kiln.serving.cpu.worker.KilnCommunicator"
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:

@@ -22,8 +22,7 @@ from vllm.model_executor.parameter import BlockQuantScaleParameter, ChannelQuant
 from kiln.kernels.linear import BLOCK, Weight, linear
 from kiln.serving.cpu.experts import Bf16Experts, Fp8Experts
 from kiln.serving.cpu.memory import pack_for_serving
-from kiln.serving.cpu.scales import loaded_scale
-from kiln.serving.cpu.target import fp8_limit
+from kiln.serving.cpu.scales import fp8_limit, loaded_scale
 
 SCALE_PARAMETERS = {
     "tensor": PerTensorScaleParameter,

@@ -13,7 +13,7 @@ from kiln.kernels.logprobs import top_tokens
 from kiln.kernels.replay import Recording, record, shared_workspace
 from kiln.serving.cpu.decode_replay import WORKSPACE_BYTES, DecodeReplay
 from kiln.serving.cpu.layers import install_operators
-from kiln.serving.cpu.memory import settle_heap
+from kiln.serving.cpu.memory import prepare_heap
 from kiln.serving.cpu.settings import REPLAY_VARIABLE, switched_on
 from kiln.serving.cpu.steady_decode import SteadyDecode
 
@@ -33,7 +33,7 @@ class KilnRunner(StandaloneCPUModelRunner):
     def load_model(self, *arguments: Any, **options: Any) -> None:
         super().load_model(*arguments, **options)
         install_operators(self.model)
-        settle_heap()
+        prepare_heap()
         # Images reach the model as embeddings in buffers of their own.
         is_replayable = getattr(self.model, "is_replayable", True) and not self.uses_inputs_embeds
         if switched_on(REPLAY_VARIABLE, default=True) and is_replayable:

@@ -21,7 +21,7 @@ def gumbel_sample_cpu(
     apply_temperature: bool,
     *_: bool,
 ) -> Tensor:
-    """The noise depends on a request's seed and position alone, so a seeded request repeats in any batch."""
+    """Sample a token for each row. The noise depends on seed and position alone, so it repeats in any batch."""
     sampled = top_tokens(logits, 1).view(-1)
     temperature = temperatures.numpy()[rows.numpy()]
     for index in np.flatnonzero(temperature).tolist():
@@ -32,7 +32,7 @@ def gumbel_sample_cpu(
 
 
 def keep_top_k_top_p(logits: Tensor, top_k: Tensor | None, top_p: Tensor | None, **_: bool) -> Tensor:
-    """Masks float32 logits in place. vLLM sorts with indices in torch, which takes as long as a small model's step."""
+    """Mask all but the top k and top p, in place. vLLM's own sort takes as long as a small model's step."""
     if top_k is None and top_p is None:
         return logits
     logits, vocabulary = logits.float(), logits.shape[1]

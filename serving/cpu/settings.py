@@ -22,7 +22,7 @@ def server_flags(kv_cache_bytes: int) -> list[str]:
 
 
 def server_environment(target: str) -> dict[str, str | None]:
-    """None removes a variable."""
+    """The variables that a server needs. None removes one."""
     return {
         TARGET_VARIABLE: target,
         "VLLM_TARGET_DEVICE": None,  # "cpu" would select vLLM's own platform

@@ -30,7 +30,7 @@ class SteadyDecode:
         self._total_lengths, self._computed_by_row = states.total_len.numpy(), states.num_computed_tokens_np
 
     def continues_with(self, step: SchedulerOutput) -> bool:
-        """The same requests, each one token further and still within its block."""
+        """Whether the step has the same requests, each one token further and still within its block."""
         known = step.scheduled_cached_reqs
         return (
             known.req_ids == self._requests

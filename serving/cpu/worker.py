@@ -1,11 +1,14 @@
 """The process that holds one rank of the model."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  (stubs torch's streams and events, so it precedes the worker)
+from torch import Tensor
 from vllm import _cpu_ops
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.logger import init_logger
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker import utils as worker_utils
@@ -15,6 +18,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from kiln.kernels import registry
+from kiln.kernels.replay import run_as_step
 from kiln.serving.cpu import batch_ops, sampling_ops
 from kiln.serving.cpu.memory import untouched_zeros
 from kiln.serving.cpu.placement import Placement, bind_threads, plan_placement
@@ -22,6 +26,14 @@ from kiln.serving.cpu.runner import KilnRunner
 from kiln.serving.cpu.settings import BIND_VARIABLE, switched_on
 
 logger = init_logger("vllm.kiln")  # only loggers under `vllm` reach the server's log
+
+
+class KilnCommunicator(CpuCommunicator):
+    """vLLM's gloo communicator, with an all-reduce that a recorded step can repeat."""
+
+    def all_reduce(self, input_: Tensor) -> Tensor:
+        run_as_step(partial(super().all_reduce, input_))  # in place
+        return input_
 
 
 class KilnWorker(Worker):

@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 
 from kiln.kernels.mxfp4 import (
     Mxfp4Stack,
-    codes_in_lanes,
+    dequantize_mxfp4,
+    interleave_codes,
+    interleave_scales,
     mix_mxfp4_experts,
     reference_mix_mxfp4_experts,
-    scales_in_lanes,
-    widen_mxfp4,
 )
 from kiln.kernels.routing import Routing, reference_route, route
 
@@ -21,17 +21,17 @@ def random_stack(experts, parts, rows, depth):
         matrices = torch.randint(low, high, (experts, parts, rows, columns), dtype=torch.uint8)
         return torch.stack([torch.cat([arrange(part) for part in matrix]) for matrix in matrices])
 
-    return Mxfp4Stack(each(codes_in_lanes, 0, 256, depth // 2), each(scales_in_lanes, 121, 125, depth // 32))
+    return Mxfp4Stack(each(interleave_codes, 0, 256, depth // 2), each(interleave_scales, 121, 125, depth // 32))
 
 
 def test_the_low_half_of_a_byte_is_the_even_column_and_a_scale_is_an_exponent():
     codes = torch.tensor([[0x21, 0xF7, 0x0B] + [0] * 13], dtype=torch.uint8)
-    assert widen_mxfp4(codes, torch.tensor([[128]], dtype=torch.uint8))[0, :6].tolist() == [1, 2, 12, -12, -3, 0]
+    assert dequantize_mxfp4(codes, torch.tensor([[128]], dtype=torch.uint8))[0, :6].tolist() == [1, 2, 12, -12, -3, 0]
 
 
-def test_the_lanes_are_the_forks_q16_and_s16():
+def test_the_interleaved_order_is_the_forks_q16_and_s16():
     codes, exponents = torch.randint(256, (200, 48), dtype=torch.uint8), torch.randint(255, (200, 3), dtype=torch.uint8)
-    q16, s16 = codes_in_lanes(codes).flatten(1), scales_in_lanes(exponents).view(torch.int16).flatten(1)
+    q16, s16 = interleave_codes(codes).flatten(1), interleave_scales(exponents).view(torch.int16).flatten(1)
     assert (q16.shape, s16.shape) == ((2, 64 * 128), (2, 4 * 128))
     for n, j, group in ((0, 0, 0), (5, 47, 2), (199, 20, 1)):
         assert q16[n // 128, 128 * j + n % 128] == codes[n, j]

@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -63,6 +64,8 @@ FAMILIES = {
     | GROUPED,
     "deepseek_v3": LATENT | {"q_lora_rank": 48, "rope_parameters": YARN} | GROUPED,
 }
+# Dense, with a sliding window, with plain experts, with stacked experts, and with latent attention.
+TYPICAL = ("llama", "gemma2", "qwen2_moe", "granitemoe", "deepseek_v3")
 
 LLAMA_405B = {
     "model_type": "llama",
@@ -74,6 +77,13 @@ LLAMA_405B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 131072,
 }
+
+
+def family_cases(*arguments):
+    """A case for `parametrize` from each family, followed by `arguments`. All but the typical ones are extended."""
+    return [
+        pytest.param(family, *arguments, marks=() if family in TYPICAL else pytest.mark.extended) for family in FAMILIES
+    ]
 
 
 def tiny_tokenizer(chat_template=CHAT_TEMPLATE):

@@ -30,7 +30,7 @@ class Attention:
         self._q_norm, self._kv_norm = weights.norm(f"{prefix}.q_norm"), weights.norm(f"{prefix}.kv_norm")
         self._by_group = weights.matrix(f"{prefix}.wo_a", self._groups)
         self._settings = AttentionSettings(
-            config.head_dim**-0.5, config.sliding_window, sinks=weights.wide(f"{prefix}.attn_sink")
+            config.head_dim**-0.5, config.sliding_window, sinks=weights.float32(f"{prefix}.attn_sink")
         )
 
         self._window = Rows(f"{prefix}.window", config.head_dim, weights.dtype)

@@ -23,7 +23,7 @@ LEAST_MATCH = 1e-6
 
 @cache
 def token_classes(tokenizer_file: Path) -> Tensor:
-    """By token id. Tokens that differ only in case, accents or spacing share a class, numbered as they first appear."""
+    """Each token's class, numbered as they first appear. Tokens that differ in case, accents or spacing share one."""
     if not tokenizer_file.is_file():
         raise InputError(f"Engram hashes need {tokenizer_file}. Copy the model's own into the folder.")
     tokenizer, strip = Tokenizer.from_file(str(tokenizer_file)), normalizers.Strip()
@@ -66,7 +66,7 @@ class Engram:
         # Mapped whole by every rank: the pages are shared, and only the rows that are hit are ever read.
         self._table, self._scales = (weights.tables.rows(f"{prefix}.embed.{part}") for part in ("weight", "scale"))
         self._project = weights.matrix(f"{prefix}.wkv")
-        self._match_weight = weights.wide(f"{prefix}.q_weight") * weights.wide(f"{prefix}.k_weight")
+        self._match_weight = weights.float32(f"{prefix}.q_weight") * weights.float32(f"{prefix}.k_weight")
         self.state = [Rows(f"{prefix}.classes", 1, torch.float32)]  # which holds a vocabulary's numbers exactly
 
     def __call__(self, streams: Tensor, step: Step) -> Tensor:

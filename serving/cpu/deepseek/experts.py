@@ -10,7 +10,7 @@ from kiln.serving.cpu.deepseek.weights import Weights
 
 
 class DenseExpert:
-    """The shared one, or a routed one of a checkpoint that does not hold those in MXFP4."""
+    """An expert of three plain matrices: the shared one, or a routed one that is not stored in MXFP4."""
 
     def __init__(self, weights: Weights, prefix: str) -> None:
         self._gate, self._up, self._down = (weights.matrix(f"{prefix}.{name}") for name in ("w1", "w3", "w2"))
@@ -29,7 +29,7 @@ class Experts:
         self._routing = Routing(
             config.num_experts_per_tok,
             config.scoring_func,
-            bias=None if by_table else weights.wide(f"{prefix}.gate.bias"),
+            bias=None if by_table else weights.float32(f"{prefix}.gate.bias"),
             factor=config.routed_scaling_factor,
             table=weights.stored(f"{prefix}.gate.tid2eid").int() if by_table else None,
         )

@@ -35,7 +35,7 @@ class Indexer:
         self.keys.write(step, summaries.requests, summaries.rows, self._rotary(keys, summaries.positions))
 
     def choose(self, x: Tensor, low_rank_query: Tensor, step: Step) -> Tensor:
-        """Int32 [T, index_topk], in rising order after any -1. On equal scores the earlier summary wins."""
+        """Each token's summaries, int32 [T, index_topk], rising after any -1. On equal scores the earlier one wins."""
         # Every rank scores all heads, so that all choose alike whatever their number.
         queries = self._gather(self._queries(low_rank_query)).unflatten(1, (-1, self._config.index_head_dim))
         queries, head_weights = (

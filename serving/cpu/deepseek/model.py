@@ -15,7 +15,7 @@ from kiln.serving.cpu.deepseek.network import Network, Residual
 from kiln.serving.cpu.deepseek.state import Step
 from kiln.serving.cpu.deepseek.weights import Place, Weights
 from kiln.serving.cpu.paged_rows import PagedRows, group_rows
-from kiln.serving.cpu.target import fp8_limit
+from kiln.serving.cpu.scales import fp8_limit
 
 
 class DeepseekV4ForCausalLM(nn.Module, SupportsPP):
@@ -46,7 +46,7 @@ class DeepseekV4ForCausalLM(nn.Module, SupportsPP):
         return group_rows(layer_configs)
 
     def load_weights(self, weights: Any) -> None:
-        """They are loaded. vLLM's stream of them is never started."""
+        """Does nothing: the network has read its own, so vLLM's stream of them is never started."""
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.network.embed(input_ids.long())

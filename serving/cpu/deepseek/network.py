@@ -63,7 +63,7 @@ class Network:
         return self._place.all_reduce(self._embedding[rows * is_own].to(self._dtype) * is_own[:, None])
 
     def run(self, step: Step, residual: Residual | None) -> Residual:
-        """`residual` comes from the stage before, if there is one."""
+        """Run this stage's layers. `residual` comes from the stage before, if there is one."""
         if residual is None:
             streams = self.embed(step.tokens)[:, None].expand(-1, self.config.hc_mult, -1)
             residual = Residual(

@@ -10,7 +10,7 @@ from kiln.serving.cpu.deepseek.weights import Weights
 
 
 class Summaries(NamedTuple):
-    """Those that a step completes."""
+    """The summaries that a step completes."""
 
     values: Tensor  # [n, width], normed and not yet rotated
     requests: Tensor  # [n]
@@ -23,7 +23,7 @@ class Pooler:
         self._ratio, self._width = ratio, width
         self._values, self._norm = weights.matrix(f"{prefix}.wkv"), weights.norm(f"{prefix}.norm")
         self._gates = weights.matrix(f"{prefix}.wgate") if f"{prefix}.wgate.weight" in weights else None
-        self._bias = weights.wide(f"{prefix}.ape") if f"{prefix}.ape" in weights else None  # by place in the run
+        self._bias = weights.float32(f"{prefix}.ape") if f"{prefix}.ape" in weights else None  # by place in the run
         # Where runs overlap, a token has two halves: the first counts in the next run's summary, the second in its own.
         self._overlaps = self._bias is not None and self._bias.shape[1] == 2 * width
         self.state = [Rows(f"{prefix}.tokens", 2 * width * (1 + self._overlaps), torch.float32)] if self._gates else []

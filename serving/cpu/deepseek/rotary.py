@@ -27,7 +27,7 @@ class Rotary:
             self._frequencies = torch.lerp(self._frequencies, self._frequencies / rope.factor, slowed)
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
-        """`x` is [T, D] or [T, heads, D]. Negative positions turn it back."""
+        """Rotate `x`, [T, D] or [T, heads, D]. Negative positions turn it back."""
         angles = positions.float().view(-1, *[1] * (x.ndim - 1)) * self._frequencies
         cosine, sine = angles.cos(), angles.sin()
         even, odd = x[..., -self._width :].float().unflatten(-1, (-1, 2)).unbind(-1)

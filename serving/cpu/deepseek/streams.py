@@ -9,7 +9,7 @@ from kiln.serving.cpu.deepseek.weights import Weights, unit_rms
 
 
 class Mix(NamedTuple):
-    """All in float32."""
+    """How a block reads and writes the streams, in float32."""
 
     read: Tensor  # [T, streams]: the weights of their sum, which is a block's input
     write: Tensor  # [T, streams]: of the block's output in each
@@ -23,17 +23,19 @@ class Mix(NamedTuple):
 
 
 def collapse(streams: Tensor, read: Tensor) -> Tensor:
-    """[T, streams, hidden] -> [T, hidden]."""
+    """The streams' weighted sum: [T, streams, hidden] -> [T, hidden]."""
     return (read[:, :, None] * streams).sum(1).to(streams.dtype)
 
 
 class Mixer:
     def __init__(self, weights: Weights, prefix: str) -> None:
         self._config = weights.config
-        self._matrix, self._base, self._scale = (weights.wide(f"{prefix}_{part}") for part in ("fn", "base", "scale"))
+        self._matrix, self._base, self._scale = (
+            weights.float32(f"{prefix}_{part}") for part in ("fn", "base", "scale")
+        )
 
     def read_weights(self, streams: Tensor) -> Tensor:
-        """For the mixer before V4's head, which has no others."""
+        """`Mix.read` alone, which is all that the mixer before V4's head has."""
         return torch.sigmoid(self._project(streams) * self._scale + self._base) + self._config.hc_eps
 
     def __call__(self, streams: Tensor) -> Mix:

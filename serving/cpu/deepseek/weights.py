@@ -76,11 +76,11 @@ class Weights:
     def stored(self, name: str) -> Tensor:
         return self._share.tensor(name)
 
-    def wide(self, name: str) -> Tensor:
+    def float32(self, name: str) -> Tensor:
         return self.stored(name).to(torch.float32, copy=True)
 
     def norm(self, name: str) -> Callable[[Tensor], Tensor]:
-        weight, epsilon = self.wide(f"{name}.weight"), self.config.rms_norm_eps
+        weight, epsilon = self.float32(f"{name}.weight"), self.config.rms_norm_eps
         return lambda x: (unit_rms(x, epsilon) * weight).to(self.dtype)
 
     def matrix(self, name: str, groups: int | None = None) -> Matrix:
@@ -107,12 +107,12 @@ class Weights:
         return Matrix(Weight(values, scale, limit))
 
     def packed_experts(self, name: str) -> mxfp4.Mxfp4Stack:
-        """From a rank file, these are its own pages: nothing is copied."""
+        """The experts' MXFP4 matrices. From a rank file, these are its own pages: nothing is copied."""
         codes, scales = self.stored(f"{name}_q16").view(torch.uint8), self.stored(f"{name}_s16")
-        return mxfp4.Mxfp4Stack(*(lanes.unflatten(2, (-1, mxfp4.BLOCK)) for lanes in (codes, scales)))
+        return mxfp4.Mxfp4Stack(*(part.unflatten(2, (-1, mxfp4.BLOCK)) for part in (codes, scales)))
 
 
 def unit_rms(x: Tensor, epsilon: float) -> Tensor:
-    """In float32."""
+    """`x` over its root mean square, in float32."""
     x = x.float()
     return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
