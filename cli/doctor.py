@@ -38,14 +38,15 @@ def _examine() -> dict[str, Any]:
     from kiln.core.host.accelerators import find_cards
     from kiln.core.host.card_locks import card_use
     from kiln.serving import backends
-    from kiln.serving.engine_python import engine_versions
+    from kiln.serving.cpu.engine import kernel_choice
+    from kiln.serving.engine_python import engine_versions, installed_version
 
     problems: list[str] = []
     warnings: list[str] = []
-    versions = {name: backends.installed_version(name) for name in DISTRIBUTIONS}
+    versions = {name: installed_version(name) for name in DISTRIBUTIONS}
     kernels = cards = use = backend = None
     try:
-        kernels = asdict(backends.kernel_choice())
+        kernels = asdict(kernel_choice())
     except InputError as error:
         problems.append(str(error))
     try:
@@ -54,7 +55,7 @@ def _examine() -> dict[str, Any]:
         use = card_use() if cards else None
         backend = backends.choose_backend("auto")
         backends.find_engine(backend, None, 1)
-        warnings += backends.engine_warnings(backend)
+        warnings += backends.BACKENDS[backend].warnings()
     except InputError as error:
         problems.append(str(error))
     if use and use.busy:

@@ -63,7 +63,7 @@ def _serve(args: argparse.Namespace) -> int:
 def _launch(args: argparse.Namespace, held: ExitStack) -> int:
     from kiln.cli.serve_choice import choose
     from kiln.core.disk.home import open_home
-    from kiln.serving.backends import choose_backend, engine_warnings, find_engine
+    from kiln.serving.backends import BACKENDS, choose_backend, find_engine
     from kiln.serving.boot import boot_vllm, settle_launch
     from kiln.serving.deployments import weights_identity
     from kiln.serving.flags import count_cards
@@ -82,7 +82,7 @@ def _launch(args: argparse.Namespace, held: ExitStack) -> int:
         return 0
 
     find_engine(backend, choice.target, count_cards(launch.command))
-    for warning in engine_warnings(backend):
+    for warning in BACKENDS[backend].warnings():
         print(f"Warning: {warning}", file=sys.stderr)
     with boot_vllm("vLLM", launch, backend, home.cache, weights, None, lasting=True) as server:
         try:

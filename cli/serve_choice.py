@@ -21,12 +21,13 @@ from kiln.core.inc.tree import quant_config_path
 from kiln.core.models.families import OWN_FORMAT_FAMILIES
 from kiln.core.models.opening import model_type_in
 from kiln.core.numerics.devices import DEVICES
-from kiln.serving.deployments import describe_model, resized, with_sound_cache
-from kiln.serving.flags import flag_name, flag_value
+from kiln.serving.backends import BACKENDS
+from kiln.serving.deployments import Deployment, describe_model, resized
+from kiln.serving.flags import LENGTH_FLAG, flag_name, flag_value
 from kiln.serving.gaudi import fork
 from kiln.serving.gaudi.buckets.bucket_file import clean_copy
 from kiln.serving.gaudi.inc_route import through_inc
-from kiln.serving.launch import LENGTH_FLAG, Deployment
+from kiln.serving.launch import with_sound_cache
 
 # Without one of these, a bundle is not the model that was judged with it.
 _DECIDING_FLAGS = (
@@ -57,7 +58,7 @@ def choose(args: Namespace, backend: Backend, home: Home, held: ExitStack) -> Ch
         folder = source.download(list(manifest.files)) if manifest else source.fetch()
 
     family = model_type_in(folder)
-    if uses_fork := backend == "hpu" and family in fork.LAYOUTS:
+    if uses_fork := BACKENDS[backend].gaudi_plugin and family in fork.LAYOUTS:
         notes.append(fork.NOTES[family])
     if uses_fork and family == "deepseek_v4":
         tp = tp or fork.LAYOUTS[family][0][0]
@@ -80,7 +81,7 @@ def choose(args: Namespace, backend: Backend, home: Home, held: ExitStack) -> Ch
 
 
 def _check_flags(args: Namespace, backend: Backend, uses_inc: bool) -> None:
-    if backend == "cpu" and (uses_inc or args.buckets):
+    if not BACKENDS[backend].gaudi_plugin and (uses_inc or args.buckets):
         raise InputError("INC and buckets need the backend hpu. Leave them out, or add --backend hpu --dry-run.")
     if flag_value(args.passed_on, "--port") is not None:
         raise InputError("Kiln must know the server's port. Give --port before the --.")
@@ -117,7 +118,7 @@ def _differences(manifest: Manifest | None, args: Namespace, backend: Backend) -
         )
     if left_out:
         notes.append(f"The gate served it with -- {shlex.join(flags)}")
-    if judged and judged.buckets and backend == "hpu" and not args.buckets:
+    if judged and judged.buckets and BACKENDS[backend].gaudi_plugin and not args.buckets:
         notes.append(f"The gate served it with the buckets {judged.buckets!r}. See --buckets.")
     return notes
 

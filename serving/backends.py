@@ -1,20 +1,51 @@
-"""Where vLLM runs: on Gaudi cards, or on this CPU through Kiln's plugin."""
+"""The table of backends. Other code reads a row's fields, and never compares a backend's name."""
 
-import platform
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from kiln.core.choices import Backend, BackendChoice, Target
-from kiln.core.errors import InputError
 from kiln.core.host.accelerators import find_cards
-from kiln.core.host.hl_smi import list_modules
-from kiln.core.numerics.devices import DEVICES
-from kiln.kernels.registry import KernelChoice, describe_choice
-from kiln.serving.engine_python import PYTHON_VARIABLE, engine_versions
-from kiln.serving.engine_python import installed_version as installed_version
-from kiln.serving.gaudi.compatibility import Stack, check_stack
+from kiln.serving.cpu import engine as cpu
+from kiln.serving.deployments import Deployment
+from kiln.serving.gaudi import engine as gaudi
+from kiln.serving.gaudi import launch as gaudi_launch
 
-CPU_VLLM_VERSION = "0.35.0"
+
+@dataclass(frozen=True, kw_only=True)
+class BackendSpec:
+    # How near it is to production. A champion gives way only to what passed at its own rank or above.
+    rank: int
+    # It takes Gaudi cards of the bundle's generation. If not, it uses this host's cores and memory, and its speed
+    # says nothing about a Gaudi's.
+    on_cards: bool
+    # It runs vllm-gaudi, which brings INC, bucket files, the fork, any FP8 checkpoint, and that plugin's faults.
+    gaudi_plugin: bool
+    # The software and hardware for a target and a number of workers. Raises InputError if this host cannot serve.
+    describe: Callable[[Target | None, int], tuple[str, str]]
+    flags: Callable[[Deployment], list[str]]  # beyond those that every backend gets
+    environment: Callable[[Deployment], dict[str, str | None]]  # None removes a variable
+    warnings: Callable[[], list[str]] = list  # about what is installed
+
+
+BACKENDS: dict[Backend, BackendSpec] = {
+    "cpu": BackendSpec(
+        rank=0,
+        on_cards=False,
+        gaudi_plugin=False,
+        describe=cpu.describe,
+        flags=cpu.flags,
+        environment=cpu.environment,
+    ),
+    "hpu": BackendSpec(
+        rank=1,
+        on_cards=True,
+        gaudi_plugin=True,
+        describe=gaudi.describe,
+        flags=gaudi_launch.flags,
+        environment=gaudi_launch.environment,
+        warnings=gaudi.warnings,
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -33,70 +64,10 @@ def choose_backend(choice: BackendChoice) -> Backend:
 
 
 def find_engine(backend: Backend, target: Target | None, workers: int) -> Engine:
-    """Refuse now what would otherwise fail minutes into a boot. `target` is None for a plain checkpoint."""
-    return _gaudi_engine(target, workers) if backend == "hpu" else _cpu_engine()
+    """Check that this host can serve, which a boot would show only minutes later. `target` None suits any cards."""
+    return Engine(backend, *BACKENDS[backend].describe(target, workers))
 
 
-def _gaudi_engine(target: Target | None, workers: int) -> Engine:
-    cards = find_cards()
-    if cards is None:
-        raise InputError("The backend is hpu, but no Gaudi was found. Run in Intel's container, or use --backend cpu.")
-    label = DEVICES[cards.generation].label
-    if target and target != cards.generation:
-        raise InputError(
-            f"The target is {target}, but this host has {label} cards. "
-            f"Prepare for them with `kiln run --target {cards.generation}`, or use --backend cpu."
-        )
-    if workers > cards.count:
-        raise InputError(f"{workers} cards are needed, and this host shows {cards.count}. Lower --tp, --pp or --dp.")
-    stack = gaudi_stack()
-    if problems := [finding.text for finding in check_stack(stack) if finding.fatal]:
-        raise InputError(" ".join(problems))
-    software = f"vllm {stack.vllm}, vllm-gaudi {stack.plugin}, torch {stack.torch}"
-    software += f", Gaudi software {stack.gaudi_software}" * bool(stack.gaudi_software)
-    return Engine("hpu", software + f", driver {stack.driver}" * bool(stack.driver), f"{workers} x {label}")
-
-
-def gaudi_stack() -> Stack:
-    versions, modules = engine_versions(), list_modules()
-    if not ((vllm := versions["vllm"]) and (plugin := versions["vllm-gaudi"])):
-        raise InputError(
-            "The backend hpu needs vllm and vllm-gaudi. Install Kiln in Intel's vLLM container, "
-            f"or set {PYTHON_VARIABLE} to the python that has them."
-        )
-    driver = modules[0].driver if modules else None
-    return Stack(plugin, vllm, versions["habana-torch-plugin"], versions["torch"], driver)
-
-
-def engine_warnings(backend: Backend) -> list[str]:
-    findings = check_stack(gaudi_stack()) if backend == "hpu" else []
-    return [finding.text for finding in findings if not finding.fatal]
-
-
-def _cpu_engine() -> Engine:
-    versions = engine_versions()
-    vllm = versions["vllm"]
-    if vllm is None or vllm.partition("+")[0] != CPU_VLLM_VERSION:
-        raise InputError(
-            f"The backend cpu needs vLLM {CPU_VLLM_VERSION}, and {f'{vllm} is' if vllm else 'none is'} installed. "
-            "Install Kiln with its cpu extra, or stop before serving with `kiln run --until prepare`."
-        )
-    if not versions["gaudi-kiln"]:
-        raise InputError(f"The backend cpu is a plugin of Kiln's. Install Kiln where {PYTHON_VARIABLE} points too.")
-    choice = kernel_choice()
-    kernels = f"{choice.variant} kernels{', a fallback' if choice.fallback else ''}"
-    software = f"vllm {vllm}, kiln {versions['gaudi-kiln']} ({kernels}), torch {versions['torch']}"
-    return Engine("cpu", software, f"{choice.threads} {_processor()} cores")
-
-
-def _processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
-
-
-def kernel_choice() -> KernelChoice:
-    try:
-        return describe_choice()
-    except (ValueError, ImportError) as error:
-        raise InputError(f"{error}.") from None
+def backend_rank(name: str | None) -> int:
+    """The rank of a name from a record: -1 if there is none, or if this Kiln does not know it."""
+    return next((spec.rank for known, spec in BACKENDS.items() if known == name), -1)

@@ -6,6 +6,7 @@ from pathlib import Path
 from kiln.core.choices import Backend
 from kiln.core.host.card_locks import Lease, lease_cards, likely_modules
 from kiln.core.host.hl_smi import VISIBLE_VARIABLE
+from kiln.serving.backends import BACKENDS
 from kiln.serving.flags import count_cards
 from kiln.serving.gaudi.compile_cache import with_compile_cache
 from kiln.serving.plain_path import with_plain_path
@@ -15,7 +16,7 @@ from kiln.serving.process.server import Launch, Server
 def settle_launch(launch: Launch, backend: Backend, cache: Path, weights: str, lease: Lease | None = None) -> Launch:
     """With what depends on this host. Without a lease it takes no card, and so serves a dry run."""
     launch = with_plain_path(launch, cache / "links")
-    if backend != "hpu":
+    if not BACKENDS[backend].on_cards:
         return launch
     modules = lease.modules if lease else likely_modules(count_cards(launch.command))
     launch = replace(launch, env={**launch.env, VISIBLE_VARIABLE: ",".join(map(str, modules))})
@@ -26,7 +27,7 @@ def boot_vllm(
     name: str, launch: Launch, backend: Backend, cache: Path, weights: str, log: Path | None, *, lasting: bool = False
 ) -> Server:
     """The locks pass to the server's guard, so the cards stay locked for exactly as long as they are in use."""
-    if backend != "hpu":
+    if not BACKENDS[backend].on_cards:
         return Server(name, settle_launch(launch, backend, cache, weights), log)
     with lease_cards(count_cards(launch.command), lasting=lasting) as lease:
         launch = settle_launch(launch, backend, cache, weights, lease)

@@ -1,30 +1,69 @@
 """How to serve a folder: a bundle says so in its manifest, and a plain checkpoint gets defaults."""
 
-import logging
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from kiln.core.bundle.manifest import Manifest, damaged_files, describe_problems, is_bundle, read_manifest
 from kiln.core.checkpoint.deepseek.config import is_v4_config
+from kiln.core.checkpoint.deepseek.sizes import cpu_state_bytes
 from kiln.core.checkpoint.source import read_json_object
-from kiln.core.choices import Backend
+from kiln.core.choices import KvCache, Target
 from kiln.core.disk.files import fingerprint
 from kiln.core.errors import InputError, KilnError
-from kiln.core.host.accelerators import find_cards
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.deepseek_v4 import V4Architecture
-from kiln.core.models.families import OWN_FORMAT_FAMILIES
-from kiln.core.models.opening import model_type_in
-from kiln.serving.engine_python import engine_versions
-from kiln.serving.flags import flag_value
-from kiln.serving.gaudi.compatibility import corrupts_fp8_cache
-from kiln.serving.launch import CACHE_FLAG, Deployment, cache_bytes_for, declares_fp8_cache
+from kiln.serving.cpu import settings as cpu_settings
+from kiln.serving.gaudi.buckets.shapes import Limits
 
-log = logging.getLogger(__name__)
-
+GAUDI_BLOCK_SIZE = 128
 FIRST_JUDGED_CONTEXT = 4096  # the gate's default while manifests did not record it
 V4_REQUESTS = (8192, 4)  # tokens, and how many at once: what `kiln serve` leaves room for on a CPU
+
+
+@dataclass(frozen=True)
+class IncSettings:
+    quant_config: Path
+    static_per_row: bool
+    measurements: str  # their hash
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A model, and how it is to be served."""
+
+    folder: Path
+    name: str  # what clients call it
+    target: Target
+    prepared: bool  # a bundle from Kiln, and not a plain checkpoint
+    kv_cache: KvCache = "bf16"
+    tp: int = 1
+    pp: int = 1
+    expert_parallel: bool = False
+    rank_files: bool = False  # each worker reads its own share
+    max_model_len: int | None = None
+    cpu_cache_bytes: int = 1 << 30
+    extra_flags: list[str] = field(default_factory=list)
+    dp: int = 1
+    max_num_seqs: int | None = None
+    quantized_by: str | None = None  # the quant_method of a checkpoint made elsewhere
+    inc: IncSettings | None = None
+    buckets: Path | None = None
+    bucket_limits: Limits | None = None  # what that file was made for
+
+
+def cache_bytes_for(architecture: Architecture, length: int, requests: int) -> int:
+    """A BF16 KV cache for this many requests at once, with room to spare for partly filled blocks."""
+    if isinstance(architecture, V4Architecture):
+        return cpu_state_bytes(architecture.config, length, requests, cpu_settings.BLOCK_SIZE, cpu_settings.STEP_TOKENS)
+    return 2 * architecture.cached_values * (length + GAUDI_BLOCK_SIZE) * (requests + 1)
+
+
+def declares_fp8_cache(folder: Path) -> bool:
+    """Whether a checkpoint asks for an FP8 KV cache, by compressed-tensors' key or by ModelOpt's."""
+    path = folder / "config.json"
+    quantization = read_json_object(path).get("quantization_config") if path.is_file() else None
+    return isinstance(quantization, dict) and any(map(quantization.get, ("kv_cache_scheme", "kv_cache_quant_algo")))
 
 
 def describe_model(folder: Path, name: str, tp: int | None, extra_flags: list[str], *, check_files: bool) -> Deployment:
@@ -63,26 +102,6 @@ def resized(
     dp = dp or deployment.dp
     rank_files = deployment.rank_files and same_shares and dp == deployment.dp
     return replace(deployment, tp=tp, pp=pp, dp=dp, expert_parallel=expert_parallel, rank_files=rank_files)
-
-
-def with_sound_cache(deployment: Deployment, backend: Backend, *, insists: bool) -> Deployment:
-    """With a BF16 cache where an FP8 one would corrupt batches. Naming a type among vLLM's own flags insists too."""
-    # INC and the fork bring their own attention.
-    is_spared = deployment.inc or model_type_in(deployment.folder) in OWN_FORMAT_FAMILIES
-    insists = insists or flag_value(deployment.extra_flags, CACHE_FLAG) is not None
-    if backend != "hpu" or deployment.kv_cache != "fp8" or is_spared or insists:
-        return deployment
-    # A plain checkpoint runs on whatever cards there are. A dry run without any must suit both generations.
-    generation = deployment.target if deployment.prepared else cards.generation if (cards := find_cards()) else "gaudi2"
-    if not corrupts_fp8_cache(generation, plugin := engine_versions()["vllm-gaudi"]):
-        return deployment
-    log.warning(
-        "%s gets a BF16 KV cache in place of its FP8 one: on Gaudi 2, Intel reports corrupt batches with an FP8 cache "
-        "before vllm-gaudi 0.33, and %s is installed. Upgrade it, or insist with --kv-cache fp8.",
-        deployment.name,
-        plugin or "none",
-    )
-    return replace(deployment, kv_cache="bf16")
 
 
 def weights_identity(deployment: Deployment) -> str:

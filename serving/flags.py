@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+CACHE_FLAG, LENGTH_FLAG = "--kv-cache-dtype", "--max-model-len"
 _SIZES = (("--tensor-parallel-size", "-tp"), ("--pipeline-parallel-size", "-pp"), ("--data-parallel-size", "-dp"))
 
 

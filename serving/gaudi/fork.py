@@ -3,17 +3,12 @@
 The launchers set their own environment and vLLM's flags, and pass on any flag that they do not know.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from kiln.core.checkpoint.deepseek.prepared import PREPARED
 from kiln.core.errors import InputError
 from kiln.serving.cpu.settings import TARGET_VARIABLE
-from kiln.serving.process.server import LOOPBACK, Launch
-
-if TYPE_CHECKING:
-    from kiln.serving.launch import Deployment
+from kiln.serving.deployments import Deployment
+from kiln.serving.process.ports import LOOPBACK
+from kiln.serving.process.server import Launch
 
 LAYOUTS = {"deepseek_v4": ((2, 1),), "deepseek_v41": ((4, 1), (2, 2))}  # tensor and pipeline parallel sizes
 SHORT_CONTEXT = 512  # V4's limit. Up to here V4.1 takes another path, which serves one request in one block.
@@ -24,11 +19,12 @@ NOTES = {
 }
 
 
-def fork_launch(deployment: Deployment, family: str, python: list[str], port: int) -> Launch:
+def fork_launch(deployment: Deployment, family: str, port: int) -> Launch:
+    """The launch, without the Python that runs it."""
     _check(deployment, family)
     is_v41 = family == "deepseek_v41"
     folder = deployment.folder / PREPARED if is_v41 else deployment.folder
-    command = [*python, "-m", f"vllm_gaudi.entrypoints.{family}", str(folder)]
+    command = ["-m", f"vllm_gaudi.entrypoints.{family}", str(folder)]
     command += ["--host", LOOPBACK, "--port", str(port), "--served-model-name", deployment.name]
     command += ["--tensor-parallel-size", str(deployment.tp), "--pipeline-parallel-size", str(deployment.pp)]
     if deployment.max_model_len:

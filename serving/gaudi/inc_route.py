@@ -15,9 +15,9 @@ from kiln.core.inc.tree import stated_expert_layout
 from kiln.core.inc.unify import expert_layout
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS
+from kiln.serving.deployments import Deployment, IncSettings
 from kiln.serving.flags import count_cards
 from kiln.serving.gaudi.inc_copies import files_at, read_copies, write_copies
-from kiln.serving.launch import Deployment, IncSettings
 
 MAX_BYTES = 1 << 20
 _CACHE_NODE = ("model.layers.0.self_attn.attn.impl.k_cache", "VLLMKVCache")

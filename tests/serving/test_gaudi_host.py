@@ -15,8 +15,9 @@ from kiln.core.host import card_locks
 from kiln.core.host.card_locks import card_use, hold_device, lease_cards, try_lease
 from kiln.serving.backends import find_engine
 from kiln.serving.boot import boot_vllm, settle_launch
+from kiln.serving.deployments import Deployment
 from kiln.serving.gaudi.compatibility import Stack, check_stack
-from kiln.serving.launch import Deployment, build_launch
+from kiln.serving.launch import build_launch
 from kiln.serving.process.server import claim_port
 from support.gaudi import gaudi_host
 
