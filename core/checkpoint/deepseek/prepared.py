@@ -18,7 +18,7 @@ from kiln.core.checkpoint.tensors import TensorInfo, read_header
 from kiln.core.disk.files import file_sha256
 from kiln.core.disk.formats import check_format_version
 from kiln.core.errors import KilnError
-from kiln.kernels.mxfp4 import BLOCK, GROUP, from_lanes, scale_bytes
+from kiln.kernels.mxfp4 import BLOCK, GROUP, deinterleave, scale_bytes
 
 MANIFEST = "manifest.json"  # the fork's, which is not the bundle's
 FORMAT_VERSION = 1
@@ -150,7 +150,7 @@ def _joined_experts(name: str, shape: tuple[int, ...], parts: list[Tensor]) -> I
 
     def restored(lanes: Tensor) -> Tensor:
         if is_codes:
-            return from_lanes(lanes.view(torch.uint8).unflatten(1, (-1, BLOCK)))[:rows, : shape[2] // 2]
+            return deinterleave(lanes.view(torch.uint8).unflatten(1, (-1, BLOCK)))[:rows, : shape[2] // 2]
         return scale_bytes(lanes.unflatten(1, (-1, BLOCK)))[:rows, : shape[2] // GROUP]
 
     for expert in range(shape[0]):

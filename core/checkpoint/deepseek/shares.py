@@ -12,7 +12,7 @@ from kiln.core.checkpoint.deepseek.plan import Spec, Specs
 from kiln.core.checkpoint.finite import finite
 from kiln.core.checkpoint.mapped import TORCH_DTYPES
 from kiln.core.errors import InputError
-from kiln.kernels.mxfp4 import codes_in_lanes, scales_in_lanes, widen_e8m0
+from kiln.kernels.mxfp4 import decode_e8m0, interleave_codes, interleave_scales
 
 PIECE_BYTES = 16 << 20
 NAN_EXPONENT = 255
@@ -64,12 +64,12 @@ class SourceShare:
         parts, axis = (("w1", "w3"), 0) if leaf.startswith("w13") else (("w2",), 1)
         for matrix in (f"{prefix}.{expert}.{part}" for expert in range(spec.shape[0]) for part in parts):
             if leaf.endswith("q16"):
-                yield codes_in_lanes(self._source.rows(f"{matrix}.weight").chunk(self._tp, axis)[self._rank])
+                yield interleave_codes(self._source.rows(f"{matrix}.weight").chunk(self._tp, axis)[self._rank])
                 continue
             exponents = self._source.rows(f"{matrix}.scale").chunk(self._tp, axis)[self._rank]
             if exponents.max() == NAN_EXPONENT:
                 raise _damaged(f"{matrix}.scale")
-            yield scales_in_lanes(exponents)
+            yield interleave_scales(exponents)
 
 
 def row_pieces(source: TensorSource, name: str, first: int, count: int) -> Iterator[Tensor]:
@@ -86,7 +86,7 @@ def checked(values: Tensor, name: str) -> Tensor:
 
 
 def widen_scales(grid: Tensor) -> Tensor:
-    return widen_e8m0(grid) if grid.dtype == torch.uint8 else grid.float()
+    return decode_e8m0(grid) if grid.dtype == torch.uint8 else grid.float()
 
 
 def widen_blocks(codes: Tensor, grid: Tensor, block: Shape, first_row: int = 0) -> Tensor:

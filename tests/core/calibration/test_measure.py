@@ -12,7 +12,7 @@ from kiln.core.models.checkpoint import Checkpoint
 from support.bundles import measure_samples, random_samples
 from support.edits import editing_tensors
 from support.resident_layers import resident_layers
-from support.tiny_models import FAMILIES
+from support.tiny_models import family_cases
 
 SAMPLES = random_samples((150, 17, 64, 2, 33))  # past the sliding window, and past one block of queries
 
@@ -56,7 +56,7 @@ def assert_same(ours, theirs):
     assert (ours.samples, ours.tokens) == (theirs.samples, theirs.tokens)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", family_cases())
 def test_ranges_equal_those_of_the_whole_model(tiny_source, family):
     checkpoint = Checkpoint(tiny_source(family))
     expected = whole_model_maxima(checkpoint)

@@ -19,7 +19,7 @@ from kiln.core.quantization.sensitivity.ranking import (
 )
 from kiln.core.quantization.sensitivity.simulation import last_hidden, token_divergences
 from support.bundles import random_samples
-from support.tiny_models import FAMILIES
+from support.tiny_models import family_cases
 
 VARIED = random_samples((64,) * 32)
 # The worst group is not the one with the most damage per weight.
@@ -75,7 +75,7 @@ def test_so_is_that_of_the_kv_cache(make_case, tiny_source, tmp_path, monkeypatc
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", family_cases())
 def test_every_family_is_ranked_and_what_is_kept_leaves_the_scheme_whole(
     make_case, tiny_source, words, tmp_path, family
 ):

@@ -18,7 +18,7 @@ from kiln.core.quantization.tuning.matrix import tune_matrix
 from kiln.core.quantization.tuning.overrides import Overrides
 from support.edits import editing_tensors
 from support.resident_layers import resident_layers
-from support.tiny_models import FAMILIES, save_tiny_model
+from support.tiny_models import family_cases, save_tiny_model
 
 DYNAMIC = {"scale_method": "maxabs_pcs_pow2"}
 
@@ -35,8 +35,12 @@ def with_huge_neuron(source):
 
 @pytest.mark.parametrize(
     ("family", "target", "wishes"),
-    [(family, "gaudi2", {}) for family in FAMILIES]
-    + [("llama", "gaudi3", {}), ("gemma", "gaudi2", DYNAMIC), ("qwen2_moe", "gaudi3", DYNAMIC)],
+    [
+        *family_cases("gaudi2", {}),
+        ("llama", "gaudi3", {}),
+        ("gemma", "gaudi2", DYNAMIC),
+        ("qwen2_moe", "gaudi3", DYNAMIC),
+    ],
 )
 def test_every_family_comes_closer_in_the_schemes_own_form(
     make_case, tiny_source, words, tmp_path, family, target, wishes
