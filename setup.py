@@ -35,7 +35,7 @@ packages = find_namespace_packages(
 setup(
     package_dir={f"kiln.{folder}": folder for folder in FOLDERS},
     packages=[f"kiln.{package}" for package in packages],
-    package_data={"": ["*.jsonl", "*.yaml", "*.pyi", "*.jinja"]},
+    package_data={"": ["*.jsonl", "*.yaml", "*.pyi", "*.jinja", "py.typed"]},
     exclude_package_data={"": ["csrc/*"]},
     ext_modules=extensions,
     options={"build_ext": {"parallel": len(extensions)}, "bdist_wheel": {"py_limited_api": "cp311"}},

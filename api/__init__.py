@@ -1,1 +1,22 @@
-"""What a Python program imports."""
+"""Kiln from Python. Importing this is quick: torch, Prefect and MLflow load only when a function needs them."""
+
+from kiln.api.releasing import calibrate, promote, quantize, release, verify
+from kiln.api.settings import load_recipe
+from kiln.core.errors import InputError, KilnError, UnsoundBundle, WriteError
+from kiln.core.recipe import Recipe
+from kiln.flows.outcome import Outcome
+
+__all__ = [
+    "InputError",
+    "KilnError",
+    "Outcome",
+    "Recipe",
+    "UnsoundBundle",
+    "WriteError",
+    "calibrate",
+    "load_recipe",
+    "promote",
+    "quantize",
+    "release",
+    "verify",
+]

@@ -37,7 +37,7 @@ def widened_product(dtype: torch.dtype, rows_at_once: int, x: Tensor, matrix: Ma
     parts = []
     for codes, exponents in zip(*(part.split(rows_at_once) for part in matrix), strict=True):
         values = table.index_select(0, codes.flatten().int()).view(dtype).view(*exponents.shape, mxfp4.GROUP)
-        parts.append(x.to(dtype) @ values.mul_(mxfp4.widen_e8m0(exponents).to(dtype)[..., None]).flatten(1).T)
+        parts.append(x.to(dtype) @ values.mul_(mxfp4.decode_e8m0(exponents).to(dtype)[..., None]).flatten(1).T)
     return torch.cat(parts, dim=1)
 
 
@@ -56,8 +56,8 @@ def main() -> int:
     downs = [random_matrix(HIDDEN, WIDTH) for _ in range(EXPERTS)]
     stacks = [
         mxfp4.Mxfp4Stack(
-            torch.stack([mxfp4.codes_in_lanes(codes) for codes, _ in matrices]),
-            torch.stack([mxfp4.scales_in_lanes(exponents) for _, exponents in matrices]),
+            torch.stack([mxfp4.interleave_codes(codes) for codes, _ in matrices]),
+            torch.stack([mxfp4.interleave_scales(exponents) for _, exponents in matrices]),
         )
         for matrices in (gate_ups, downs)
     ]

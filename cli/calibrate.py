@@ -29,17 +29,11 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def _calibrate(args: argparse.Namespace) -> int:
-    from kiln.cli.flow_runner import flow_session
-    from kiln.core.planning.recipe_file import load_recipe
-
-    recipe = load_recipe(args.recipe, overrides(args) | {"until": "measure"})
-    with flow_session(recipe) as session:
-        from kiln.flows.calibrate import calibrate, locate_tree
-
-        locate_tree(session.plan, args.output, args.rank)
-        outcome = session.run(calibrate, recipe, args.output, args.rank)
-
+    from kiln.api import calibrate
     from kiln.cli.summary import show_outcome
+    from kiln.cli.terminal import Terminal
 
-    show_outcome(outcome, session.home, as_json=args.json)
+    with Terminal():
+        outcome = calibrate(output=args.output, unified_size=args.rank, recipe=args.recipe, **overrides(args))
+    show_outcome(outcome, as_json=args.json)
     return 0

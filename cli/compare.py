@@ -4,14 +4,10 @@ import argparse
 import json
 import re
 from dataclasses import asdict
-from typing import Any, get_args
+from typing import Any
 
 from kiln.cli.arguments import Subparsers, add_command, add_vllm_python, names, overrides
 from kiln.cli.run import GATE_NOT_PASSED, add_recipe_arguments, exit_status
-from kiln.core import choices
-from kiln.core.errors import InputError
-
-_CHOICES = {"presets": choices.Preset, "scale_methods": choices.ScaleMethodName, "kv_caches": choices.KvCache}
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -30,22 +26,14 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def _sweep(args: argparse.Namespace) -> int:
-    from kiln.cli.flow_runner import flow_session
-    from kiln.core.planning.recipe_file import load_recipe
-    from kiln.core.recipe import changed
-
-    lists = [tuple(name.lower() for name in getattr(args, key)) for key in _CHOICES]
-    for given, (key, kind) in zip(lists, _CHOICES.items(), strict=True):
-        for unknown in sorted(set(given) - set(get_args(kind))):
-            raise InputError(f"--{key.replace('_', '-')} has {unknown}. Choose among: {', '.join(get_args(kind))}.")
-    recipe = load_recipe(args.recipe, overrides(args))
-    with flow_session(changed(recipe, {"until": "gate"})) as session:
-        from kiln.flows.sweep import sweep
-
-        result = session.run(sweep, recipe, *lists, args.promote)
-
+    from kiln.api import load_recipe
+    from kiln.api.operating import sweep
     from kiln.cli.summary import show_outcome
-    from kiln.cli.terminal import print_table
+    from kiln.cli.terminal import Terminal, print_table
+
+    with Terminal():
+        recipe = load_recipe(args.recipe, overrides(args))
+        result, backend = sweep(recipe, args.presets, args.scale_methods, args.kv_caches, promote=args.promote)
     from kiln.tasks.trials import trials_table
 
     if args.json:
@@ -53,24 +41,20 @@ def _sweep(args: argparse.Namespace) -> int:
     else:
         print_table(trials_table(result.trials))
         print(f"\nThe winner: {result.winner.label}" if result.winner else "\nNo trial passed.")
-        print(
-            f"Speeds are from the {session.plan.backend} backend. The sweep is the MLflow run {result.mlflow_run_id}."
-        )
+        print(f"Speeds are from the {backend} backend. The sweep is the MLflow run {result.mlflow_run_id}.")
         if result.outcome:
-            show_outcome(result.outcome, session.home, as_json=False)
+            show_outcome(result.outcome, as_json=False)
     return exit_status(result.outcome.verdict if result.outcome else None) if result.winner else GATE_NOT_PASSED
 
 
 def _compare(args: argparse.Namespace) -> int:
+    from kiln.api.session import begin
     from kiln.cli.terminal import print_table
-    from kiln.core.disk.home import open_home
     from kiln.core.table import Table
     from kiln.tasks.registry.comparison import compare_runs
     from kiln.tasks.runtime.tracking import mlflow_client
-    from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
 
-    bypass_proxy_for_loopback()
-    found = compare_runs(mlflow_client(open_home()), *args.runs)
+    found = compare_runs(mlflow_client(begin()), *args.runs)
     if args.json:
         print(json.dumps(asdict(found), indent=2))
         return 0
@@ -100,7 +84,8 @@ def _by_layer(moved: dict[str, tuple[Any, Any]]) -> list[list[str]]:
         match = re.search(r"layers\.(\d+)\.(?:\w+\.)?(.*)", name)
         layers.setdefault(match[1] if match else "", []).append(f"{match[2] if match else name} {change}")
     return [
-        [layer, ", ".join(some[:3]) + f", and {len(some) - 3} more" * (len(some) > 3)] for layer, some in layers.items()
+        [layer, ", ".join(some[:3]) + (f", and {len(some) - 3} more" if len(some) > 3 else "")]
+        for layer, some in layers.items()
     ]
 
 

@@ -30,40 +30,11 @@ def _pool_name(text: str) -> str:
 
 
 def _deploy(args: argparse.Namespace) -> int:
-    from kiln.core.drift.schedule import check_schedule
-    from kiln.core.errors import InputError
-    from kiln.core.planning.recipe_file import load_recipe
-    from kiln.core.secrets import without_login
-    from kiln.tasks.servers.addresses import (
-        PREFECT_VARIABLE,
-        bypass_proxy_for_loopback,
-        take_webhook_url,
-        users_prefect,
-    )
+    from kiln.api import load_recipe
+    from kiln.api.deploying import deploy
 
-    recipe, webhook = load_recipe(args.recipe) if args.recipe else None, take_webhook_url()
-    if recipe and recipe.schedule.cron:
-        check_schedule(recipe, str(args.recipe), runs_here=False)
-    bypass_proxy_for_loopback()
-    if not (url := users_prefect()):
-        raise InputError(f"Set {PREFECT_VARIABLE} to the Prefect server that the pools' workers use.")
-    from prefect.exceptions import PrefectHTTPStatusError
-
-    from kiln.flows.pools import deploy_to_pools
-    from kiln.tasks.runtime.heartbeats import watch_heartbeats
-    from kiln.tasks.runtime.notifications import set_webhook
-
-    try:
-        pools, paused = deploy_to_pools(recipe, args.prepare_pool, args.serve_pool, allow_code=args.allow_code)
-        watch_heartbeats()
-        if webhook:
-            set_webhook(webhook)
-    except PrefectHTTPStatusError as error:
-        if error.response.status_code not in (401, 403):
-            raise
-        raise InputError(
-            f"Prefect at {without_login(url)} refused the login. Set PREFECT_API_AUTH_STRING or PREFECT_API_KEY."
-        ) from None
+    recipe = load_recipe(args.recipe) if args.recipe else None
+    pools, paused = deploy(recipe, str(args.recipe), args.prepare_pool, args.serve_pool, allow_code=args.allow_code)
     if recipe and not recipe.target:
         print("The recipe has no target. A host without cards will prepare for gaudi2.", file=sys.stderr)
     lines = [f"{name} runs on: prefect worker start --pool {pool} --limit 1" for name, pool in pools.items()]

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Sequence
+from typing import NoReturn
 
 from kiln.cli import (
     bench,
@@ -26,16 +27,28 @@ from kiln.cli import (
     verify,
 )
 from kiln.cli.interrupts import raise_on_signals
-from kiln.core.errors import KilnError, for_terminal, is_interruption
+from kiln.core.errors import InputError, KilnError, for_terminal, is_interruption
 from kiln.core.host.startup import spare_full_collections
 from kiln.serving.environment import set_library_defaults
 
 INTERRUPTED = 130
 EPILOG = "Exit status: 0 done, 1 a stage failed, 2 bad input, 3 the gate did not pass."
+# Kiln tells of errors and progress itself. Prefect's own lines, tracebacks included, still reach its UI.
+QUIET_LIBRARIES = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.print_usage(sys.stderr)
+        raise InputError(message)
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="kiln",
         description="FP8 releases for Intel Gaudi: calibrate, quantize, serve with vLLM, benchmark, promote.",
         epilog=EPILOG,
@@ -70,7 +83,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments[:1] == ["serve"] and "--" in arguments:
         split = arguments.index("--")
         arguments, passed_on = arguments[:split], arguments[split + 1 :]
-    args = parser.parse_args(arguments)
+    try:
+        args = parser.parse_args(arguments)
+    except InputError as error:
+        sys.exit(_fail(f"Error: {error}", error.exit_status, argparse.Namespace(json="--json" in arguments)))
     args.passed_on = passed_on
     if args.version:
         from importlib.metadata import version
@@ -82,6 +98,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
 
     set_library_defaults()
+    for name, value in QUIET_LIBRARIES.items() if args.command != "up" else ():  # its log is its runs' output
+        os.environ.setdefault(name, value)
     spare_full_collections()
     if getattr(args, "vllm_python", None):
         os.environ["KILN_VLLM_PYTHON"] = args.vllm_python

@@ -43,59 +43,35 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def _promote(args: argparse.Namespace) -> int:
-    from kiln.cli.flow_runner import flow_session
-    from kiln.core.recipe import Recipe
-
-    given: list[Recipe] = []
-
-    def to_plan() -> Recipe:
-        from kiln.tasks.bundle import find_prepared, without_preparation
-
-        prepared = find_prepared(args.bundle)
-        given.append(prepared.recipe_from(args.recipe, overrides(args)))
-        return without_preparation(prepared.settle(given[0]))
-
-    with flow_session(to_plan) as session:
-        from kiln.flows.promote import promote
-
-        outcome = session.run(promote, args.bundle, given[0])
-
+    from kiln.api import promote
     from kiln.cli.summary import show_outcome
+    from kiln.cli.terminal import Terminal
 
-    show_outcome(outcome, session.home, as_json=args.json)
+    with Terminal():
+        outcome = promote(args.bundle, args.recipe, overrides(args))
+    show_outcome(outcome, as_json=args.json)
     return exit_status(outcome.verdict)
 
 
 def _approve(args: argparse.Namespace) -> int:
-    from kiln.cli.flow_runner import prefect_session
+    from kiln.api.operating import approve
 
-    with prefect_session() as home:
-        from kiln.tasks.registry.approval import approve_version
-        from kiln.tasks.registry.by_hand import this_user
-        from kiln.tasks.runtime.notifications import announce
-
-        done = approve_version(home, args.name, args.reason, args.by or this_user(), args.number)
-        announce("approved", done.name, done.message, done.mlflow_run_id)
+    done = approve(args.name, args.reason, args.by, args.number)
     print(json.dumps(asdict(done) | {"message": done.message}) if args.json else done.message)
     return 0
 
 
 def _rollback(args: argparse.Namespace) -> int:
-    from kiln.cli.flow_runner import prefect_session
-    from kiln.core.disk.home import open_home
+    from kiln.api.operating import announce_rollback
+    from kiln.api.session import begin
     from kiln.core.errors import KilnError
     from kiln.tasks.registry.rollback import roll_back
-    from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
 
-    bypass_proxy_for_loopback()
-    done = roll_back(open_home(), args.name, args.to, args.reason, dry_run=args.dry_run)
+    done = roll_back(begin(), args.name, args.to, args.reason, dry_run=args.dry_run)
     print(json.dumps(asdict(done) | {"message": done.message}) if args.json else done.message, flush=True)
     if done.rolled_back and not done.dry_run:
-        try:  # afterwards: a rollback must not wait for Prefect, or fail with it
-            with prefect_session():
-                from kiln.tasks.runtime.notifications import announce
-
-                announce("rolled_back", done.name, done.message + f" Reason: {done.reason}" * bool(done.reason), None)
+        try:
+            announce_rollback(done.name, done.message, done.reason)
         except KilnError as error:
             print(f"Warning: the rollback is done, but no event tells of it. {error}", file=sys.stderr)
     return 0

@@ -20,12 +20,10 @@ def _days(text: str) -> int:
 
 
 def _prune(args: argparse.Namespace) -> int:
-    from kiln.core.disk.home import open_home
+    from kiln.api.session import begin
     from kiln.tasks.registry.pruning import prune
-    from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
 
-    bypass_proxy_for_loopback()
-    home = open_home()
+    home = begin()
     pruned = prune(home, args.days, args.names, dry_run=args.dry_run)
     if args.json:
         print(json.dumps(asdict(pruned) | {"dry_run": args.dry_run}, indent=2, default=str))

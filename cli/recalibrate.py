@@ -5,13 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kiln.cli.arguments import Subparsers, add_command, add_override, add_vllm_python, overrides, path
 from kiln.cli.run import exit_status
 from kiln.core import choices
-from kiln.core.errors import InputError
 
 if TYPE_CHECKING:
     from kiln.core.drift.judgement import Drift
@@ -38,41 +36,11 @@ def _add_traffic_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _drift(args: argparse.Namespace) -> int:
+    from kiln.api.operating import find_drift
     from kiln.cli.terminal import Terminal
-    from kiln.core.bundle.origins import traffic_folder
-    from kiln.core.disk.home import open_home
-    from kiln.core.drift.logs import check_traffic
-    from kiln.core.drift.traffic import read_traffic
-    from kiln.core.host.accelerators import choose_device
-    from kiln.core.planning.recipe_file import load_recipe
-    from kiln.core.recipe import Recipe
-    from kiln.tasks.drift_check import check_drift
-    from kiln.tasks.registry.versions import fetch_bundle
-    from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
 
-    given, home = Path(args.model).expanduser(), open_home()
-    recipe = load_recipe(given if given.is_file() else None, overrides(args), Recipe(model=args.model))
-    schedule, name = recipe.schedule, recipe.name if given.is_file() else args.model
-    if not (schedule.traffic and name):
-        raise InputError("Drift needs a model's name and its traffic. Give --traffic, or a recipe with both.")
-    check_traffic(schedule.traffic)
-    bypass_proxy_for_loopback()
-    address = name if name.startswith("models:") else f"models:/{name}" + "@champion" * (not set("/@") & set(name))
-    bundle = given if given.is_dir() else fetch_bundle(home, address)[1]
-    with Terminal() as terminal:
-        most, drift = max(schedule.drift_samples, schedule.min_requests), None
-        traffic = read_traffic(
-            schedule.traffic,
-            schedule.window_hours,
-            most,
-            traffic_folder(home),
-            progress=terminal.progress,
-            least=schedule.min_requests,
-        )
-        if len(traffic.rows) >= schedule.min_requests:
-            device = choose_device(recipe.measure.device)
-            drift = check_drift(home, bundle, traffic.rows, recipe, device, terminal.progress)
-
+    with Terminal():
+        schedule, traffic, drift = find_drift(args.model, overrides(args))
     notes = traffic.notes + (drift.notes if drift else [f"Drift needs {schedule.min_requests} different requests."])
     if args.json:
         facts = {"drifted": bool(drift.reasons) if drift else None, "requests": traffic.requests}
@@ -87,28 +55,19 @@ def _drift(args: argparse.Namespace) -> int:
 
 
 def _recalibrate(args: argparse.Namespace) -> int:
-    from kiln.cli.flow_runner import flow_session
-    from kiln.core.drift.logs import check_traffic
-    from kiln.core.planning.recipe_file import load_recipe
-    from kiln.core.recipe import changed
-
-    recipe = load_recipe(args.recipe, overrides(args))
-    if not recipe.schedule.traffic:
-        raise InputError(f"{args.recipe} has no schedule.traffic. Add it, or give --traffic.")
-    check_traffic(recipe.schedule.traffic)
-    with flow_session(changed(recipe, {"until": "plan"})) as session:
-        from kiln.flows.recalibrate import recalibrate
-
-        result = session.run(recalibrate, recipe, args.force)
-
+    from kiln.api import load_recipe
+    from kiln.api.operating import recalibrate
     from kiln.cli.summary import show_outcome
+    from kiln.cli.terminal import Terminal
 
+    with Terminal():
+        result = recalibrate(load_recipe(args.recipe, overrides(args)), force=args.force)
     if args.json:
         print(json.dumps(asdict(result), indent=2, default=str))
     else:
         print(f"\n{result.action.upper()}: {'; '.join(result.reasons)}")
         if result.outcome:
-            show_outcome(result.outcome, session.home, as_json=False)
+            show_outcome(result.outcome, as_json=False)
     return exit_status(result.outcome.verdict if result.outcome else None)
 
 

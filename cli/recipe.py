@@ -16,7 +16,7 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def _print_recipe(args: argparse.Namespace) -> int:
-    from kiln.core.planning.recipe_file import load_recipe
+    from kiln.api import load_recipe
 
     recipe = load_recipe(args.recipe, overrides(args))
     print(recipe.model_dump_json(indent=2) if args.json else "\n".join(_lines(recipe, "")))

@@ -2,6 +2,7 @@
 
 import argparse
 
+from kiln.api.settings import SETTINGS
 from kiln.cli.arguments import Subparsers, add_command, add_override, add_vllm_python, names, overrides, path
 from kiln.core import choices
 
@@ -20,39 +21,8 @@ def add_parser(subparsers: Subparsers) -> None:
 
 def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", nargs="?", type=path, help="a YAML recipe, or a QUANT_CONFIG; flags override it")
-    for flag, key, kind, summary in (
-        ("--model", "model", "MODEL", "a Hugging Face model id, or a checkpoint folder"),
-        ("--revision", "revision", "REV", "the hub model's branch, tag or commit"),
-        ("--name", "name", "NAME", "the name in the model registry"),
-        ("--data", "data.source", "DATA", "calibration text: a file, a folder or a dataset id"),
-        ("--measurements", "measure.recordings", "DIR", "measurements from cards, used in place of measuring"),
-        ("--target", "target", choices.Target, "default: the card that is found, otherwise gaudi2"),
-        ("--preset", "quantization.preset", choices.Preset, "how weights are rounded; default: tuned"),
-        ("--effort", "quantization.effort", choices.Effort, "how long tuning may take"),
-        ("--sensitivity", "quantization.sensitivity", bool, "rank layers by the damage that FP8 does"),
-        ("--keep-share", "quantization.keep_share", "SHARE", "keep the worst weights in BF16, up to this share"),
-        ("--max-kl", "quantization.max_kl", "KL", "keep the worst in BF16 until the estimated KL is this low"),
-        ("--scale-method", "quantization.scale_method", choices.ScaleMethodName, "one of INC's; default: maxabs_hw"),
-        ("--kv-cache", "quantization.kv_cache", choices.KvCache, "the KV cache's type"),
-        ("--samples", "data.samples", "N", "how many calibration samples"),
-        ("--max-tokens", "data.max_tokens", "N", "the length at which a calibration sample is cut"),
-        ("--batch-size", "measure.batch_size", "N", "the most samples in one forward pass"),
-        ("--device", "measure.device", choices.DeviceChoice, "where to measure"),
-        ("--tp", "serving.tp", "N", "tensor parallel size"),
-        ("--pp", "serving.pp", "N", "pipeline parallel size"),
-        ("--dp", "serving.dp", "N", "data parallel size"),
-        ("--workers", "workers", "N", "split measuring and preparing over this many Ray workers"),
-        ("--rank-files", "serving.rank_files", bool, "also write each worker's share of the weights"),
-        ("--expert-parallel", "serving.expert_parallel", bool, "give each rank whole experts"),
-        ("--backend", "serving.backend", choices.BackendChoice, "where to serve"),
-        ("--port", "serving.port", "N", "the candidate's port while it is benchmarked; default: any free one"),
-        ("--max-model-len", "serving.max_model_len", "N", "the served limit, up to which quality is judged"),
-        ("--buckets", "serving.buckets", "FILE", "on Gaudi: a bucket file, or `derive`"),
-        ("--require-backend", "gate.require_backend", choices.Backend, "promote only what passed there"),
-        ("--output", "output", "DIR", "the bundle's folder; default: under KILN_HOME"),
-        ("--until", "until", choices.Until, "stop after this stage"),
-    ):
-        add_override(parser, flag, key, kind, summary)
+    for name, setting in SETTINGS.items():
+        add_override(parser, f"--{name.replace('_', '-')}", *setting)
     add_benchmark_arguments(parser)
 
 
@@ -72,16 +42,11 @@ def exit_status(verdict: str | None) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from kiln.cli.flow_runner import flow_session
-    from kiln.core.planning.recipe_file import load_recipe
-
-    recipe = load_recipe(args.recipe, overrides(args))
-    with flow_session(recipe) as session:
-        from kiln.flows.release import release
-
-        outcome = session.run(release, recipe)
-
+    from kiln.api import release
     from kiln.cli.summary import show_outcome
+    from kiln.cli.terminal import Terminal
 
-    show_outcome(outcome, session.home, as_json=args.json)
+    with Terminal():
+        outcome = release(args.recipe, **overrides(args))
+    show_outcome(outcome, as_json=args.json)
     return exit_status(outcome.verdict)

@@ -9,8 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from kiln.core.bundle.estimate import describe_layouts
-from kiln.core.disk.home import Home
-from kiln.core.inc.tree import quant_config_path
+from kiln.core.disk.home import open_home
 from kiln.core.numerics.devices import DEVICES
 from kiln.flows.outcome import Outcome
 from kiln.tasks.servers.addresses import find_addresses
@@ -18,19 +17,21 @@ from kiln.tasks.servers.addresses import find_addresses
 Line = tuple[str, str]
 
 
-def show_outcome(outcome: Outcome, home: Home, *, as_json: bool) -> None:
+def show_outcome(outcome: Outcome, *, as_json: bool) -> None:
     if as_json:
         print(json.dumps(asdict(outcome), indent=2, default=str))
         return
     print(f"\n{_headline(outcome)}")
-    for label, text in (*_needs(outcome), *_figures(outcome), *_products(outcome), *_records(outcome, home)):
+    for label, text in (*_needs(outcome), *_figures(outcome), *_products(outcome), *_records(outcome)):
         print(f"  {label:<9} {text}")
 
 
 def _headline(outcome: Outcome) -> str:
     subject = f"{outcome.model} for {DEVICES[outcome.target].label}"
     if outcome.verdict:
-        return f"{outcome.verdict.upper()}: {subject}" + ", which is faithful and needs approval" * outcome.waits
+        return f"{outcome.verdict.upper()}: {subject}" + (
+            ", which is faithful and needs approval" if outcome.waits else ""
+        )
     if outcome.tree:
         return f"Calibrated {subject}"
     if outcome.bundle:
@@ -72,7 +73,9 @@ def _figures(outcome: Outcome) -> list[Line]:
     if quality := outcome.figures.quality:
         perplexity = f"perplexity {quality.original_perplexity:.4g} -> {quality.candidate_perplexity:.4g}"
         lines.append(("Quality", f"{perplexity}, over {quality.positions:,} tokens"))
-    caveat = "; not Gaudi figures" if outcome.backend == "cpu" else ""
+    from kiln.serving.backends import BACKENDS
+
+    caveat = "" if BACKENDS[outcome.backend].on_cards else "; not Gaudi figures"
     lines.append(("Speed", f"on the {outcome.backend} backend ({outcome.engine.hardware}{caveat})"))
     for role, speed in (("original", outcome.figures.original), ("FP8", outcome.figures.candidate)):
         timings = f"first token {speed.ttft_ms:.0f} ms, then {speed.tpot_ms:.1f} ms a token"
@@ -83,6 +86,8 @@ def _figures(outcome: Outcome) -> list[Line]:
 def _products(outcome: Outcome) -> list[Line]:
     lines = []
     if outcome.tree:
+        from kiln.core.inc.tree import quant_config_path
+
         config = shlex.quote(str(quant_config_path(outcome.tree, DEVICES[outcome.target])))
         lines.append(("Files", f"{outcome.tree}, for {' or '.join(map(str, outcome.card_counts))} card(s)"))
         lines.append(("Serve", f"QUANT_CONFIG={config} vllm serve {shlex.quote(outcome.model)} --quantization inc ..."))
@@ -100,17 +105,20 @@ def _products(outcome: Outcome) -> list[Line]:
         elif outcome.verdict:
             lines.append(("Registry", "not promoted"))
         address = outcome.release.uri if outcome.release else str(outcome.bundle)
-        lines += [("Serve", f"{_kiln()} serve {shlex.quote(address)}")] * (outcome.verdict != "fail")
+        if outcome.verdict != "fail":
+            lines.append(("Serve", f"{_kiln()} serve {shlex.quote(address)}"))
     return lines
 
 
-def _records(outcome: Outcome, home: Home) -> list[Line]:
-    addresses = find_addresses(home)
+def _records(outcome: Outcome) -> list[Line]:
+    addresses = find_addresses(open_home())
     lines = []
     if addresses.prefect_api:
         lines.append(("Prefect", addresses.prefect_site))
     if addresses.mlflow and addresses.mlflow.startswith("http"):
-        lines.append(("MLflow", str(addresses.mlflow_page(outcome.mlflow_experiment_id, outcome.mlflow_run_id))))
+        lines.append(
+            ("MLflow", str(addresses.mlflow_page(str(outcome.mlflow_experiment_id), str(outcome.mlflow_run_id))))
+        )
     else:
         lines.append(("MLflow", f"run {outcome.mlflow_run_id}"))
     if embedded := [

@@ -1,7 +1,9 @@
 """A run's progress on standard error: a live line on a terminal, and now and then a plain one in a file."""
 
 import logging
+import sys
 import time
+from contextlib import redirect_stdout
 from typing import Self
 
 from rich.console import Console
@@ -37,7 +39,6 @@ class Terminal(Listener, logging.Handler):
 
     def __init__(self) -> None:
         logging.Handler.__init__(self)
-        self.stages_seen = 0
         self._console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._bar = Progress(
             SpinnerColumn(),
@@ -57,6 +58,8 @@ class Terminal(Listener, logging.Handler):
 
     def __enter__(self) -> Self:
         self._token = LISTENER.set(self)
+        self._stdout = redirect_stdout(sys.stderr)  # it is for the result alone
+        self._stdout.__enter__()
         logger = logging.getLogger("kiln")
         logger.addHandler(self)
         logger.propagate = False
@@ -68,15 +71,15 @@ class Terminal(Listener, logging.Handler):
             self._bar.stop()
         logging.getLogger("kiln").removeHandler(self)
         LISTENER.reset(self._token)
+        self._stdout.__exit__(None, None, None)
 
     def emit(self, record: logging.LogRecord) -> None:
         warns = record.levelno >= logging.WARNING
         text = for_terminal(record.getMessage(), getattr(record, "quote", None))
-        self._print(Text(f"  {'Warning: ' * warns}{text}", "yellow" if warns else "dim"))
+        self._print(Text(f"  {'Warning: ' if warns else ''}{text}", "yellow" if warns else "dim"))
 
     def stage_started(self, name: str) -> None:
         self._stage = name
-        self.stages_seen += 1
         self._bar.remove_task(self._task)
         self._task = self._bar.add_task(name.ljust(NAME_WIDTH), total=None, detail="")
 
@@ -93,7 +96,7 @@ class Terminal(Listener, logging.Handler):
             self._print(Text.assemble(("x ", "red"), f"{name:<{NAME_WIDTH}} stopped"))
         else:
             timing = f"{name:<{NAME_WIDTH}} {record.seconds:6.1f} s"
-            self._print(Text.assemble(("+ ", "green"), timing, ("  reused" * record.cached, "dim")))
+            self._print(Text.assemble(("+ ", "green"), timing, ("  reused" if record.cached else "", "dim")))
 
     def _print(self, line: Text) -> None:
         self._console.print(line)

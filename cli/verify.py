@@ -15,16 +15,15 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    from kiln.core.bundle.manifest import describe_problems, read_manifest
+    from kiln.api import UnsoundBundle, verify
+    from kiln.core.bundle.manifest import read_manifest
 
-    manifest = read_manifest(args.bundle)
-
-    from kiln.core.bundle.verify import find_problems
-
-    problems = find_problems(args.bundle)
+    try:
+        manifest, problems = verify(args.bundle), []
+    except UnsoundBundle as error:
+        manifest, problems = read_manifest(args.bundle), list(error.problems)
+        print(f"Error: {error}", file=sys.stderr)
     verification = manifest.verification
-    if problems:
-        print(f"Error: {describe_problems(args.bundle, problems)}", file=sys.stderr)
     if args.json:
         result = {"bundle": str(args.bundle.resolve()), "sound": not problems, "problems": problems}
         print(json.dumps(result | manifest.model_dump(include={"target", "verification"}), indent=2))

@@ -3,12 +3,9 @@
 from typing import Literal
 
 Target = Literal["gaudi2", "gaudi3"]
-Preset = Literal["tuned", "dynamic", "intel"]
 Effort = Literal["standard", "thorough"]
 KvCache = Literal["fp8", "bf16"]
 Backend = Literal["hpu", "cpu"]
-# How near each is to production. A champion gives way only to what passed on as true a backend.
-BACKEND_RANK: dict[str, int] = {"cpu": 0, "hpu": 1}
 BackendChoice = Literal["auto", "hpu", "cpu"]
 DeviceChoice = Literal["auto", "hpu", "cuda", "cpu"]
 Until = Literal["plan", "measure", "prepare", "gate"]

@@ -1,4 +1,4 @@
-"""Errors that are shown to the user as one message, without a traceback. Each names the cause and the cure."""
+"""Errors that are shown to the user as one message, without a traceback. Each names the cause and the remedy."""
 
 
 class KilnError(Exception):
@@ -17,6 +17,12 @@ class KilnError(Exception):
 
 class WriteError(KilnError):
     """A file could not be written, most often for lack of room. What was finished is worth keeping."""
+
+
+class UnsoundBundle(KilnError):
+    """A bundle's files are missing, changed or wrong. `problems` has a sentence for each."""
+
+    problems: tuple[str, ...] = ()
 
 
 class Terminated(KeyboardInterrupt):
@@ -38,5 +44,5 @@ def is_interruption(error: BaseException | None) -> bool:
 
 def for_terminal(message: str, quote: str | None) -> str:
     """With the private text below it. Control characters, as in a file's name, are shown and not obeyed."""
-    text = message + f"\n  > {quote}" * bool(quote)
+    text = f"{message}\n  > {quote}" if quote else message
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)

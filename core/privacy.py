@@ -2,8 +2,14 @@
 
 import os
 
+from kiln.core.recipe import Recipe, is_packaged
+
 LOG_TEXT_VARIABLE = "KILN_LOG_TEXT"
 
 
 def operator_allows_text() -> bool:
     return os.environ.get(LOG_TEXT_VARIABLE) == "1"
+
+
+def may_record(recipe: Recipe, source: str) -> bool:
+    return is_packaged(source) or (recipe.data.log_example and operator_allows_text())

@@ -15,12 +15,12 @@ from kiln.core.choices import (
     IncOption,
     KvCache,
     NewModel,
-    Preset,
     Profile,
     ScaleMethodName,
     Target,
     Until,
 )
+from kiln.core.presets import PRESETS, PresetName
 
 PACKAGED = "builtin:"
 PACKAGED_HELD_OUT = f"{PACKAGED}evaluation"
@@ -96,10 +96,8 @@ class Measuring(Section):
 class Quantization(Section):
     """What becomes FP8, and with which scales."""
 
-    preset: Preset = Field(
-        "tuned",
-        description="tuned: static scales, rounding that preserves the output. dynamic: the same, with row and "
-        "token scales. intel: static scales, rounding to nearest.",
+    preset: PresetName = Field(
+        "tuned", description=" ".join(f"{name}: {row.summary}." for name, row in PRESETS.items())
     )
     scale_method: ScaleMethodName | None = Field(
         None, description="One of Intel Neural Compressor's. Unset: maxabs_pcs_pow2 for dynamic, otherwise maxabs_hw."
@@ -124,7 +122,11 @@ class Quantization(Section):
 
     @property
     def chosen_method(self) -> ScaleMethodName:
-        return self.scale_method or ("maxabs_pcs_pow2" if self.preset == "dynamic" else "maxabs_hw")
+        return self.scale_method or PRESETS[self.preset].scale_method
+
+    @property
+    def tunes(self) -> bool:
+        return PRESETS[self.preset].tunes
 
     @property
     def ranks_layers(self) -> bool:
@@ -281,6 +283,11 @@ class Recipe(Section):
     benchmark: Benchmark = Benchmark()
     gate: Gate = Gate()
     schedule: Schedule = Schedule()
+
+    @property
+    def serves(self) -> bool:
+        """Whether its run starts vLLM on this host."""
+        return self.until in (None, "gate") and not self.hand_over
 
     @property
     def held_out(self) -> tuple[str, str | None]:

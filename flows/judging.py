@@ -5,52 +5,54 @@ from typing import TypeVar, cast
 from prefect.runtime import deployment, flow_run
 from prefect.states import Completed, Failed
 
+from kiln.core.bundle.manifest import Bundle
 from kiln.core.bundle.output_folder import install
+from kiln.core.evaluation.datasets import Datasets
+from kiln.core.planning.plan import Plan
 from kiln.flows.outcome import Outcome
 from kiln.tasks.benchmark import serve_and_benchmark
 from kiln.tasks.benchmarking.report import report_path
 from kiln.tasks.benchmarking.served_model import Contestant
-from kiln.tasks.dataset import Datasets
 from kiln.tasks.gate import apply_gate
-from kiln.tasks.plan import Plan
-from kiln.tasks.prepare import Bundle
 from kiln.tasks.register import register_challenger, register_over
 from kiln.tasks.registry.failures import clear_failures, note_failure
 from kiln.tasks.runtime.notifications import announce
-from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.tracked_run import TrackedRun
 
 Result = TypeVar("Result")
 MAX_MESSAGE_CHARACTERS = 1000
 
 
-def judge_and_promote(outcome: Outcome, plan: Plan, datasets: Datasets, original: Contestant, bundle: Bundle) -> None:
-    """If another run moves the champion first, the candidate meets the new one."""
-    promotes = plan.recipe.until != "gate"
+def judge_and_promote(
+    run: TrackedRun, outcome: Outcome, plan: Plan, datasets: Datasets, original: Contestant, bundle: Bundle
+) -> None:
+    """Benchmark, gate and register. If another run moves the champion first, the candidate meets the new one."""
+    served, promotes = original.plan, plan.recipe.until != "gate"
     while True:
-        figures = outcome.figures = serve_and_benchmark(plan, datasets, original, bundle)
-        decision, judged = apply_gate(plan, bundle, figures, datasets)
+        figures = outcome.figures = serve_and_benchmark(run, datasets, original, bundle)
+        decision, judged = apply_gate(run, plan, served, bundle, figures, datasets)
         outcome.note(decision)
-        outcome.bundle, outcome.report = judged.folder, report_path()
+        outcome.bundle, outcome.report = judged.folder, report_path(run)
         if decision.verdict != "pass" or not promotes:
             break
-        if release := register_over(plan, judged, figures.champion_version):
+        if release := register_over(run, plan, served, judged, figures.champion_version):
             outcome.release = release
             break
 
     if decision.verdict == "pass" and plan.output and plan.output != judged.folder:
         install(judged.folder, plan.output)
         outcome.bundle = plan.output
-        current_run().tracker.tags({"kiln.bundle": str(outcome.bundle)})
+        run.tracker.tags({"kiln.bundle": str(outcome.bundle)})
     if not promotes:
         return
     if decision.waits:
-        outcome.challenger = register_challenger(plan, judged, decision.reasons)
+        outcome.challenger = register_challenger(run, plan, served, judged, decision.reasons)
     elif decision.verdict != "pass":
         announce("refused", plan.name, _why(outcome), outcome.mlflow_run_id)
     if outcome.release or outcome.challenger:
-        clear_failures(plan.name, judged.manifest)
+        clear_failures(run.tracker, plan.name, judged.manifest)
     elif decision.verdict == "fail" or not all(check.passed for check in decision.checks):
-        note_failure(plan.name, judged.manifest, plan.backend, decision.reasons)
+        note_failure(run.tracker, plan.name, judged.manifest, plan.backend, decision.reasons)
 
 
 def concluded(outcome: Outcome, result: Result) -> Result:

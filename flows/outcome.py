@@ -1,29 +1,34 @@
-"""What a flow returns."""
+"""What a flow returns. It imports nothing heavy, since `kiln.api` exports it."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from kiln.core.bundle.estimate import Estimate
-from kiln.core.choices import Backend, Target
-from kiln.core.evaluation.gate import Decision, Verdict
-from kiln.serving.backends import Engine
-from kiln.tasks.benchmark import Figures
-from kiln.tasks.plan import Plan
-from kiln.tasks.registry.versions import Release
-from kiln.tasks.runtime.listener import StageRecord
-from kiln.tasks.runtime.run import Run
+if TYPE_CHECKING:
+    from kiln.core.bundle.estimate import Estimate
+    from kiln.core.choices import Backend, Target, Verdict
+    from kiln.core.evaluation.gate import Decision
+    from kiln.core.planning.plan import Plan
+    from kiln.serving.backends import Engine
+    from kiln.serving.plan import ServePlan
+    from kiln.tasks.benchmarking.figures import Figures
+    from kiln.tasks.registry.versions import Release
+    from kiln.tasks.runtime.listener import StageRecord
+    from kiln.tasks.runtime.run import Run
 
 
 @dataclass
 class Outcome:
-    """Filled in as the stages go. `--json` prints it as it is."""
+    """What a run made, and what the gate said of it. `--json` prints these fields."""
 
     model: str
     target: Target
     backend: Backend
     engine: Engine | None
-    mlflow_experiment_id: str
-    mlflow_run_id: str
+    mlflow_experiment_id: str | None
+    mlflow_run_id: str | None
     stages: dict[str, StageRecord]
     estimate: Estimate
     bundle: Path | None = None
@@ -41,6 +46,11 @@ class Outcome:
     waits: bool = False  # it is faithful, and only a person can say that it should replace the champion
     challenger: Release | None = None  # where it waits
 
+    @property
+    def passed(self) -> bool:
+        """False too if the run stopped before the gate."""
+        return self.verdict == "pass"
+
     def note(self, decision: Decision) -> None:
         self.verdict, self.reasons, self.causes = decision.verdict, decision.reasons, list(decision.causes)
         self.faithful, self.replace, self.waits = (
@@ -50,12 +60,12 @@ class Outcome:
         )
 
 
-def begin_outcome(run: Run, plan: Plan) -> Outcome:
+def begin_outcome(run: Run, plan: Plan, serving: ServePlan | None) -> Outcome:
     return Outcome(
-        model=plan.source.model,
-        target=plan.scheme.target,
+        model=plan.model.source.model,
+        target=plan.quant.scheme.target,
         backend=plan.backend,
-        engine=plan.engine,
+        engine=serving.engine if serving else None,
         mlflow_experiment_id=run.tracker.experiment_id,
         mlflow_run_id=run.tracker.run_id,
         stages=run.stages,

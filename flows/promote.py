@@ -8,11 +8,12 @@ from kiln.core.recipe import Recipe, changed, model_slug
 from kiln.flows.judging import concluded, judge_and_promote
 from kiln.flows.outcome import Outcome, begin_outcome
 from kiln.tasks.benchmark import enter_original
-from kiln.tasks.bundle import find_prepared, missing_texts, plan_to_judge, take_bundle
+from kiln.tasks.bundle import find_prepared, inputs_to_judge, missing_texts, take_bundle
 from kiln.tasks.checkpoint import fetch_checkpoint
-from kiln.tasks.dataset import covering, draw_datasets
+from kiln.tasks.dataset import draw_datasets
+from kiln.tasks.plan import plan_run
 from kiln.tasks.prepare import verify_prepared
-from kiln.tasks.runtime.run import failure_announced, tracked_run
+from kiln.tasks.runtime.tracked_run import failure_announced, tracked_run
 from kiln.tasks.traffic import with_traffic_here
 
 
@@ -26,17 +27,16 @@ def promote(bundle: str, recipe: Recipe) -> Outcome:
     """
     with failure_announced(recipe.name or model_slug(recipe.model)):
         prepared = find_prepared(bundle)
-        settled = prepared.settle(recipe)
-    with tracked_run(settled) as run:
-        plan = plan_to_judge(with_traffic_here(changed(settled, {"hand_over": None})))
-        outcome = begin_outcome(run, plan)
-        model = fetch_checkpoint(plan)
-        outcome.bundle, texts = take_bundle(prepared, model, recipe)
-        datasets = draw_datasets(plan, model, texts, missing_texts(prepared, texts, recipe, plan))
-        plan = covering(plan, datasets)
-        original = enter_original(plan, model, datasets)
-        assert original, "a settled recipe serves"
-        judge_and_promote(
-            outcome, plan, datasets, original, replace(verify_prepared(outcome.bundle), spares_release=False)
-        )
+        resolved = prepared.resolve(recipe)
+    with tracked_run(resolved) as run:
+        inputs = inputs_to_judge(with_traffic_here(run, changed(resolved, {"hand_over": None})))
+        plan, serving = plan_run(run, inputs.recipe, inputs)
+        assert serving, "a resolved recipe serves"
+        outcome = begin_outcome(run, plan, serving)
+        model = fetch_checkpoint(run, plan.model)
+        outcome.bundle, texts = take_bundle(run, prepared, model, recipe)
+        datasets = draw_datasets(run, plan, model, texts, missing_texts(prepared, texts, recipe, serving))
+        original = enter_original(run, serving, model, datasets, None)
+        verified = replace(verify_prepared(run, outcome.bundle), spares_release=False)
+        judge_and_promote(run, outcome, plan, datasets, original, verified)
         return concluded(outcome, outcome)

@@ -8,6 +8,7 @@ from filelock import FileLock, Timeout
 from prefect import flow
 
 from kiln.core.drift.judgement import Drift
+from kiln.core.planning.plan import Plan
 from kiln.core.recipe import Recipe, changed
 from kiln.flows.judging import concluded, ending
 from kiln.flows.outcome import Outcome
@@ -15,11 +16,11 @@ from kiln.flows.promote import promote
 from kiln.flows.release import release
 from kiln.tasks.benchmarking.report import publish_recalibration
 from kiln.tasks.checkpoint import fetch_checkpoint
-from kiln.tasks.plan import Plan, plan_run
+from kiln.tasks.plan import plan_run
 from kiln.tasks.recalibration import measure_drift, remember_release, review_champion
 from kiln.tasks.retest import ask_serving_pool
 from kiln.tasks.runtime.listener import StageRecord
-from kiln.tasks.runtime.run import tracked_run
+from kiln.tasks.runtime.tracked_run import TrackedRun, tracked_run
 from kiln.tasks.traffic import calibrated_on, collect_traffic, judged_on
 
 log = logging.getLogger(__name__)
@@ -47,21 +48,21 @@ def recalibrate(recipe: Recipe, force: bool = False) -> Recalibration:
         force: Make a release without a reason, even after a rollback.
     """
     with tracked_run(recipe) as run:
-        plan = plan_run(changed(recipe, {"until": "plan"}))
+        plan, _ = plan_run(run, changed(recipe, {"until": "plan"}))
         result = Recalibration(run.tracker.run_id, run.stages)
         try:
             run.resources.enter_context(FileLock(run.home.running / f"{plan.name}.recalibrating").acquire(timeout=0))
         except Timeout:
             result.action, result.reasons = "skipped", [f"another recalibration of {plan.name} is running"]
         else:
-            _act(result, plan, changed(recipe, {"until": None}), force)
-        return published(result)
+            _act(run, result, plan, changed(recipe, {"until": None}), force)
+        return published(run, result)
 
 
-def published(result: Recalibration) -> Recalibration:
+def published(run: TrackedRun, result: Recalibration) -> Recalibration:
     log.info("%s: %s.", result.action.capitalize(), "; ".join(result.reasons))
     verdict = result.outcome.verdict if result.outcome else None
-    publish_recalibration(result.action, result.reasons, result.drift, verdict)
+    publish_recalibration(run, result.action, result.reasons, result.drift, verdict)
     if result.action == "held":
         return ending(result, "Held", "; ".join(result.reasons))
     if result.outcome and result.action == "retest" and not (result.outcome.release or result.outcome.challenger):
@@ -72,12 +73,12 @@ def published(result: Recalibration) -> Recalibration:
     return concluded(result.outcome, result) if result.outcome else result
 
 
-def _act(result: Recalibration, plan: Plan, recipe: Recipe, force: bool) -> None:
-    traffic = collect_traffic(plan.recipe)
-    review = review_champion(plan, fetch_checkpoint(plan), recipe)
-    reasons = review.release_for + ["it was asked for"] * force
+def _act(run: TrackedRun, result: Recalibration, plan: Plan, recipe: Recipe, force: bool) -> None:
+    traffic = collect_traffic(run, plan.recipe)
+    review = review_champion(run, plan, fetch_checkpoint(run, plan.model), recipe)
+    reasons = [*review.release_for, "it was asked for"] if force else review.release_for
     if traffic and review.champion and not reasons:
-        result.drift = measure_drift(plan, review.champion, traffic)
+        result.drift = measure_drift(run, plan, review.champion, traffic)
         reasons = result.drift.reasons
 
     if review.held_by and (reasons or review.retest_for) and not force:
@@ -85,12 +86,12 @@ def _act(result: Recalibration, plan: Plan, recipe: Recipe, force: bool) -> None
         result.reasons = [f"{review.held_by}, so only a forced run may act on this", *reasons, *review.retest_for]
     elif reasons:
         result.action, result.reasons = "release", reasons
-        made = result.outcome = release(calibrated_on(traffic, plan, recipe))
+        made = result.outcome = release(calibrated_on(run, traffic, plan, recipe))
         if made.bundle and (made.release or made.challenger or made.handed_over_to):
-            remember_release(plan, made.bundle, made.release or made.challenger, traffic)
+            remember_release(run, plan, made.bundle, made.release or made.challenger, traffic)
     elif review.retest_for and review.champion:
         result.action, result.reasons = "retest", review.retest_for
-        result.outcome = promote(f"models:/{plan.name}/{review.champion.number}", judged_on(traffic, recipe))
+        result.outcome = promote(f"models:/{plan.name}/{review.champion.number}", judged_on(run, traffic, recipe))
     elif traffic:
         checked = "checkpoint and recipe" if recipe.hand_over else "checkpoint, recipe and engine"
         result.reasons = [f"the traffic fits the champion, and {checked} are as they were"]
@@ -99,5 +100,5 @@ def _act(result: Recalibration, plan: Plan, recipe: Recipe, force: bool) -> None
         result.reasons = [f"the window has fewer than {recipe.schedule.min_requests} different requests"]
 
     if recipe.hand_over and not reasons:
-        result.handed_over_to = ask_serving_pool(plan, recipe)
+        result.handed_over_to = ask_serving_pool(run, plan, recipe)
         result.reasons.append("the serving pool will check its engine")

@@ -3,20 +3,17 @@
 from prefect import flow
 
 from kiln.core.recipe import Recipe
+from kiln.flows.building import find_ranges, find_scales
 from kiln.flows.judging import concluded, judge_and_promote
 from kiln.flows.outcome import Outcome, begin_outcome
 from kiln.tasks.benchmark import enter_original
 from kiln.tasks.checkpoint import fetch_checkpoint
-from kiln.tasks.dataset import covering, draw_datasets
-from kiln.tasks.measure import UNMEASURED, measure_ranges
+from kiln.tasks.dataset import draw_datasets
 from kiln.tasks.plan import plan_run
 from kiln.tasks.prepare import prepare_bundle, verify_prepared
-from kiln.tasks.recordings import expand_recordings, postprocess_recordings, unify_recordings
 from kiln.tasks.register import hand_over
-from kiln.tasks.runtime.run import tracked_run
-from kiln.tasks.scales import choose_scales, no_scales
-from kiln.tasks.sensitivity import spare_sensitive_layers
-from kiln.tasks.tune import tune_rounding
+from kiln.tasks.registry.champion import install_if_champion
+from kiln.tasks.runtime.tracked_run import tracked_run
 
 
 @flow(name="release", persist_result=False)
@@ -27,33 +24,23 @@ def release(recipe: Recipe) -> Outcome:
         recipe: Everything that decides the release.
     """
     with tracked_run(recipe) as run:
-        plan = plan_run(recipe)
-        outcome = begin_outcome(run, plan)
+        plan, serving = plan_run(run, recipe)
+        outcome = begin_outcome(run, plan, serving)
         if recipe.until == "plan":
             return outcome
-
-        model = fetch_checkpoint(plan)
-        datasets = draw_datasets(plan, model)
-        plan = covering(plan, datasets)
-        original = enter_original(plan, model, datasets)
-        if plan.recording:
-            recorded = postprocess_recordings(plan)
-            ranges = expand_recordings(plan, recorded, unify_recordings(plan, model, recorded))
-        else:
-            ranges = measure_ranges(plan, model, datasets) if plan.data else UNMEASURED
+        model = fetch_checkpoint(run, plan.model)
+        datasets = draw_datasets(run, plan, model)
+        original = enter_original(run, serving, model, datasets, plan.quant.data) if serving else None
+        ranges = find_ranges(run, plan.quant, model, datasets.calibration)
         if recipe.until == "measure":
             return outcome
-
-        wish = plan.recipe.quantization
-        if wish.ranks_layers:
-            plan = spare_sensitive_layers(plan, model, datasets, ranges)
-        scales = choose_scales(plan, model, ranges) if plan.scheme.needs_ranges(plan.architecture) else no_scales(plan)
-        if wish.preset != "intel" and not plan.scheme.keeps_source:
-            scales = tune_rounding(plan, model, datasets, ranges, scales)
-        outcome.bundle = prepare_bundle(plan, model, datasets, ranges, scales)
-        bundle = verify_prepared(outcome.bundle, scales)
+        quant, scales = find_scales(run, plan.quant, model, datasets.calibration, ranges)
+        if plan.output:
+            install_if_champion(run, plan.name, plan.output)
+        outcome.bundle = prepare_bundle(run, plan, quant, model, datasets.texts, ranges, scales)
+        bundle = verify_prepared(run, outcome.bundle, scales)
         if original:
-            judge_and_promote(outcome, plan, datasets, original, bundle)
+            judge_and_promote(run, outcome, plan, datasets, original, bundle)
         elif recipe.hand_over and not recipe.until:
-            outcome.handed_over_to = hand_over(plan, bundle)
+            outcome.handed_over_to = hand_over(run, plan, bundle)
         return concluded(outcome, outcome)

@@ -5,11 +5,12 @@ from prefect import flow
 from kiln.core.recipe import Recipe, changed
 from kiln.flows.promote import promote
 from kiln.flows.recalibrate import Recalibration, published
-from kiln.tasks.bundle import plan_to_judge
+from kiln.tasks.bundle import inputs_to_judge
+from kiln.tasks.plan import plan_run
 from kiln.tasks.registry.holds import standing_rollback
 from kiln.tasks.registry.versions import find_version, no_such
 from kiln.tasks.retest import retest_reasons
-from kiln.tasks.runtime.run import tracked_run
+from kiln.tasks.runtime.tracked_run import tracked_run
 
 
 @flow(name="retest", persist_result=False)
@@ -20,7 +21,8 @@ def retest(recipe: Recipe) -> Recalibration:
         recipe: The release whose champion is meant.
     """
     with tracked_run(recipe) as run:
-        plan, client = plan_to_judge(changed(recipe, {"until": "plan"})), run.tracker.client
+        inputs, client = inputs_to_judge(changed(recipe, {"until": "plan"})), run.tracker.client
+        plan, _ = plan_run(run, inputs.recipe, inputs)
         if not (champion := find_version(client, plan.name)):
             raise no_such(client, f"champion of {plan.name}")
         result = Recalibration(run.tracker.run_id, run.stages, reasons=retest_reasons(plan, champion.tags))
@@ -32,4 +34,4 @@ def retest(recipe: Recipe) -> Recalibration:
         else:
             result.action = "retest"
             result.outcome = promote(f"models:/{plan.name}/{champion.version}", changed(recipe, {"until": None}))
-        return published(result)
+        return published(run, result)

@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 from prefect import flow
 
-from kiln.core.choices import KvCache, Preset, ScaleMethodName
+from kiln.core.choices import KvCache, ScaleMethodName
 from kiln.core.errors import InputError, KilnError
+from kiln.core.presets import PresetName
 from kiln.core.recipe import Recipe, changed
 from kiln.flows.judging import concluded, ending
 from kiln.flows.outcome import Outcome
 from kiln.flows.release import release
 from kiln.tasks.plan import plan_run
-from kiln.tasks.runtime.run import tracked_run
+from kiln.tasks.runtime.tracked_run import tracked_run
 from kiln.tasks.trials import Trial, name_winner, plan_trials
 
 
@@ -26,7 +27,7 @@ class Sweep:
 @flow(name="sweep", persist_result=False)
 def sweep(
     recipe: Recipe,
-    presets: tuple[Preset, ...] = ("intel", "tuned", "dynamic"),
+    presets: tuple[PresetName, ...] = ("intel", "tuned", "dynamic"),
     scale_methods: tuple[ScaleMethodName, ...] = (),
     kv_caches: tuple[KvCache, ...] = (),
     promote_winner: bool = False,
@@ -41,19 +42,19 @@ def sweep(
         promote_winner: Make the winner the champion.
     """
     with tracked_run(recipe) as run:
-        plan = plan_run(changed(recipe, {"until": "plan"}))
-        result = Sweep(run.tracker.run_id, plan_trials(plan, presets, scale_methods, kv_caches))
+        plan, _ = plan_run(run, changed(recipe, {"until": "plan"}))
+        result = Sweep(run.tracker.run_id, plan_trials(run, plan, presets, scale_methods, kv_caches))
         for trial in (trial for trial in result.trials if not trial.problem):
             try:  # the first measures; the others find that in the cache
                 outcome = release(
                     changed(recipe, trial.settings | {"until": "gate", "output": None, "hand_over": None})
                 )
-                trial.note(outcome.mlflow_run_id, outcome.verdict, outcome.waits, outcome.figures)
+                trial.note(run, str(outcome.mlflow_run_id), outcome.verdict, outcome.waits, outcome.figures)
             except InputError:
                 raise
             except KilnError as error:
                 trial.problem = str(error)
-        result.winner = name_winner(plan.name, result.trials)
+        result.winner = name_winner(run, plan.name, result.trials)
         if not result.winner:
             return ending(result, "NoWinner", "No trial passed. The table of trials says why.", alarming=True)
         if promote_winner:

@@ -9,34 +9,35 @@ from kiln.core.bundle.manifest import NO_DATA, Manifest, TextRecord, read_manife
 from kiln.core.bundle.origins import Origin, draw_again, find_origin, kind_of_text
 from kiln.core.bundle.output_folder import link_bundle
 from kiln.core.checkpoint.source import model_label
-from kiln.core.data.sources import resolve_source
+from kiln.core.data.sources import Source, resolve_source
 from kiln.core.disk.files import fingerprint
 from kiln.core.disk.home import open_home
 from kiln.core.errors import InputError
 from kiln.core.evaluation.findings import Gap
+from kiln.core.models.pinned import Model
+from kiln.core.planning.inputs import Inputs, find_inputs
 from kiln.core.planning.recipe_file import load_recipe
 from kiln.core.recipe import DEMO, DEMO_SUBJECT, Data, Recipe, changed, default_name, is_packaged
-from kiln.tasks.checkpoint import Model
+from kiln.serving.plan import ServePlan
 from kiln.tasks.dataset import describe_texts
-from kiln.tasks.plan import Plan, plan_run
 from kiln.tasks.registry.stored_bundle import fetch_version
 from kiln.tasks.registry.versions import resolve_version
-from kiln.tasks.runtime.run import current_run
-from kiln.tasks.runtime.stage import stage
+from kiln.tasks.runtime.run import stage
+from kiln.tasks.runtime.tracked_run import TrackedRun
 from kiln.tasks.runtime.tracking import mlflow_client
 
 UNKNOWN = "(not known on this host)"
 
 
 @dataclass(frozen=True)
-class Prepared:
+class GivenBundle:
     folder: Path
     manifest: Manifest
     origin: Origin
     version: Any | None  # MLflow's, if it came from the registry
 
     def recipe_from(self, path: Path | None, overrides: Mapping[str, Any]) -> Recipe:
-        """The demo's limits apply only to the demo's own bundle, under the demo's own name."""
+        """Load the recipe to judge it by. The demo's limits apply only to the demo's bundle under its name."""
         is_demo = (self.origin.model, self.manifest.recipe.get("data")) == (DEMO.model, DEMO.data.model_dump())
         has_its_name = not self.version or self.version.name == default_name(DEMO.model, self.manifest.target)
         if is_demo and has_its_name and not path and not overrides.keys() & set(DEMO_SUBJECT):
@@ -46,8 +47,8 @@ class Prepared:
             raise InputError("The gate needs the bundle's original, and this host did not prepare it. Give --model.")
         return recipe
 
-    def settle(self, recipe: Recipe) -> Recipe:
-        """With the manifest's word on all that made the bundle."""
+    def resolve(self, recipe: Recipe) -> Recipe:
+        """Complete the recipe with the manifest's word on all that made the bundle."""
         manifest = self.manifest
         values: dict[str, Any] = {
             f"{section}.{key}": value
@@ -72,49 +73,43 @@ class Prepared:
         if given.benchmark.source and not given.schedule.traffic:  # a schedule names its data for any host
             resolve_source(given.benchmark.source)
         for recipe in () if given.benchmark.source else (given, made_with):
-            if kind_of_text(open_home(), recipe.data.source) == "own" and _is_here(recipe.data.source):
+            if kind_of_text(open_home(), recipe.data.source) == "own" and _find_source(recipe.data.source):
                 return recipe.held_out
         return given.held_out
 
 
-def find_prepared(bundle: str) -> Prepared:
+def find_prepared(bundle: str) -> GivenBundle:
     home = open_home()
     version = resolve_version(mlflow_client(home), bundle) if bundle.startswith("models:") else None
     folder = (fetch_version(home, version) if version else Path(bundle)).expanduser().resolve()
     manifest = read_manifest(folder)
     origin = find_origin(home, manifest)
-    return Prepared(
+    return GivenBundle(
         folder, manifest, Origin(origin.model or (version and version.tags.get("kiln.model")), origin.data), version
     )
 
 
-def without_preparation(recipe: Recipe) -> Recipe:
-    """For a plan that only judges, on a host that need not have what the bundle was made from."""
-    values = {
-        "data.source": Data().source,
-        "benchmark.source": None,
-        "measure.recordings": None,
-        "measure.device": "cpu",
-    }
-    return changed(recipe, values | {"hand_over": None, "output": None, "workers": 1})
+def inputs_to_judge(recipe: Recipe) -> Inputs:
+    """For a plan that only judges, on a host that need not have what the bundle was made from.
 
-
-def plan_to_judge(recipe: Recipe) -> Plan:
-    """With the packaged texts, if this host lacks the recipe's held-out text. `missing_texts` then says so."""
-    plan, (source, column) = plan_run(without_preparation(recipe)), recipe.held_out
-    recipe = changed(plan.recipe, {"benchmark.source": source, "benchmark.column": column})
-    return replace(
-        plan, recipe=recipe, data=None, evaluation=resolve_source(source) if _is_here(source) else plan.evaluation
-    )
+    If it lacks the recipe's held-out text too, the packaged texts stand in, and `missing_texts` says so.
+    """
+    source, column = recipe.held_out
+    unneeded = ("benchmark.source", "measure.recordings", "hand_over", "output")
+    values = dict.fromkeys(unneeded) | {"data.source": Data().source, "measure.device": "cpu", "workers": 1}
+    inputs = find_inputs(changed(recipe, values))
+    held_out = inputs.held_out and replace(inputs.held_out, source=_find_source(source) or inputs.held_out.source)
+    recipe = changed(inputs.recipe, {"benchmark.source": source, "benchmark.column": column})
+    return replace(inputs, recipe=recipe, data=None, held_out=held_out)
 
 
 @stage("bundle")
-def take_bundle(prepared: Prepared, model: Model, given: Recipe) -> tuple[Path, TextRecord | None]:
-    """With what is known of its calibration text.
+def take_bundle(run: TrackedRun, prepared: GivenBundle, model: Model, given: Recipe) -> tuple[Path, TextRecord | None]:
+    """Check that it was made from this model. Returns its folder, and what is known of its calibration text.
 
     The gate writes its verdict into the manifest, so a version in the registry is judged as a copy.
     """
-    run, folder, manifest = current_run(), prepared.folder, prepared.manifest
+    folder, manifest = prepared.folder, prepared.manifest
     theirs = manifest.source.model_copy(update={"files": model.digests}).tokenizer
     retokenized = min((name for name, _ in theirs.items() ^ manifest.source.tokenizer.items()), default=None)
     if other := manifest.source.first_difference(model.digests) or retokenized:
@@ -134,18 +129,18 @@ def take_bundle(prepared: Prepared, model: Model, given: Recipe) -> tuple[Path, 
     return folder, describe_texts(run.home, str(source), samples, 0) if samples else None
 
 
-def missing_texts(prepared: Prepared, texts: TextRecord | None, given: Recipe, plan: Plan) -> list[Gap]:
+def missing_texts(prepared: GivenBundle, texts: TextRecord | None, given: Recipe, plan: ServePlan) -> list[Gap]:
     """`given` is the recipe as it came, and `plan` holds what was found on this host."""
-    if plan.evaluation and plan.evaluation.name != plan.recipe.held_out[0]:
+    if plan.held_out.source.name != plan.recipe.held_out[0]:
         reason = "the held-out data is not on this host, so it was judged on the packaged texts"
         return [Gap("held-out rows of its own data", f"{reason}; give --eval-data")]
     if not _is_calibrated_on_text(prepared.manifest):
         return []
     is_own = texts.kind != "packaged" if texts else not is_packaged(prepared.origin.data or "")
-    if is_own and not (plan.judges_own_text or given.benchmark.source):
+    if is_own and not (plan.held_out.is_own or given.benchmark.source):
         reason = "it was calibrated on your data, which is not on this host, so it was judged on the packaged texts"
         return [Gap("held-out rows of its own data", f"{reason}; give --eval-data")]
-    if not texts and plan.judges_own_text:
+    if not texts and plan.held_out.is_own:
         reason = "its calibration data is gone or has changed, so the rows that it was judged on may not be held out"
         return [Gap("no overlap with calibration", f"{reason}; restore that data, or prepare it again")]
     return []
@@ -155,8 +150,8 @@ def _is_calibrated_on_text(manifest: Manifest) -> bool:
     return bool(manifest.texts or (manifest.data != NO_DATA and manifest.data.samples))
 
 
-def _is_here(source: str) -> bool:
+def _find_source(source: str) -> Source | None:
     try:
-        return bool(resolve_source(source))
+        return resolve_source(source)
     except InputError:
-        return False
+        return None

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,15 +16,13 @@ from kiln.core.data.survey import count_distinct_rows, longest_row_tokens
 from kiln.core.disk.cache import input_key
 from kiln.core.disk.home import Home
 from kiln.core.disk.stored import load_results, save_results
+from kiln.core.evaluation.datasets import Datasets
 from kiln.core.evaluation.findings import Gap
-from kiln.core.privacy import operator_allows_text
+from kiln.core.models.pinned import Model
+from kiln.core.planning.plan import Plan
+from kiln.core.privacy import may_record
 from kiln.core.recipe import PACKAGED_HELD_OUT, Benchmark, Data, Recipe, is_packaged
-from kiln.tasks.checkpoint import Model
-from kiln.tasks.plan import Plan
-from kiln.tasks.registry import version_tags
-from kiln.tasks.registry.versions import find_version
-from kiln.tasks.runtime.run import current_run
-from kiln.tasks.runtime.stage import stage
+from kiln.tasks.runtime.run import Run, stage
 
 log = logging.getLogger(__name__)
 
@@ -38,76 +35,39 @@ USED_UP = Gap(
 )
 
 
-@dataclass(frozen=True)
-class Datasets:
-    """Each is None where the plan has no source for it."""
-
-    calibration: Samples | None
-    evaluation: Samples | None
-    fresh: Samples | None = None
-    texts: TextRecord | None = None  # of the calibration, whether it was drawn now or by the run that made the bundle
-    longest: int = 0  # tokens in the longest row of any of the user's sources
-    gaps: tuple[Gap, ...] = ()  # what the gate should have had, and has not
-    evaluation_source: Source | None = None
-
-
-def covering(plan: Plan, datasets: Datasets) -> Plan:
-    """With the text that was drawn, and a served limit that takes the user's longest request, unless one is set.
-
-    Nor does that limit fall below the champion's: clients rely on it, also after a week of short requests.
-    """
-    if not datasets.evaluation:
-        return plan
-    champion = find_version(current_run().tracker.client, plan.name)
-    least = int(champion.tags.get(version_tags.JUDGED_CONTEXT, 0)) if champion else 0
-    covered = replace(
-        plan, evaluation=datasets.evaluation_source, longest_request=datasets.longest, least_context=least
-    )
-    if covered.served_limit > plan.served_limit:
-        why = "the champion was" if covered.served_limit <= least else "your longest request needs"
-        log.info(
-            "Contexts are judged up to %d tokens, as %s. --max-model-len sets another limit.", covered.served_limit, why
-        )
-    elif datasets.longest >= covered.served_limit:
-        log.warning("Your longest request is beyond the served limit, %d. Servers will refuse it.", plan.served_limit)
-    return covered
-
-
-def may_record(recipe: Recipe, source: str) -> bool:
-    return is_packaged(source) or (recipe.data.log_example and operator_allows_text())
-
-
 @stage("dataset")
-def draw_datasets(plan: Plan, model: Model, texts: TextRecord | None = None, gaps: Collection[Gap] = ()) -> Datasets:
+def draw_datasets(
+    run: Run, plan: Plan, model: Model, texts: TextRecord | None = None, gaps: Collection[Gap] = ()
+) -> Datasets:
     """`texts` stands in for the calibration of a bundle that is already prepared."""
-    run, recipe, drawer = current_run(), plan.recipe, _Drawer(plan, model)
+    recipe, data, held_out, sampler = plan.recipe, plan.quant.data, plan.held_out, _Sampler(run, plan.recipe, model)
     calibration = evaluation = fresh = source = None
     run.cached = True
-    if plan.data:
-        wish = recipe.data.model_copy(update={"samples": drawer.calibration_count(plan.data)})
-        calibration = drawer.samples(plan.data, wish, wish.seed)
-        _report("calibration", calibration, plan.data)
-        if recipe.data.log_example and may_record(recipe, plan.data.name):
+    if data:
+        config = recipe.data.model_copy(update={"samples": sampler.calibration_count(data)})
+        calibration = sampler.samples(data, config, config.seed)
+        _report(run, "calibration", calibration, data)
+        if recipe.data.log_example and may_record(recipe, data.name):
             log.info("The first sample begins: %r", calibration.example[:EXAMPLE_CHARACTERS])
-            run.tracker.client.log_text(run.tracker.run_id, calibration.example, "dataset/example.txt")
-        longest = drawer.longest(plan.data, wish.column) if recipe.until != "measure" else 0
-        texts = describe_texts(run.home, plan.data.name, calibration, longest)
+            run.tracker.text("dataset/example.txt", calibration.example)
+        longest = sampler.longest(data, config.column) if recipe.until != "measure" else 0
+        texts = describe_texts(run.home, data.name, calibration, longest)
     lengths, used = [texts.longest if texts else 0], texts.rows if texts else ()
-    if plan.evaluation:
-        source, column = plan.evaluation, recipe.held_out[1]
+    if held_out:
+        source, column = held_out.source, recipe.held_out[1]
         try:
-            evaluation = drawer.held_out(source, column, calibration, used)
+            evaluation = sampler.held_out(source, column, calibration, used)
         except NoRowsLeft:
             if calibration:  # the recipe can still be mended; a prepared bundle cannot
                 raise
             gaps, source = [*gaps, USED_UP], resolve_source(PACKAGED_HELD_OUT)
-            evaluation = drawer.held_out(source, None, None, used)
-        lengths.append(drawer.longest(plan.evaluation, column))
-        _report("evaluation", evaluation, source)
-    if plan.fresh:
-        fresh = drawer.held_out(plan.fresh, recipe.data.column, calibration, used)
-        lengths.append(drawer.longest(plan.fresh, recipe.data.column))
-        _report("fresh", fresh, plan.fresh)
+            evaluation = sampler.held_out(source, None, None, used)
+        lengths.append(sampler.longest(held_out.source, column))
+        _report(run, "evaluation", evaluation, source)
+    if held_out and held_out.fresh:
+        fresh = sampler.held_out(held_out.fresh, recipe.data.column, calibration, used)
+        lengths.append(sampler.longest(held_out.fresh, recipe.data.column))
+        _report(run, "fresh", fresh, held_out.fresh)
     return Datasets(calibration, evaluation, fresh, texts, max(lengths), tuple(gaps), source)
 
 
@@ -123,15 +83,16 @@ def rows_to_calibrate_on(source: Source, column: str | None, wanted: int) -> int
     return min(wanted, max(1, rows - max(LEAST_HELD_OUT, int(HELD_OUT_SHARE * rows))))
 
 
-class _Drawer:
-    """Each answer is kept in the cache, so a rerun reads a source only to hash it."""
+class _Sampler:
+    """Draws and counts rows. Each result is cached, so a rerun reads a source only to hash it."""
 
-    def __init__(self, plan: Plan, model: Model) -> None:
-        self._plan, self._model, self._tokenizer = plan, model, cache(model.checkpoint.load_tokenizer)
+    def __init__(self, run: Run, recipe: Recipe, model: Model) -> None:
+        self._run, self._recipe, self._model = run, recipe, model
+        self._tokenizer = cache(model.checkpoint.load_tokenizer)
         self._fingerprints: dict[str, str] = {}
 
     def calibration_count(self, source: Source) -> int:
-        recipe, data = self._plan.recipe, self._plan.recipe.data
+        recipe, data = self._recipe, self._recipe.data
         is_gated = recipe.until in (None, "gate")
         if not is_gated or is_packaged(data.source) or recipe.held_out[0] != data.source:
             return data.samples
@@ -144,8 +105,8 @@ class _Drawer:
     def longest(self, source: Source, column: str | None) -> int:
         if is_packaged(source.name):
             return 0
-        most = self._plan.architecture.max_positions
-        column = _column_of(source, column)
+        most = self._model.checkpoint.architecture.max_positions
+        column = self._column_of(source, column)
         asked = ["longest", self._model.tokenizer_key, column, most]
         return self._count(source, asked, lambda: longest_row_tokens(source, self._tokenizer(), column, most))
 
@@ -153,21 +114,23 @@ class _Drawer:
         self, source: Source, column: str | None, calibration: Samples | None, rows: Collection[str]
     ) -> Samples:
         """With a seed of its own, so that changing the calibration's leaves the yardstick alone."""
-        wish = self._plan.recipe.benchmark.model_copy(update={"column": _column_of(source, column)})
-        return self.samples(source, wish, 0, calibration, rows)
+        config = self._recipe.benchmark.model_copy(update={"column": self._column_of(source, column)})
+        return self.samples(source, config, 0, calibration, rows)
 
     def samples(
         self,
         source: Source,
-        wish: Data | Benchmark,
+        config: Data | Benchmark,
         seed: int,
         exclude: Samples | None = None,
         rows: Collection[str] = (),
     ) -> Samples:
-        run = current_run()
-        request: dict[str, Any] = {"count": wish.samples, "max_tokens": wish.max_tokens, "seed": seed}
-        request |= {"column": wish.column, "exclude_rows": rows}
-        key = input_key(self._hash(source), self._model.tokenizer_key, request, exclude and exclude.fingerprint())
+        run = self._run
+        request: dict[str, Any] = {"count": config.samples, "max_tokens": config.max_tokens, "seed": seed}
+        request |= {"column": config.column, "exclude_rows": rows}
+        key = input_key(
+            "dataset", self._hash(source), self._model.tokenizer_key, request, exclude and exclude.fingerprint()
+        )
 
         def draw(folder: Path) -> None:
             drawn = draw_samples(source, self._tokenizer(), **request, exclude=exclude, progress=run.progress)
@@ -177,7 +140,7 @@ class _Drawer:
         return Samples.load(entry.folder / SAMPLES_FILE)
 
     def _count(self, source: Source, asked: list[Any], count: Callable[[], int]) -> int:
-        entry = current_run().entry("dataset", input_key(self._hash(source), asked))
+        entry = self._run.entry("dataset", input_key("dataset", self._hash(source), asked))
         entry.ensure(lambda folder: save_results(folder / COUNT_FILE, int, count()))
         return load_results(entry.folder / COUNT_FILE, int)
 
@@ -186,18 +149,17 @@ class _Drawer:
             self._fingerprints[source.name] = source.fingerprint()
         return self._fingerprints[source.name]
 
+    def _column_of(self, source: Source, column: str | None) -> str | None:
+        """The packaged texts and the copies of traffic are Kiln's own files, whatever the user's columns are called."""
+        return column if kind_of_text(self._run.home, source.name) == "own" else None
 
-def _column_of(source: Source, column: str | None) -> str | None:
-    """The packaged texts and the copies of traffic are Kiln's own files, whatever the user's columns are called."""
-    return column if kind_of_text(current_run().home, source.name) == "own" else None
 
-
-def _report(purpose: str, samples: Samples, source: Source) -> None:
+def _report(run: Run, purpose: str, samples: Samples, source: Source) -> None:
     counts = {"asked": samples.asked, "used": samples.used, "cut": samples.cut, "skipped": samples.skipped}
     tokens = sum(map(len, samples.tokens))
     account = ", ".join(f"{count} {what}" for what, count in counts.items())
     log.info("%s samples: %s; %s tokens.", purpose.capitalize(), account, f"{tokens:,}")
-    tracker = current_run().tracker
+    tracker = run.tracker
     tracker.metrics(
         {f"{purpose}/samples_{what}": count for what, count in counts.items()} | {f"{purpose}/tokens": tokens}
     )

@@ -5,36 +5,38 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from kiln.core.bundle.manifest import MANIFEST, Verification, check_replaceable, read_manifest
+from kiln.core.bundle.kinds import kind_of
+from kiln.core.bundle.manifest import MANIFEST, Bundle, Verification, check_replaceable, read_manifest
 from kiln.core.bundle.output_folder import SUFFIX, candidate_folder, link_bundle, standing
-from kiln.core.choices import BACKEND_RANK
 from kiln.core.errors import KilnError
+from kiln.core.evaluation.datasets import Datasets
 from kiln.core.evaluation.diagnosis import inspect_bundle, read_symptoms
 from kiln.core.evaluation.findings import Question
 from kiln.core.evaluation.gate import Decision, judge
 from kiln.core.models.checkpoint import Checkpoint
-from kiln.tasks.benchmark import Figures
+from kiln.core.planning.plan import Plan
+from kiln.serving.backends import backend_rank
+from kiln.serving.plan import ServePlan
+from kiln.tasks.benchmarking.figures import Figures
 from kiln.tasks.benchmarking.report import publish_report
 from kiln.tasks.benchmarking.scale_check import check_scales
-from kiln.tasks.dataset import Datasets
-from kiln.tasks.plan import Plan
-from kiln.tasks.prepare import Bundle
-from kiln.tasks.runtime.run import current_run
-from kiln.tasks.runtime.stage import stage
+from kiln.tasks.runtime.run import stage
+from kiln.tasks.runtime.tracked_run import TrackedRun
 
 
 @stage("gate")
-def apply_gate(plan: Plan, bundle: Bundle, figures: Figures, datasets: Datasets) -> tuple[Decision, Bundle]:
+def apply_gate(
+    run: TrackedRun, plan: Plan, served: ServePlan, bundle: Bundle, figures: Figures, datasets: Datasets
+) -> tuple[Decision, Bundle]:
     """Returns the bundle whose manifest has the verdict."""
-    assert plan.engine, "a plan that serves has an engine"
     if read_manifest(bundle.folder).files != bundle.manifest.files:
         raise KilnError(f"{bundle.folder} was replaced while it was benchmarked. Give each run its own --output.")
-    tracker, limits, serving = current_run().tracker, plan.recipe.gate, plan.recipe.serving
+    tracker, limits, serving = run.tracker, plan.recipe.gate, plan.recipe.serving
     decision = judge(figures.findings, limits, plan.backend)
     causes = []
-    if bundle.manifest.kind == "compressed-tensors":
-        source = Checkpoint(plan.source.fetch())
-        checks, faults = check_scales(plan, bundle, source, datasets)
+    if kind_of(bundle.manifest).has_own_scales:
+        source = Checkpoint(plan.model.source.fetch())
+        checks, faults = check_scales(run, plan, bundle, source, datasets)
         decision = replace(decision, checks=(*decision.checks, *checks))
         if any(check.subject != "speed" and not check.passed for check in decision.checks):
             causes = inspect_bundle(bundle.folder, bundle.manifest, source, faults)
@@ -42,28 +44,28 @@ def apply_gate(plan: Plan, bundle: Bundle, figures: Figures, datasets: Datasets)
     decision = replace(decision, causes=tuple(causes))
     verification = Verification(
         backend=plan.backend,
-        engine=plan.engine.software,
+        engine=served.engine.software,
         verdict=decision.verdict,
         extra_flags=tuple(re.sub(r"(^|=)[~/].*", r"\1PATH", word) for word in serving.extra_flags),
         buckets=serving.buckets and Path(serving.buckets).name,
         kv_cache=figures.kv_cache,
-        max_model_len=plan.served_limit,
+        max_model_len=served.served_limit,
         faithful=decision.answer("faithful"),
     )
     bundle = _with_verdict(bundle, verification)
     tracker.artifact(bundle.folder / MANIFEST)
-    tracker.tags({"kiln.bundle": str(bundle.folder), "kiln.judged_context": plan.served_limit})
+    tracker.tags({"kiln.bundle": str(bundle.folder), "kiln.judged_context": served.served_limit})
     tracker.tags({f"kiln.{question}": decision.answer(question) for question in get_args(Question)})
     texts = {"reasons": decision.reasons, "causes": decision.causes, "notes": figures.findings.notes}
     tracker.tags({"kiln.verdict": decision.verdict} | {f"kiln.{key}": "; ".join(lines) for key, lines in texts.items()})
-    publish_report(plan, figures, decision)
+    publish_report(run, plan, served, figures, decision)
     return decision, bundle
 
 
 def _with_verdict(bundle: Bundle, verdict: Verification) -> Bundle:
     """The same files may have passed before. Unless a truer backend now speaks, that release stays as it is."""
     folder, before = bundle.folder, bundle.manifest.verification
-    nearer = BACKEND_RANK[verdict.backend] - BACKEND_RANK[before.backend] if before else 0
+    nearer = backend_rank(verdict.backend) - backend_rank(before.backend) if before else 0
     is_spared = nearer < 0 or (nearer == 0 and bundle.spares_release)
     if is_spared and standing(before) > standing(verdict) and not folder.name.endswith(SUFFIX):
         check_replaceable(folder := candidate_folder(folder))

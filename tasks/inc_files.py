@@ -3,23 +3,32 @@
 from pathlib import Path
 
 from kiln.core.bundle.compressed.calibration_tree import update_tree
-from kiln.tasks.checkpoint import Model
-from kiln.tasks.plan import Plan
+from kiln.core.calibration.report import clipped_modules, describe_clipping
+from kiln.core.checkpoint.source import ModelSource
+from kiln.core.errors import InputError
+from kiln.core.models.pinned import Model
+from kiln.core.planning.quantization import QuantPlan
 from kiln.tasks.reporting.ranges import Ranges
-from kiln.tasks.runtime.run import current_run
-from kiln.tasks.runtime.stage import stage
+from kiln.tasks.runtime.run import Run, stage
 
 
 @stage("files")
-def write_calibration_tree(plan: Plan, model: Model, ranges: Ranges, folder: Path, sizes: list[int]) -> list[int]:
-    """Returns the card counts that the tree now serves."""
-    expert_parallel = plan.recipe.serving.expert_parallel
-    origin = {"model": plan.source.model, "revision": plan.source.commit, "weights": model.weights_key}
+def write_calibration_tree(
+    run: Run, plan: QuantPlan, source: ModelSource, model: Model, ranges: Ranges, folder: Path, sizes: list[int]
+) -> list[int]:
+    """Returns the card counts that the tree now serves. Its files are neither tuned nor judged, so none may clip."""
+    if clipped := clipped_modules(ranges.quantized(plan), plan.scheme.method, plan.scheme.device):
+        raise InputError(
+            f"{describe_clipping(clipped, plan.scheme.device)} They would be clipped. Use --scale-method maxabs_pow2, "
+            "which fits any value, or list those modules in quantization.block_names."
+        )
+    expert_parallel = plan.layout.expert_parallel
+    origin = {"model": source.model, "revision": source.commit, "weights": model.weights_key}
     provenance = origin | ranges.data.model_dump() | {"expert_parallel": expert_parallel}
     written = update_tree(
         folder, plan.architecture, plan.scheme, ranges.ranks, sizes, expert_parallel, ranges.data.samples, provenance
     )
-    tracker = current_run().tracker
+    tracker = run.tracker
     for path in written.files:
         tracker.artifact(path, str(Path("measurements/inc") / path.parent.relative_to(folder)))
     tracker.tags({"kiln.tree": str(folder)})

@@ -12,17 +12,16 @@ from kiln.core.calibration.settling import settling_curve
 from kiln.core.calibration.split import measure_in_parts
 from kiln.core.calibration.statistics import Statistics, load_statistics
 from kiln.core.choices import Target
+from kiln.core.data.samples import Samples
 from kiln.core.disk.cache import input_key
+from kiln.core.disk.files import fingerprint
 from kiln.core.host.card_locks import hold_device
 from kiln.core.inc.nodes import Nodes, fill_idle_experts
 from kiln.core.inc.rank_nodes import rank_nodes
-from kiln.tasks.checkpoint import Model
-from kiln.tasks.cluster.parts import over_ray
-from kiln.tasks.dataset import Datasets
-from kiln.tasks.plan import Plan
+from kiln.core.models.pinned import Model
+from kiln.core.planning.quantization import QuantPlan
 from kiln.tasks.reporting.ranges import Ranges, log_plot, report_ranges
-from kiln.tasks.runtime.run import current_run
-from kiln.tasks.runtime.stage import stage
+from kiln.tasks.runtime.run import Run, stage
 
 log = logging.getLogger(__name__)
 
@@ -31,19 +30,20 @@ UNMEASURED = Ranges("", NO_DATA, lambda size: [])
 
 
 @stage("measure")
-def measure_ranges(plan: Plan, model: Model, datasets: Datasets) -> Ranges:
-    run, wish, target, samples = current_run(), plan.recipe.measure, plan.scheme.target, datasets.calibration
-    assert samples, "a plan without calibration data has recordings"
-    stop = StopRule(target, wish.settle_tolerance) if wish.stop_when_settled else None
-    settings = MeasureSettings(plan.device, wish.batch_size, wish.round_samples, stop)
+def measure_ranges(run: Run, plan: QuantPlan, model: Model, samples: Samples) -> Ranges:
+    config, target = plan.measure, plan.scheme.target
+    stop = StopRule(target, config.settle_tolerance) if config.stop_when_settled else None
+    settings = MeasureSettings(plan.device, config.batch_size, config.round_samples, stop)
     # How samples are batched changes no range, and the target matters only in deciding when to stop.
-    key = input_key(model.weights_key, samples.fingerprint(), plan.device, stop and [asdict(stop), wish.round_samples])
-    journal = run.entry("journal", input_key(key, asdict(settings))).folder
+    key = input_key(
+        "measure", model.weights_key, samples.fingerprint(), plan.device, stop and [asdict(stop), config.round_samples]
+    )
+    journal = run.entry("journal", fingerprint(key, asdict(settings))).folder
 
     def build(folder: Path) -> None:
         output = folder / STATISTICS_FILE
-        if (workers := plan.recipe.workers) > 1:
-            spread = over_ray(workers, model, journal.name, plan.device)
+        if (workers := plan.workers) > 1:
+            spread = run.spread(workers, model, journal.name, plan.device)
             measure_in_parts(model.checkpoint, samples.tokens, settings, journal, output, spread, workers, run.progress)
             return
         with hold_device(plan.device):
@@ -56,7 +56,7 @@ def measure_ranges(plan: Plan, model: Model, datasets: Datasets) -> Ranges:
 
     @cache
     def ranks(size: int) -> list[Nodes]:
-        expert_parallel = plan.recipe.serving.expert_parallel
+        expert_parallel = plan.layout.expert_parallel
         return fill_idle_experts(rank_nodes(plan.architecture, statistics, target, size, expert_parallel))
 
     data = DataRecord(fingerprint=samples.fingerprint(), samples=statistics.samples, measured_on=statistics.device)
@@ -64,14 +64,14 @@ def measure_ranges(plan: Plan, model: Model, datasets: Datasets) -> Ranges:
     if statistics.samples < samples.used:
         log.info("The scales had settled after %d of the %d samples.", statistics.samples, samples.used)
     run.tracker.tags({"kiln.measured_on": statistics.device})
-    _report_settling(statistics, target, key)
-    _report_experts(statistics)
-    report_ranges(plan, ranges)
+    _report_settling(run, statistics, target, key)
+    _report_experts(run, statistics)
+    report_ranges(run, plan, ranges)
     return ranges
 
 
-def _report_settling(statistics: Statistics, target: Target, key: str) -> None:
-    tracker, curve = current_run().tracker, settling_curve(statistics, target)
+def _report_settling(run: Run, statistics: Statistics, target: Target, key: str) -> None:
+    tracker, curve = run.tracker, settling_curve(statistics, target)
     tracker.metrics({"calibration/samples_measured": statistics.samples})
     tracker.series(
         {
@@ -79,17 +79,17 @@ def _report_settling(statistics: Statistics, target: Target, key: str) -> None:
             "settling/growth": {point.samples: point.growth for point in curve},
         }
     )
-    log_plot("settling.png", [key, target], lambda path: plot_settling(curve, path))
+    log_plot(run, "settling.png", [key, target], lambda path: plot_settling(curve, path))
     if halfway := [point for point in curve if 2 * point.samples <= statistics.samples]:
         share = f"{halfway[-1].final_share:.1%}"
         log.info("%s of the activation scales had their final value after %d samples.", share, halfway[-1].samples)
 
 
-def _report_experts(statistics: Statistics) -> None:
+def _report_experts(run: Run, statistics: Statistics) -> None:
     if not (tokens := tokens_per_expert(statistics)):
         return
-    tracker, counts = current_run().tracker, [count for layer in tokens.values() for count in layer]
-    tracker.client.log_dict(tracker.run_id, tokens, "measurements/tokens_per_expert.json")
+    tracker, counts = run.tracker, [count for layer in tokens.values() for count in layer]
+    tracker.json("measurements/tokens_per_expert.json", tokens)
     tracker.metrics({"calibration/idle_experts": counts.count(0), "calibration/fewest_expert_tokens": min(counts)})
     if 0 in counts:
         log.warning(

@@ -7,19 +7,20 @@ from pathlib import Path
 from kiln.core.bundle.manifest import Manifest
 from kiln.core.bundle.origins import absolute_source, find_origin, kind_of_text
 from kiln.core.disk.files import fingerprint
+from kiln.core.disk.home import Home
+from kiln.core.drift.check import check_drift, remember_fit
 from kiln.core.drift.judgement import Drift, LayerDrift
 from kiln.core.drift.traffic import Traffic
+from kiln.core.models.pinned import Model
+from kiln.core.planning.plan import Plan
 from kiln.core.recipe import Recipe
-from kiln.tasks.checkpoint import Model
-from kiln.tasks.drift_check import check_drift, remember_fit
-from kiln.tasks.plan import Plan
 from kiln.tasks.registry.champion import Champion, find_champion
 from kiln.tasks.registry.holds import standing_rollback
 from kiln.tasks.registry.stored_bundle import is_stored_whole
 from kiln.tasks.registry.versions import BASE_DATA_TAG, RECIPE_TAG, Release
 from kiln.tasks.retest import retest_reasons
-from kiln.tasks.runtime.run import current_run
-from kiln.tasks.runtime.stage import stage
+from kiln.tasks.runtime.run import stage
+from kiln.tasks.runtime.tracked_run import TrackedRun
 
 log = logging.getLogger(__name__)
 
@@ -35,19 +36,17 @@ class Review:
 
 
 @stage("review")
-def review_champion(plan: Plan, model: Model, recipe: Recipe) -> Review:
+def review_champion(run: TrackedRun, plan: Plan, model: Model, recipe: Recipe) -> Review:
     """Every reason that needs no measuring. `recipe` is as it was given; the plan's stops early."""
-    if not (champion := find_champion(plan.name)):
+    if not (champion := find_champion(run, plan.name)):
         return Review(None, ["there is no champion yet"], [])
-    run = current_run()
     if champion.manifest is None or not is_stored_whole(run.home, champion.version):
         return Review(champion, ["the champion's copy in the registry is damaged"], [])
     release_for, tags = [], champion.version.tags
     if champion.manifest.source.files != model.digests:
-        release_for.append(
-            "the checkpoint has changed" + f", to revision {plan.source.commit}" * bool(plan.source.commit)
-        )
-    keys = _changed_keys(champion.manifest, plan, tags.get(BASE_DATA_TAG))
+        commit = plan.model.source.commit
+        release_for.append("the checkpoint has changed" + (f", to revision {commit}" if commit else ""))
+    keys = _changed_keys(run.home, champion.manifest, plan, tags.get(BASE_DATA_TAG))
     if keys and tags.get(RECIPE_TAG) != _recipe_key(plan):
         release_for.append(f"the recipe has changed: {', '.join(keys)}")
     retest_for = [] if recipe.hand_over else retest_reasons(plan, tags)
@@ -56,11 +55,10 @@ def review_champion(plan: Plan, model: Model, recipe: Recipe) -> Review:
 
 
 @stage("drift")
-def measure_drift(plan: Plan, champion: Champion, traffic: Traffic) -> Drift:
-    run = current_run()
+def measure_drift(run: TrackedRun, plan: Plan, champion: Champion, traffic: Traffic) -> Drift:
     if champion.folder is None:
         return Drift(0, [], ["the champion's copy in the registry is damaged"], [])
-    drift = check_drift(run.home, champion.folder, traffic.rows, plan.recipe, plan.device, run.progress)
+    drift = check_drift(run.home, champion.folder, traffic.rows, plan.recipe, plan.quant.device, run.progress)
     for note in drift.notes:
         log.info("%s", note)
     names = [column.name for column in fields(LayerDrift) if column.name != "layer"]
@@ -75,22 +73,24 @@ def measure_drift(plan: Plan, champion: Champion, traffic: Traffic) -> Drift:
     return drift
 
 
-def remember_release(plan: Plan, bundle: Path, version: Release | None, traffic: Traffic | None) -> None:
+def remember_release(
+    run: TrackedRun, plan: Plan, bundle: Path, version: Release | None, traffic: Traffic | None
+) -> None:
     """So that the same recipe and the same traffic are no reason next time, once this bundle is the champion."""
-    run = current_run()
     for tag, value in ((BASE_DATA_TAG, plan.recipe.data.source), (RECIPE_TAG, _recipe_key(plan))):
         if version:
             run.tracker.client.set_model_version_tag(plan.name, str(version.version), tag, value)
-    remember_fit(run.home, bundle, traffic.rows if traffic else None, plan.recipe, plan.device, run.progress)
+    remember_fit(run.home, bundle, traffic.rows if traffic else None, plan.recipe, plan.quant.device, run.progress)
 
 
 def _recipe_key(plan: Plan) -> str:
     return fingerprint(
-        plan.recipe.model_dump(mode="json", include={"data", "measure", "quantization", "serving"}), plan.scheme.target
+        plan.recipe.model_dump(mode="json", include={"data", "measure", "quantization", "serving"}),
+        plan.quant.scheme.target,
     )
 
 
-def _changed_keys(manifest: Manifest, plan: Plan, base_data: str | None) -> list[str]:
+def _changed_keys(home: Home, manifest: Manifest, plan: Plan, base_data: str | None) -> list[str]:
     """Among those that decide a bundle. Traffic's copies are named for their content, and count as no change."""
     then = {
         f"{section}.{key}": value
@@ -98,8 +98,7 @@ def _changed_keys(manifest: Manifest, plan: Plan, base_data: str | None) -> list
         for key, value in manifest.recipe.get(section, {}).items()
     }
     then |= {f"serving.{key}": value for key, value in manifest.launch.model_dump(exclude={"kv_cache"}).items()}
-    now = plan.recipe.flat() | {"target": plan.scheme.target}
-    home = current_run().home
+    now = plan.recipe.flat() | {"target": plan.quant.scheme.target}
     source = base_data or find_origin(home, manifest).data
     is_known = source and kind_of_text(home, source) != "traffic"
     now["data.source"] = absolute_source(now["data.source"])

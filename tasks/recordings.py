@@ -11,11 +11,10 @@ from kiln.core.inc.nodes import Nodes, fill_idle_experts, idle_experts
 from kiln.core.inc.postprocess import postprocess
 from kiln.core.inc.recorded import check_recording, is_expert_parallel, with_current_names
 from kiln.core.inc.unify import unify
-from kiln.tasks.checkpoint import Model
-from kiln.tasks.plan import Plan
+from kiln.core.models.pinned import Model
+from kiln.core.planning.quantization import QuantPlan
 from kiln.tasks.reporting.ranges import Ranges, report_ranges
-from kiln.tasks.runtime.run import current_run
-from kiln.tasks.runtime.stage import stage
+from kiln.tasks.runtime.run import Run, stage
 
 log = logging.getLogger(__name__)
 
@@ -29,15 +28,15 @@ class Recorded:
 
 
 @stage("postprocess")
-def postprocess_recordings(plan: Plan) -> Recorded:
-    assert plan.recording and plan.recipe.measure.recordings, "the flow calls this only with recordings"
-    folder = Path(plan.recipe.measure.recordings)
+def postprocess_recordings(run: Run, plan: QuantPlan) -> Recorded:
+    assert plan.recording and plan.measure.recordings, "the flow calls this only with recordings"
+    folder = Path(plan.measure.recordings)
     ranks = [postprocess(with_current_names(nodes, plan.architecture)) for nodes in plan.recording.ranks]
     return Recorded(folder, plan.recording.fingerprint(), ranks, is_expert_parallel(ranks, plan.architecture, folder))
 
 
 @stage("unify")
-def unify_recordings(plan: Plan, model: Model, recorded: Recorded) -> Nodes:
+def unify_recordings(run: Run, plan: QuantPlan, model: Model, recorded: Recorded) -> Nodes:
     """A bundle has one scale for a whole matrix, however many cards it is later spread over."""
     whole = unify(recorded.ranks, 1, expert_parallel=recorded.expert_parallel)[0]
     check_recording(whole, model.checkpoint, plan.scheme.selected_modules(plan.architecture), recorded.folder)
@@ -47,8 +46,8 @@ def unify_recordings(plan: Plan, model: Model, recorded: Recorded) -> Nodes:
 
 
 @stage("expand")
-def expand_recordings(plan: Plan, recorded: Recorded, whole: Nodes) -> Ranges:
-    expert_parallel = plan.recipe.serving.expert_parallel
+def expand_recordings(run: Run, plan: QuantPlan, recorded: Recorded, whole: Nodes) -> Ranges:
+    expert_parallel = plan.layout.expert_parallel
 
     def ranks(size: int) -> list[Nodes]:
         if len(recorded.ranks) % size == 0 and (size == 1 or recorded.expert_parallel == expert_parallel):
@@ -57,7 +56,7 @@ def expand_recordings(plan: Plan, recorded: Recorded, whole: Nodes) -> Ranges:
         return fill_idle_experts(expand(whole, size) if expert_parallel else [whole] * size)
 
     data = DataRecord(fingerprint=recorded.fingerprint, samples=None, measured_on="recordings")
-    ranges = Ranges(input_key(recorded.fingerprint), data, ranks)
-    current_run().tracker.tags({"kiln.measured_on": data.measured_on, "kiln.calibration_data": data.fingerprint})
-    report_ranges(plan, ranges)
+    ranges = Ranges(input_key("recordings", recorded.fingerprint), data, ranks)
+    run.tracker.tags({"kiln.measured_on": data.measured_on, "kiln.calibration_data": data.fingerprint})
+    report_ranges(run, plan, ranges)
     return ranges

@@ -3,11 +3,12 @@
 import logging
 from typing import Any
 
+from kiln.core.bundle.manifest import Bundle
 from kiln.core.bundle.origins import kind_of_text
 from kiln.core.disk.files import fingerprint
+from kiln.core.planning.plan import Plan
 from kiln.core.recipe import PACKAGED_HELD_OUT, Recipe, changed
-from kiln.tasks.plan import Plan
-from kiln.tasks.prepare import Bundle
+from kiln.serving.plan import ServePlan
 from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.copies import copy_to_registry
 from kiln.tasks.registry.promotion import CHALLENGER, add_version, promote_over
@@ -15,8 +16,8 @@ from kiln.tasks.registry.stored_bundle import is_stored_whole
 from kiln.tasks.registry.version_tags import set_tags
 from kiln.tasks.registry.versions import BASE_DATA_TAG, CANDIDATE, CHAMPION, Release, find_version
 from kiln.tasks.runtime.notifications import announce
-from kiln.tasks.runtime.run import current_run
-from kiln.tasks.runtime.stage import stage
+from kiln.tasks.runtime.run import stage
+from kiln.tasks.runtime.tracked_run import TrackedRun
 
 log = logging.getLogger(__name__)
 
@@ -24,16 +25,22 @@ MAX_TAG_CHARACTERS = 4000
 
 
 @stage("register")
-def register_over(plan: Plan, bundle: Bundle, rival: int | None) -> Release | None:
-    """None if the champion is no longer `rival`, the version that the bundle was judged against."""
-    run, tags = current_run(), _identity(plan, bundle) | _evidence(plan)
+def register_over(
+    run: TrackedRun, plan: Plan, served: ServePlan, bundle: Bundle, baseline: int | None
+) -> Release | None:
+    """None if the champion is no longer `baseline`, the version that the bundle was judged against."""
+    tags = _identity(plan, bundle) | _verdict_tags(served)
     release: Release | None
-    if champion := _holder(CHAMPION, plan.name, tags):
+    if champion := _holder(run, CHAMPION, plan.name, tags):
         run.cached, release = True, Release(plan.name, int(champion.version))
-        _note_another_pass(plan, champion)
+        _note_another_pass(run, plan, champion)
     else:
         run.progress(0, 0, "copying the bundle to the registry")
-        if not (release := promote_over(run.tracker, plan.name, bundle.folder, tags | _conditions(plan), rival)):
+        if not (
+            release := promote_over(
+                run.tracker, plan.name, bundle.folder, tags | _conditions(run, plan, served), baseline
+            )
+        ):
             log.info("Another run has moved the champion meanwhile. The candidate must meet the new one.")
             return None
         news = f"Version {release.version} is the champion; it passed on {plan.backend}."
@@ -43,10 +50,12 @@ def register_over(plan: Plan, bundle: Bundle, rival: int | None) -> Release | No
 
 
 @stage("register")
-def register_challenger(plan: Plan, bundle: Bundle, reasons: list[str]) -> Release:
-    run, why = current_run(), "; ".join(reasons)[:MAX_TAG_CHARACTERS]
-    tags = _identity(plan, bundle) | _evidence(plan) | _conditions(plan) | {version_tags.WAITS_FOR: why}
-    number = _put_under(CHALLENGER, plan.name, bundle, tags)
+def register_challenger(run: TrackedRun, plan: Plan, served: ServePlan, bundle: Bundle, reasons: list[str]) -> Release:
+    why = "; ".join(reasons)[:MAX_TAG_CHARACTERS]
+    tags = (
+        _identity(plan, bundle) | _verdict_tags(served) | _conditions(run, plan, served) | {version_tags.WAITS_FOR: why}
+    )
+    number = _put_under(run, CHALLENGER, plan.name, bundle, tags)
     if not run.cached:
         cure = f"`kiln approve {plan.name} --version {number} --reason TEXT` makes it the champion."
         announce(
@@ -57,13 +66,13 @@ def register_challenger(plan: Plan, bundle: Bundle, reasons: list[str]) -> Relea
 
 
 @stage("hand-over")
-def hand_over(plan: Plan, bundle: Bundle) -> str:
+def hand_over(run: TrackedRun, plan: Plan, bundle: Bundle) -> str:
     """The bundle travels through the registry. Returns the id of the flow run that will judge it."""
     from prefect.deployments import run_deployment
 
-    run, deployment = current_run(), str(plan.recipe.hand_over)
-    tags = _identity(plan, bundle) | {"kiln.model": plan.source.model}
-    address = f"models:/{plan.name}/{_put_under(CANDIDATE, plan.name, bundle, tags)}"
+    deployment = str(plan.recipe.hand_over)
+    tags = _identity(plan, bundle) | {"kiln.model": plan.model.source.model}
+    address = f"models:/{plan.name}/{_put_under(run, CANDIDATE, plan.name, bundle, tags)}"
     recipe = changed(plan.recipe, {"name": plan.name, "hand_over": None, "output": None, "workers": 1})
     parameters = {"bundle": address, "recipe": recipe.model_dump(mode="json")}
     started: Any = run_deployment(deployment, parameters=parameters, timeout=0, as_subflow=False)
@@ -88,16 +97,14 @@ def tests_key(recipe: Recipe) -> str:
     )
 
 
-def _holder(alias: str, name: str, tags: dict[str, str]) -> Any | None:
+def _holder(run: TrackedRun, alias: str, name: str, tags: dict[str, str]) -> Any | None:
     """The version under this alias, if it has these tags and is whole."""
-    run = current_run()
     version: Any = find_version(run.tracker.client, name, alias)
     return version if version and tags.items() <= version.tags.items() and is_stored_whole(run.home, version) else None
 
 
-def _put_under(alias: str, name: str, bundle: Bundle, tags: dict[str, str]) -> int:
-    run = current_run()
-    version = _holder(alias, name, tags)
+def _put_under(run: TrackedRun, alias: str, name: str, bundle: Bundle, tags: dict[str, str]) -> int:
+    version = _holder(run, alias, name, tags)
     run.cached = version is not None
     if version is None:
         run.progress(0, 0, "copying the bundle to the registry")
@@ -106,8 +113,8 @@ def _put_under(alias: str, name: str, bundle: Bundle, tags: dict[str, str]) -> i
     return int(version.version)
 
 
-def _note_another_pass(plan: Plan, champion: Any) -> None:
-    tracker = current_run().tracker
+def _note_another_pass(run: TrackedRun, plan: Plan, champion: Any) -> None:
+    tracker = run.tracker
     if champion.tags.get(version_tags.TESTS) != (tests := tests_key(plan.recipe)):
         set_tags(tracker.client, champion, {version_tags.RETESTED: tracker.run_id, version_tags.TESTS: tests})
 
@@ -115,26 +122,24 @@ def _note_another_pass(plan: Plan, champion: Any) -> None:
 def _identity(plan: Plan, bundle: Bundle) -> dict[str, str]:
     return {
         "kiln.build_key": bundle.manifest.build_key,
-        "kiln.target": plan.scheme.target,
+        "kiln.target": plan.quant.scheme.target,
         version_tags.FINGERPRINT: bundle.manifest.model_fingerprint,
         version_tags.SOURCE: bundle.manifest.source.key,
     }
 
 
-def _evidence(plan: Plan) -> dict[str, str]:
+def _verdict_tags(plan: ServePlan) -> dict[str, str]:
     """A version's manifest and tags say this of it, so a change makes a new version."""
-    assert plan.engine, "a plan that serves has an engine"
     return {
         version_tags.BACKEND: plan.backend,
         version_tags.ENGINE: plan.engine.software,
-        version_tags.JUDGED_ON: "own" if plan.judges_own_text else "packaged",
+        version_tags.JUDGED_ON: "own" if plan.held_out.is_own else "packaged",
         version_tags.JUDGED_CONTEXT: str(plan.served_limit),
     }
 
 
-def _conditions(plan: Plan) -> dict[str, str]:
-    assert plan.engine, "a plan that serves has an engine"
-    tags = {"kiln.model": plan.source.model, "kiln.hardware": plan.engine.hardware}
-    if plan.data and kind_of_text(current_run().home, plan.data.name) != "traffic":
-        tags[BASE_DATA_TAG] = plan.data.name
+def _conditions(run: TrackedRun, plan: Plan, served: ServePlan) -> dict[str, str]:
+    tags = {"kiln.model": plan.model.source.model, "kiln.hardware": served.engine.hardware}
+    if plan.quant.data and kind_of_text(run.home, plan.quant.data.name) != "traffic":
+        tags[BASE_DATA_TAG] = plan.quant.data.name
     return tags | {version_tags.TESTS: tests_key(plan.recipe)}

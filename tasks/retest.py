@@ -8,32 +8,32 @@ from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
 
 from kiln.core.errors import InputError
+from kiln.core.planning.plan import Plan
 from kiln.core.recipe import Recipe, changed
 from kiln.serving.backends import find_engine
-from kiln.tasks.plan import Plan
 from kiln.tasks.register import tests_key
 from kiln.tasks.registry import version_tags
-from kiln.tasks.runtime.run import current_run
-from kiln.tasks.runtime.stage import stage
+from kiln.tasks.runtime.run import stage
+from kiln.tasks.runtime.tracked_run import TrackedRun
 
 log = logging.getLogger(__name__)
 
 
 def retest_reasons(plan: Plan, tags: Mapping[str, str]) -> list[str]:
     """`tags` are the champion's."""
-    engine = find_engine(plan.backend, plan.scheme.target, plan.recipe.serving.cards)
+    engine = find_engine(plan.backend, plan.quant.scheme.target, plan.recipe.serving.cards)
     if (tags.get("kiln.backend"), tags.get("kiln.engine")) != (engine.backend, engine.software):
         return [f"the engine has changed from {tags.get('kiln.engine')} to {engine.software}"]
     if tags.get(version_tags.TESTS, tests_key(plan.recipe)) != tests_key(plan.recipe):
         return ["the recipe's serving, benchmark or gate has changed"]
-    return ["it did not pass its last retest"] * (version_tags.FAILED_RETEST in tags)
+    return ["it did not pass its last retest"] if version_tags.FAILED_RETEST in tags else []
 
 
 @stage("hand-over")
-def ask_serving_pool(plan: Plan, recipe: Recipe) -> str:
+def ask_serving_pool(run: TrackedRun, plan: Plan, recipe: Recipe) -> str:
     """The id of the flow run that will check the engine."""
     deployment = f"retest/{plan.name}"
-    recipe = changed(recipe, {"name": plan.name, "target": plan.scheme.target})
+    recipe = changed(recipe, {"name": plan.name, "target": plan.quant.scheme.target})
     try:
         parameters = {"recipe": recipe.model_dump(mode="json")}
         started: Any = run_deployment(deployment, parameters=parameters, timeout=0, as_subflow=False)
@@ -42,6 +42,6 @@ def ask_serving_pool(plan: Plan, recipe: Recipe) -> str:
             f"The engine cannot be checked: there is no deployment {deployment}. "
             "`kiln deploy` creates it for a recipe with a schedule."
         ) from None
-    current_run().tracker.tags({"kiln.handed_over_to": str(started.id)})
+    run.tracker.tags({"kiln.handed_over_to": str(started.id)})
     log.info("The deployment %s will check the engine, as run %s.", deployment, started.name)
     return str(started.id)

@@ -4,12 +4,11 @@ from dataclasses import dataclass, field
 
 from kiln.core.bundle.compressed.weights import Overrides
 from kiln.core.disk.cache import input_key
+from kiln.core.models.pinned import Model
+from kiln.core.planning.quantization import QuantPlan
 from kiln.core.quantization.scales import Scales, compute_scales, load_scales
-from kiln.tasks.checkpoint import Model
-from kiln.tasks.plan import Plan
 from kiln.tasks.reporting.ranges import Ranges
-from kiln.tasks.runtime.run import current_run
-from kiln.tasks.runtime.stage import stage
+from kiln.tasks.runtime.run import Run, stage
 
 
 @dataclass(frozen=True)
@@ -20,15 +19,14 @@ class ChosenScales:
     moved_ranges: dict[tuple[str, str], float] = field(default_factory=dict)  # by tuning's factors
 
 
-def no_scales(plan: Plan) -> ChosenScales:
+def no_scales(plan: QuantPlan) -> ChosenScales:
     """For a bundle that keeps its source's."""
-    return ChosenScales(input_key(plan.scheme.as_json()), Scales())
+    return ChosenScales(input_key("scales", plan.scheme.as_json()), Scales())
 
 
 @stage("scales")
-def choose_scales(plan: Plan, model: Model, ranges: Ranges) -> ChosenScales:
-    run = current_run()
-    key = input_key(model.weights_key, ranges.key, plan.scheme.as_json())
+def choose_scales(run: Run, plan: QuantPlan, model: Model, ranges: Ranges) -> ChosenScales:
+    key = input_key("scales", model.weights_key, ranges.key, plan.scheme.as_json())
     entry = run.entry("scales", key)
     run.cached = entry.ensure(
         lambda folder: compute_scales(model.checkpoint, plan.scheme, ranges.whole, run.progress).save(folder)

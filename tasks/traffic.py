@@ -10,11 +10,11 @@ from kiln.core.data.sampling import Lottery
 from kiln.core.disk.files import fingerprint
 from kiln.core.drift.traffic import Traffic, read_traffic, write_rows
 from kiln.core.errors import InputError
+from kiln.core.planning.plan import Plan
 from kiln.core.recipe import Recipe, changed, is_packaged
 from kiln.tasks.dataset import LEAST_HELD_OUT, rows_to_calibrate_on
-from kiln.tasks.plan import Plan
-from kiln.tasks.runtime.run import current_run
-from kiln.tasks.runtime.stage import stage
+from kiln.tasks.runtime.run import stage
+from kiln.tasks.runtime.tracked_run import TrackedRun
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +22,9 @@ TRAFFIC_SHARE = 0.75  # of the calibration samples; the recipe's own data keeps 
 
 
 @stage("traffic")
-def collect_traffic(recipe: Recipe) -> Traffic | None:
+def collect_traffic(run: TrackedRun, recipe: Recipe) -> Traffic | None:
     """None if there is too little to go by."""
-    run, schedule = current_run(), recipe.schedule
+    schedule = recipe.schedule
     if not schedule.traffic:
         raise InputError("Recalibrating needs schedule.traffic: a folder or an s3:// prefix of request logs.")
     most = max(recipe.data.samples, recipe.benchmark.samples, schedule.drift_samples, schedule.min_requests)
@@ -44,21 +44,21 @@ def collect_traffic(recipe: Recipe) -> Traffic | None:
     return traffic if len(traffic.rows) >= schedule.min_requests else None
 
 
-def calibrated_on(traffic: Traffic | None, plan: Plan, recipe: Recipe) -> Recipe:
+def calibrated_on(run: TrackedRun, traffic: Traffic | None, plan: Plan, recipe: Recipe) -> Recipe:
     """The recipe of a release: calibrated on traffic, and judged on other traffic beside the fixed set."""
-    recipe = judged_on(traffic, changed(recipe, {"name": plan.name}))
+    recipe = judged_on(run, traffic, changed(recipe, {"name": plan.name}))
     if traffic is None or not traffic.calibration:
         return recipe
     rows = traffic.calibration[: max(1, int(TRAFFIC_SHARE * recipe.data.samples))]
-    own = _own_rows(plan, recipe.data.samples - len(rows))
-    source = _saved(traffic.calibration[: recipe.data.samples - len(own)] + own)
+    own = _own_rows(run, plan, recipe.data.samples - len(rows))
+    source = _saved(run, traffic.calibration[: recipe.data.samples - len(own)] + own)
     values: dict[str, object] = {"data.source": source, "data.column": None, "measure.recordings": None}
     if recipe.measure.recordings:  # they implied a preset, which stays
         values["quantization.preset"] = plan.recipe.quantization.preset
     return changed(recipe, values)
 
 
-def judged_on(traffic: Traffic | None, recipe: Recipe) -> Recipe:
+def judged_on(run: TrackedRun, traffic: Traffic | None, recipe: Recipe) -> Recipe:
     """Text never travels with a hand-over: the serving pool reads the traffic itself."""
     values: dict[str, object] = {"data.log_example": recipe.schedule.log_text}
     values |= zip(("benchmark.source", "benchmark.column"), recipe.held_out, strict=True)
@@ -66,31 +66,31 @@ def judged_on(traffic: Traffic | None, recipe: Recipe) -> Recipe:
         rows = traffic.held_out[: recipe.benchmark.samples]
         # The judged context follows the longest row. If calibration takes this one, it is not scored.
         rows += [traffic.longest] if traffic.longest and traffic.longest not in rows else []
-        values["benchmark.fresh_source"] = _saved(rows)
+        values["benchmark.fresh_source"] = _saved(run, rows)
     return changed(recipe, values)
 
 
-def with_traffic_here(recipe: Recipe) -> Recipe:
+def with_traffic_here(run: TrackedRun, recipe: Recipe) -> Recipe:
     """For a host that is handed a bundle. Where it cannot read the traffic, the gate says what it lacks."""
     if recipe.schedule.traffic and not recipe.benchmark.fresh_source:
         try:
-            return judged_on(collect_traffic(recipe), recipe)
+            return judged_on(run, collect_traffic(run, recipe), recipe)
         except InputError as error:
             log.warning("This host cannot read the traffic. %s", error)
     return recipe
 
 
-def _saved(rows: list[Row]) -> str:
-    path = traffic_folder(current_run().home) / f"{fingerprint(ascii(rows))[:32]}.jsonl"
+def _saved(run: TrackedRun, rows: list[Row]) -> str:
+    path = traffic_folder(run.home) / f"{fingerprint(ascii(rows))[:32]}.jsonl"
     write_rows(path, rows)
     return str(path)
 
 
-def _own_rows(plan: Plan, count: int) -> list[Row]:
-    if not (plan.data and count):
+def _own_rows(run: TrackedRun, plan: Plan, count: int) -> list[Row]:
+    if not (plan.quant.data and count):
         return []
     data = plan.recipe.data
     if plan.recipe.held_out[0] == data.source and not is_packaged(data.source):
-        count = rows_to_calibrate_on(plan.data, data.column, count)
-    lottery = Lottery(plan.data, data.column, data.seed, count, MIN_CLIP_CHARACTERS * 16, current_run().progress)
+        count = rows_to_calibrate_on(plan.quant.data, data.column, count)
+    lottery = Lottery(plan.quant.data, data.column, data.seed, count, MIN_CLIP_CHARACTERS * 16, run.progress)
     return [candidate.row for candidate in itertools.islice(lottery, count)]

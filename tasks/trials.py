@@ -7,15 +7,17 @@ from dataclasses import dataclass
 
 from prefect.artifacts import create_markdown_artifact
 
-from kiln.core.choices import KvCache, Preset, ScaleMethodName, Verdict
+from kiln.core.choices import KvCache, ScaleMethodName, Verdict
 from kiln.core.errors import InputError
-from kiln.core.quantization.scheme import check_bundle_loads
+from kiln.core.planning.plan import Plan
+from kiln.core.planning.quantization import bundle_scheme
+from kiln.core.presets import PresetName
 from kiln.core.table import Table, as_text
-from kiln.tasks.benchmark import Figures
-from kiln.tasks.plan import Plan, sound_scheme
+from kiln.serving.plan import plugin_corrupts_cache
+from kiln.tasks.benchmarking.figures import Figures
 from kiln.tasks.runtime.notifications import announce
-from kiln.tasks.runtime.run import current_run
-from kiln.tasks.runtime.stage import stage
+from kiln.tasks.runtime.run import stage
+from kiln.tasks.runtime.tracked_run import TrackedRun
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +26,7 @@ MAX_TRIALS = 64
 
 @dataclass
 class Trial:
-    preset: Preset
+    preset: PresetName
     scale_method: ScaleMethodName
     kv_cache: str
     problem: str | None = None  # why it was not tried, or did not finish
@@ -43,9 +45,11 @@ class Trial:
     def settings(self) -> dict[str, object]:
         return {f"quantization.{key}": getattr(self, key) for key in ("preset", "scale_method", "kv_cache")}
 
-    def note(self, mlflow_run_id: str, verdict: Verdict | None, waits: bool, figures: Figures | None) -> None:
+    def note(
+        self, run: TrackedRun, mlflow_run_id: str, verdict: Verdict | None, waits: bool, figures: Figures | None
+    ) -> None:
         self.mlflow_run_id, self.verdict, self.waits = mlflow_run_id, verdict, waits
-        current_run().tracker.client.update_run(mlflow_run_id, name=self.label)
+        run.tracker.client.update_run(mlflow_run_id, name=self.label)
         if figures:
             self.output_tokens_per_s = figures.candidate.output_tokens_per_s
         if figures and figures.quality:
@@ -54,21 +58,24 @@ class Trial:
 
 @stage("trials")
 def plan_trials(
-    plan: Plan, presets: Sequence[Preset], methods: Sequence[ScaleMethodName], kv_caches: Sequence[KvCache]
+    run: TrackedRun,
+    plan: Plan,
+    presets: Sequence[PresetName],
+    methods: Sequence[ScaleMethodName],
+    kv_caches: Sequence[KvCache],
 ) -> list[Trial]:
     """An empty list stands for the recipe's own choice. Combinations that come to the same are tried once."""
-    base, trials = plan.recipe.quantization, {}
+    quant, base, trials = plan.quant, plan.quant.config, {}
     choices: tuple[Sequence[str | None], ...] = (
         presets or [base.preset],
         methods or [base.scale_method],
         kv_caches or [base.kv_cache],
     )
     for preset, method, kv_cache in itertools.product(*choices):
-        wish = base.model_copy(update={"preset": preset, "scale_method": method, "kv_cache": kv_cache})
-        trial = Trial(wish.preset, wish.chosen_method, wish.kv_cache)
+        config = base.model_copy(update={"preset": preset, "scale_method": method, "kv_cache": kv_cache})
+        trial = Trial(config.preset, config.chosen_method, config.kv_cache)
         try:
-            scheme = sound_scheme(wish, plan.scheme.target, plan.architecture)
-            check_bundle_loads(scheme, plan.architecture)
+            scheme = bundle_scheme(config, quant.scheme.target, quant.architecture, quant.layout, plugin_corrupts_cache)
             trial.kv_cache = scheme.kv_cache
         except InputError as error:
             trial.problem = str(error)
@@ -82,8 +89,8 @@ def plan_trials(
 
 
 @stage("winner")
-def name_winner(name: str, trials: list[Trial]) -> Trial | None:
-    tracker = current_run().tracker
+def name_winner(run: TrackedRun, name: str, trials: list[Trial]) -> Trial | None:
+    tracker = run.tracker
     passed = [trial for trial in trials if trial.verdict == "pass"] or [trial for trial in trials if trial.waits]
     winner = min(passed, key=lambda trial: (trial.kl or 0, -(trial.output_tokens_per_s or 0)), default=None)
     tracker.tags({"kiln.winner": winner.label if winner else "none"})

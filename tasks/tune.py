@@ -3,31 +3,30 @@
 import logging
 from dataclasses import asdict, replace
 
+from kiln.core.data.samples import Samples
 from kiln.core.disk.cache import input_key
 from kiln.core.host.card_locks import hold_device
+from kiln.core.models.pinned import Model
+from kiln.core.planning.quantization import QuantPlan
 from kiln.core.quantization.groups import fused_groups
 from kiln.core.quantization.tuning.overrides import REPORT_FILE, Overrides
 from kiln.core.quantization.tuning.report import TuneReport
 from kiln.core.quantization.tuning.settings import TuneSettings
 from kiln.core.quantization.tuning.tune import tune_weights
 from kiln.core.quantization.tuning.tuned_ranges import tuned_ranges
-from kiln.tasks.checkpoint import Model
-from kiln.tasks.dataset import Datasets
-from kiln.tasks.plan import Plan
 from kiln.tasks.reporting.ranges import Ranges
-from kiln.tasks.runtime.run import current_run
-from kiln.tasks.runtime.stage import stage
+from kiln.tasks.runtime.run import Run, stage
 from kiln.tasks.scales import ChosenScales
 
 log = logging.getLogger(__name__)
 
 
 @stage("tune")
-def tune_rounding(plan: Plan, model: Model, datasets: Datasets, ranges: Ranges, chosen: ChosenScales) -> ChosenScales:
-    run, samples = current_run(), datasets.calibration
-    assert samples, "a plan that tunes has calibration data"
-    settings = TuneSettings(plan.device, plan.recipe.quantization.effort)
-    key = input_key(chosen.key, model.tokenizer_key, samples.fingerprint(), asdict(settings))
+def tune_rounding(
+    run: Run, plan: QuantPlan, model: Model, samples: Samples, ranges: Ranges, chosen: ChosenScales
+) -> ChosenScales:
+    settings = TuneSettings(plan.device, plan.config.effort)
+    key = input_key("tune", chosen.key, model.tokenizer_key, samples.fingerprint(), asdict(settings))
     entry = run.entry("tune", key)
 
     def progress(done: int, total: int, unit: str) -> None:
@@ -42,17 +41,17 @@ def tune_rounding(plan: Plan, model: Model, datasets: Datasets, ranges: Ranges, 
         report = tune_weights(*arguments, maxima=ranges.maxima)
     overrides = Overrides(entry.folder)
     run.tracker.artifact(entry.folder / REPORT_FILE, "tuning")
-    _report(report, overrides, chosen)
+    _report(run, report, overrides, chosen)
     moved = tuned_ranges(fused_groups(model.checkpoint, plan.scheme), overrides, report, ranges.maxima or {})
     return replace(chosen, key=key, overrides=overrides, moved_ranges=moved)
 
 
-def _report(report: TuneReport, overrides: Overrides, chosen: ChosenScales) -> None:
-    tracker = current_run().tracker
+def _report(run: Run, report: TuneReport, overrides: Overrides, chosen: ChosenScales) -> None:
+    tracker = run.tracker
     single = (name for name, scale in chosen.scales.tensors.items() if name in overrides and scale.numel() == 1)
     pairs = {name: (float(chosen.scales.tensors[name]), float(overrides[name])) for name in single}
     moved = {name: {"measured": before, "stored": after} for name, (before, after) in pairs.items() if before != after}
-    tracker.client.log_dict(tracker.run_id, moved, "tuning/moved_scales.json")
+    tracker.json("tuning/moved_scales.json", moved)
     tracker.metrics({"tuning/error_ratio": report.error_ratio, "tuning/fallbacks": len(report.fallbacks)})
     tracker.series({"tuning/layer_error_ratio": dict(enumerate(layer.error_ratio for layer in report.layers))})
     log.info(

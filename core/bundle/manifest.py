@@ -1,5 +1,6 @@
 """A bundle's manifest: what it was made from, how to launch it, and the hash of every file."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from kiln.core.choices import Backend, KvCache, ScaleMethodName, Target
 from kiln.core.disk.files import files_sha256, fingerprint, write_json
 from kiln.core.disk.formats import check_format_version
 from kiln.core.errors import InputError
+from kiln.core.presets import PRESETS
 
 MANIFEST = "manifest.json"
 CARD = "README.md"  # the user's to edit or delete. Its hash only tells whether it was edited
@@ -121,12 +123,24 @@ class Manifest(Record):
         """Of what vLLM loads. It stays the same wherever the bundle is written."""
         return fingerprint({name: digest for name, digest in self.files.items() if _is_loaded(name)})
 
+    @property
+    def is_tuned(self) -> bool:
+        preset = PRESETS.get(self.recipe.get("quantization", {}).get("preset"))
+        return bool(preset and preset.tunes)
+
     def write(self, bundle: Path) -> None:
         current = self.model_copy(update={"format_version": FORMAT_VERSION})
         write_json(bundle / MANIFEST, current.model_dump(mode="json") | {"checksum": current.own_checksum()})
 
     def own_checksum(self) -> str:
         return fingerprint(self.model_dump(mode="json", exclude=_UNCHECKED, exclude_defaults=True))
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+    spares_release: bool = True  # False where this very folder was given to be judged, and takes this verdict
 
 
 def _is_loaded(name: str) -> bool:

@@ -1,109 +1,22 @@
 """Check a bundle from its files alone: hashes, completeness, and the sanity of every scale."""
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from kiln.core.bundle.deepseek_v4.verify import find_rank_problems
+from kiln.core.bundle.kinds import kind_of
 from kiln.core.bundle.manifest import Manifest, damaged_files, describe_problems, read_manifest
-from kiln.core.checkpoint.source import read_json_object
-from kiln.core.checkpoint.tensors import TensorFiles
-from kiln.core.errors import KilnError
-from kiln.core.models.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
-from kiln.core.numerics.devices import DEVICES
-from kiln.core.numerics.scale_methods import SCALE_METHODS
+from kiln.core.errors import UnsoundBundle
 from kiln.core.progress import Progress, no_progress
-
-FP8 = "F8_E4M3"
 
 
 def verify_bundle(bundle: Path, progress: Progress = no_progress) -> Manifest:
-    """Raise a KilnError that lists what is wrong."""
     if problems := find_problems(bundle, progress):
-        raise KilnError(describe_problems(bundle, problems))
+        error = UnsoundBundle(describe_problems(bundle, problems))
+        error.problems = tuple(problems)
+        raise error
     return read_manifest(bundle)
 
 
 def find_problems(bundle: Path, progress: Progress = no_progress) -> list[str]:
     manifest = read_manifest(bundle)
-    if problems := damaged_files(bundle, manifest):
-        return problems  # the files cannot be trusted to parse
-    if manifest.kind == "rank-files":
-        return find_rank_problems(bundle, manifest, progress)
-    config = read_json_object(bundle / "config.json")
-    quantization = config.pop("quantization_config")
-    architecture = Architecture(config)
-    inspector = _Inspector(TensorFiles(bundle), manifest, quantization)
-
-    ends = [EMBEDDING, FINAL_NORM, *[HEAD] * (not architecture.tied)]
-    problems += [f"{name}.weight is missing" for name in ends if f"{name}.weight" not in inspector.tensors.info]
-    groups = [linear.members for layer in architecture.layers for linear in layer.linears]
-    for experts in architecture.experts:
-        if not any(pattern.replace("\\", "").startswith(f"re:{experts.block}.") for pattern in quantization["ignore"]):
-            members = [experts.members(expert) for expert in range(experts.count)]
-            groups += [names[:2] for names in members] + [names[2:] for names in members]
-    for done, group in enumerate(groups):
-        progress(done, len(groups), "matrices")
-        problems += inspector.check_group(group)
-    if quantization["kv_cache_scheme"]:
-        # vLLM silently takes 1.0 for a cache scale that is missing.
-        for layer in architecture.layers:
-            for quantity in "qkv":
-                problems += inspector.check_scale(f"{layer.attention}.{quantity}_scale", (1,), activation=True)
-    return problems
-
-
-class _Inspector:
-    def __init__(self, tensors: TensorFiles, manifest: Manifest, quantization: dict[str, Any]) -> None:
-        self.tensors = tensors
-        self.device = DEVICES[manifest.target]
-        self.method = SCALE_METHODS[manifest.scale_method]
-        self.block = quantization["config_groups"]["group_0"]["weights"].get("block_structure")
-        self.ignored = set(quantization["ignore"])
-        self.largest_code = int(torch.tensor(self.device.fp8_max).to(torch.float8_e4m3fn).view(torch.uint8))
-
-    def check_group(self, members: tuple[str, ...]) -> list[str]:
-        problems = [problem for member in members for problem in self._check_member(member)]
-        if problems or members[0] in self.ignored:
-            return problems
-        shared = ["weight_scale"] * (not self.method.per_row) + ["input_scale"] * (not self.method.dynamic)
-        return [
-            f"{' and '.join(members)} are fused, but differ in {kind}"
-            for kind in shared
-            if len({float(self.tensors.read(f"{member}.{kind}")) for member in members}) > 1
-        ]
-
-    def check_scale(self, name: str, shape: tuple[int, ...], activation: bool) -> Iterator[str]:
-        info = self.tensors.info.get(name)
-        if info is None:
-            yield f"{name} is missing"
-            return
-        if (info.dtype, info.shape) != ("F32", shape):
-            yield f"{name} is {info.dtype} {list(info.shape)}, not F32 {list(shape)}"
-            return
-        scale = self.tensors.read(name)
-        rounding = self.method.activation if activation else self.method.weight
-        if not (scale.isfinite() & (scale > 0)).all():
-            yield f"{name} is not a positive, finite number"
-        elif rounding == "hw_aligned" and float(scale) not in self.device.aligned_scales:
-            yield f"{name} is {float(scale):g}, which is not aligned on {self.device.label}"
-
-    def _check_member(self, member: str) -> Iterator[str]:
-        name = f"{member}.weight"
-        info = self.tensors.info.get(name)
-        if info is None:
-            yield f"{name} is missing"
-        elif (info.dtype == FP8) == (member in self.ignored):
-            yield f"{name} is stored as {info.dtype}, against what config.json says"
-        elif info.dtype == FP8:
-            # Without its sign bit, a code's order is its magnitude's; NaN is the last code.
-            if int((self.tensors.read(name).view(torch.uint8) & 0x7F).max()) > self.largest_code:
-                yield f"{name} holds NaN, or a value above {self.device.fp8_max:g}"
-            shape: tuple[int, ...] = (info.shape[0], 1) if self.method.per_row else (1,)
-            if self.block:
-                shape = tuple(-(-size // side) for size, side in zip(info.shape, self.block, strict=True))
-            yield from self.check_scale(f"{member}.weight_scale", shape, activation=False)
-            if not self.method.dynamic:
-                yield from self.check_scale(f"{member}.input_scale", (1,), activation=True)
+    # Damaged files cannot be trusted to parse.
+    return damaged_files(bundle, manifest) or kind_of(manifest).find_problems(bundle, manifest, progress)

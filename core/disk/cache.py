@@ -5,15 +5,13 @@ import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from kiln.core.disk import files
-from kiln.core.disk.files import atomic_folder, file_sha256, fingerprint, folder_sha256, write_json
+from kiln.core.disk.files import atomic_folder, fingerprint, folder_sha256, write_json
 
 log = logging.getLogger(__name__)
 
@@ -21,17 +19,24 @@ CONTENTS = "contents.json"
 BASELINES = "baselines"  # entries that could not be made again, since their text or engine may be gone
 LOCK_SUFFIX = ".building"
 KILN_VERSION = version("gaudi-kiln")
+# Raise a method's version when the same inputs give another output. Nothing else in an upgrade costs a user's cache.
+METHOD_VERSIONS = {
+    "dataset": 1,
+    "measure": 1,
+    "recordings": 1,
+    "sensitivity": 1,
+    "scales": 1,
+    "tune": 1,
+    "prepare": 1,
+    "dequantize": 1,
+    "benchmark": 1,
+    "drift": 1,
+}
 
 
-def input_key(*inputs: Any) -> str:
-    """Other code may compute something else from the same inputs, so it counts as one."""
-    return fingerprint(KILN_VERSION, _core_fingerprint(), *inputs)
-
-
-@cache
-def _core_fingerprint() -> str:
-    """In a clone, the code changes under one version number."""
-    return fingerprint([file_sha256(path) for path in sorted(Path(files.__file__).parent.rglob("*.py"))])
+def input_key(method: str, *inputs: Any) -> str:
+    """The key of what `method` makes of these inputs."""
+    return fingerprint(method, METHOD_VERSIONS[method], *inputs)
 
 
 @dataclass(frozen=True)

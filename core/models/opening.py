@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from kiln.core.checkpoint.deepseek.catalog import check_index
 from kiln.core.checkpoint.deepseek.config import is_v4_config
-from kiln.core.checkpoint.source import WEIGHTS_INDEX, read_json_object, read_weight_map
+from kiln.core.checkpoint.source import read_json_object
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.checkpoint import Checkpoint, source_architecture
 from kiln.core.models.deepseek_v4 import V4Architecture, V4Checkpoint
@@ -17,12 +16,6 @@ def open_architecture(raw_config: dict[str, Any]) -> Architecture:
 
 def open_checkpoint(folder: Path) -> Checkpoint:
     return V4Checkpoint(folder) if is_v4_config(read_json_object(folder / "config.json")) else Checkpoint(folder)
-
-
-def check_index_alone(folder: Path, architecture: Architecture) -> None:
-    """For a folder whose weights have not arrived. At V4's size, a wrong index is worth knowing of before they do."""
-    if isinstance(architecture, V4Architecture) and (folder / WEIGHTS_INDEX).is_file():
-        check_index(read_weight_map(folder), architecture.config, folder)
 
 
 def model_type_in(folder: Path) -> str:

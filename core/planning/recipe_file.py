@@ -63,8 +63,8 @@ def load_recipe(
     if "model" in overrides and overrides["model"] != from_file.get("model", overrides["model"]):
         from_file.pop("revision", None)  # it belongs to the model that was replaced
     given = from_file | overrides
-    for key in given.keys() - set(KNOWN_KEYS):
-        raise InputError(f"{origins.get(key, 'Recipe')}: {_unknown_key(key)}")
+    if unknown := [key for key in given if key not in KNOWN_KEYS]:
+        raise InputError(f"{origins.get(unknown[0], 'Recipe')}: {_unknown_key(unknown[0])}")
 
     try:
         recipe = Recipe.model_validate(nest(given if "model" in given else (default or DEMO).flat() | given))
@@ -105,8 +105,8 @@ def _unknown_key(key: str) -> str:
     field = key.rpartition(".")[2]
     misplaced = [known for known in KNOWN_KEYS if known.rpartition(".")[2] == field]
     close = misplaced or difflib.get_close_matches(key[:100], KNOWN_KEYS, n=1)
-    cure = f"Did you mean {' or '.join(map(repr, close))}?" if close else "`kiln recipe` prints every key."
-    return f"unknown key {_SHOWN.repr(key)}. {cure}"
+    advice = f"Did you mean {' or '.join(map(repr, close))}?" if close else "`kiln recipe` prints every key."
+    return f"unknown key {_SHOWN.repr(key)}. {advice}"
 
 
 def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:

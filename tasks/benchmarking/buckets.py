@@ -4,13 +4,14 @@ import logging
 from dataclasses import asdict
 from pathlib import Path
 
+from kiln.core.data.sources import Source
 from kiln.core.disk.files import write_json
+from kiln.core.models.pinned import Model
 from kiln.serving.gaudi.buckets.bucket_file import DERIVE, clean_copy, write_buckets
 from kiln.serving.gaudi.buckets.derive import plan_buckets, prompt_lengths
 from kiln.serving.gaudi.buckets.shapes import Limits
-from kiln.tasks.checkpoint import Model
-from kiln.tasks.plan import Plan
-from kiln.tasks.runtime.run import current_run
+from kiln.serving.plan import ServePlan
+from kiln.tasks.runtime.tracked_run import TrackedRun
 
 log = logging.getLogger(__name__)
 
@@ -18,15 +19,14 @@ ROWS = 1024
 DEFAULT_SEQUENCES, CHUNK_TOKENS = 64, 2048
 
 
-def settle_buckets(plan: Plan, model: Model) -> Path | None:
+def settle_buckets(run: TrackedRun, plan: ServePlan, model: Model, data: Source | None) -> Path | None:
     """A run on a CPU derives and records them too, for the Gaudi host to use."""
-    run, recipe = current_run(), plan.recipe
+    recipe = plan.recipe
     if recipe.serving.buckets is None:
         return None
     if recipe.serving.buckets != DERIVE:
         return clean_copy(Path(recipe.serving.buckets).expanduser(), run.home.cache)[0]
-    source, column = (plan.data, recipe.data.column) if plan.data else (plan.evaluation, recipe.benchmark.column)
-    assert source, "a plan that serves has held-out text"
+    source, column = (data, recipe.data.column) if data else (plan.held_out.source, recipe.benchmark.column)
     limits = Limits(plan.served_limit, recipe.serving.max_num_seqs or DEFAULT_SEQUENCES, CHUNK_TOKENS)
     lengths = prompt_lengths(source, model.checkpoint.load_tokenizer(), ROWS, limits.max_model_len, column)
     found, folder = plan_buckets(lengths, recipe.benchmark.output_tokens, limits), run.logs / "buckets"

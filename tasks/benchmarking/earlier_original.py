@@ -12,7 +12,6 @@ from kiln.core.evaluation.suite import Answers, Suite
 from kiln.core.recipe import changed
 from kiln.tasks.benchmarking.served_model import RESULTS_FILE, Contestant
 from kiln.tasks.runtime.permissions import risky_flags
-from kiln.tasks.runtime.run import current_run
 
 Settings = dict[str, Any]
 
@@ -77,7 +76,9 @@ def _served_as_before(original: Contestant, settings: Settings) -> Contestant | 
     if not (is_safe and has_cards):
         return None
     plan, folder = replace(plan, recipe=changed(recipe, {"serving.buckets": None})), original.deployment.folder
-    return Contestant("original", plan, original.samples, folder, original.fingerprint, label="earlier-original")
+    return Contestant(
+        original.run, "original", plan, original.samples, folder, original.fingerprint, label="earlier-original"
+    )
 
 
 def _but_for_length(settings: Settings) -> Settings:
@@ -87,9 +88,9 @@ def _but_for_length(settings: Settings) -> Settings:
 
 def _answers(original: Contestant, suite: Suite, software: str, settings: Settings) -> Entry:
     """Kiln's own version is not in the key: an upgrade is just when these are needed."""
-    return current_run().entry(BASELINES, fingerprint(original.fingerprint, suite.fingerprint(), software, settings))
+    return original.run.entry(BASELINES, fingerprint(original.fingerprint, suite.fingerprint(), software, settings))
 
 
 def _questions(original: Contestant, software: str, settings: Settings) -> Entry:
     """The last that the original answered there."""
-    return current_run().entry(BASELINES, fingerprint(original.fingerprint, software, settings))
+    return original.run.entry(BASELINES, fingerprint(original.fingerprint, software, settings))

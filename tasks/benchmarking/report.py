@@ -9,40 +9,41 @@ from kiln.core.evaluation.gate import Decision
 from kiln.core.evaluation.report import Report
 from kiln.core.evaluation.tables import QUESTIONS
 from kiln.core.numerics.devices import DEVICES
+from kiln.core.planning.plan import Plan
 from kiln.core.table import as_text
-from kiln.tasks.benchmark import Figures
-from kiln.tasks.plan import Plan
-from kiln.tasks.runtime.run import current_run
+from kiln.serving.plan import ServePlan
+from kiln.tasks.benchmarking.figures import Figures
+from kiln.tasks.runtime.tracked_run import TrackedRun
 
 
-def report_path() -> Path:
-    return current_run().logs / "report.html"
+def report_path(run: TrackedRun) -> Path:
+    return run.logs / "report.html"
 
 
-def publish_report(plan: Plan, figures: Figures, decision: Decision) -> None:
-    assert plan.engine, "a plan that serves has an engine"
-    run = current_run()
+def publish_report(run: TrackedRun, plan: Plan, serving: ServePlan, figures: Figures, decision: Decision) -> None:
     facts = {
-        "Model": plan.source.model + f" at {plan.source.commit}" * bool(plan.source.commit),
-        "Recipe": f"{plan.recipe.quantization.preset}, {plan.scheme.scale_method}, KV cache in {figures.kv_cache}",
-        "Target": DEVICES[plan.scheme.target].label,
-        "Backend": f"{plan.backend}: {plan.engine.hardware}"
+        "Model": plan.model.source.model + f" at {plan.model.source.commit}" * bool(plan.model.source.commit),
+        "Recipe": f"{plan.recipe.quantization.preset}, {plan.quant.scheme.scale_method}, KV cache in {figures.kv_cache}",
+        "Target": DEVICES[plan.quant.scheme.target].label,
+        "Backend": f"{plan.backend}: {serving.engine.hardware}"
         + ". These are not Gaudi figures." * (plan.backend == "cpu"),
-        "Engine": plan.engine.software,
+        "Engine": serving.engine.software,
         "Champion": f"version {figures.champion_version}" if figures.champion_version else "none before this run",
-        "Judged on": ("your own text" if plan.judges_own_text else "the packaged texts")
-        + f", in contexts of up to {plan.served_limit:,} tokens",
+        "Judged on": ("your own text" if serving.held_out.is_own else "the packaged texts")
+        + f", in contexts of up to {serving.served_limit:,} tokens",
         **{text: decision.answer(question) for question, text in QUESTIONS.items()},
     }
     report = Report(plan.name, facts, figures.findings, decision, plan.recipe.gate, figures.examples)
-    report.write_html(report_path())
-    run.tracker.artifact(report_path())
+    report.write_html(report_path(run))
+    run.tracker.artifact(report_path(run))
     create_markdown_artifact(report.markdown(run.mlflow_page), "verdict", f"{plan.name}: {decision.verdict}")
 
 
-def publish_recalibration(action: str, reasons: list[str], drift: Drift | None, verdict: str | None) -> None:
+def publish_recalibration(
+    run: TrackedRun, action: str, reasons: list[str], drift: Drift | None, verdict: str | None
+) -> None:
     tags = {"kiln.action": action, "kiln.reasons": "; ".join(reasons)}
-    current_run().tracker.tags(tags | ({"kiln.verdict": verdict} if verdict else {}))
+    run.tracker.tags(tags | ({"kiln.verdict": verdict} if verdict else {}))
     lines = [f"# {action.capitalize()}" + f": {verdict}" * bool(verdict), ""]
     lines += [f"- {as_text(line)}" for line in (*reasons, *(drift.notes if drift else ()))]
     if drift and drift.layers:

@@ -1,20 +1,20 @@
 """One scale that is far too small can cost less than a benchmark resolves. So suspect scales are put to the test."""
 
+from kiln.core.bundle.manifest import Bundle
 from kiln.core.drift.fit import measure_fit
+from kiln.core.evaluation.datasets import Datasets
 from kiln.core.evaluation.diagnosis import ScaleFault, suspect_scales
 from kiln.core.evaluation.gate import Check
 from kiln.core.host.card_locks import hold_device
 from kiln.core.models.checkpoint import Checkpoint
-from kiln.tasks.dataset import Datasets
-from kiln.tasks.plan import Plan
-from kiln.tasks.prepare import Bundle
-from kiln.tasks.runtime.run import current_run
+from kiln.core.planning.plan import Plan
+from kiln.tasks.runtime.tracked_run import TrackedRun
 
 SAMPLES = 16
 
 
 def check_scales(
-    plan: Plan, bundle: Bundle, source: Checkpoint, datasets: Datasets
+    run: TrackedRun, plan: Plan, bundle: Bundle, source: Checkpoint, datasets: Datasets
 ) -> tuple[list[Check], list[ScaleFault]]:
     """The check, if any scale is suspect, and the faults that remain. Text runs through the bundle's own weights."""
     faults = suspect_scales(bundle.folder, bundle.manifest, source)
@@ -23,8 +23,8 @@ def check_scales(
         return [], faults
     sets = [drawn.tokens for drawn in (datasets.calibration, datasets.evaluation) if drawn]
     samples = [tokens for drawn in sets for tokens in drawn[: SAMPLES // len(sets)]]
-    with hold_device(plan.device):
-        fit = measure_fit(bundle.folder, samples, plan.device, current_run().progress)
+    with hold_device(plan.quant.device):
+        fit = measure_fit(bundle.folder, samples, plan.quant.device, run.progress)
     overshoots = {module: 1 / tally.headroom for module, tally in fit.modules.items() if module in suspects}
     worst = max(overshoots, key=overshoots.__getitem__)
     limit = plan.recipe.gate.max_scale_overshoot

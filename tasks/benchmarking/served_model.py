@@ -24,12 +24,13 @@ from kiln.core.evaluation.suite import Answers, Suite, ask, make_suite
 from kiln.core.evaluation.task_scores import Tasks, TaskScores, score_tasks
 from kiln.core.host.card_locks import card_use
 from kiln.serving.boot import boot_vllm
-from kiln.serving.deployments import describe_bundle, resized, with_sound_cache
+from kiln.serving.deployments import Deployment, cache_bytes_for, describe_bundle, resized
 from kiln.serving.gaudi.buckets.bucket_file import DERIVE, read_buckets
-from kiln.serving.launch import Deployment, build_launch, cache_bytes_for
-from kiln.serving.process.server import Server, claim_port
-from kiln.tasks.plan import Plan
-from kiln.tasks.runtime.run import current_run
+from kiln.serving.launch import build_launch, with_sound_cache
+from kiln.serving.plan import ServePlan
+from kiln.serving.process.ports import claim_port
+from kiln.serving.process.server import Server
+from kiln.tasks.runtime.tracked_run import TrackedRun
 
 RESULTS_FILE = "results.json"
 LOG_FILE = "server.log"
@@ -41,8 +42,9 @@ Result = TypeVar("Result")
 class Contestant:
     def __init__(
         self,
+        run: TrackedRun,
         role: str,
-        plan: Plan,
+        plan: ServePlan,
         samples: Samples,
         folder: Path,
         fingerprint: str,
@@ -53,9 +55,8 @@ class Contestant:
 
         `label` names its log, if the run has two in one role.
         """
-        assert plan.engine, "a plan that serves has an engine"
         self.role, self.plan, self.samples, self.fingerprint, self.buckets = role, plan, samples, fingerprint, buckets
-        self.label, self.engine, wish = label or role, plan.engine, plan.recipe.benchmark
+        self.run, self.label, self.engine, wish = run, label or role, plan.engine, plan.recipe.benchmark
         # The original's speed is never judged, so one load will do.
         self.loads = (
             [headline_load(wish, plan.served_limit)] if role == "original" else plan_loads(wish, plan.served_limit)
@@ -81,7 +82,7 @@ class Contestant:
 
     def like(self, role: str, folder: Path, fingerprint: str) -> "Contestant":
         """Another model, served and asked as this one is."""
-        return Contestant(role, self.plan, self.samples, folder, fingerprint, self.buckets)
+        return Contestant(self.run, role, self.plan, self.samples, folder, fingerprint, self.buckets)
 
     def suite(self, samples: Samples) -> Suite:
         return make_suite(samples.tokens, self.plan.recipe.benchmark, self.plan.served_limit)
@@ -129,7 +130,7 @@ class Contestant:
     def boot(self) -> Server:
         """Returns at once. The run stops the server at its end, if nothing has before."""
         if self._server is None:
-            run, port = current_run(), self.plan.recipe.serving.port if self.role == "candidate" else None
+            run, port = self.run, self.plan.recipe.serving.port if self.role == "candidate" else None
             launch = build_launch(self.deployment, self.plan.backend, claim_port(port))
             launch = replace(launch, env={**launch.env, "VLLM_API_KEY": None})  # that is for the user's own servers
             name, log = f"vLLM with the {self.role}", run.logs / f"{self.label}.log"
@@ -146,14 +147,12 @@ class Contestant:
         if server and server.log:
             server.stop()
             (folder := server.log.with_suffix("")).mkdir(exist_ok=True)
-            current_run().tracker.artifact(
-                Path(shutil.copyfile(server.log, folder / LOG_FILE)), f"servers/{self.label}"
-            )
+            self.run.tracker.artifact(Path(shutil.copyfile(server.log, folder / LOG_FILE)), f"servers/{self.label}")
 
     @contextmanager
     def serving(self) -> Iterator[Completions]:
         """The server stays up afterwards, unless something fails."""
-        run, server, self.worked = current_run(), self.boot(), True
+        run, server, self.worked = self.run, self.boot(), True
         try:
             if self._client is None:
                 run.progress(0, 0, f"starting {server.name}")
@@ -191,8 +190,8 @@ class Contestant:
         """A new engine makes a new key, so it is evaluated anew."""
         deployment = self.deployment
         form = deployment.prepared and [deployment.target, deployment.kv_cache, deployment.rank_files]
-        key = input_key(kind, asked, self.fingerprint, form, self.settings, asdict(self.engine))
-        return current_run().entry("benchmark", key)
+        key = input_key("benchmark", kind, asked, self.fingerprint, form, self.settings, asdict(self.engine))
+        return self.run.entry("benchmark", key)
 
     def _deploy(self, folder: Path) -> Deployment:
         plan, serving = self.plan, self.plan.recipe.serving
@@ -200,7 +199,7 @@ class Contestant:
         if self.role == "original":
             sizes = serving.model_dump(include={"tp", "pp", "dp", "expert_parallel"})
             sizes |= {"tp": plan.original_tp, "dp": 1} if plan.original_tp else {}
-            deployment = Deployment(folder, self.role, plan.scheme.target, prepared=False, extra_flags=flags, **sizes)
+            deployment = Deployment(folder, self.role, plan.target, prepared=False, extra_flags=flags, **sizes)
         else:
             deployment = describe_bundle(folder, read_manifest(folder), self.role, flags)
             deployment = resized(deployment, serving.tp, serving.pp, serving.dp, serving.expert_parallel)
@@ -220,7 +219,7 @@ class Contestant:
         )
 
     def _progress(self, done: int, total: int, unit: str) -> None:
-        current_run().progress(done, total, f"{unit} ({self.role})")
+        self.run.progress(done, total, f"{unit} ({self.role})")
 
     def _show_warm_up(self, step: str) -> None:
         if count := re.search(r"(?i)warmup.*?(\d+)/(\d+)", step):
@@ -237,7 +236,7 @@ def time_together(contestants: list[Contestant], repeats: int) -> list[SpeedReco
             machine_s.append(time_machine())
 
     def progress(done: int, total: int, unit: str) -> None:
-        current_run().progress(done, total, f"{unit} ({' and '.join(one.role for one in contestants)})")
+        first.run.progress(done, total, f"{unit} ({' and '.join(one.role for one in contestants)})")
 
     for contestant in contestants:
         contestant.boot()

@@ -17,7 +17,7 @@ from prefect.settings import get_current_settings
 from kiln.core.errors import InputError, KilnError
 from kiln.kernels.cores import thread_budget
 from kiln.serving.environment import temporary_environment
-from kiln.serving.process.server import LOOPBACK
+from kiln.serving.process.ports import LOOPBACK
 from kiln.tasks.cluster.address import RAY_VARIABLE, cluster_address
 from kiln.tasks.servers.addresses import PREFECT_VARIABLE
 

@@ -11,14 +11,12 @@ from typing import Any
 
 from prefect.context import TaskRunContext
 
-from kiln.core.disk.cache import input_key
 from kiln.core.errors import InputError, KilnError
+from kiln.core.models.pinned import Model
 from kiln.core.parts import Part, Spread
-from kiln.tasks.checkpoint import Model
 from kiln.tasks.cluster.address import check_ray
 from kiln.tasks.cluster.connection import live_nodes, ray_runner
-from kiln.tasks.cluster.worker import Assignment, do_part
-from kiln.tasks.runtime.run import current_run
+from kiln.tasks.cluster.worker import Assignment, code_fingerprint, do_part
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +34,6 @@ class _Connection:
     def runner(self) -> Any:
         if self._runner is None:
             self._runner = self._held.enter_context(ray_runner())
-            current_run().resources.callback(self.close)
         return self._runner
 
     def close(self) -> None:
@@ -54,7 +51,6 @@ def over_ray(workers: int, model: Model, key: str, device: str = "cpu") -> Sprea
 
 
 def leave_ray() -> None:
-    """After the last stage that splits, so that idle workers do not sit beside the benchmark."""
     _CONNECTION.close()
 
 
@@ -67,7 +63,9 @@ def _spread(workers: int, model: Model, key: str, device: str, parts: Iterable[P
     nodes = [node["Resources"] for node in live_nodes()]
     options = claim(nodes, workers, device)
     digests = {name: model.digests[name] for name in ("config.json", *model.checkpoint.tensors.files)}
-    assignment = Assignment(key, input_key(), model.checkpoint.folder.absolute(), digests, device, options["num_cpus"])
+    assignment = Assignment(
+        key, code_fingerprint(), model.checkpoint.folder.absolute(), digests, device, options["num_cpus"]
+    )
     log.info("%d part(s) go to %d workers on %d Ray node(s).", len(waiting), workers, len(nodes))
     running: deque[tuple[Part, Any]] = deque()
     try:

@@ -5,6 +5,7 @@ import shutil
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -12,9 +13,10 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.events.worker import EventsWorker
 
+from kiln import core
 from kiln.core.checkpoint.digests import hash_files
-from kiln.core.disk.cache import cache_entry, input_key
-from kiln.core.disk.files import fingerprint
+from kiln.core.disk.cache import cache_entry
+from kiln.core.disk.files import file_sha256, fingerprint
 from kiln.core.disk.home import Home, open_home
 from kiln.core.errors import InputError
 from kiln.core.host.card_locks import hold_device
@@ -25,12 +27,18 @@ from kiln.kernels.registry import native
 REPORT_TIMEOUT_S = 10
 
 
+@cache
+def code_fingerprint() -> str:
+    """Identify the code of `core`, whose objects a part carries. In a clone it changes under one version number."""
+    return fingerprint([file_sha256(path) for path in sorted(Path(core.__file__).parent.rglob("*.py"))])
+
+
 @dataclass(frozen=True)
 class Assignment:
     """What all the parts of one stage share."""
 
     key: str  # of the stage's inputs
-    code: str  # input_key() where the run is
+    code: str  # code_fingerprint() where the run is
     checkpoint: Path
     digests: dict[str, str]
     device: str
@@ -52,15 +60,15 @@ class Assignment:
 
     def _check_host(self, home: Home) -> None:
         node = f"The Ray node {socket.gethostname()}"
-        if input_key() != self.code:
+        if code_fingerprint() != self.code:
             raise InputError(f"{node} has another Kiln than this run. Install the same one on every node.")
         cure = "Mount or copy the model to that path on every node."
         try:
             found, _ = hash_files(self.checkpoint, list(self.digests), home.cache / "digests")
         except OSError as error:
             raise InputError(f"{node} cannot read {error.filename}: {error.strerror}. {cure}") from None
-        for name in (name for name in self.digests if found[name] != self.digests[name]):
-            raise InputError(f"{node} has another {self.checkpoint / name} than this run. {cure}")
+        if others := [name for name in self.digests if found[name] != self.digests[name]]:
+            raise InputError(f"{node} has another {self.checkpoint / others[0]} than this run. {cure}")
 
 
 def _report_state(*_: object, **__: object) -> None:

@@ -1,5 +1,6 @@
 """The version in production, as far as a candidate can be set beside it."""
 
+import logging
 import tempfile
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,9 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from kiln.core.bundle.manifest import Manifest
+from kiln.core.bundle.manifest import Manifest, read_manifest
+from kiln.core.bundle.output_folder import candidate_folder, holds_release, install
+from kiln.core.disk.files import fingerprint
 from kiln.core.disk.stored import load_results
 from kiln.core.errors import InputError
 from kiln.core.evaluation.slowdown import SpeedRecord
@@ -16,13 +19,16 @@ from kiln.core.recipe import is_packaged
 from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.stored_bundle import fetch_whole, stored_manifest
 from kiln.tasks.registry.versions import find_version
-from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.tracked_run import TrackedRun
+
+log = logging.getLogger(__name__)
 
 SPEED_ARTIFACT = "evaluation/speed.json"
 
 
 @dataclass(frozen=True)
 class Champion:
+    run: TrackedRun
     version: Any  # MLflow's
     manifest: Manifest | None  # None if neither the registry nor its run has it whole
 
@@ -33,8 +39,8 @@ class Champion:
     @cached_property
     def folder(self) -> Path | None:
         """None if its files are damaged."""
-        current_run().progress(0, 0, "fetching the champion")
-        return fetch_whole(current_run().home, self.version)
+        self.run.progress(0, 0, "fetching the champion")
+        return fetch_whole(self.run.home, self.version)
 
     def is_bundle(self, candidate: Manifest) -> bool:
         if self.manifest is None:
@@ -52,7 +58,7 @@ class Champion:
         if judged_on := self.version.tags.get(version_tags.JUDGED_ON):
             return bool(judged_on == "own")
         try:
-            params = current_run().tracker.client.get_run(self._last_passed_in).data.params
+            params = self.run.tracker.client.get_run(self._last_passed_in).data.params
         except MlflowException:
             return True
         sources = (params.get(f"benchmark.{key}", "null") for key in ("source", "fresh_source"))
@@ -62,7 +68,7 @@ class Champion:
         """As it was when it last passed. None if that run's record is gone."""
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                path = current_run().tracker.client.download_artifacts(self._last_passed_in, SPEED_ARTIFACT, scratch)
+                path = self.run.tracker.client.download_artifacts(self._last_passed_in, SPEED_ARTIFACT, scratch)
                 return load_results(Path(path), SpeedRecord)
             except (MlflowException, OSError, InputError):
                 return None
@@ -72,7 +78,16 @@ class Champion:
         return str(self.version.tags.get(version_tags.RETESTED, self.version.run_id))
 
 
-def find_champion(name: str) -> Champion | None:
-    run = current_run()
+def find_champion(run: TrackedRun, name: str) -> Champion | None:
     version = find_version(run.tracker.client, name)
-    return Champion(version, stored_manifest(run.home, version)) if version else None
+    return Champion(run, version, stored_manifest(run.home, version)) if version else None
+
+
+def install_if_champion(run: TrackedRun, name: str, output: Path) -> None:
+    """Move the candidate beside the output into it, if that has since been approved, or has passed `kiln promote`."""
+    beside = candidate_folder(output)
+    with run.entry("in-use", fingerprint(str(output))).locked():
+        champion = find_champion(run, name) if holds_release(output) and holds_release(beside) else None
+        if champion and champion.is_bundle(read_manifest(beside)) and not champion.is_bundle(read_manifest(output)):
+            log.info("The bundle in %s has become the champion, and moves to %s.", beside, output)
+            install(beside, output)

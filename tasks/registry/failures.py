@@ -3,22 +3,22 @@
 from typing import Any
 
 from kiln.core.bundle.manifest import Manifest
-from kiln.core.choices import BACKEND_RANK, Backend
+from kiln.core.choices import Backend
 from kiln.core.evaluation.findings import Gap
+from kiln.serving.backends import backend_rank
 from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.search import all_versions
 from kiln.tasks.registry.version_tags import set_tags
 from kiln.tasks.registry.versions import champion_number
 from kiln.tasks.runtime.notifications import announce
-from kiln.tasks.runtime.run import current_run
+from kiln.tasks.runtime.tracking import Tracker
 
 
-def note_failure(name: str, bundle: Manifest, backend: Backend, reasons: list[str]) -> None:
+def note_failure(tracker: Tracker, name: str, bundle: Manifest, backend: Backend, reasons: list[str]) -> None:
     """The manifests in the registry stay as they are. If it is the champion, people must hear that it still is."""
-    tracker = current_run().tracker
     champion = champion_number(tracker.client, name)
-    for version in _versions_of(name, bundle):
-        if max(_rank(version, version_tags.BACKEND), _rank(version, version_tags.FAILED_ON)) > BACKEND_RANK[backend]:
+    for version in _versions_of(tracker, name, bundle):
+        if max(_rank(version, version_tags.BACKEND), _rank(version, version_tags.FAILED_ON)) > backend_rank(backend):
             continue
         set_tags(tracker.client, version, {version_tags.FAILED_ON: backend, version_tags.FAILED_RETEST: tracker.run_id})
         if int(version.version) == champion:
@@ -26,26 +26,26 @@ def note_failure(name: str, bundle: Manifest, backend: Backend, reasons: list[st
             announce("retest_failed", name, news, tracker.run_id)
 
 
-def failure_gaps(name: str, bundle: Manifest, backend: Backend) -> list[Gap]:
-    for version in _versions_of(name, bundle):
-        if _rank(version, version_tags.FAILED_ON) > BACKEND_RANK[backend]:
+def failure_gaps(tracker: Tracker, name: str, bundle: Manifest, backend: Backend) -> list[Gap]:
+    for version in _versions_of(tracker, name, bundle):
+        if _rank(version, version_tags.FAILED_ON) > backend_rank(backend):
             failed_on = version.tags[version_tags.FAILED_ON]
             reason = f"as version {version.version} it did not pass on {failed_on}; run `kiln promote` there"
             return [Gap("no failure on a truer backend", reason, "faithful")]
     return []
 
 
-def clear_failures(name: str, bundle: Manifest) -> None:
+def clear_failures(tracker: Tracker, name: str, bundle: Manifest) -> None:
     """After a run that found no gap of that kind, and no fault."""
-    for version in _versions_of(name, bundle):
+    for version in _versions_of(tracker, name, bundle):
         for key in {version_tags.FAILED_RETEST, version_tags.FAILED_ON} & version.tags.keys():
-            current_run().tracker.client.delete_model_version_tag(name, version.version, key)
+            tracker.client.delete_model_version_tag(name, version.version, key)
 
 
-def _versions_of(name: str, bundle: Manifest) -> list[Any]:
+def _versions_of(tracker: Tracker, name: str, bundle: Manifest) -> list[Any]:
     keys = {("kiln.build_key", bundle.build_key), (version_tags.FINGERPRINT, bundle.model_fingerprint)}
-    return [version for version in all_versions(current_run().tracker.client, name) if keys & version.tags.items()]
+    return [version for version in all_versions(tracker.client, name) if keys & version.tags.items()]
 
 
 def _rank(version: Any, tag: str) -> int:
-    return BACKEND_RANK.get(version.tags.get(tag), -1)
+    return backend_rank(version.tags.get(tag))

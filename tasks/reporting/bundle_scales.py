@@ -7,44 +7,40 @@ from dataclasses import fields
 from pathlib import Path
 
 from kiln.core.bundle.compressed.stored_scales import ActivationRanges, activation_ranges, read_stored_scales
+from kiln.core.bundle.kinds import kind_of
 from kiln.core.bundle.manifest import Manifest
 from kiln.core.quantization.scales import SCALES_FILE, ScaleRow, Scales, load_scales
-from kiln.tasks.runtime.run import current_run
-from kiln.tasks.runtime.tracking import Tracker
-from kiln.tasks.scales import ChosenScales
+from kiln.tasks.runtime.recorder import Recorder
 
 FOLDER = "scales"
 RANGES_TAG = "kiln.ranges_of"  # the weights whose measured ranges a run has recorded
 
 
-def log_bundle_scales(folder: Path, manifest: Manifest, chosen: ChosenScales | None) -> None:
-    """Without `chosen`, the activations' ranges are those of the run that made these very weights, if there is one."""
-    if manifest.kind == "rank-files":  # the source's own scales, packed in with its weights
+def log_bundle_scales(tracker: Recorder, folder: Path, manifest: Manifest, known: ActivationRanges | None) -> None:
+    """Without `known`, the activations' ranges are those of the run that made these very weights, if there is one."""
+    if not (tracker.is_recording and kind_of(manifest).has_own_scales):
         return
-    tracker = current_run().tracker
-    ranges = activation_ranges(chosen.scales) | chosen.moved_ranges if chosen else _makers_ranges(tracker, manifest)
+    ranges = _makers_ranges(tracker, manifest) if known is None else known
     scales = read_stored_scales(folder, manifest, ranges)
     with tempfile.TemporaryDirectory() as scratch:
         scales.save(Path(scratch))
         tracker.artifact(Path(scratch), FOLDER)
     columns = {column.name: [getattr(row, column.name) for row in scales.rows] for column in fields(ScaleRow)}
-    tracker.client.log_table(tracker.run_id, columns, f"{FOLDER}/table.json")
+    tracker.table(f"{FOLDER}/table.json", columns)
     headrooms = [row.headroom for row in scales.rows]
     least = {"scales/least_headroom": min(headrooms)} if headrooms and not any(map(math.isnan, headrooms)) else {}
     tracker.metrics({"scales/count": len(scales.rows)} | least)
     tracker.series(_by_layer(scales))
-    if chosen:
+    if known is not None:
         tracker.tags({RANGES_TAG: manifest.model_fingerprint})
 
 
-def _makers_ranges(tracker: Tracker, manifest: Manifest) -> ActivationRanges:
-    where = f"tags.`{RANGES_TAG}` = '{manifest.model_fingerprint}'"
-    for maker in tracker.client.search_runs([tracker.experiment_id], where, max_results=1):
-        if any(file.path.endswith(SCALES_FILE) for file in tracker.client.list_artifacts(maker.info.run_id, FOLDER)):
-            with tempfile.TemporaryDirectory() as scratch:
-                path = tracker.client.download_artifacts(maker.info.run_id, f"{FOLDER}/{SCALES_FILE}", scratch)
-                return activation_ranges(load_scales(Path(path).parent))
-    return {}
+def _makers_ranges(tracker: Recorder, manifest: Manifest) -> ActivationRanges:
+    with tempfile.TemporaryDirectory() as scratch:
+        path = tracker.earlier_artifact(
+            RANGES_TAG, manifest.model_fingerprint, f"{FOLDER}/{SCALES_FILE}", Path(scratch)
+        )
+        return activation_ranges(load_scales(path.parent)) if path else {}
 
 
 def _by_layer(scales: Scales) -> dict[str, dict[int, float]]:

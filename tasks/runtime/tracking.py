@@ -24,6 +24,7 @@ from mlflow.store.db.utils import create_sqlalchemy_engine
 from kiln.core.disk.home import Home
 from kiln.core.errors import InputError
 from kiln.core.secrets import without_login, without_secrets
+from kiln.tasks.runtime.recorder import Recorder
 from kiln.tasks.runtime.shared_disk import check_writes_are_shared
 from kiln.tasks.servers.addresses import MLFLOW_VARIABLE, check_reachable
 from kiln.tasks.servers.mlflow_server import artifact_root, as_seen_from, database_uri
@@ -94,10 +95,12 @@ def _set_global_address(uri: str) -> None:
         os.environ.pop(MLFLOW_VARIABLE, None)
 
 
-class Tracker:
+class Tracker(Recorder):
+    is_recording = True
+
     def __init__(self, home: Home, name: str, tags: Mapping[str, str]) -> None:
         self.home, self.client = home, mlflow_client(home)
-        self.experiment_id = _experiment_id(self.client, home)
+        self.experiment_id: str = _experiment_id(self.client, home)
         check_writes_are_shared(self.client, self.experiment_id)
         tags = {key: _text(value) for key, value in tags.items()}
         self.run_id: str = self.client.create_run(self.experiment_id, tags=tags, run_name=_text(name)).info.run_id
@@ -108,25 +111,34 @@ class Tracker:
     def tags(self, values: Mapping[str, Any]) -> None:
         self.client.log_batch(self.run_id, tags=[RunTag(key, _text(value)) for key, value in values.items()])
 
-    def metrics(self, values: Mapping[str, float]) -> None:
-        self.series({key: {0: value} for key, value in values.items()})
-
     def series(self, values: Mapping[str, Mapping[int, float]]) -> None:
-        """Key -> step -> value."""
         now = int(time.time() * 1000)
         points = [Metric(key, value, now, step) for key, by_step in values.items() for step, value in by_step.items()]
         self.client.log_batch(self.run_id, metrics=points)
 
     def dataset(self, purpose: str, source: str, digest: str, profile: Mapping[str, int]) -> None:
-        """An input of the run: where it came from and how much of it was used, but none of its text."""
         source = without_secrets(source)
         name = PurePath(source).name[:200] or source
         dataset = Dataset(name, digest[:32], "local", json.dumps({"uri": source}), profile=json.dumps(profile))
         self.client.log_inputs(self.run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", purpose)])])
 
     def artifact(self, path: Path, folder: str | None = None) -> None:
-        """A file goes into `folder`; a folder's contents do."""
         (self.client.log_artifacts if path.is_dir() else self.client.log_artifact)(self.run_id, str(path), folder)
+
+    def text(self, name: str, text: str) -> None:
+        self.client.log_text(self.run_id, text, name)
+
+    def json(self, name: str, document: Mapping[str, Any]) -> None:
+        self.client.log_dict(self.run_id, document, name)
+
+    def table(self, name: str, columns: Mapping[str, list[Any]]) -> None:
+        self.client.log_table(self.run_id, columns, name)
+
+    def earlier_artifact(self, tag: str, value: str, name: str, into: Path) -> Path | None:
+        for run in self.client.search_runs([self.experiment_id], f"tags.`{tag}` = '{value}'", max_results=1):
+            if any(file.path == name for file in self.client.list_artifacts(run.info.run_id, str(Path(name).parent))):
+                return Path(self.client.download_artifacts(run.info.run_id, name, str(into)))
+        return None
 
     def finish(self, status: Literal["FINISHED", "FAILED"]) -> None:
         self.client.set_terminated(self.run_id, status)

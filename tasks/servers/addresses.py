@@ -13,7 +13,7 @@ from kiln.core.disk.files import write_json
 from kiln.core.disk.home import Home
 from kiln.core.errors import InputError
 from kiln.core.secrets import take_secret, without_login
-from kiln.serving.process.server import LOOPBACK
+from kiln.serving.process.ports import LOOPBACK
 from kiln.tasks.servers.prefect_profile import profile_api
 
 PREFECT_VARIABLE = "PREFECT_API_URL"

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 from kiln.core.disk.home import Home
-from kiln.serving.process.server import LOOPBACK, Launch, Server
+from kiln.serving.process.ports import LOOPBACK
+from kiln.serving.process.server import Launch, Server
 from kiln.tasks.servers.exposure import ANY_ADDRESS, has_mlflow_login, public_name
 from kiln.tasks.servers.prefect_app import LOOPBACK_NAMES
 

@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 from filelock import FileLock
 
 from kiln.core.disk.home import Home
-from kiln.serving.process.server import LOOPBACK, Launch, Server, claim_port
+from kiln.serving.process.ports import LOOPBACK, claim_port
+from kiln.serving.process.server import Launch, Server
 from kiln.tasks.servers.addresses import PREFECT_VARIABLE, announced_addresses, users_prefect
 from kiln.tasks.servers.exposure import ANY_ADDRESS
 from kiln.tasks.servers.prefect_app import AUTH_VARIABLE

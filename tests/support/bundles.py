@@ -6,15 +6,16 @@ import signal
 import tempfile
 from pathlib import Path
 
-from kiln.core.bundle.compressed.bundle import write_bundle
+from kiln.core.bundle.kind import Contents
+from kiln.core.bundle.kinds import kind_for
 from kiln.core.bundle.manifest import DataRecord, LaunchSettings, Manifest, SourceRecord
+from kiln.core.bundle.writing import write_bundle
 from kiln.core.calibration.measure import MeasureSettings, measure
 from kiln.core.checkpoint import shard_writer
 from kiln.core.inc.nodes import fill_idle_experts
 from kiln.core.inc.rank_nodes import rank_nodes
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.quantization.scales import compute_scales
-from kiln.core.quantization.scheme import settle_scheme
 from kiln.core.recipe import Quantization
 
 
@@ -39,11 +40,12 @@ def make_bundle(
     pp=1,
     rank_files=False,
     address=...,
-    **wishes,
+    **keys,
 ):
-    """`wishes` are the recipe's `quantization` keys. Weights are rounded to nearest."""
-    checkpoint, wish = Checkpoint(source), Quantization(**({"preset": "intel"} | wishes))
-    scheme = settle_scheme(wish, target, checkpoint.architecture)
+    """`keys` are the recipe's `quantization` keys. Weights are rounded to nearest."""
+    checkpoint, config = Checkpoint(source), Quantization(**({"preset": "intel"} | keys))
+    kind = kind_for(checkpoint.architecture, config)
+    scheme = kind.scheme(config, target, checkpoint.architecture)
     statistics = measure_samples(checkpoint, samples)
 
     def ranks(size):
@@ -53,7 +55,7 @@ def make_bundle(
         kiln_version="0",
         build_key="key",
         source=SourceRecord(model=source.name, revision=None, files={}),
-        recipe={"quantization": wish.model_dump(mode="json")},
+        recipe={"quantization": config.model_dump(mode="json")},
         data=DataRecord(fingerprint="random", samples=statistics.samples, measured_on="cpu"),
         target=target,
         scale_method=scheme.scale_method,
@@ -63,7 +65,12 @@ def make_bundle(
     )
     scales = compute_scales(checkpoint, scheme, ranks(1)[0])
     write_bundle(
-        folder, checkpoint, scheme, scales, ranks(tp), manifest, progress or (lambda *_: None), address=address
+        folder,
+        kind,
+        Contents(checkpoint, scheme, scales, ranks(tp)),
+        manifest,
+        progress or (lambda *_: None),
+        address=address,
     )
     return folder
 

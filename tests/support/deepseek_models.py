@@ -9,9 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 
-from kiln.core.bundle.deepseek_v4.bundle import write_rank_bundle
+from kiln.core.bundle.deepseek_v4.kind import RankFiles
+from kiln.core.bundle.kind import Contents
 from kiln.core.bundle.manifest import NO_DATA, LaunchSettings, Manifest, SourceRecord
+from kiln.core.bundle.writing import write_bundle
 from kiln.core.models.deepseek_v4 import V4Checkpoint
+from kiln.core.recipe import Quantization
 from support.edits import editing_json, editing_tensors
 from support.tiny_models import save_tiny_model, tiny_tokenizer
 
@@ -290,7 +293,9 @@ def make_rank_bundle(source, folder, target="gaudi2", tp=1, pp=1, progress=lambd
         scale_method="maxabs_pcs_pow2",
         launch=LaunchSettings(kv_cache="fp8", tp=tp, pp=pp, expert_parallel=False),
     )
-    write_rank_bundle(folder, V4Checkpoint(source), manifest, progress, address)
+    kind, checkpoint = RankFiles(), V4Checkpoint(source)
+    contents = Contents(checkpoint, kind.scheme(Quantization(), manifest.target, checkpoint.architecture))
+    write_bundle(folder, kind, contents, manifest, progress, address)
     return folder
 
 

@@ -1,23 +1,78 @@
-"""A block FP8 source's weights, carried into a bundle as they are but for the range of Gaudi 2."""
+"""The bundle kind that keeps a block FP8 source's weights as they are, but for the range of Gaudi 2."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import cast
 
 from torch import Tensor
 
-from kiln.core.bundle.conversion import ConversionReport, Difference
+from kiln.core.bundle.compressed.checkpoint_config import bundle_config, fp8_args, ignored_modules
+from kiln.core.bundle.compressed.kind import CompressedTensors
+from kiln.core.bundle.compressed.weights import write_weights
+from kiln.core.bundle.conversion import REPORT_FILE, ConversionReport, Difference
 from kiln.core.bundle.deepseek_v4.gaudi_range import blocks_beyond_range, double_scales, halve_codes
+from kiln.core.bundle.kind import Contents, keys_that_round_anew
 from kiln.core.checkpoint.deepseek.shares import checked, widen_blocks
 from kiln.core.checkpoint.fp8_source import WidenedTensors
+from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.checkpoint.shard_writer import Piece
 from kiln.core.choices import Target
+from kiln.core.errors import InputError
+from kiln.core.models.architecture import Architecture, Experts, Linear
+from kiln.core.presets import PRESETS
 from kiln.core.progress import Progress
-from kiln.core.quantization.scheme import KEPT_BLOCK
+from kiln.core.quantization.scheme import Scheme
+from kiln.core.recipe import Quantization, Serving
+
+KEPT_BLOCK = (128, 128)  # the only one that vLLM's FP8 layers take
 
 
-def kept_pieces(tensors: WidenedTensors, target: Target) -> list[Piece]:
-    """Draft layers' too."""
+class KeptBlocks(CompressedTensors):
+    def takes(self, architecture: Architecture, config: Quantization) -> bool:
+        """DeepSeek publishes blocks that are made for dynamic activations."""
+        is_published = architecture.family.latent and architecture.source_block == KEPT_BLOCK
+        return is_published and PRESETS[config.preset].dynamic and not keys_that_round_anew(config)
+
+    def scheme(self, config: Quantization, target: Target, architecture: Architecture) -> Scheme:
+        return replace(super().scheme(config, target, architecture), rounds_weights=False)
+
+    def check_loads(self, scheme: Scheme, architecture: Architecture, serving: Serving) -> None:
+        """vLLM cuts a matrix only between its blocks."""
+        linears, experts = self._fp8_modules(scheme, architecture)
+        widths = {span.size for linear in linears if linear.kind in ("column", "row") for span in linear.spans}
+        widths |= {some.width for some in experts if not serving.expert_parallel}
+        if serving.tp > 1 and (uneven := sorted(width for width in widths if width % (serving.tp * KEPT_BLOCK[0]))):
+            raise InputError(
+                f"{serving.tp} ranks would cut through the source's FP8 blocks, in a matrix {uneven[0]} wide. "
+                "Use fewer ranks, or set scale_method to maxabs_pcs_pow2, which rounds the weights anew."
+            )
+
+    def needs_ranges(self, scheme: Scheme) -> bool:
+        return scheme.kv_cache == "fp8"  # the only static scale
+
+    def _fp8_modules(self, scheme: Scheme, architecture: Architecture) -> tuple[list[Linear], list[Experts]]:
+        linears = [linear for layer in architecture.layers for linear in layer.linears if linear.kind != "router"]
+        return linears, list(architecture.experts)
+
+    def _write_weights(self, contents: Contents, ledger: Ledger, progress: Progress) -> None:
+        checkpoint, scheme = contents.checkpoint, contents.scheme
+        architecture, tensors = checkpoint.architecture, cast(WidenedTensors, checkpoint.tensors)
+        weights = fp8_args("block") | {"block_structure": list(KEPT_BLOCK)}
+        inputs = fp8_args("group", dynamic=True) | {"group_size": KEPT_BLOCK[1]}
+        ignore = ignored_modules(architecture, *self._fp8_modules(scheme, architecture)) + _unquantized_modules(tensors)
+        config = bundle_config(architecture, scheme, weights, inputs, ignore)
+        pieces = _kept_pieces(tensors, scheme.target)
+        write_weights(checkpoint, scheme, pieces, contents.scales, contents.overrides, config, ledger, progress)
+        _write_changes(ledger.folder, tensors, scheme.target, progress)
+
+    def _describe_scales(self, scheme: Scheme) -> str:
+        return f"the source's, by block (see `{REPORT_FILE}`)"
+
+
+def _kept_pieces(tensors: WidenedTensors, target: Target) -> list[Piece]:
+    """Every FP8 weight with its scales, those of draft layers too."""
     pieces = []
     for name in tensors.fp8_weights:
         rows, columns = tensors.info[name].shape[-2:]
@@ -26,12 +81,12 @@ def kept_pieces(tensors: WidenedTensors, target: Target) -> list[Piece]:
     return pieces
 
 
-def unquantized_modules(tensors: WidenedTensors) -> list[str]:
+def _unquantized_modules(tensors: WidenedTensors) -> list[str]:
     matrices = {name for name, info in tensors.info.items() if name.endswith(".weight") and len(info.shape) == 2}
     return [name.removesuffix(".weight") for name in sorted(matrices - set(tensors.fp8_weights))]
 
 
-def write_changes(bundle: Path, tensors: WidenedTensors, target: Target, progress: Progress) -> None:
+def _write_changes(bundle: Path, tensors: WidenedTensors, target: Target, progress: Progress) -> None:
     report, names = ConversionReport(bundle), tensors.fp8_weights if target == "gaudi2" else []
     layers = [(layer, list(own)) for layer, own in groupby(names, lambda name: ".".join(name.split(".")[:3]))]
     for done, (layer, own) in enumerate(layers):

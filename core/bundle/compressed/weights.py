@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 
 from kiln.core.bundle.companions import copy_companions, without_paths
-from kiln.core.bundle.compressed.checkpoint_config import bundle_config
-from kiln.core.bundle.compressed.kept_blocks import kept_pieces, unquantized_modules, write_changes
+from kiln.core.bundle.compressed.checkpoint_config import rounded_config
 from kiln.core.bundle.compressed.loader_guards import EXPERTS_GUARD
 from kiln.core.checkpoint.finite import finite
-from kiln.core.checkpoint.fp8_source import WidenedTensors
 from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.checkpoint.shard_writer import Piece, write_shards
 from kiln.core.disk.files import write_json
@@ -36,11 +34,9 @@ def write_checkpoint(
     ledger: Ledger,
     progress: Progress = no_progress,
 ) -> None:
-    """Everything that vLLM loads. A tensor that is not converted is copied as it is, known to the model or not."""
-    architecture = checkpoint.architecture
+    """Write everything that vLLM loads, with the scheme's weights rounded to FP8."""
     stored = ChainMap(overrides, scales.tensors)  # type: ignore[arg-type]  # it is only read
-    kept = checkpoint.tensors if scheme.keeps_source and isinstance(checkpoint.tensors, WidenedTensors) else None
-    pieces = kept_pieces(kept, scheme.target) if kept else []
+    pieces = []
     for group in fused_groups(checkpoint, scheme):
         # Scales go beside their weight, for loaders that take one shard at a time.
         names = [f"{member}.{leaf}" for member in group.members for leaf in ("weight_scale", "input_scale")]
@@ -50,20 +46,34 @@ def write_checkpoint(
         }
         pieces.append(Piece(sizes, partial(convert_group, group, list(sizes), stored, scheme.device.fp8_max)))
 
+    config = rounded_config(checkpoint.architecture, scheme)
+    write_weights(checkpoint, scheme, pieces, scales, overrides, config, ledger, progress)
+
+
+def write_weights(
+    checkpoint: Checkpoint,
+    scheme: Scheme,
+    fp8: list[Piece],
+    scales: Scales,
+    overrides: Overrides,
+    config: dict[str, Any],
+    ledger: Ledger,
+    progress: Progress,
+) -> None:
+    """Write the FP8 tensors, the cache's scales, and a copy of every other tensor, known to the model or not."""
+    architecture, pieces = checkpoint.architecture, list(fp8)
+    stored = ChainMap(overrides, scales.tensors)  # type: ignore[arg-type]  # it is only read
     placed = {name for piece in pieces for name in piece.sizes}
     cache_scales = {name: scale.nbytes for name, scale in scales.tensors.items() if name not in placed}
     pieces.append(Piece(cache_scales, lambda: {name: stored[name] for name in cache_scales}))
     placed |= set(cache_scales)
-    placed |= {name for experts in scheme.experts(architecture) if not kept for name in expert_tensors(experts)}
+    placed |= {name for experts in scheme.experts(architecture) for name in expert_tensors(experts)}
     if _head_is_duplicate(checkpoint):
         placed.add(f"{HEAD}.weight")
     pieces += _copies(checkpoint, checkpoint.tensors.info.keys() - placed, overrides)
     if scheme.unstacks_experts(architecture):
         pieces.append(Piece({EXPERTS_GUARD: 4}, lambda: {EXPERTS_GUARD: torch.zeros(1, dtype=torch.float32)}))
-    config = bundle_config(architecture, scheme, unquantized_modules(kept) if kept else ())
     _write_files(checkpoint, pieces, config, ledger, progress)
-    if kept:
-        write_changes(ledger.folder, kept, scheme.target, progress)
 
 
 def write_widened(checkpoint: Checkpoint, ledger: Ledger, progress: Progress = no_progress) -> None:

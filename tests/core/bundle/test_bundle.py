@@ -7,16 +7,16 @@ import signal
 import pytest
 import torch
 
-from kiln.core.bundle.compressed.bundle import holds_build
 from kiln.core.bundle.manifest import read_manifest
 from kiln.core.bundle.verify import find_problems
+from kiln.core.bundle.writing import holds_build
 from kiln.core.checkpoint import shard_writer
 from kiln.core.disk.files import atomic_folder, folder_sha256
 from kiln.core.errors import InputError, WriteError
 from kiln.core.numerics.scale_methods import SCALE_METHODS
 from support.bundles import make_bundle, make_until_killed
 from support.edits import all_tensors, editing_json, editing_tensors
-from support.tiny_models import FAMILIES, save_tiny_model
+from support.tiny_models import family_cases, save_tiny_model
 
 FP8 = torch.float8_e4m3fn
 
@@ -25,7 +25,7 @@ def same_bits(a, b):
     return a.dtype == b.dtype and torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", family_cases())
 def test_every_family_gives_a_sound_bundle(tiny_source, tmp_path, family):
     bundle = make_bundle(tiny_source(family), tmp_path / "bundle", block_names=())
     assert find_problems(bundle) == []

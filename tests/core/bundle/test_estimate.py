@@ -1,9 +1,9 @@
 import pytest
 
-from kiln.core.bundle.estimate import describe_layouts, estimate_release
+from kiln.core.bundle.estimate import describe_layouts
+from kiln.core.bundle.kinds import kind_for
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.checkpoint import Checkpoint
-from kiln.core.quantization.scheme import settle_scheme
 from kiln.core.recipe import Recipe, Serving
 from support.bundles import make_bundle
 from support.edits import all_tensors
@@ -12,7 +12,8 @@ from support.tiny_models import LLAMA_405B
 
 def estimate(architecture, target="gaudi2", **serving):
     recipe = Recipe(model="any", serving=Serving(**serving))
-    return estimate_release(recipe, architecture, settle_scheme(recipe.quantization, target, architecture), False)
+    kind = kind_for(architecture, recipe.quantization)
+    return kind.estimate(recipe, architecture, kind.scheme(recipe.quantization, target, architecture), False)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral", "qwen2_moe"])

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from kiln.core.bundle.compressed.bundle import holds_build
 from kiln.core.bundle.manifest import SourceRecord, read_manifest
 from kiln.core.bundle.model_card import write_card
 from kiln.core.bundle.verify import find_problems
+from kiln.core.bundle.writing import holds_build
 from support.bundles import make_bundle
 from support.deepseek_models import make_rank_bundle
 from support.edits import editing_json

@@ -10,11 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kiln.core.bundle.compressed.bundle import holds_build
 from kiln.core.bundle.deepseek_v4.gaudi_range import halve_codes, to_row_scales
 from kiln.core.bundle.deepseek_v4.relocation import as_if_written_here
 from kiln.core.bundle.manifest import read_manifest
 from kiln.core.bundle.verify import find_problems
+from kiln.core.bundle.writing import holds_build
 from kiln.core.checkpoint import streamed_file
 from kiln.core.checkpoint.deepseek import shares
 from kiln.core.checkpoint.deepseek.prepared import Prepared

@@ -7,6 +7,7 @@ import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from kiln.core.bundle.compressed.kept_blocks import KeptBlocks
 from kiln.core.bundle.compressed.rank_files import rank_folder
 from kiln.core.bundle.verify import find_problems
 from kiln.core.errors import InputError
@@ -17,8 +18,8 @@ from kiln.core.inc.recorded import with_current_names
 from kiln.core.inc.unify import unify
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.checkpoint import Checkpoint
-from kiln.core.quantization.scheme import check_blocks_split, settle_scheme
-from kiln.core.recipe import Quantization
+from kiln.core.quantization.scheme import settle_scheme
+from kiln.core.recipe import Quantization, Serving
 from support.bundles import make_bundle, measure_samples, random_samples
 from support.deepseek_models import FP8, reported_changes
 from support.edits import all_tensors
@@ -110,8 +111,8 @@ def test_the_dynamic_preset_keeps_a_published_sources_blocks(deepseek, tmp_path,
 def test_ranks_may_not_cut_through_kept_blocks(deepseek):
     architecture = Checkpoint(deepseek.v3().folder).architecture
     with pytest.raises(InputError, match="cut through the source's FP8 blocks"):
-        check_blocks_split(
-            settle_scheme(Quantization(preset="dynamic"), "gaudi2", architecture), architecture, 2, False
+        KeptBlocks().check_loads(
+            KeptBlocks().scheme(Quantization(preset="dynamic"), "gaudi2", architecture), architecture, Serving(tp=2)
         )
 
 

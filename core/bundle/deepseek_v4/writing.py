@@ -1,4 +1,4 @@
-"""Assemble a V4 or V4.1 bundle: the rank files and all that the fork wants beside them, the report, the manifest."""
+"""Write a V4 or V4.1 bundle: the rank files, all that the fork wants beside them, and the report."""
 
 from collections.abc import Callable
 from itertools import product
@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 
-from kiln.core.bundle.address import Address, named_place
 from kiln.core.bundle.companions import copy_companions
 from kiln.core.bundle.conversion import REPORT_FILE
 from kiln.core.bundle.deepseek_v4.changes import report_changes
 from kiln.core.bundle.deepseek_v4.engram_files import engram_entries, write_engram_files
 from kiln.core.bundle.deepseek_v4.gaudi_range import HalvedSource
 from kiln.core.bundle.deepseek_v4.sidecars import PROJECTIONS, sidecar_matrices, write_sidecars
-from kiln.core.bundle.manifest import MANIFEST, Manifest, check_replaceable
-from kiln.core.bundle.model_card import keep_edited_card, write_card
+from kiln.core.bundle.manifest import MANIFEST, Manifest
+from kiln.core.bundle.model_card import write_card
 from kiln.core.checkpoint.deepseek.plan import LAYOUT_VERSION, Specs, plan_stages, rank_name
 from kiln.core.checkpoint.deepseek.prepared import (
     FORMAT_VERSION,
@@ -28,42 +27,33 @@ from kiln.core.checkpoint.deepseek.prepared import (
 )
 from kiln.core.checkpoint.deepseek.shares import SourceShare
 from kiln.core.checkpoint.streamed_file import NOTE_SUFFIX, entry_bytes, write_streamed
-from kiln.core.disk.files import atomic_folder, file_sha256, fingerprint, folder_sha256, write_json
-from kiln.core.host.allocator import reuse_freed_memory
+from kiln.core.disk.files import file_sha256, fingerprint, folder_sha256, write_json
 from kiln.core.models.deepseek_v4 import V4Checkpoint
-from kiln.core.progress import Progress, no_progress
+from kiln.core.progress import Progress
 from kiln.kernels.mxfp4 import BLOCK, GROUP
 
 KEY_FILE = "build-key" + NOTE_SUFFIX
 
 
-def write_rank_bundle(
-    folder: Path, checkpoint: V4Checkpoint, manifest: Manifest, progress: Progress = no_progress, address: Address = ...
-) -> None:
-    """As `write_bundle`. After a kill, the same call goes on from within the file that it was writing."""
-    check_replaceable(folder)
+def write_rank_files(
+    folder: Path, place: Path | None, checkpoint: V4Checkpoint, manifest: Manifest, progress: Progress
+) -> Manifest:
+    """After a kill, the same call goes on from within the file that it was writing."""
     stages = plan_stages(checkpoint.catalog, manifest.launch.tp, manifest.launch.pp)
-    reuse_freed_memory()
-    with atomic_folder(folder, resumable=True) as scratch:
-        _keep_own_work(scratch, manifest.build_key)
-        for into in (scratch, scratch / PREPARED):
-            copy_companions(checkpoint.folder, ("config.json", *checkpoint.companions), into)
-        written = _write_prepared(
-            scratch / PREPARED, named_place(folder, address), checkpoint, stages, manifest, progress
-        )
-        prepared = Prepared(scratch / PREPARED, hash_files=False)
-        progress(0, 0, "writing sidecars")
-        write_sidecars(prepared)
-        report_changes(scratch, prepared, checkpoint.catalog, progress)
-        _write_card(scratch, manifest, prepared)
-        for note in list(scratch.rglob(f"*{NOTE_SUFFIX}")):
-            note.unlink()
-        known = {f"{PREPARED}/{record['file']}": record["sha256"] for record in written}
-        launch = manifest.launch.model_copy(update={"rank_files": False})  # that names the other families' `ranks/`
-        own = {"kind": "rank-files", "loaded_by": ("kiln",), "launch": launch, "files": folder_sha256(scratch, known)}
-        manifest.model_copy(update=own).write(scratch)
-        check_replaceable(folder)
-        keep_edited_card(folder, scratch)
+    _keep_own_work(folder, manifest.build_key)
+    for into in (folder, folder / PREPARED):
+        copy_companions(checkpoint.folder, ("config.json", *checkpoint.companions), into)
+    written = _write_prepared(folder / PREPARED, place, checkpoint, stages, manifest, progress)
+    prepared = Prepared(folder / PREPARED, hash_files=False)
+    progress(0, 0, "writing sidecars")
+    write_sidecars(prepared)
+    report_changes(folder, prepared, checkpoint.catalog, progress)
+    _write_card(folder, manifest, prepared)
+    for note in list(folder.rglob(f"*{NOTE_SUFFIX}")):
+        note.unlink()
+    known = {f"{PREPARED}/{record['file']}": record["sha256"] for record in written}
+    launch = manifest.launch.model_copy(update={"rank_files": False})  # that names the other families' `ranks/`
+    return manifest.model_copy(update={"loaded_by": ("kiln",), "launch": launch, "files": folder_sha256(folder, known)})
 
 
 def _keep_own_work(scratch: Path, key: str) -> None:
@@ -127,7 +117,7 @@ def _describe_plan(folder: Path, checkpoint: V4Checkpoint, stages: list[Specs], 
         "expert_tp": "intermediate",
         "w13_order": ["gate", "up"],
     }
-    # The fork widens V4.1's dense matrices on the host, so it takes their bytes as published.
+    # The fork dequantizes V4.1's dense matrices on the host, so it takes their bytes as published.
     rule = (
         "unchanged" if manifest.target != "gaudi2" else "sidecars with row scales" if config.is_v41 else "halved blocks"
     )

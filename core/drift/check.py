@@ -43,9 +43,9 @@ def check_drift(
             f"All requests are the same in their first {data.max_tokens} tokens, as under a long system prompt, "
             "so drift cannot show. Raise data.max_tokens, and release again."
         )
-    entry = cache_entry(home.cache, "drift", input_key(manifest.model_fingerprint, samples, device))
+    entry = cache_entry(home.cache, "drift", input_key("drift", manifest.model_fingerprint, samples, device))
     fresh = _fit(entry, bundle, samples, device, progress)
-    is_tuned = manifest.recipe.get("quantization", {}).get("preset", "intel") != "intel"
+    is_tuned = manifest.is_tuned
     calibrated = _calibrated_fit(home, bundle, recipe, device, progress)
     drift = judge_drift(fresh, calibrated, limits, is_tuned=is_tuned)
     if calibrated is None and not drift.reasons:

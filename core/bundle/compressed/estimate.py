@@ -1,0 +1,83 @@
+"""What a compressed-tensors bundle will need, from the config alone."""
+
+from kiln.core.bundle.estimate import CARD_SHARE, LAYOUTS_SHOWN, LIBRARY_BYTES, SERVED_TOKENS, Estimate
+from kiln.core.calibration.lanes import MOST_LANES
+from kiln.core.calibration.measure import batch_tokens
+from kiln.core.checkpoint.shard_writer import SHARD_BYTES
+from kiln.core.models.architecture import Architecture, Experts, Layer, Linear
+from kiln.core.quantization.scheme import Scheme
+from kiln.core.recipe import Recipe
+
+
+def estimate_release(
+    recipe: Recipe,
+    architecture: Architecture,
+    scheme: Scheme,
+    fp8_modules: tuple[list[Linear], list[Experts]],
+    *,
+    fp8_source: bool,
+    measures: bool,
+) -> Estimate:
+    """Norms and biases are left out: they are under a thousandth of a model."""
+    table = architecture.config.vocab_size * architecture.hidden
+    by_layer = [_layer_size(layer, architecture) for layer in architecture.layers]
+    ends = table * (1 if architecture.tied else 2)
+    converted = sum(linear.shape[0] * linear.shape[1] for linear in fp8_modules[0])
+    converted += sum(_experts_size(experts, architecture) for experts in fp8_modules[1])
+    width = 4 if str(architecture.config.dtype).endswith("float32") else 2
+    unconverted = ends + sum(by_layer) - converted
+    in_layers = 1 if fp8_source else width
+    bundle = converted + width * unconverted
+
+    serving, kv_values = recipe.serving, architecture.cached_values
+    kv_bytes = kv_values * (1 if scheme.kv_cache == "fp8" else 2)
+
+    def holds(weights: int, per_token: int, tp: int, pp: int) -> bool:
+        # With more ranks than KV heads, each head's cache is held several times.
+        cache = per_token * min(SERVED_TOKENS, architecture.max_positions) * max(1, tp // architecture.kv_heads)
+        return weights + cache <= tp * pp * CARD_SHARE * scheme.device.memory_bytes
+
+    served = converted + 2 * unconverted
+    sizes = architecture.parallel_sizes(serving.expert_parallel)
+    # Pipeline stages come last: tensor parallelism is the faster of the two.
+    depths = {
+        tp: next((pp for pp in range(1, len(by_layer) + 1) if holds(served, kv_bytes, tp, pp)), 0) for tp in sizes
+    }
+    layouts = sorted(((tp, pp) for tp, pp in depths.items() if pp), key=lambda both: (both[1] > 1, both[0] * both[1]))
+
+    round_tokens = min(recipe.data.samples, recipe.measure.round_samples) * recipe.data.max_tokens
+    journal = 2 * round_tokens * architecture.hidden * 4  # one layer's input and output
+    tuned = converted if recipe.quantization.tunes and scheme.rounds_weights else 0
+    working = _working_bytes(architecture, max(by_layer), bool(tuned))
+    if not measures:
+        journal, working = 0, SHARD_BYTES
+    return Estimate(
+        parameters=ends + sum(by_layer),
+        source_bytes=width * ends + in_layers * sum(by_layer),
+        bundle_bytes=bundle * (2 if serving.rank_files else 1),
+        scratch_bytes=journal + tuned + (bundle if recipe.until in (None, "plan") else 0),
+        memory_bytes=LIBRARY_BYTES + max(working, width * table),
+        kv_bytes_per_token=kv_bytes,
+        fits=holds(served, kv_bytes, serving.tp, serving.pp),
+        original_fits=holds(2 * ends + min(in_layers, 2) * sum(by_layer), 2 * kv_values, serving.tp, serving.pp),
+        cards=min((tp * pp for tp, pp in layouts), default=None),
+        layouts=[{"tp": tp, "pp": pp} for tp, pp in layouts[:LAYOUTS_SHOWN]],
+    )
+
+
+def _experts_size(experts: Experts | None, architecture: Architecture) -> int:
+    return 3 * experts.count * experts.width * architecture.hidden if experts else 0
+
+
+def _layer_size(layer: Layer, architecture: Architecture) -> int:
+    return sum(linear.shape[0] * linear.shape[1] for linear in layer.linears) + _experts_size(
+        layer.experts, architecture
+    )
+
+
+def _working_bytes(architecture: Architecture, layer_size: int, tuned: bool) -> int:
+    """One layer in float32, its batches' widest activations, and for tuning that layer's second moments."""
+    linears = architecture.layers[-1].linears
+    widest = max(max(linear.shape) for linear in linears)
+    moments = 3 * sum(linear.shape[1] ** 2 for linear in linears) if tuned else 0
+    return 4 * (layer_size + 3 * MOST_LANES * batch_tokens(architecture, "cpu") * widest + moments)

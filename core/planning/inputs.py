@@ -1,0 +1,54 @@
+"""Find what a recipe names, and refuse what is missing. This loads no heavy library, so a typo costs a moment."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from kiln.core.bundle.output_folder import check_output
+from kiln.core.checkpoint.source import ModelSource, locate_model
+from kiln.core.data.sources import Source, resolve_source
+from kiln.core.evaluation.task_scores import Tasks, plan_tasks
+from kiln.core.inc.recordings import Recording, read_recording
+from kiln.core.presets import PRESETS
+from kiln.core.recipe import Data, Recipe, changed, is_packaged
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """What the gate asks the servers about."""
+
+    source: Source
+    fresh: Source | None  # a second set
+    tasks: Tasks | None
+
+    @property
+    def is_own(self) -> bool:
+        return any(source and not is_packaged(source.name) for source in (self.source, self.fresh))
+
+
+@dataclass(frozen=True)
+class Inputs:
+    recipe: Recipe  # with its preset fitted to the data
+    model: ModelSource
+    data: Source | None
+    recording: Recording | None
+    held_out: HeldOut | None  # None if nothing will be judged
+    output: Path | None
+
+
+def find_inputs(recipe: Recipe) -> Inputs:
+    output = Path(recipe.output).expanduser().resolve() if recipe.output else None
+    if output and recipe.until != "measure":
+        check_output(output)
+    model = locate_model(recipe.model, recipe.revision)
+    recording = read_recording(Path(recipe.measure.recordings).expanduser()) if recipe.measure.recordings else None
+    stand_in = PRESETS[recipe.quantization.preset].without_text
+    if recording and stand_in and recipe.data.source == Data().source:
+        recipe = changed(recipe, {"quantization.preset": stand_in})
+    needs_text = not recording or recipe.quantization.tunes or recipe.quantization.ranks_layers
+    data = resolve_source(recipe.data.source) if needs_text else None
+    held_out = None
+    if recipe.serves or recipe.until == "plan":
+        fresh = recipe.benchmark.fresh_source
+        source = resolve_source(recipe.held_out[0])
+        held_out = HeldOut(source, resolve_source(fresh) if fresh else None, plan_tasks(recipe.benchmark))
+    return Inputs(recipe, model, data, recording, held_out, output)
