@@ -28,10 +28,11 @@ from kiln.core.evaluation.client import Completions
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.kernels.registry import describe_choice
-from kiln.serving.deployments import describe_model
+from kiln.serving.describe import describe_model
 from kiln.serving.environment import set_library_defaults
 from kiln.serving.launch import build_launch
-from kiln.serving.process.server import Server, claim_port
+from kiln.serving.process.ports import claim_port
+from kiln.serving.process.server import Server
 
 Generate = Callable[[list[list[int]], int], list[list[int]]]  # prompts, new tokens -> the tokens of each answer
 MAX_LENGTH = 768

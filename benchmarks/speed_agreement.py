@@ -21,10 +21,11 @@ from kiln.core.evaluation.client import Completions
 from kiln.core.evaluation.loads import Load
 from kiln.core.evaluation.speed import Stopwatch
 from kiln.core.recipe import DEMO
-from kiln.serving.deployments import describe_model
+from kiln.serving.describe import describe_model
 from kiln.serving.environment import set_library_defaults
 from kiln.serving.launch import build_launch
-from kiln.serving.process.server import Launch, Server, claim_port
+from kiln.serving.process.ports import claim_port
+from kiln.serving.process.server import Launch, Server
 
 LOAD = Load("mixed", concurrency=4, prompt_tokens=128, output_tokens=64, requests=12)
 LATENCIES = [f"{kind}_{name}_ms" for name in ("ttft", "tpot", "itl") for kind in ("mean", "median", "p99")]

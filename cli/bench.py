@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
-import os
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kiln.cli.arguments import Subparsers, add_command, add_override, overrides, path
-from kiln.cli.run import GATE_NOT_PASSED, add_benchmark_arguments
+from kiln.cli.run import add_benchmark_arguments, exit_status
 
 if TYPE_CHECKING:
-    from kiln.core.evaluation.endpoints import Results
-    from kiln.core.evaluation.report import Report
-    from kiln.core.recipe import Gate
+    from kiln.api.benchmarking import BenchResult
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -47,83 +42,32 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def _bench(args: argparse.Namespace) -> int:
+    from kiln.api.benchmarking import bench
     from kiln.cli.terminal import Terminal
-    from kiln.core.data.sources import resolve_source
-    from kiln.core.disk.files import check_file_writable
-    from kiln.core.disk.stored import load_results, save_results
-    from kiln.core.evaluation import endpoints
-    from kiln.core.evaluation.task_scores import plan_tasks
-    from kiln.core.planning.recipe_file import load_recipe
-    from kiln.core.privacy import operator_allows_text
-    from kiln.core.recipe import DEMO, PACKAGED_HELD_OUT, Gate, is_packaged
 
-    quick = DEMO.model_copy(update={"gate": Gate()})  # the demo's limits suit no other model
-    recipe = load_recipe(args.recipe, overrides(args), quick)
-    # Never the recipe's data.source: nothing here knows which of its rows were calibrated on.
-    limits, wish, held_out = recipe.gate, recipe.benchmark, recipe.benchmark.source or PACKAGED_HELD_OUT
-    if recipe.serving.max_model_len and "benchmark.long_tokens" not in overrides(args):
-        wish = wish.model_copy(update={"long_tokens": recipe.serving.max_model_len})
-    source, tasks = resolve_source(held_out), plan_tasks(recipe.benchmark)
-    for output in filter(None, (args.save, args.report)):
-        check_file_writable(output)
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    key = os.environ.get("VLLM_API_KEY")
-    sides: dict[str, endpoints.Endpoint | Results] = {}
+    names = ("recipe", "model", "tokenizer", "original", "champion", "save", "report")
+    options = {name: getattr(args, name) for name in names}
+    options |= {key.removeprefix("benchmark."): value for key, value in overrides(args).items()}
     with Terminal() as terminal:
-        for role in ("original", "champion"):
-            if (given := getattr(args, role)) and "://" in given:
-                sides[role] = endpoints.connect(given, None, args.tokenizer, key)
-            elif given:
-                sides[role] = load_results(Path(given).expanduser(), endpoints.Results)
-        sides = {"candidate": endpoints.connect(args.url, args.model, args.tokenizer, key), **sides}
-        results = endpoints.measure_endpoints(sides, wish, source, tasks, terminal.progress)
-    if args.save:
-        save_results(args.save, endpoints.Results, results["candidate"])
-    # Saved results bring questions of their own, whose source is not known.
-    is_live = all(isinstance(side, endpoints.Endpoint) for side in sides.values())
-    shows_text = operator_allows_text() or (is_live and is_packaged(held_out))
-    report = _report(results, isinstance(sides.get("champion"), endpoints.Endpoint), limits, shows_text)
-    if args.report:
-        report.write_html(args.report)
-    _show(report, results["candidate"], args.json)
-    return GATE_NOT_PASSED if report.decision and report.decision.verdict != "pass" else 0
+        result = bench(args.url, progress=terminal.progress, **options)
+    if args.json:
+        judged = {key: getattr(result.decision, key, None) for key in ("verdict", "reasons", "causes")}
+        figures = {"perplexity": result.perplexity, "task_scores": result.task_scores, **asdict(result.findings)}
+        print(json.dumps({"model": result.model, **judged, **figures}, indent=2))
+    else:
+        _show(result)
+    return exit_status(result.verdict)
 
 
-def _report(results: dict[str, Results], side_by_side: bool, limits: Gate, shows_text: bool) -> Report:
-    from dataclasses import replace
-
-    from kiln.core.evaluation.diagnosis import read_symptoms
-    from kiln.core.evaluation.endpoints import compare_results
-    from kiln.core.evaluation.gate import judge
-    from kiln.core.evaluation.report import Report, pick_examples
-
-    findings, decision = compare_results(results, side_by_side=side_by_side), None
-    if len(results) > 1:
-        decision = judge(findings, limits)
-        decision = replace(decision, causes=tuple(read_symptoms(findings, decision, limits)))
-    ours, theirs = results["candidate"].answers, results["original"].answers if "original" in results else None
-    facts = {role.capitalize(): found.model for role, found in results.items()}
-    examples = pick_examples(theirs, ours) if ours and theirs and shows_text else []
-    return Report(results["candidate"].model, facts, findings, decision, limits, examples)
-
-
-def _show(report: Report, own: Results, as_json: bool) -> None:
+def _show(result: BenchResult) -> None:
     from kiln.cli.terminal import print_table
     from kiln.core.evaluation.tables import checks_table, detail_tables
 
-    decision, scores = report.decision, own.answers.scores if own.answers else None
-    perplexity = math.exp(min(-math.fsum(scores.logprobs) / len(scores.logprobs), 700)) if scores else None
-    tasks = {name: sum(values) / len(values) for name, values in own.tasks.items()}
-    if as_json:
-        judged = {key: getattr(decision, key, None) for key in ("verdict", "reasons", "causes")}
-        figures = {"perplexity": perplexity, "task_scores": tasks, **asdict(report.findings)}
-        print(json.dumps({"model": own.model, **judged, **figures}, indent=2))
-        return
-    print(f"{decision.verdict.upper()}: {own.model}" if decision else own.model)
-    lines = [f"Perplexity: {perplexity:.4g}"] if perplexity else []
-    lines += [f"{name}: {score:.3f}" for name, score in tasks.items()]
-    for line in (*(decision.remarks if decision else ()), *lines, *report.findings.notes):
+    decision = result.decision
+    print(f"{decision.verdict.upper()}: {result.model}" if decision else result.model)
+    lines = [f"Perplexity: {result.perplexity:.4g}"] if result.perplexity else []
+    lines += [f"{name}: {score:.3f}" for name, score in result.task_scores.items()]
+    for line in (*(decision.remarks if decision else ()), *lines, *result.findings.notes):
         print(f"  {line}")
-    for table in [*([checks_table(decision)] if decision else []), *detail_tables(report.findings)]:
+    for table in [*([checks_table(decision)] if decision else []), *detail_tables(result.findings)]:
         print_table(table)

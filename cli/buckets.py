@@ -2,12 +2,10 @@
 
 import argparse
 import json
-import math
 from dataclasses import asdict
 from pathlib import Path
 
 from kiln.cli.arguments import Subparsers, add_command, path, positive
-from kiln.core.errors import InputError
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -29,24 +27,12 @@ def add_parser(subparsers: Subparsers) -> None:
 
 def _buckets(args: argparse.Namespace) -> int:
     from kiln.cli.terminal import plain_log
-    from kiln.core.checkpoint.source import locate_model
-    from kiln.core.data.sources import resolve_source
-    from kiln.core.evaluation.tokenizer import load_tokenizer
-    from kiln.serving.gaudi.buckets.bucket_file import is_bucket_file, write_buckets
-    from kiln.serving.gaudi.buckets.derive import plan_buckets, prompt_lengths
-    from kiln.serving.gaudi.buckets.shapes import BLOCK, Limits
+    from kiln.serving.gaudi.buckets.derive import derive_bucket_file
 
     plain_log()
-    if args.output.exists() and not is_bucket_file(args.output):
-        raise InputError(f"{args.output} exists and is not a file of Kiln's buckets. Choose another with -o.")
-    source, model = resolve_source(args.data), locate_model(args.model)
-    config = model.read_config()
-    positions = int(config.get("text_config", config).get("max_position_embeddings", 1 << 17))
-    lengths = prompt_lengths(source, load_tokenizer(model), args.samples, args.max_model_len or positions)
-    fitting = min(math.ceil((max(lengths) + args.output_tokens) / BLOCK) * BLOCK, positions)
-    limits = Limits(args.max_model_len or fitting, args.max_num_seqs, args.max_num_batched_tokens)
-    plan = plan_buckets(lengths, args.output_tokens, limits)
-    write_buckets(args.output, plan.buckets, limits)
+    sizes = args.samples, args.output_tokens, args.max_model_len, args.max_num_seqs, args.max_num_batched_tokens
+    plan = derive_bucket_file(args.model, args.data, args.output, *sizes)
+    lengths, limits = plan.lengths, plan.limits
 
     costs = {"derived": plan.derived, "default": plan.default}
     if args.json:

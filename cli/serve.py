@@ -7,7 +7,7 @@ import json
 import shlex
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, get_args
 
@@ -50,51 +50,32 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def _serve(args: argparse.Namespace) -> int:
+    from kiln.api.serving import plan_server
     from kiln.cli.terminal import plain_log
-    from kiln.serving.process.ports import claim_port, release_port
+    from kiln.serving.options import parse_options
 
     plain_log()
-    with ExitStack() as held:
-        if not args.dry_run:
-            held.callback(release_port, claim_port(args.port))
-        return _launch(args, held)
-
-
-def _launch(args: argparse.Namespace, held: ExitStack) -> int:
-    from kiln.cli.serve_choice import choose
-    from kiln.core.disk.home import open_home
-    from kiln.serving.backends import BACKENDS, choose_backend, find_engine
-    from kiln.serving.boot import boot_vllm, settle_launch
-    from kiln.serving.deployments import weights_identity
-    from kiln.serving.flags import count_cards
-    from kiln.serving.launch import build_launch
-
-    backend, home = choose_backend(args.backend), open_home()
-    choice = choose(args, backend, home, held)
-    deployment, standing = choice.deployment, asdict(choice.standing)
-    name, launch, weights = deployment.name, build_launch(deployment, backend, args.port), weights_identity(deployment)
-    for note in choice.standing.notes:
-        print(for_terminal(f"Note: {note}", None), file=sys.stderr)
-    if args.dry_run:
-        launch = settle_launch(launch, backend, home.cache, weights)
-        described = {"command": launch.command, "env": launch.env} | standing
-        print(json.dumps(described, indent=2) if args.json else _as_shell(launch))
-        return 0
-
-    find_engine(backend, choice.target, count_cards(launch.command))
-    for warning in BACKENDS[backend].warnings():
-        print(f"Warning: {warning}", file=sys.stderr)
-    with boot_vllm("vLLM", launch, backend, home.cache, weights, None, lasting=True) as server:
-        try:
-            server.wait_until_ready(stall_s=args.boot_timeout)
-            print(f"Serving {name} at {launch.url}/v1 on the {backend} backend. Ctrl-C stops it.", file=sys.stderr)
+    with plan_server(parse_options(vars(args) | {"extra_flags": args.passed_on}), dry_run=args.dry_run) as planned:
+        standing = asdict(planned.standing)
+        for note in planned.standing.notes:
+            print(for_terminal(f"Note: {note}", None), file=sys.stderr)
+        if args.dry_run:
+            launch = planned.launch_on_this_host()
+            described = {"command": launch.command, "env": launch.env} | standing
+            print(json.dumps(described, indent=2) if args.json else _as_shell(launch))
+            return 0
+        for warning in planned.check_host():
+            print(f"Warning: {warning}", file=sys.stderr)
+        name, backend, url = planned.name, planned.backend, f"{planned.launch.url}/v1"
+        with planned.boot(None) as server, suppress(KeyboardInterrupt):
+            server.wait_until_ready(stall_s=planned.boot_timeout)
+            print(f"Serving {name} at {url} on the {backend} backend. Ctrl-C stops it.", file=sys.stderr)
             if args.json:
-                print(json.dumps({"url": f"{launch.url}/v1", "model": name, "backend": backend} | standing), flush=True)
+                print(json.dumps({"url": url, "model": name, "backend": backend} | standing), flush=True)
             while True:
                 server.check_alive()
                 time.sleep(0.5)
-        except KeyboardInterrupt:
-            return 0
+    return 0
 
 
 def _as_shell(launch: Launch) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kiln.core.choices import Backend, BackendChoice, Target
 from kiln.core.host.accelerators import find_cards
 from kiln.serving.cpu import engine as cpu
-from kiln.serving.deployments import Deployment
+from kiln.serving.deployment import Deployment
 from kiln.serving.gaudi import engine as gaudi
 from kiln.serving.gaudi import launch as gaudi_launch
 

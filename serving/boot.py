@@ -1,21 +1,25 @@
 """Start vLLM. On Gaudi that takes cards which no other run has, and the graphs compiled by earlier boots."""
 
+import re
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 from kiln.core.choices import Backend
+from kiln.core.disk.files import atomic_file, fingerprint
 from kiln.core.host.card_locks import Lease, lease_cards, likely_modules
 from kiln.core.host.hl_smi import VISIBLE_VARIABLE
 from kiln.serving.backends import BACKENDS
 from kiln.serving.flags import count_cards
 from kiln.serving.gaudi.compile_cache import with_compile_cache
-from kiln.serving.plain_path import with_plain_path
 from kiln.serving.process.server import Launch, Server
 
+_GLOB = re.compile(r"[*?\[\]]")
 
-def settle_launch(launch: Launch, backend: Backend, cache: Path, weights: str, lease: Lease | None = None) -> Launch:
-    """With what depends on this host. Without a lease it takes no card, and so serves a dry run."""
-    launch = with_plain_path(launch, cache / "links")
+
+def resolve_launch(launch: Launch, backend: Backend, cache: Path, weights: str, lease: Lease | None = None) -> Launch:
+    """Add what depends on this host: links, cards and the compile cache. Without a lease, the cards are a guess."""
+    launch = _with_plain_path(launch, cache / "links")
     if not BACKENDS[backend].on_cards:
         return launch
     modules = lease.modules if lease else likely_modules(count_cards(launch.command))
@@ -26,13 +30,28 @@ def settle_launch(launch: Launch, backend: Backend, cache: Path, weights: str, l
 def boot_vllm(
     name: str, launch: Launch, backend: Backend, cache: Path, weights: str, log: Path | None, *, lasting: bool = False
 ) -> Server:
-    """The locks pass to the server's guard, so the cards stay locked for exactly as long as they are in use."""
+    """Start the server. Its guard takes over the cards' locks, so they last exactly as long as it does."""
     if not BACKENDS[backend].on_cards:
-        return Server(name, settle_launch(launch, backend, cache, weights), log)
+        return Server(name, resolve_launch(launch, backend, cache, weights), log)
     with lease_cards(count_cards(launch.command), lasting=lasting) as lease:
-        launch = settle_launch(launch, backend, cache, weights, lease)
+        launch = resolve_launch(launch, backend, cache, weights, lease)
         if launch.ready_marker:
             (graphs := launch.ready_marker.with_suffix("")).mkdir(parents=True, exist_ok=True)
             graphs.touch()  # pruning goes by the last use
             launch = replace(launch, reads=(*launch.reads, graphs))
         return Server(name, launch, log, lease.descriptors)
+
+
+def _with_plain_path(launch: Launch, links: Path) -> Launch:
+    """Put a link under `links` in place of a folder that vLLM would misread: it finds weights by a glob."""
+    at = launch.command.index("--host") - 1
+    if not _GLOB.search(model := launch.command[at]):
+        return launch
+    # KILN_HOME may be the very folder whose name is at fault.
+    folder = (
+        Path(tempfile.mkdtemp(prefix="kiln-link-")) if _GLOB.search(str(links)) else links / fingerprint(model)[:32]
+    )
+    with atomic_file(link := folder / _GLOB.sub("_", Path(model).name)) as scratch:
+        scratch.symlink_to(Path(model).absolute())
+    command = [*launch.command[:at], str(link), *launch.command[at + 1 :]]
+    return replace(launch, command=command, reads=(*launch.reads, folder))

@@ -1,55 +1,22 @@
-"""How to serve a folder: a bundle says so in its manifest, and a plain checkpoint gets defaults."""
+"""Describe a folder as a Deployment: a bundle by its manifest, and a plain checkpoint with defaults."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from kiln.core.bundle.manifest import Manifest, damaged_files, describe_problems, is_bundle, read_manifest
 from kiln.core.checkpoint.deepseek.config import is_v4_config
 from kiln.core.checkpoint.deepseek.sizes import cpu_state_bytes
-from kiln.core.checkpoint.source import read_json_object
-from kiln.core.choices import KvCache, Target
 from kiln.core.disk.files import fingerprint
 from kiln.core.errors import InputError, KilnError
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.deepseek_v4 import V4Architecture
 from kiln.serving.cpu import settings as cpu_settings
-from kiln.serving.gaudi.buckets.shapes import Limits
+from kiln.serving.deployment import GAUDI_BLOCK_SIZE, Deployment, config_in, declares_fp8_cache, family_in
+from kiln.serving.gaudi.fork import LAUNCHERS
 
-GAUDI_BLOCK_SIZE = 128
 FIRST_JUDGED_CONTEXT = 4096  # the gate's default while manifests did not record it
 V4_REQUESTS = (8192, 4)  # tokens, and how many at once: what `kiln serve` leaves room for on a CPU
-
-
-@dataclass(frozen=True)
-class IncSettings:
-    quant_config: Path
-    static_per_row: bool
-    measurements: str  # their hash
-
-
-@dataclass(frozen=True)
-class Deployment:
-    """A model, and how it is to be served."""
-
-    folder: Path
-    name: str  # what clients call it
-    target: Target
-    prepared: bool  # a bundle from Kiln, and not a plain checkpoint
-    kv_cache: KvCache = "bf16"
-    tp: int = 1
-    pp: int = 1
-    expert_parallel: bool = False
-    rank_files: bool = False  # each worker reads its own share
-    max_model_len: int | None = None
-    cpu_cache_bytes: int = 1 << 30
-    extra_flags: list[str] = field(default_factory=list)
-    dp: int = 1
-    max_num_seqs: int | None = None
-    quantized_by: str | None = None  # the quant_method of a checkpoint made elsewhere
-    inc: IncSettings | None = None
-    buckets: Path | None = None
-    bucket_limits: Limits | None = None  # what that file was made for
 
 
 def cache_bytes_for(architecture: Architecture, length: int, requests: int) -> int:
@@ -57,13 +24,6 @@ def cache_bytes_for(architecture: Architecture, length: int, requests: int) -> i
     if isinstance(architecture, V4Architecture):
         return cpu_state_bytes(architecture.config, length, requests, cpu_settings.BLOCK_SIZE, cpu_settings.STEP_TOKENS)
     return 2 * architecture.cached_values * (length + GAUDI_BLOCK_SIZE) * (requests + 1)
-
-
-def declares_fp8_cache(folder: Path) -> bool:
-    """Whether a checkpoint asks for an FP8 KV cache, by compressed-tensors' key or by ModelOpt's."""
-    path = folder / "config.json"
-    quantization = read_json_object(path).get("quantization_config") if path.is_file() else None
-    return isinstance(quantization, dict) and any(map(quantization.get, ("kv_cache_scheme", "kv_cache_quant_algo")))
 
 
 def describe_model(folder: Path, name: str, tp: int | None, extra_flags: list[str], *, check_files: bool) -> Deployment:
@@ -77,7 +37,8 @@ def describe_model(folder: Path, name: str, tp: int | None, extra_flags: list[st
 
 def describe_bundle(folder: Path, manifest: Manifest, name: str, extra_flags: list[str]) -> Deployment:
     settings: dict[str, Any] = manifest.launch.model_dump() | {"max_model_len": _served_limit(folder, manifest)}
-    return Deployment(folder, name, manifest.target, prepared=True, extra_flags=extra_flags, **settings)
+    loader = "fork" if manifest.kind == "rank-files" else "stock"
+    return Deployment(folder, name, manifest.target, prepared=True, extra_flags=extra_flags, loader=loader, **settings)
 
 
 def resized(
@@ -87,13 +48,13 @@ def resized(
     dp: int | None = None,
     expert_parallel: bool | None = None,
 ) -> Deployment:
-    """None leaves a size as it is."""
+    """The deployment at other parallel sizes, if the model splits so. None leaves a size as it is."""
     before = (deployment.tp, deployment.pp, deployment.expert_parallel)
     tp, pp = tp or deployment.tp, pp or deployment.pp
     expert_parallel = deployment.expert_parallel if expert_parallel is None else expert_parallel
     same_shares = (tp, pp, expert_parallel) == before
     if deployment.prepared and not same_shares:
-        config = read_json_object(deployment.folder / "config.json")
+        config = config_in(deployment.folder)
         if is_v4_config(config):
             sizes = f"--tp {deployment.tp} --pp {deployment.pp}"
             raise InputError(f"{deployment.folder} is cut for {sizes}. Serve it so, or prepare it at the other sizes.")
@@ -105,7 +66,7 @@ def resized(
 
 
 def weights_identity(deployment: Deployment) -> str:
-    """Changes when what vLLM would load does. Files without a manifest are known by their size and time."""
+    """A hash of what vLLM would load. Files without a manifest are known by their size and time."""
     if is_bundle(deployment.folder):
         return read_manifest(deployment.folder).model_fingerprint
     files = sorted(path for path in deployment.folder.iterdir() if path.is_file())
@@ -118,7 +79,7 @@ def _served_limit(folder: Path, manifest: Manifest) -> int | None:
     judged = manifest.verification
     if (limit := manifest.launch.max_model_len or (judged and judged.max_model_len)) or not judged:
         return limit or None
-    config = read_json_object(folder / "config.json")
+    config = config_in(folder)
     if not is_v4_config(config):
         config.pop("quantization_config", None)
     architecture = V4Architecture(config) if is_v4_config(config) else Architecture(config)
@@ -127,14 +88,14 @@ def _served_limit(folder: Path, manifest: Manifest) -> int | None:
 
 def _with_room_for_state(deployment: Deployment) -> Deployment:
     """At its published size, one request of V4 would not fit in the usual cache."""
-    if not is_v4_config(config := read_json_object(deployment.folder / "config.json")):
+    if not is_v4_config(config := config_in(deployment.folder)):
         return deployment
     needed = cache_bytes_for(V4Architecture(config), *V4_REQUESTS)
     return replace(deployment, cpu_cache_bytes=max(deployment.cpu_cache_bytes, needed))
 
 
 def _describe_checkpoint(folder: Path, name: str, tp: int, extra_flags: list[str]) -> Deployment:
-    config = read_json_object(folder / "config.json")
+    config = config_in(folder)
     quantization = config.get("quantization_config")
     method = str(quantization.get("quant_method")).lower() if isinstance(quantization, dict) else None
     # Only the cpu backend reads the target, and Gaudi 3's range is that of FP8 checkpoints made elsewhere.
@@ -147,4 +108,5 @@ def _describe_checkpoint(folder: Path, name: str, tp: int, extra_flags: list[str
         tp=tp,
         extra_flags=extra_flags,
         quantized_by=method,
+        loader="fork" if family_in(folder) in LAUNCHERS else "stock",
     )

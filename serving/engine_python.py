@@ -26,7 +26,7 @@ print(json.dumps({name: version(name) for name in sys.argv[1:]}))
 
 
 def vllm_python() -> str:
-    """Links are not followed: a virtual environment's python is one."""
+    """The python that runs vLLM. Links are not followed: a virtual environment's python is one."""
     if not (named := os.environ.get(PYTHON_VARIABLE)):
         return sys.executable
     path = Path(named).expanduser()
@@ -36,7 +36,7 @@ def vllm_python() -> str:
 
 
 def engine_versions() -> dict[str, str | None]:
-    """Of DISTRIBUTIONS, where vLLM runs."""
+    """The versions of DISTRIBUTIONS where vLLM runs."""
     python = vllm_python()
     return {name: installed_version(name) for name in DISTRIBUTIONS} if python == sys.executable else _ask(python)
 

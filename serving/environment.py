@@ -19,7 +19,7 @@ SHARED_CORES = {"GOMP_SPINCOUNT": "10000"}
 
 
 def set_library_defaults() -> None:
-    """Call before those libraries are imported. Child processes inherit it."""
+    """Turn telemetry off and share cores, here and in child processes. Call it before the libraries are imported."""
     for name, value in (TELEMETRY_OFF | SHARED_CORES).items():
         os.environ.setdefault(name, value)
 

@@ -21,7 +21,7 @@ def flag_value(command: Sequence[str], *names: str) -> str | None:
 
 
 def without_flags(command: Sequence[str], *names: str) -> list[str]:
-    """For flags that take one value."""
+    """Drop these flags, each with its one value."""
     before = ["", *command][:-1]
     pairs = zip(before, command, strict=True)
     return [word for last, word in pairs if flag_name(word) not in names and last.replace("_", "-") not in names]

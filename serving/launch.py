@@ -7,12 +7,11 @@ from dataclasses import asdict, replace
 
 from kiln.core.choices import Backend
 from kiln.core.host.accelerators import find_cards
-from kiln.core.models.families import OWN_FORMAT_FAMILIES
-from kiln.core.models.opening import model_type_in
 from kiln.serving.backends import BACKENDS
-from kiln.serving.deployments import Deployment, declares_fp8_cache
+from kiln.serving.deployment import Deployment, declares_fp8_cache
 from kiln.serving.engine_python import engine_versions, vllm_python
 from kiln.serving.flags import CACHE_FLAG, flag_value
+from kiln.serving.gaudi.buckets.bucket_file import read_buckets
 from kiln.serving.gaudi.compatibility import corrupts_fp8_cache
 from kiln.serving.gaudi.fork import fork_launch
 from kiln.serving.process.ports import LOOPBACK
@@ -24,9 +23,13 @@ log = logging.getLogger(__name__)
 CARDS_STOP_GRACE_S = 60  # workers release their cards one by one
 
 
+def uses_fork(deployment: Deployment, backend: Backend) -> bool:
+    return BACKENDS[backend].gaudi_plugin and deployment.loader == "fork"
+
+
 def build_launch(deployment: Deployment, backend: Backend, port: int) -> Launch:
-    if BACKENDS[backend].gaudi_plugin and (family := model_type_in(deployment.folder)) in OWN_FORMAT_FAMILIES:
-        launch = fork_launch(deployment, family, port)
+    if uses_fork(deployment, backend):
+        launch = fork_launch(deployment, port)
     else:
         launch = _stock_launch(deployment, backend, port)
     # Keep the working folder off the path: a folder there named vllm or kernels would hide the real package.
@@ -39,7 +42,7 @@ def build_launch(deployment: Deployment, backend: Backend, port: int) -> Launch:
 def with_sound_cache(deployment: Deployment, backend: Backend, *, insists: bool) -> Deployment:
     """Fall back to a BF16 cache where an FP8 one would corrupt batches, unless `insists` or vLLM's flag asks."""
     # INC and the fork bring their own attention.
-    is_spared = deployment.inc or model_type_in(deployment.folder) in OWN_FORMAT_FAMILIES
+    is_spared = deployment.inc or deployment.loader == "fork"
     insists = insists or flag_value(deployment.extra_flags, CACHE_FLAG) is not None
     if not BACKENDS[backend].gaudi_plugin or deployment.kv_cache != "fp8" or is_spared or insists:
         return deployment
@@ -89,7 +92,8 @@ def _cache_flags(deployment: Deployment) -> list[str]:
 
 def _limit_flags(deployment: Deployment, backend: Backend) -> list[str]:
     """Each limit once: the user's flags win over the deployment's limits, and those over a bucket file's."""
-    limits = asdict(deployment.bucket_limits) if deployment.bucket_limits and BACKENDS[backend].gaudi_plugin else {}
+    stated = read_buckets(deployment.buckets)[1] if deployment.buckets and BACKENDS[backend].gaudi_plugin else None
+    limits = asdict(stated) if stated else {}
     limits |= {name: value for name in ("max_model_len", "max_num_seqs") if (value := getattr(deployment, name))}
     flags = {f"--{name.replace('_', '-')}": str(value) for name, value in limits.items()}
     return [word for pair in flags.items() if not flag_value(deployment.extra_flags, pair[0]) for word in pair]

@@ -24,7 +24,7 @@ class Band:
 
 
 def compare_by_length(pairs: Sequence[tuple[Scores, Scores]]) -> list[Band]:
-    """Each pair is the original's and the candidate's. Bands double in length; a thin last one joins the one before."""
+    """Compare (original, candidate) pairs in bands that double in length. A thin last band joins the one before."""
     lengths = [length for original, _ in pairs for length in original.lengths]
     context = np.concatenate([np.arange(length) for length in lengths])
     span = np.repeat(np.arange(len(lengths)), lengths) * (max(lengths) // SPAN + 1) + context // SPAN

@@ -55,7 +55,7 @@ class Completions:
         return answer["choices"][0]
 
     def stream(self, prompt: list[int], **options: Any) -> Iterator[dict[str, Any]]:
-        """Each chunk as it arrives. The last may have no choices, and hold the token counts."""
+        """Yield each chunk as it arrives. The last may have no choices, and hold the token counts."""
         counting = self.optional(stream_options={"include_usage": True})
         with self._post(prompt, options | counting | {"stream": True}) as response:
             for line in _lines(response):
@@ -127,7 +127,7 @@ class Completions:
 
 
 def _lines(response: httpx.Response) -> Iterator[bytes]:
-    """As bytes: httpx's own lines also end at U+0085, U+2028 and U+2029, which vLLM sends raw within JSON."""
+    """Split at line feeds alone. httpx also splits at U+0085, U+2028 and U+2029, which vLLM sends raw in JSON."""
     rest = b""
     for block in response.iter_bytes():
         *whole, rest = (rest + block).split(b"\n")

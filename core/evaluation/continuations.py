@@ -23,7 +23,7 @@ class Continuation:
 
 @dataclass(frozen=True)
 class Greedy:
-    """Two continuations can be compared up to the step at which they part, and no further."""
+    """How two models' continuations compare, each up to the step at which they part."""
 
     continuations: int
     diverged: Interval  # share of them that part
@@ -35,7 +35,7 @@ class Greedy:
 def continue_greedily(
     server: Completions, prompts: Sequence[list[int]], length: int, top: int, progress: Progress = no_progress
 ) -> list[Continuation]:
-    """One request at a time, so that batching cannot change a result between runs."""
+    """Continue each prompt, one request at a time, so that batching cannot change a result between runs."""
     options = server.optional(ignore_eos=True, return_token_ids=True, logprobs=top)
     options |= server.optional(return_tokens_as_token_ids=True) if "logprobs" in options else {}
     found = []
@@ -48,7 +48,7 @@ def continue_greedily(
 
 
 def steps_in_common(original: Continuation, candidate: Continuation) -> tuple[int, bool]:
-    """And whether they then part."""
+    """How many steps agree, and whether the two then part."""
     has_ids = original.tokens and candidate.tokens
     ours, theirs = (one.tokens if has_ids else _PIECE.findall(one.text) for one in (original, candidate))
     same = next((step for step, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
@@ -56,7 +56,7 @@ def steps_in_common(original: Continuation, candidate: Continuation) -> tuple[in
 
 
 def compare_continuations(original: list[Continuation], candidate: list[Continuation], top: int) -> Greedy | None:
-    """None if neither server generated anything."""
+    """Compare pair by pair. None if neither server generated anything."""
     pairs = list(zip(original, candidate, strict=True))
     outcomes = [steps_in_common(*pair) for pair in pairs]
     agreed, parted = (sum(column) for column in zip(*outcomes, strict=True))

@@ -4,6 +4,7 @@ import logging
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from kiln.core.data.sampling import draw_samples
 from kiln.core.data.sources import Source
 from kiln.core.errors import InputError, KilnError
 from kiln.core.evaluation.client import Completions, RequestError
-from kiln.core.evaluation.findings import FIXED, Findings, Gap, logprob_gaps
+from kiln.core.evaluation.driver import Baseline, BenchmarkedModel, Evaluation, run_benchmark
+from kiln.core.evaluation.findings import FIXED, Findings, Gap
 from kiln.core.evaluation.loads import needed_context, plan_loads
 from kiln.core.evaluation.slowdown import (
     SpeedRecord,
@@ -23,8 +25,8 @@ from kiln.core.evaluation.slowdown import (
     why_not_comparable,
 )
 from kiln.core.evaluation.speed import Stopwatch, run_repeats, vocabulary_of
-from kiln.core.evaluation.suite import Answers, Suite, ask, compare_answers, compare_with_champion, make_suite
-from kiln.core.evaluation.task_scores import Tasks, TaskScores, compare_tasks, score_tasks
+from kiln.core.evaluation.suite import Answers, Suite, ask, make_suite
+from kiln.core.evaluation.task_scores import Tasks, TaskScores, score_tasks
 from kiln.core.evaluation.tokenizer import load_tokenizer
 from kiln.core.progress import Progress, no_progress
 from kiln.core.recipe import Benchmark
@@ -35,8 +37,8 @@ UNKNOWN = "unknown"  # a server does not say what it runs on
 
 
 @dataclass(frozen=True)
-class Results:
-    """One server's, with the questions, so that another can later be asked the same."""
+class Results(BenchmarkedModel):
+    """One server's results, as `kiln bench --save` keeps them: with the questions, for another to be asked the same."""
 
     model: str
     suite: Suite | None  # None without a tokenizer
@@ -46,15 +48,49 @@ class Results:
     speed: SpeedRecord
     limit: int | None = None  # of the server's context
 
+    def answer(self, suite: Suite) -> Answers:
+        if self.answers is None:
+            raise InputError(f"The saved results of {self.model} hold no answers. Measure them again.")
+        return self.answers
 
-@dataclass(frozen=True)
+    def solve(self, tasks: Tasks) -> TaskScores | None:
+        return self.tasks if self.tasks_key == tasks.fingerprint() else None
+
+    def time(self) -> SpeedRecord:
+        return self.speed
+
+
+@dataclass(frozen=True, eq=False)
 class Endpoint:
     client: Completions
     limit: int | None  # of context, if it says
     tokenizer: Any | None
 
+    @property
+    def model(self) -> str:
+        return self.client.model
+
+
+@dataclass(frozen=True)
+class _Running(BenchmarkedModel):
+    watch: Stopwatch  # which has timed it
+    tokenizer: Path | None
+    limit: int
+    concurrency: int
+    progress: Progress
+
+    def answer(self, suite: Suite) -> Answers:
+        return ask(self.watch.server, suite, self.progress)
+
+    def solve(self, tasks: Tasks) -> TaskScores:
+        return score_tasks(self.watch.server, tasks, self.tokenizer, self.limit, self.concurrency)
+
+    def time(self) -> SpeedRecord:
+        return SpeedRecord(UNKNOWN, UNKNOWN, UNKNOWN, {}, self.watch.results(), warm_up_s=self.watch.warm_up_s)
+
 
 def connect(url: str, model: str | None, tokenizer: str | None, api_key: str | None) -> Endpoint:
+    """Check that the server answers, and find its model and tokenizer."""
     url = re.sub(r"(/v1(/chat)?(/completions|/models)?)?/*$", "", url.strip())
     url = url if "://" in url else f"http://{url}"
     try:
@@ -70,8 +106,8 @@ def connect(url: str, model: str | None, tokenizer: str | None, api_key: str | N
         offered = probe.models()
     except RequestError as error:
         if not (model and error.status == httpx.codes.NOT_FOUND):
-            cure = "Set VLLM_API_KEY." if error.status in (401, 403) else "Check the address, and that it is up."
-            raise InputError(f"{error} {cure}") from None
+            advice = "Set VLLM_API_KEY." if error.status in (401, 403) else "Check the address, and that it is up."
+            raise InputError(f"{error} {advice}") from None
         offered = [{"id": model}]
     finally:
         probe.close()
@@ -83,92 +119,77 @@ def connect(url: str, model: str | None, tokenizer: str | None, api_key: str | N
 
 
 def _guess_tokenizer(entry: dict[str, Any]) -> Any | None:
-    """vLLM lists where its model came from."""
+    """The tokenizer of the folder or hub model that vLLM lists as its source."""
     for name in filter(None, (entry.get("root"), entry.get("id"))):
         with suppress(KilnError, OSError, ValueError):
             return load_tokenizer(locate_model(str(name)))
     return None
 
 
-def measure_endpoints(
-    sides: dict[str, Endpoint | Results],
-    wish: Benchmark,
+def benchmark_endpoints(
+    candidate: Endpoint,
+    original: Endpoint | Results | None,
+    champion: Endpoint | Results | None,
+    config: Benchmark,
     source: Source,
     tasks: Tasks | None,
     progress: Progress = no_progress,
-) -> dict[str, Results]:
-    """By role; the candidate is live. Saved results decide the questions."""
-    live = {role: side for role, side in sides.items() if isinstance(side, Endpoint)}
-    results = {role: side for role, side in sides.items() if isinstance(side, Results)}
-    limit = min([needed_context(wish), *(side.limit for side in live.values() if side.limit)])
-    tokenizer = next((side.tokenizer for side in live.values() if side.tokenizer), None)
-    suite = next((saved.suite for saved in results.values() if saved.suite), None)
-    if any(saved.suite != suite for saved in results.values()):
-        raise InputError("The saved results answer different questions. Measure one with the other as --original.")
-    if suite is None and tokenizer and not results:
-        length = min(wish.max_tokens, limit - 1)
-        samples = draw_samples(source, tokenizer, count=wish.samples, max_tokens=length, seed=0, column=wish.column)
-        suite = make_suite(samples.tokens, wish, limit)
+) -> tuple[Evaluation, Results]:
+    """The comparison, and the candidate's own results for saving."""
+    sides = [side for side in (candidate, original, champion) if side]
+    live = [side for side in sides if isinstance(side, Endpoint)]
+    limit = min([needed_context(config), *(side.limit for side in live if side.limit)])
+    tokenizer = next((side.tokenizer for side in live if side.tokenizer), None)
+    suite = _saved_suite([side for side in sides if isinstance(side, Results)])
+    if tokenizer and len(live) == len(sides):
+        length = min(config.max_tokens, limit - 1)
+        samples = draw_samples(source, tokenizer, count=config.samples, max_tokens=length, seed=0, column=config.column)
+        suite = make_suite(samples.tokens, config, limit)
     if suite is None:
         if len(sides) > 1:
             raise InputError("Quality cannot be compared without the model's tokenizer. Name it with --tokenizer.")
         log.warning("The model's tokenizer was not found, so quality is not measured. Name it with --tokenizer.")
 
-    vocabulary = vocabulary_of(suite.samples if suite else [])
-    watches = {role: Stopwatch(side.client, plan_loads(wish, limit), vocabulary) for role, side in live.items()}
-    answers = {role: ask(side.client, suite, progress) if suite else None for role, side in live.items()}
-    run_repeats(list(watches.values()), wish.repeats, progress)
+    # All are up already, so they are timed in turns.
+    loads, vocabulary = plan_loads(config, limit), vocabulary_of(suite.samples if suite else [])
+    watches = {side: Stopwatch(side.client, loads, vocabulary) for side in live}
+    run_repeats(list(watches.values()), config.repeats, progress)
     folder = Path(tokenizer.name_or_path) if tokenizer else None
-    tasks_key = tasks.fingerprint() if tasks else None
-    for role, watch in watches.items():
-        scores = score_tasks(watch.server, tasks, folder, limit, wish.concurrency) if tasks else {}
-        speed = SpeedRecord(UNKNOWN, UNKNOWN, UNKNOWN, {}, watch.results(), warm_up_s=watch.warm_up_s)
-        results[role] = Results(watch.server.model, suite, answers[role], tasks_key, scores, speed, live[role].limit)
-    return results
 
-
-def compare_results(results: dict[str, Results], *, side_by_side: bool) -> Findings:
-    """`side_by_side` says that the champion was timed in turns with the candidate."""
-    candidate, original, champion = results["candidate"], results.get("original"), results.get("champion")
-    findings = Findings(
-        speeds={role: results[role].speed for role in ("original", "candidate", "champion") if role in results}
-    )
-    common = original.answers if original else None
-    if champion and champion.answers and candidate.answers:
-        found = compare_with_champion(common, candidate.answers, champion.answers)
-        findings.against_champion = {FIXED: found} if found else {}
-        if original and candidate.answers.scores and not found:
-            findings.gaps.append(Gap("quality beside the champion's", "the champion's server gives no logprobs"))
-    if reference := original or champion:
-        _compare_quality(findings, reference, candidate, is_original=original is not None)
-    if not champion:
-        findings.notes.append("Speed has no baseline: no champion was given.")
-        return findings
-    if difference := why_not_comparable(candidate.speed, champion.speed):
-        findings.gaps.append(Gap("speed", f"speed is not comparable: {difference}; measure both alike"))
-    elif side_by_side:
-        findings.slowdowns = slowdowns_side_by_side(candidate.speed.timed, champion.speed.timed)
-    else:
-        findings.slowdowns = slowdowns_from_records(candidate.speed, champion.speed)
-    return findings
-
-
-def _compare_quality(findings: Findings, reference: Results, candidate: Results, *, is_original: bool) -> None:
-    """Without an original, the champion stands in for tasks, and for tokens where there are no logprobs."""
-    if not (reference.answers and candidate.answers and (suite := candidate.suite)):
-        return
-    if is_original or not findings.against_champion:
-        findings.comparisons[FIXED] = compare_answers(reference.answers, candidate.answers, suite.top)
-        findings.gaps += logprob_gaps(reference.answers, candidate.answers)
-        if not (reference.answers.scores or candidate.answers.scores):
-            findings.notes.append("Neither server offers logprobs, so generated tokens were compared.")
-    if reference.tasks_key == candidate.tasks_key:
-        findings.tasks = compare_tasks(reference.tasks, candidate.tasks)
-    elif candidate.tasks:
-        reason = "the saved results are for other problems than these tasks; save them again with the same flags"
-        findings.gaps.append(Gap("tasks", reason, "faithful"))
-    judged = max(map(len, suite.prompts)) + suite.continuation_tokens
-    if candidate.limit and judged < candidate.limit:
-        findings.notes.append(
-            f"Contexts were judged up to {judged:,} of the server's {candidate.limit:,} tokens; see --long-tokens."
+    def model_of(side: Endpoint | Results) -> BenchmarkedModel:
+        return (
+            side if isinstance(side, Results) else _Running(watches[side], folder, limit, config.concurrency, progress)
         )
+
+    baseline = None
+    if champion:
+        model = model_of(champion)
+        baseline = Baseline(model, partial(_compare_speed, model.time(), in_turns=champion in live))
+    suites = {FIXED: suite} if suite else {}
+    found = run_benchmark(
+        model_of(candidate),
+        model_of(original) if original else None,
+        baseline,
+        suites,
+        tasks,
+        context_limit=candidate.limit,
+    )
+    answers, speed = found.candidate.get(FIXED), found.findings.speeds["candidate"]
+    tasks_key = tasks.fingerprint() if tasks else None
+    return found, Results(candidate.model, suite, answers, tasks_key, found.task_scores, speed, candidate.limit)
+
+
+def _saved_suite(saved: list[Results]) -> Suite | None:
+    if any(results.suite != saved[0].suite for results in saved):
+        raise InputError("The saved results answer different questions. Measure one with the other as --original.")
+    return saved[0].suite if saved else None
+
+
+def _compare_speed(champion: SpeedRecord, findings: Findings, *, in_turns: bool) -> None:
+    findings.speeds["champion"], candidate = champion, findings.speeds["candidate"]
+    if difference := why_not_comparable(candidate, champion):
+        findings.gaps.append(Gap("speed", f"speed is not comparable: {difference}; measure both alike"))
+    elif in_turns:
+        findings.slowdowns = slowdowns_side_by_side(candidate.timed, champion.timed)
+    else:
+        findings.slowdowns = slowdowns_from_records(candidate, champion)

@@ -18,11 +18,11 @@ Question = Literal["faithful", "replace"]
 
 @dataclass(frozen=True)
 class Gap:
-    """A check that has no figure: a comparison that could not be made, or that no figure could settle."""
+    """A check that has no figure: a comparison that could not be made, or that no figure could decide."""
 
     name: str
-    reason: str  # with the cure
-    question: Question = "replace"  # a person may settle that one, but never the other
+    reason: str  # with what to do about it
+    question: Question = "replace"  # a person may decide that one, but never the other
     verdict: Verdict = "inconclusive"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from kiln.core.choices import Verdict as Verdict
+from kiln.core.choices import Verdict
 from kiln.core.evaluation.findings import EARLIER, FRESH, Findings, Gap, Question
 from kiln.core.evaluation.quality import Quality
 from kiln.core.evaluation.suite import AgainstChampion, Comparison
@@ -31,10 +31,9 @@ class Check:
 
     @property
     def verdict(self) -> Verdict:
-        """Written so that NaN fails."""
         sign = 1 if self.bound == "at most" else -1
         best, worst = sorted(sign * end for end in self.interval or (self.figure, self.figure))
-        if math.isnan(self.figure) or not best <= sign * self.limit:
+        if math.isnan(self.figure) or not best <= sign * self.limit:  # so written that a NaN interval fails too
             return "fail"
         excluded = self.limit if self.rules_out is None else self.rules_out
         return "pass" if sign * self.figure <= sign * self.limit and worst <= sign * excluded else "inconclusive"
@@ -48,7 +47,7 @@ class Check:
         return self.verdict == "pass"
 
     @property
-    def spread(self) -> str:
+    def interval_text(self) -> str:
         if not self.interval:
             return ""
         low, high = self.interval
@@ -57,7 +56,7 @@ class Check:
     @property
     def reason(self) -> str:
         wording = {"pass": "and had to be", "fail": "but must be", "inconclusive": "which does not show it to be"}
-        figure = f"{self.figure:.4g}" + f" ({self.spread})" * bool(self.spread)
+        figure = f"{self.figure:.4g} ({self.interval_text})" if self.interval else f"{self.figure:.4g}"
         return f"{self.name} is {figure}, {wording[self.verdict]} {self.bound} {self.limit:.4g}"
 
 
@@ -72,7 +71,7 @@ class Decision:
         return _worst([*self.checks, *self.gaps], "pass" if self.checks else "inconclusive")
 
     def answer(self, question: Question) -> Verdict:
-        """Only what is faithful can replace the champion, but each question is answered by its own checks."""
+        """The verdict of that question's own checks alone."""
         is_unjudged = question == "faithful" and not any(check.question == question for check in self.checks)
         own = [one for one in self._all if one.question == question]
         return _worst(own, "inconclusive" if is_unjudged else "pass")
@@ -121,7 +120,7 @@ def judge(findings: Findings, limits: Gate, backend: str | None = None) -> Decis
 
 
 def speed_checks(slowdowns: dict[str, Interval], limits: Gate) -> list[Check]:
-    """Timing is noisy, so a figure within the limit passes once twice the allowed slowdown is ruled out."""
+    """One for each workload. Timing is noisy, so a figure within the limit passes once twice that is ruled out."""
     limit = limits.max_slowdown
     checks = (
         _check(f"slowdown of the {name} workload", found, "at most", limit, "speed")
@@ -131,7 +130,7 @@ def speed_checks(slowdowns: dict[str, Interval], limits: Gate) -> list[Check]:
 
 
 def kl_limits(limits: Gate) -> tuple[float, float]:
-    """Over all tokens, and for a part of them. On the model's own text, KL is the log of the perplexity ratio."""
+    """The limits over all tokens and over a part. On a model's own text, KL is the log of the perplexity ratio."""
     overall = limits.max_kl or max(math.log(limits.max_perplexity_ratio), LEAST_KL_LIMIT)
     return overall, limits.max_kl_by_length or 2 * overall
 

@@ -18,30 +18,30 @@ class Load:
     requests: int  # in one repeat
 
 
-def needed_context(wish: Benchmark) -> int:
+def needed_context(config: Benchmark) -> int:
     """The served limit, where the user states none."""
-    for_tasks = TASK_CONTEXT if wish.tasks or wish.task_data else 0
-    return max(wish.long_tokens, wish.max_tokens + 1, wish.prompt_tokens + wish.output_tokens, for_tasks)
+    for_tasks = TASK_CONTEXT if config.tasks or config.task_data else 0
+    return max(config.long_tokens, config.max_tokens + 1, config.prompt_tokens + config.output_tokens, for_tasks)
 
 
-def plan_loads(wish: Benchmark, served_limit: int) -> list[Load]:
-    prompt, output, top = wish.prompt_tokens, wish.output_tokens, wish.concurrency
+def plan_loads(config: Benchmark, served_limit: int) -> list[Load]:
+    prompt, output, top = config.prompt_tokens, config.output_tokens, config.concurrency
     workloads = {MIXED: (prompt, output)}
-    levels = wish.lower_concurrencies or ()
-    if wish.profile == "full":
+    levels = config.lower_concurrencies or ()
+    if config.profile == "full":
         workloads |= {"prefill": (2 * prompt, max(2, output // 16)), "decode": (max(1, prompt // 8), 2 * output)}
-        levels = (1, max(1, top // 2)) if wish.lower_concurrencies is None else levels
+        levels = (1, max(1, top // 2)) if config.lower_concurrencies is None else levels
     loads = []
     for workload, (prompt, output) in workloads.items():
         output = min(output, served_limit // 2)
         for level in sorted({top, *levels}):
             # In proportion, so that each level takes about as long.
-            requests = max(wish.requests * level // top, min(wish.requests, LEAST_REQUESTS))
+            requests = max(config.requests * level // top, min(config.requests, LEAST_REQUESTS))
             loads.append(Load(workload, level, min(prompt, served_limit - output), output, requests))
     return loads
 
 
-def headline_load(wish: Benchmark, served_limit: int) -> Load:
+def headline_load(config: Benchmark, served_limit: int) -> Load:
     """The mixed workload at the top concurrency."""
-    loads = plan_loads(wish, served_limit)
-    return next(load for load in loads if (load.workload, load.concurrency) == (MIXED, wish.concurrency))
+    loads = plan_loads(config, served_limit)
+    return next(load for load in loads if (load.workload, load.concurrency) == (MIXED, config.concurrency))

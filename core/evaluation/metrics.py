@@ -31,7 +31,7 @@ def flat_metrics(findings: Findings) -> dict[str, float]:
 
 
 def length_series(findings: Findings) -> dict[str, dict[int, float]]:
-    """The step is a band's longest context."""
+    """KL by context length, as series whose step is a band's longest context."""
     return {
         f"{_prefix(name)}/kl_by_length": {band.longest: band.kl.value for band in comparison.bands}
         for name, comparison in findings.comparisons.items()

@@ -20,7 +20,7 @@ FARTHEST = 2.5  # of the room; a check beyond it is drawn there
 
 
 def plot_checks(checks: tuple[Check, ...]) -> str:
-    """On one axis: 0 is a perfect copy, and 1 the limit."""
+    """Plot all checks on one axis, where 0 is a perfect copy and 1 the limit."""
     figure, axes = _figure(0.9 + 0.3 * len(checks))
     for row, check in enumerate(checks):
         ideal = (

@@ -24,7 +24,7 @@ Likeliest = dict[str, float]  # a token's id, or else its text -> logprob
 
 @dataclass(frozen=True)
 class Scores:
-    """One entry for each position after a sample's first, with the samples end to end."""
+    """A model's scores of samples, end to end: one entry for each position after a sample's first."""
 
     logprobs: list[float]  # of the token that the text really has
     top_tokens: list[int | str]  # the token that the model would have chosen
@@ -39,6 +39,10 @@ class Scores:
     @property
     def counts(self) -> list[int]:
         return self.lengths or [len(self.logprobs)]
+
+    @property
+    def perplexity(self) -> float:
+        return _exp(-math.fsum(self.logprobs) / len(self.logprobs))
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ def score(server: Completions, samples: Sequence[list[int]], progress: Progress 
 
 
 def read_likeliest(offered: dict[str, float | None] | None) -> Likeliest:
-    """From an entry of OpenAI's `top_logprobs`. Text is marked, lest the token "7" pass for an id."""
+    """Read an entry of OpenAI's `top_logprobs`. Text is marked, lest the token "7" pass for an id."""
     return {
         token.removeprefix(TOKEN_ID_PREFIX) if token.startswith(TOKEN_ID_PREFIX) else f"'{token}": _sane(logprob)
         for token, logprob in (offered or {}).items()
@@ -106,7 +110,7 @@ def _positions(choice: dict[str, Any], tokens: list[int]) -> list[tuple[float, L
 
 
 def _sane(logprob: float | None) -> float:
-    """A broken model's NaN, which arrives as null, counts as the worst score there is."""
+    """A finite logprob. A broken model's NaN, which arrives as null, counts as the worst score there is."""
     return min(logprob, 0.0) if logprob is not None and logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
 
 

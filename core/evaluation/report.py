@@ -31,7 +31,7 @@ class Example:
 
 
 def pick_examples(original: Answers, candidate: Answers) -> list[Example]:
-    """Those that part soonest."""
+    """The continuations that part soonest."""
     pairs = zip(original.continuations, candidate.continuations, strict=True)
     examples = []
     for ours, theirs in sorted(pairs, key=lambda pair: steps_in_common(*pair))[:EXAMPLES]:
@@ -66,7 +66,7 @@ class Report:
             scratch.write_text(page, encoding="utf-8", errors="replace")
 
     def markdown(self, mlflow_page: str | None) -> str:
-        """Without model output."""
+        """The summary, which holds no model output."""
         decision = self.decision or Decision(())
         lines = [f"# {decision.verdict.upper()}: {as_text(self.title)}", ""]
         lines += [f"[The run in MLflow]({mlflow_page}) has the full report, as report.html.", ""] if mlflow_page else []

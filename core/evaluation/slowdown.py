@@ -31,7 +31,7 @@ class SpeedRecord:
 
 
 def why_not_comparable(candidate: SpeedRecord, champion: SpeedRecord) -> str | None:
-    """Other software is no reason: that is what the comparison is for."""
+    """What keeps two records from being compared, if anything. Other software does not: that is what is judged."""
     if (candidate.backend, candidate.hardware) != (champion.backend, champion.hardware):
         return f"the champion was timed on {champion.hardware}, and the candidate on {candidate.hardware}"
     names = sorted({*candidate.settings, *champion.settings})
@@ -43,18 +43,20 @@ def why_not_comparable(candidate: SpeedRecord, champion: SpeedRecord) -> str | N
 
 
 def slowdowns_from_records(candidate: SpeedRecord, champion: SpeedRecord) -> dict[str, Interval]:
-    """By workload. If the machine itself has changed speed since, the interval reaches over that too."""
+    """Slowdowns by workload, from records of different times. Intervals cover any change in the machine's speed."""
     drift = 0.0
     if candidate.machine_s and champion.machine_s:
         drift = math.log(np.median(candidate.machine_s) / np.median(champion.machine_s))
     ours, theirs = _log_speeds(candidate.timed), _log_speeds(champion.timed)
-    return {name: _widened(difference_interval(theirs[name], ours[name]), drift) for name in ours}
+    return {name: _with_margins(difference_interval(theirs[name], ours[name]), drift) for name in ours}
 
 
 def slowdowns_side_by_side(candidate: list[Timed], champion: list[Timed]) -> dict[str, Interval]:
-    """For repeats that took turns, and so come in pairs."""
+    """Slowdowns by workload, from repeats that took turns and so come in pairs."""
     ours, theirs = _log_speeds(candidate), _log_speeds(champion)
-    return {name: _widened(mean_interval(theirs[name] - ours[name], np.ones(len(ours[name]))), 0.0) for name in ours}
+    return {
+        name: _with_margins(mean_interval(theirs[name] - ours[name], np.ones(len(ours[name]))), 0.0) for name in ours
+    }
 
 
 def time_machine() -> float:
@@ -71,11 +73,11 @@ def time_machine() -> float:
 
 
 def _log_speeds(timed: list[Timed]) -> dict[str, NDArray[np.float64]]:
-    """By workload, for each repeat: the mean over its concurrencies."""
+    """The log of throughput by workload, for each repeat: the mean over its concurrencies."""
     names = dict.fromkeys(one.load.workload for one in timed)
     return {name: np.log([one.by_repeat for one in timed if one.load.workload == name]).mean(0) for name in names}
 
 
-def _widened(logs: Interval, drift: float) -> Interval:
+def _with_margins(logs: Interval, drift: float) -> Interval:
     low, high = logs.low - max(drift, 0) - BETWEEN_BOOTS, logs.high - min(drift, 0) + BETWEEN_BOOTS
     return Interval(logs.value, low, high).exp()

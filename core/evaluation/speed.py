@@ -10,9 +10,8 @@ import numpy as np
 
 from kiln.core.errors import KilnError
 from kiln.core.evaluation.client import Completions
-from kiln.core.evaluation.loads import MIXED, Load
+from kiln.core.evaluation.loads import Load
 from kiln.core.progress import Progress, no_progress
-from kiln.core.recipe import Benchmark
 
 ANY_VOCABULARY = range(32, 256)
 
@@ -37,7 +36,7 @@ class Repeat:
 
 
 @dataclass(frozen=True)
-class Spread:
+class Latency:
     mean: float
     median: float
     p99: float
@@ -45,12 +44,12 @@ class Spread:
 
 @dataclass(frozen=True)
 class Timed:
-    """One load, over the requests of all its repeats."""
+    """The timings of one load, over the requests of all its repeats."""
 
     load: Load
-    ttft_ms: Spread
-    tpot_ms: Spread
-    itl_ms: Spread
+    ttft_ms: Latency
+    tpot_ms: Latency
+    itl_ms: Latency
     requests_per_s: float
     output_tokens_per_s: float
     total_tokens_per_s: float
@@ -94,7 +93,7 @@ class Stopwatch:
 
 
 def vocabulary_of(samples: Sequence[list[int]]) -> list[int]:
-    """Real tokens, at their real frequencies, which decide the load on experts. The others keep prompts apart."""
+    """The tokens to draw prompts from. Real frequencies load experts as traffic does; the rest keep prompts apart."""
     return [*(token for sample in samples for token in sample), *ANY_VOCABULARY]
 
 
@@ -104,7 +103,7 @@ def run_repeats(
     progress: Progress = no_progress,
     between: Callable[[], object] = lambda: None,
 ) -> None:
-    """Loads and servers take turns, so that a slow minute of the machine falls on all alike."""
+    """Time every load on every server. They take turns, so that a slow minute of the machine falls on all alike."""
     loads = watches[0].loads
     for step in range(repeats * len(loads)):
         progress(step, repeats * len(loads), "loads timed")
@@ -120,9 +119,9 @@ def summarise(load: Load, repeats: Sequence[Repeat]) -> Timed:
     after_first = [(r.arrivals[-1] - r.arrivals[0]) / (r.output_tokens - 1) for r in requests if r.output_tokens > 1]
     return Timed(
         load,
-        ttft_ms=_spread([request.arrivals[0] for request in requests]),
-        tpot_ms=_spread(after_first),
-        itl_ms=_spread([gap for request in requests for gap in np.diff(request.arrivals)]),
+        ttft_ms=_latency([request.arrivals[0] for request in requests]),
+        tpot_ms=_latency(after_first),
+        itl_ms=_latency([gap for request in requests for gap in np.diff(request.arrivals)]),
         requests_per_s=len(requests) / seconds,
         output_tokens_per_s=outputs / seconds,
         total_tokens_per_s=(outputs + len(requests) * load.prompt_tokens) / seconds,
@@ -130,19 +129,9 @@ def summarise(load: Load, repeats: Sequence[Repeat]) -> Timed:
     )
 
 
-def measure_speed(
-    server: Completions, samples: Sequence[list[int]], workload: Benchmark, progress: Progress = no_progress
-) -> Speed:
-    """One repeat of the mixed workload."""
-    load = Load(MIXED, workload.concurrency, workload.prompt_tokens, workload.output_tokens, workload.requests)
-    watch = Stopwatch(server, [load], vocabulary_of(samples))
-    run_repeats([watch], 1, progress)
-    return watch.results()[0].speed
-
-
-def _spread(seconds: Sequence[float]) -> Spread:
+def _latency(seconds: Sequence[float]) -> Latency:
     ms = 1000 * np.array(seconds or [0.0])
-    return Spread(float(ms.mean()), float(np.median(ms)), float(np.percentile(ms, 99)))
+    return Latency(float(ms.mean()), float(np.median(ms)), float(np.percentile(ms, 99)))
 
 
 def _time_request(server: Completions, prompt: list[int], wanted: int, options: dict[str, bool]) -> Request:

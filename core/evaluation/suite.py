@@ -42,7 +42,7 @@ class Answers:
 
     @property
     def logprobs(self) -> dict[str, bool]:
-        """Where the server gave them."""
+        """Whether the server gave logprobs, for prompts and for decoding."""
         return {"prompts": self.scores is not None, "decoding": any(one.likeliest for one in self.continuations)}
 
     @property
@@ -63,17 +63,17 @@ class AgainstChampion:
     kl_ratio: Interval | None  # None if the champion was made from another original
 
 
-def make_suite(samples: Sequence[list[int]], wish: Benchmark, served_limit: int) -> Suite:
-    new_tokens = min(wish.continuation_tokens, served_limit // 2)
+def make_suite(samples: Sequence[list[int]], config: Benchmark, served_limit: int) -> Suite:
+    new_tokens = min(config.continuation_tokens, served_limit // 2)
     room = served_limit - new_tokens
     samples = [tokens[: served_limit - 1] for tokens in samples]  # scoring generates one token
     # Each long sample starts elsewhere, and goes round again if the text runs out.
-    firsts = sorted({index * len(samples) // wish.long_samples for index in range(wish.long_samples)})
+    firsts = sorted({index * len(samples) // config.long_samples for index in range(config.long_samples)})
     texts = (itertools.chain.from_iterable(itertools.cycle([*samples[at:], *samples[:at]])) for at in firsts)
     long_samples = [list(itertools.islice(text, room)) for text in texts]
     # Three quarters in, a text has not ended, and a chat is past the opening that all share.
-    prompts = [tokens[: min(max(1, len(tokens) * 3 // 4), room)] for tokens in samples[: wish.continuations]]
-    return Suite(list(samples), long_samples, prompts + long_samples, new_tokens, wish.top_logprobs)
+    prompts = [tokens[: min(max(1, len(tokens) * 3 // 4), room)] for tokens in samples[: config.continuations]]
+    return Suite(list(samples), long_samples, prompts + long_samples, new_tokens, config.top_logprobs)
 
 
 def ask(server: Completions, suite: Suite, progress: Progress = no_progress) -> Answers:
@@ -97,7 +97,7 @@ def compare_answers(original: Answers, candidate: Answers, top: int) -> Comparis
 
 
 def compare_with_champion(original: Answers | None, candidate: Answers, champion: Answers) -> AgainstChampion | None:
-    """`original` is given if both were made from it. None without logprobs."""
+    """Ratios of the candidate to the champion, or None without logprobs. `original` is what both were made from."""
     if not (candidate.scores and champion.scores):
         return None
     kl_ratio = None

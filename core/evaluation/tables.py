@@ -2,7 +2,7 @@
 
 from kiln.core.evaluation.findings import Findings, Question
 from kiln.core.evaluation.gate import Decision
-from kiln.core.evaluation.speed import Spread
+from kiln.core.evaluation.speed import Latency
 from kiln.core.numerics.intervals import UNBOUNDED, Interval
 from kiln.core.table import Table
 
@@ -15,7 +15,7 @@ def checks_table(decision: Decision) -> Table:
             QUESTIONS[one.question],
             one.name,
             f"{one.figure:.4g}",
-            one.spread,
+            one.interval_text,
             f"{one.bound} {one.limit:.4g}",
             one.verdict,
         ]
@@ -27,7 +27,7 @@ def checks_table(decision: Decision) -> Table:
 
 
 def detail_tables(findings: Findings) -> list[Table]:
-    """Those that have rows."""
+    """The tables of quality, tasks and speed, but for any that has no rows."""
     lengths, greedy = [], []
     for name, comparison in findings.comparisons.items():
         for band in comparison.bands:
@@ -45,7 +45,7 @@ def detail_tables(findings: Findings) -> list[Table]:
             role,
             f"{timed.load.workload}, {timed.load.prompt_tokens} + {timed.load.output_tokens}",
             str(timed.load.concurrency),
-            *map(_spread, (timed.ttft_ms, timed.tpot_ms, timed.itl_ms)),
+            *map(_latency, (timed.ttft_ms, timed.tpot_ms, timed.itl_ms)),
             f"{timed.output_tokens_per_s:.1f}",
         ]
         for role, record in findings.speeds.items()
@@ -72,8 +72,9 @@ def detail_tables(findings: Findings) -> list[Table]:
 def _interval(found: Interval | None) -> str:
     if found is None:
         return ""
-    return f"{found.value:.3g}" + f" ({found.low:.3g} to {found.high:.3g})" * (found.high < UNBOUNDED / 2)
+    value = f"{found.value:.3g}"
+    return f"{value} ({found.low:.3g} to {found.high:.3g})" if found.high < UNBOUNDED / 2 else value
 
 
-def _spread(ms: Spread) -> str:
+def _latency(ms: Latency) -> str:
     return " / ".join(f"{value:.0f}" if value >= 100 else f"{value:.1f}" for value in (ms.mean, ms.median, ms.p99))

@@ -37,7 +37,7 @@ def read_problems(source: str) -> list[Problem]:
 
 
 def _column(key: object) -> str:
-    """Spreadsheets capitalise headings. Names such as answerKey, or the choices A to D, stay as they are."""
+    """Lower a capitalised heading. Names such as answerKey, or the choices A to D, stay as they are."""
     name = str(key).strip()
     return name.lower() if len(name) > 1 and (name.istitle() or name.isupper()) else name
 

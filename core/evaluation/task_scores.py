@@ -45,27 +45,27 @@ class TaskFigure:
     drop: Interval
 
 
-def plan_tasks(wish: Benchmark) -> Tasks | None:
-    names = wish.tasks or (("gsm8k",) if wish.task_data else ())
+def plan_tasks(config: Benchmark) -> Tasks | None:
+    names = config.tasks or (("gsm8k",) if config.task_data else ())
     if not names:
         return None
     if find_spec("lm_eval") is None:
         raise InputError('Tasks need lm-eval. Install Kiln with its extra: pip install "gaudi-kiln[tasks]".')
-    if wish.task_data and len(names) > 1:
+    if config.task_data and len(names) > 1:
         raise InputError("A local file holds the problems of one task. Name one task, or leave out the file.")
-    if wish.task_examples and not wish.task_data:
+    if config.task_examples and not config.task_data:
         raise InputError("A file of few-shot examples needs a local file of problems too. Give both, or neither.")
-    problems, examples = (read_problems(name) if name else None for name in (wish.task_data, wish.task_examples))
-    for rows, spare in ((examples, 0),) if examples else ((problems, 1),):
-        if rows and len(rows) < wish.task_shots + spare:
-            raise InputError(f"{len(rows)} rows cannot give {wish.task_shots} examples. Add rows, or lower task_shots.")
-    return Tasks(names, wish.task_shots, wish.task_limit, problems, examples)
+    problems, examples = (read_problems(name) if name else None for name in (config.task_data, config.task_examples))
+    rows, spare = (examples, 0) if examples else (problems, 1)  # no problem is its own example
+    if rows and len(rows) < config.task_shots + spare:
+        raise InputError(f"{len(rows)} rows cannot give {config.task_shots} examples. Add rows, or lower task_shots.")
+    return Tasks(names, config.task_shots, config.task_limit, problems, examples)
 
 
 def score_tasks(
     server: Completions, tasks: Tasks, tokenizer: Path | None, served_limit: int, concurrency: int
 ) -> TaskScores:
-    """In a child process: lm-eval seeds every generator and takes over logging."""
+    """Run lm-eval on the server, in a child process: it seeds every generator and takes over logging."""
     model = {
         "model": server.model,
         "base_url": f"{server.url}/v1/completions",
@@ -117,13 +117,15 @@ def _evaluate(tasks: Tasks, model: dict[str, Any], generation: dict[str, float])
                     bootstrap_iters=0,
                 )
             except Exception as error:  # from the hub, the task's templates, or the server
-                cure = "Check the file's columns." if tasks.problems else "Without the hub, give a local file."
-                raise KilnError(f"lm-eval failed with {type(error).__name__}. {cure}", quote=str(error)[:300]) from None
+                advice = "Check the file's columns." if tasks.problems else "Without the hub, give a local file."
+                raise KilnError(
+                    f"lm-eval failed with {type(error).__name__}. {advice}", quote=str(error)[:300]
+                ) from None
     return _by_problem(results["samples"], results["higher_is_better"])
 
 
 def _task_manager(names: tuple[str, ...]) -> Any:
-    """Indexing all of lm-eval's thousands of tasks is slow, and a plain task lies in a folder of its name."""
+    """An index that has these tasks. Indexing all is slow, so folders of their names are tried first."""
     from lm_eval import tasks
 
     folders = [folder for name in names if (folder := Path(tasks.__file__).with_name(name)).is_dir()]
@@ -136,7 +138,7 @@ def _task_manager(names: tuple[str, ...]) -> Any:
 
 
 def _local_task(tasks: Tasks, manager: Any, scratch: Path) -> str:
-    """A task's file: the named one's prompts and scoring, on other rows. No problem is shown as its own example."""
+    """Write a task file with the named task's prompts and scoring, on local rows."""
     if (name := tasks.names[0]) not in manager.all_subtasks:
         raise InputError(f"{name} is a group of tasks, and a local file holds the problems of one. Name that one.")
     splits = {"test": tasks.problems} | ({"train": tasks.examples} if tasks.examples else {})
@@ -164,7 +166,7 @@ def _by_problem(samples: dict[str, list[dict[str, Any]]], rising: dict[str, dict
         for row in sorted(rows, key=lambda row: row["doc_id"]):
             for metric in row["metrics"]:
                 if rising[task].get(metric) and isinstance(row[metric], int | float | np.number):
-                    name = "/".join([task, metric, *[row["filter"]] * (row["filter"] != "none")])
+                    name = f"{task}/{metric}" if row["filter"] == "none" else f"{task}/{metric}/{row['filter']}"
                     scores.setdefault(name, []).append(float(row[metric]))
     scores = {name: values for name, values in scores.items() if 0 <= min(values) <= max(values) <= 1}
     if not scores:

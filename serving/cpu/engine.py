@@ -7,7 +7,7 @@ from kiln.core.choices import Target
 from kiln.core.errors import InputError
 from kiln.kernels.registry import KernelChoice, describe_choice
 from kiln.serving.cpu import settings
-from kiln.serving.deployments import Deployment
+from kiln.serving.deployment import Deployment
 from kiln.serving.engine_python import PYTHON_VARIABLE, engine_versions
 
 VLLM_VERSION = "0.35.0"

@@ -20,7 +20,7 @@ class Stack:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Mismatch:
     text: str
     fatal: bool
 
@@ -51,7 +51,7 @@ RENAMED_EXPERTS: Version = (0, 30, 0)
 
 
 def corrupts_fp8_cache(target: Target, plugin: str | None) -> bool:
-    """`plugin` is vllm-gaudi's version. One that is not known counts as old."""
+    """Whether that version of vllm-gaudi corrupts an FP8 KV cache there. None counts as old."""
     return target == "gaudi2" and _numbers(plugin or "") < SOUND_FP8_CACHE
 
 
@@ -59,16 +59,16 @@ def skips_numbered_experts(plugin: str | None) -> bool:
     return _numbers(plugin or "") >= RENAMED_EXPERTS
 
 
-def check_stack(stack: Stack) -> list[Finding]:
-    """A known release in the wrong company is fatal. Whatever is newer than NEWEST_CERTAIN only warns."""
+def check_stack(stack: Stack) -> list[Mismatch]:
+    """Find mismatched versions. Among known releases they are fatal; beyond NEWEST_CERTAIN they only warn."""
     plugin, newest = _numbers(stack.plugin), max(MATRIX)
     advice = (
         f"The newest known set is vllm-gaudi and vLLM {_text(newest)} on Gaudi software {_text(MATRIX[newest][0][-1])}."
     )
     if plugin not in MATRIX:
         if plugin < min(MATRIX):
-            return [Finding(f"vllm-gaudi {stack.plugin} is older than any that Kiln knows. {advice}", True)]
-        return [Finding(f"Kiln does not know vllm-gaudi {stack.plugin}, and will try it. {advice}", False)]
+            return [Mismatch(f"vllm-gaudi {stack.plugin} is older than any that Kiln knows. {advice}", True)]
+        return [Mismatch(f"Kiln does not know vllm-gaudi {stack.plugin}, and will try it. {advice}", False)]
 
     software, torch = MATRIX[plugin]
     parts = (
@@ -76,7 +76,7 @@ def check_stack(stack: Stack) -> list[Finding]:
         ("Gaudi software", stack.gaudi_software, software, MATRIX[NEWEST_CERTAIN][0][-1]),
         ("torch", stack.torch, (torch,) if torch else (), MATRIX[NEWEST_CERTAIN][1] or ()),
     )
-    findings = []
+    mismatches = []
     for name, found, allowed, newest_known in parts:
         if not (found and allowed) or (numbers := _numbers(found)[: len(newest_known)]) in allowed:
             continue
@@ -84,16 +84,20 @@ def check_stack(stack: Stack) -> list[Finding]:
             f"vllm-gaudi {stack.plugin} goes with {name} {' or '.join(map(_text, allowed))}, and {found} is installed"
         )
         if numbers > newest_known or plugin > NEWEST_CERTAIN:
-            findings.append(Finding(f"{needs}. Kiln does not know that this cannot work, so it will be tried.", False))
+            mismatches.append(
+                Mismatch(f"{needs}. Kiln does not know that this cannot work, so it will be tried.", False)
+            )
         else:
-            findings.append(Finding(f"{needs}. Use Intel's vLLM container for that release.", True))
+            mismatches.append(Mismatch(f"{needs}. Use Intel's vLLM container for that release.", True))
     if stack.driver and stack.gaudi_software and _numbers(stack.driver) != _numbers(stack.gaudi_software):
-        findings.append(Finding(f"The host's driver is {stack.driver}, beside software {stack.gaudi_software}.", False))
-    return findings
+        mismatches.append(
+            Mismatch(f"The host's driver is {stack.driver}, beside software {stack.gaudi_software}.", False)
+        )
+    return mismatches
 
 
 def _numbers(version: str) -> Version:
-    """The first three: builds append their own, as in 1.24.1.482, 1.24.1-1ef9e1a and 2.11.0a0+git."""
+    """A version's first three numbers. Builds append more, as in 1.24.1.482, 1.24.1-1ef9e1a and 2.11.0a0+git."""
     release = re.match(r"v?(\d+(?:\.\d+){0,2})", version)
     return (*map(int, release[1].split(".")), 0, 0)[:3] if release else (0, 0, 0)
 

@@ -18,7 +18,7 @@ _FILE_VARIABLES = ("QUANT_CONFIG", "VLLM_BUCKETING_FROM_FILE")
 
 
 def with_compile_cache(launch: Launch, root: Path, weights: str) -> Launch:
-    """`weights` identifies the model's files: scales are compiled into the graphs. A cache of the user's stays."""
+    """Point the launch at its cache, unless the user has one. `weights` is in the key: graphs hold the scales."""
     if os.environ.get(CACHE_VARIABLE) or "," in str(root):  # the variable cannot hold a comma in a path
         return launch
     folder = root / _key(launch, weights)[:32]

@@ -22,7 +22,7 @@ def describe(target: Target | None, workers: int) -> tuple[str, str]:
     if workers > cards.count:
         raise InputError(f"{workers} cards are needed, and this host shows {cards.count}. Lower --tp, --pp or --dp.")
     stack = _installed_stack()
-    if problems := [finding.text for finding in check_stack(stack) if finding.fatal]:
+    if problems := [mismatch.text for mismatch in check_stack(stack) if mismatch.fatal]:
         raise InputError(" ".join(problems))
     software = f"vllm {stack.vllm}, vllm-gaudi {stack.plugin}, torch {stack.torch}"
     if stack.gaudi_software:
@@ -33,7 +33,7 @@ def describe(target: Target | None, workers: int) -> tuple[str, str]:
 
 
 def warnings() -> list[str]:
-    return [finding.text for finding in check_stack(_installed_stack()) if not finding.fatal]
+    return [mismatch.text for mismatch in check_stack(_installed_stack()) if not mismatch.fatal]
 
 
 def _installed_stack() -> Stack:

@@ -1,4 +1,4 @@
-"""INC unpickles its files and writes beside them. So it gets only copies, written anew from what Kiln has read."""
+"""Copy measurement and scale files for INC, written anew: it unpickles its files, and writes beside them."""
 
 import hashlib
 import os
@@ -24,7 +24,7 @@ class Copies:
 
 
 def files_at(prefix: Path) -> list[FileName]:
-    """Those that a `dump_stats_path` stands for."""
+    """The files that a `dump_stats_path` stands for."""
     return [name for name in data_files(prefix.parent) if name.prefix == prefix.name] if prefix.parent.is_dir() else []
 
 
@@ -42,7 +42,7 @@ def read_copies(folder: Path, names: list[FileName]) -> Copies:
 
 
 def write_copies(copies: Copies, settings: dict[str, Any], cache: Path) -> Path:
-    """Returns their QUANT_CONFIG. Files are replaced one by one, since another server may be reading them."""
+    """Write them, and return their QUANT_CONFIG. Files are replaced one by one: another server may be reading."""
     settings = {key: value for key, value in settings.items() if key != "dump_stats_path"}
     folder = cache.resolve() / "inc" / fingerprint(settings, copies.digest)[:32]
     for name, content in copies.files.items():

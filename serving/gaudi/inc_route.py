@@ -15,7 +15,7 @@ from kiln.core.inc.tree import stated_expert_layout
 from kiln.core.inc.unify import expert_layout
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS
-from kiln.serving.deployments import Deployment, IncSettings
+from kiln.serving.deployment import Deployment, IncSettings
 from kiln.serving.flags import count_cards
 from kiln.serving.gaudi.inc_copies import files_at, read_copies, write_copies
 
@@ -26,7 +26,7 @@ _CACHE_NODE = ("model.layers.0.self_attn.attn.impl.k_cache", "VLLMKVCache")
 def through_inc(
     deployment: Deployment, original: Path, quant_config: Path, cache: Path, expert_parallel: bool | None
 ) -> Deployment:
-    """`deployment` gives the name and the sizes. `expert_parallel` is the user's wish, if there is one."""
+    """The deployment that serves `original` through INC. `expert_parallel` is what the user asked for, or None."""
     config, settings = quantizing_config(read_text(quant_config, MAX_BYTES), str(quant_config))
     method = SCALE_METHODS[config.scale_method]
     prefix = _locate(Path(config.dump_stats_path or "stats"), quant_config, deployment)
@@ -57,7 +57,7 @@ def _bundle_above(inc: Path) -> Path | None:
 
 
 def _locate(stated: Path, quant_config: Path, deployment: Deployment) -> Path:
-    """A bundle's config names where the bundle was written, or no place. It means the files that came with it."""
+    """Where the measurements are. A bundle's config means those that came with it, wherever it was written."""
     if stated.parent.parent.name != "inc":
         return stated
     if bundle := _bundle_above(quant_config.absolute().parent):
@@ -66,7 +66,7 @@ def _locate(stated: Path, quant_config: Path, deployment: Deployment) -> Path:
 
 
 def _check_measured(present: list[FileName], prefix: Path, deployment: Deployment) -> None:
-    """INC would notice a missing file only after the weights have loaded."""
+    """Refuse missing measurements, which INC would notice only after the weights have loaded."""
     if deployment.pp * deployment.dp * count_cards(deployment.extra_flags) > 1:
         raise InputError("Measurement files follow --tp alone. For any other parallel size, serve a bundle's weights.")
     size, measured = deployment.tp, {(name.world_size, name.rank) for name in present if not name.method}
@@ -75,11 +75,12 @@ def _check_measured(present: list[FileName], prefix: Path, deployment: Deploymen
     if not measured:
         raise InputError(f"There are no measurements at {prefix}. Correct dump_stats_path, or run `kiln calibrate`.")
     whole = sorted({world for world, _ in measured if all((world, rank) in measured for rank in range(world))})
-    cures = [f"measure with `kiln calibrate --tp {size}` and give its config with --quant-config"]
-    cures += [f"merge ranks with `kiln scales unify -r {size}`"] * any(world % size == 0 for world in whole)
-    cures += [f"serve with --tp {world}" for world in whole]
+    fixes = [f"measure with `kiln calibrate --tp {size}` and give its config with --quant-config"]
+    if any(world % size == 0 for world in whole):
+        fixes.append(f"merge ranks with `kiln scales unify -r {size}`")
+    fixes += [f"serve with --tp {world}" for world in whole]
     raise InputError(
-        f"{prefix.parent} lacks the measurements of {describe_ranks(missing)} of {size}. You can {', or '.join(cures)}."
+        f"{prefix.parent} lacks the measurements of {describe_ranks(missing)} of {size}. You can {', or '.join(fixes)}."
     )
 
 
@@ -91,8 +92,8 @@ def _check_hashes(bundle: Path, folder: Path, names: list[FileName]) -> None:
         raise KilnError(describe_problems(bundle, changed))
 
 
-def _follow_layout(folder: Path, ranks: list[Nodes], wish: bool | None) -> bool:
-    """Under the other layout, a rank's experts would get the scales of other experts."""
+def _follow_layout(folder: Path, ranks: list[Nodes], asked: bool | None) -> bool:
+    """Whether the ranks were measured with expert parallelism. Served the other way, experts get wrong scales."""
     layout = expert_layout(ranks)
     if not layout and (device := recorded_device(folder)):
         layout = stated_expert_layout(folder, DEVICES[device], len(ranks))
@@ -100,16 +101,16 @@ def _follow_layout(folder: Path, ranks: list[Nodes], wish: bool | None) -> bool:
         launch = read_manifest(bundle).launch
         layout = (launch.expert_parallel, "so says the manifest") if launch.tp == len(ranks) else None
     if not layout:
-        if wish is None:
+        if asked is None:
             raise InputError(
                 f"The files in {folder} do not tell whether each rank measured experts of its own. "
                 "If so, as Intel's script does for DeepSeek, add --expert-parallel; if not, --no-expert-parallel."
             )
-        return wish
-    is_parallel, evidence = layout
-    if wish not in (None, is_parallel):
+        return asked
+    is_parallel, reason = layout
+    if asked not in (None, is_parallel):
         raise InputError(
-            f"{folder} was measured {'with' if is_parallel else 'without'} expert parallelism: {evidence}. "
+            f"{folder} was measured {'with' if is_parallel else 'without'} expert parallelism: {reason}. "
             "Leave that choice out, or calibrate again for it."
         )
     return is_parallel

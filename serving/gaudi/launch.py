@@ -5,9 +5,8 @@ import os
 from kiln.core.bundle.manifest import read_manifest
 from kiln.core.errors import InputError
 from kiln.core.models.families import FAMILIES
-from kiln.core.models.opening import model_type_in
 from kiln.serving.cpu.settings import TARGET_VARIABLE
-from kiln.serving.deployments import GAUDI_BLOCK_SIZE, Deployment
+from kiln.serving.deployment import GAUDI_BLOCK_SIZE, Deployment, family_in
 from kiln.serving.engine_python import engine_versions
 from kiln.serving.flags import CACHE_FLAG, flag_value
 from kiln.serving.gaudi.compatibility import skips_numbered_experts
@@ -40,7 +39,7 @@ def environment(deployment: Deployment) -> dict[str, str | None]:
         env["HPU_ALIGNED_SCALE"] = None  # would round an aligned scale up to the next one
     elif deployment.quantized_by:
         env["VLLM_SCALE_ADJUSTMENT"] = None  # FP8 from elsewhere reaches 448, which a Gaudi 2 must halve
-    if (family := FAMILIES.get(model_type_in(deployment.folder))) and family.latent:
+    if (family := FAMILIES.get(family_in(deployment.folder))) and family.latent:
         env["VLLM_HPU_FORCE_CHANNEL_FP8"] = "0"  # or block FP8 is rounded again, by row, as it loads
     if deployment.inc:
         env["QUANT_CONFIG"] = str(deployment.inc.quant_config)
@@ -55,7 +54,7 @@ def environment(deployment: Deployment) -> dict[str, str | None]:
 
 def _check_experts_load(deployment: Deployment) -> None:
     """Refuse a bundle whose experts vLLM would skip. Nothing in a bundle of format 1 would stop the boot."""
-    if not (deployment.prepared and model_type_in(deployment.folder) == "granitemoe"):
+    if not (deployment.prepared and family_in(deployment.folder) == "granitemoe"):
         return
     plugin = engine_versions()["vllm-gaudi"]
     if skips_numbered_experts(plugin) and "vllm" not in read_manifest(deployment.folder).loaded_by:

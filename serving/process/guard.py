@@ -19,7 +19,7 @@ SET_PARENT_DEATH_SIGNAL, SET_CHILD_SUBREAPER = 1, 36  # prctl options
 
 
 def _has_ended(pid: int) -> bool:
-    """Leaves the child unreaped, so that its id, which names the group, cannot pass to another process."""
+    """Whether the child has ended. It stays unreaped, so that its id, which names the group, cannot be reused."""
     return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
 
@@ -33,7 +33,7 @@ def _children() -> list[int]:
 
 
 def _end_orphans() -> None:
-    """Descendants that left the group. Each becomes this process's child when its own parent ends."""
+    """Kill descendants that left the group. Each becomes this process's child when its own parent ends."""
     while orphans := _children():
         for pid in orphans:
             os.kill(pid, signal.SIGKILL)

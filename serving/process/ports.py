@@ -13,7 +13,7 @@ _claims: dict[int, socket.socket] = {}  # of this process, until a server takes 
 
 
 def claim_port(wanted: int | None = None, host: str = LOOPBACK) -> int:
-    """`wanted` if it is free, or with None any port that is.
+    """Claim `wanted` if it is free, or with None find any port that is.
 
     No other Kiln process can have `wanted` from now until the server on it has stopped, or until `release_port`.
     """
@@ -29,7 +29,7 @@ def claim_port(wanted: int | None = None, host: str = LOOPBACK) -> int:
 
 
 def release_port(port: int) -> None:
-    """For a claim that no server took over."""
+    """Give up a claim that no server took over."""
     if claim := _claims.pop(port, None):
         claim.close()
 
@@ -61,7 +61,7 @@ def is_sole_listener(ancestor: int, host: str, port: int) -> bool | None:
 
 
 def _new_claim(port: int) -> socket.socket | None:
-    """An abstract socket's name is unique among the processes that share ports, whatever their user or /tmp."""
+    """A claim, or None if another holds it. An abstract socket's name is unique wherever ports are shared."""
     claim = socket.socket(socket.AF_UNIX)
     try:
         claim.bind(f"\0kiln-port-{port}")

@@ -16,10 +16,7 @@ import httpx
 
 from kiln.core.disk.in_use import held_in_use
 from kiln.core.errors import KilnError
-from kiln.serving.process.ports import LOOPBACK as LOOPBACK
-from kiln.serving.process.ports import claim_port as claim_port
-from kiln.serving.process.ports import is_sole_listener, take_claim
-from kiln.serving.process.server_log import LOG_TAIL_BYTES as LOG_TAIL_BYTES
+from kiln.serving.process.ports import LOOPBACK, is_sole_listener, take_claim
 from kiln.serving.process.server_log import ServerLog
 
 GUARD = Path(__file__).with_name("guard.py")
@@ -46,7 +43,7 @@ class Launch:
 
 
 class Server:
-    """Starts at once; use it as a context manager. Without a `log`, its output goes to standard error."""
+    """A server that starts at once and stops with its `with` block. Without a `log`, it writes to standard error."""
 
     def __init__(self, name: str, launch: Launch, log: Path | None = None, locks: tuple[int, ...] = ()) -> None:
         """`locks` are descriptors that stay open until the server and all its workers have ended."""
@@ -84,7 +81,7 @@ class Server:
     def wait_until_ready(
         self, timeout_s: float = math.inf, *, stall_s: float = math.inf, on_step: Callable[[str], None] | None = None
     ) -> None:
-        """Gives up after `timeout_s` in all, or when the log has shown nothing new for `stall_s`."""
+        """Wait for its first answer: `timeout_s` in all, and `stall_s` since its log last showed something new."""
         deadline, told = time.monotonic() + timeout_s, ""
         waited = time.monotonic() - self._started_at < AT_ONCE_S  # even if the first request is answered
         with httpx.Client(base_url=self.launch.url, timeout=5, trust_env=False) as http:
@@ -109,7 +106,7 @@ class Server:
     def check_alive(self) -> None:
         if (status := self._guard.poll()) is not None:
             self.output.wait_for_end(2)
-            killed = " Most often the system killed it for lack of memory." * (status == 128 + signal.SIGKILL)
+            killed = " Most often the system killed it for lack of memory." if status == 128 + signal.SIGKILL else ""
             raise KilnError(f"{self.name} ended with status {status}.{killed}{self.cause()}")
 
     def check_own_port(self) -> bool:
@@ -124,7 +121,7 @@ class Server:
         return bool(is_own)
 
     def stop(self) -> None:
-        """Bounded by the grace period. Safe to call twice."""
+        """Stop it, by force after the grace period. Safe to call twice."""
         if self._guard.stdin:
             self._guard.stdin.close()
         with suppress(subprocess.TimeoutExpired):  # the guard then stays, and keeps the cards locked

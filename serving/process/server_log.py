@@ -26,7 +26,7 @@ _WARM_UP = re.compile(r"Warmup finished in ([\d.]+) sec|init engine \(.*\) took 
 
 class ServerLog:
     def __init__(self, pipe: IO[bytes], copy: IO[bytes]) -> None:
-        """Closes both when the last writer has ended."""
+        """Copy `pipe` to `copy` in a thread, and close both when the last writer has ended."""
         self.progressed_at = time.monotonic()
         self.last_step = ""
         self.warm_up_s: float | None = None  # as the engine states it

@@ -1,6 +1,9 @@
 import itertools
 import json
+import os
 import random
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -13,20 +16,44 @@ from kiln.serving.gaudi.buckets.default import default_buckets
 from kiln.serving.gaudi.buckets.derive import best_sizes, plan_buckets
 from kiln.serving.gaudi.buckets.shapes import Limits, Shapes, cost_of
 
+COUNTS = {  # limits -> prompt and decode buckets, from vllm-gaudi 0.26's generator
+    (2048, 32, 2048): (54, 32),
+    (4096, 256, 2048): (63, 46),
+    (32768, 64, 8192): (120, 82),
+    (1000, 7, 512): (20, 23),
+}
+PLUGIN_VARIABLE = "KILN_TEST_GAUDI_SOURCE"  # a checkout of vllm-gaudi; generating buckets needs no card
+GENERATE = """
+import json, sys
+from vllm_gaudi.extension.bucketing.common import HPUBucketingManager
+from vllm_gaudi.extension.runtime import get_config
 
-@pytest.mark.parametrize(
-    ("limits", "counts"),
-    [
-        ((2048, 32, 2048), (54, 32)),
-        ((4096, 256, 2048), (63, 46)),
-        ((32768, 64, 8192), (120, 82)),
-        ((1000, 7, 512), (20, 23)),
-    ],
-)
-def test_the_default_has_as_many_buckets_as_the_plugin_makes(limits, counts):
-    """The counts are from vllm-gaudi's own generator."""
+get_config(hw="gaudi2", build="1.24.1.0", bridge_mode="eager", model_type="llama", prefix_caching=True)
+found = []
+for length, seqs, chunk in json.loads(sys.argv[1]):
+    manager = HPUBucketingManager()
+    manager.initialize(seqs, 1, 128, chunk, length)
+    manager.num_hpu_blocks = 1 << 20
+    manager.generate_prompt_buckets()
+    manager.generate_decode_buckets()
+    found.append([manager.prompt_buckets, manager.decode_buckets])
+print(json.dumps(found))
+"""
+
+
+@pytest.mark.parametrize(("limits", "counts"), COUNTS.items())
+def test_the_default_has_as_many_buckets_as_the_plugin_made(limits, counts):
     buckets = default_buckets(Limits(*limits))
     assert (len(buckets.prompt), len(buckets.decode)) == counts
+
+
+@pytest.mark.skipif(not os.environ.get(PLUGIN_VARIABLE), reason=f"{PLUGIN_VARIABLE} names no copy of vllm-gaudi")
+def test_the_default_is_what_the_plugins_own_generator_makes():
+    cases = [*COUNTS, *itertools.product((256, 1664, 8192, 20_000), (1, 3, 64), (256, 2048))]
+    command = [sys.executable, "-c", GENERATE, json.dumps(cases)]
+    printed = subprocess.run(command, cwd=os.environ[PLUGIN_VARIABLE], stdout=subprocess.PIPE, check=True).stdout
+    for limits, phases in zip(cases, json.loads(printed.splitlines()[-1]), strict=True):
+        assert default_buckets(Limits(*limits)) == Shapes(*(list(map(tuple, shapes)) for shapes in phases)), limits
 
 
 @settings(max_examples=15)

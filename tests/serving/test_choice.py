@@ -11,7 +11,7 @@ import pytest
 from kiln.core.bundle.manifest import Verification, read_manifest
 from kiln.core.disk.home import open_home
 from kiln.core.disk.in_use import is_in_use
-from kiln.serving.process.server import claim_port
+from kiln.serving.process.ports import claim_port
 from kiln.tasks.runtime.tracking import mlflow_client
 from support.bundles import make_bundle
 from support.edits import editing_json

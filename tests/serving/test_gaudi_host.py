@@ -14,11 +14,11 @@ from kiln.core.errors import InputError
 from kiln.core.host import card_locks
 from kiln.core.host.card_locks import card_use, hold_device, lease_cards, try_lease
 from kiln.serving.backends import find_engine
-from kiln.serving.boot import boot_vllm, settle_launch
-from kiln.serving.deployments import Deployment
+from kiln.serving.boot import boot_vllm, resolve_launch
+from kiln.serving.deployment import Deployment
 from kiln.serving.gaudi.compatibility import Stack, check_stack
 from kiln.serving.launch import build_launch
-from kiln.serving.process.server import claim_port
+from kiln.serving.process.ports import claim_port
 from support.gaudi import gaudi_host
 
 KNOWN = {"vllm": "0.26.0+empty", "torch": "2.11.0a0+git1", "habana-torch-plugin": "1.24.1.482"}
@@ -124,7 +124,7 @@ def test_the_compile_cache_is_kept_but_never_stale(tiny_source, tmp_path, monkey
         return build_launch(Deployment(tiny_source(), f"name-{port}", "gaudi2", False, **changes), "hpu", port)
 
     def setting(weights="w", **changes):
-        return settle_launch(launch(**changes), "hpu", tmp_path, weights).env[CACHE].split(",")
+        return resolve_launch(launch(**changes), "hpu", tmp_path, weights).env[CACHE].split(",")
 
     with gaudi_host(tmp_path, versions=KNOWN, busy=[]):
         folder, clears, _ = setting()

@@ -5,9 +5,10 @@ import pytest
 
 from kiln.core.evaluation.client import Completions
 from kiln.core.evaluation.quality import score
-from kiln.serving.deployments import describe_model
+from kiln.serving.describe import describe_model
 from kiln.serving.launch import build_launch
-from kiln.serving.process.server import Server, claim_port
+from kiln.serving.process.ports import claim_port
+from kiln.serving.process.server import Server
 from support.bundles import make_bundle, random_samples
 
 pytestmark = pytest.mark.slow

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from kiln.core.errors import InputError, KilnError
-from kiln.serving.process.ports import release_port
-from kiln.serving.process.server import LOOPBACK, Launch, Server, claim_port
+from kiln.serving.process.ports import LOOPBACK, claim_port, release_port
+from kiln.serving.process.server import Launch, Server
 from support.processes import survivors
 
 # Ignores SIGTERM, as does the worker that it starts.

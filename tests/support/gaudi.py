@@ -1,6 +1,7 @@
 """Make this host look like one of Intel's containers, to Kiln and to the processes that it starts."""
 
 import os
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,6 +10,21 @@ import pytest
 from kiln.core.host.accelerators import find_cards
 
 STAND_INS = Path(__file__).with_name("gaudi_host")
+# Answers a query, and fails on a flag, a field or a format that it does not know.
+HL_SMI = """
+import sys
+LONG = {"--query-aip": "-Q", "--format": "-f"}
+words = [part for word in sys.argv[1:] for part in word.split("=")]
+flags = {LONG.get(flag, flag): value.split(",") for flag, value in zip(words[::2], words[1::2], strict=True)}
+fields, (form, *options) = flags.pop("-Q"), flags.pop("-f")
+assert not flags and form == "csv" and set(options) <= {"noheader", "nounits"}
+if "noheader" not in options:
+    print(*fields, sep=", ")
+for module in MODULES:
+    if "nounits" not in options:
+        module["memory.used"] = f"{module['memory.used']} MiB"
+    print(*(module[field] for field in fields), sep=", ")
+"""
 
 
 @contextmanager
@@ -36,8 +52,11 @@ def gaudi_host(scratch, card="GAUDI2", count=8, versions=None, busy=None):
 
 def write_hl_smi(folder, card, count, busy):
     name = {"GAUDI2": "HL-225", "GAUDI3": "HL-325L"}[card]
-    rows = [f"{module}, {name}, {98304 if module in busy else 768}, 1.24.1-1ef9e1a" for module in range(count)]
+    modules = [
+        {"module_id": n, "name": name, "memory.used": 98304 if n in busy else 768, "driver_version": "1.24.1-1ef9e1a"}
+        for n in reversed(range(count))  # it lists them by bus, not by id
+    ]
     folder.mkdir(exist_ok=True)
-    (folder / "hl-smi").write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in reversed(rows)))
+    (folder / "hl-smi").write_text(f"#!{sys.executable} -IS\nMODULES = {modules}\n{HL_SMI}")
     (folder / "hl-smi").chmod(0o755)
     return folder

@@ -18,13 +18,13 @@ _HEADING = "# (batch, query tokens, context blocks); a query of 1 is decoding"
 _LIMITS = re.compile(r"#\s*For --max-model-len (\d+) --max-num-seqs (\d+) --max-num-batched-tokens (\d+)")
 
 
-def limit_flags(limits: Limits) -> list[str]:
+def _limit_flags(limits: Limits) -> list[str]:
     return [word for name, value in asdict(limits).items() for word in (f"--{name.replace('_', '-')}", str(value))]
 
 
 def write_buckets(path: Path, buckets: Shapes, limits: Limits | None) -> None:
     lines = [_HEADING]
-    lines += [f"# For {' '.join(limit_flags(limits))}"] if limits else []
+    lines += [f"# For {' '.join(_limit_flags(limits))}"] if limits else []
     for (batch, query), shapes in itertools.groupby([*buckets.prompt, *buckets.decode], lambda shape: shape[:2]):
         lines.append(f"({batch}, {query}, {[context for _, _, context in shapes]})")
     with atomic_file(path) as scratch:
@@ -32,12 +32,12 @@ def write_buckets(path: Path, buckets: Shapes, limits: Limits | None) -> None:
 
 
 def is_bucket_file(path: Path) -> bool:
-    """Whether Kiln wrote it."""
+    """Whether Kiln wrote this file."""
     return path.is_file() and path.stat().st_size <= MAX_BYTES and path.read_bytes().startswith(_HEADING.encode())
 
 
 def read_buckets(path: Path) -> tuple[Shapes, Limits | None]:
-    """The limits are those that the file says it was made for."""
+    """A file's buckets, and the limits that it says it was made for."""
     text = read_text(path, MAX_BYTES).replace("\xa0", " ")
     shapes: set[Shape] = set()
     for number, line in enumerate(text.splitlines(), 1):
@@ -59,7 +59,7 @@ def read_buckets(path: Path) -> tuple[Shapes, Limits | None]:
 
 
 def clean_copy(path: Path, cache: Path) -> tuple[Path, Limits | None]:
-    """The plugin would stumble over a byte-order mark, so it gets the buckets as Kiln writes them."""
+    """Copy a bucket file as Kiln writes them: the plugin would stumble over a byte-order mark."""
     buckets, limits = read_buckets(path)
     key = fingerprint(asdict(buckets), limits and asdict(limits))[:32]
     copy = cache / "buckets" / key / f"{key}.txt"  # only a folder can be held against pruning

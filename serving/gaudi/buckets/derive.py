@@ -1,15 +1,19 @@
-"""Few buckets that fit given lengths closely, and still cover every shape within the limits."""
+"""Derive few buckets that fit given lengths closely, and still cover every shape within the limits."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from kiln.core.checkpoint.source import locate_model
 from kiln.core.data.sampling import MAX_TOTAL_TOKENS, draw_samples
-from kiln.core.data.sources import Source
+from kiln.core.data.sources import Source, resolve_source
 from kiln.core.errors import InputError
+from kiln.core.evaluation.tokenizer import load_tokenizer
+from kiln.serving.gaudi.buckets.bucket_file import is_bucket_file, write_buckets
 from kiln.serving.gaudi.buckets.default import default_buckets
 from kiln.serving.gaudi.buckets.shapes import BLOCK, Cost, Limits, Shapes, cost_of, traffic_shapes
 
@@ -22,10 +26,27 @@ CONTEXT_GROWTH = 4
 
 @dataclass(frozen=True)
 class BucketPlan:
+    lengths: Sequence[int]  # of the prompts
     limits: Limits
     buckets: Shapes
     derived: Cost
     default: Cost
+
+
+def derive_bucket_file(
+    model: str, data: str, output: Path, rows: int, output_tokens: int, length: int | None, seqs: int, chunk: int
+) -> BucketPlan:
+    """Write buckets for the prompts in `data`. The last three are `Limits`; no `length` fits the longest prompt."""
+    if output.exists() and not is_bucket_file(output):
+        raise InputError(f"{output} exists and is not a file of Kiln's buckets. Choose another with -o.")
+    source, located = resolve_source(data), locate_model(model)
+    config = located.read_config()
+    positions = int(config.get("text_config", config).get("max_position_embeddings", 1 << 17))
+    lengths = prompt_lengths(source, load_tokenizer(located), rows, length or positions)
+    fitting = min(math.ceil((max(lengths) + output_tokens) / BLOCK) * BLOCK, positions)
+    plan = plan_buckets(lengths, output_tokens, Limits(length or fitting, seqs, chunk))
+    write_buckets(output, plan.buckets, plan.limits)
+    return plan
 
 
 def prompt_lengths(source: Source, tokenizer: Any, rows: int, longest: int, column: str | None = None) -> list[int]:
@@ -51,7 +72,7 @@ def plan_buckets(lengths: Sequence[int], output_tokens: int, limits: Limits) -> 
         decode += [(batch, 1, size) for size in best_sizes(blocks, batch, batch * limits.blocks_per_request)]
         below = batch
     buckets = Shapes(prompt, decode)
-    return BucketPlan(limits, buckets, cost_of(buckets, traffic), cost_of(default_buckets(limits), traffic))
+    return BucketPlan(lengths, limits, buckets, cost_of(buckets, traffic), cost_of(default_buckets(limits), traffic))
 
 
 def best_sizes(values: Sequence[int], step: int, top: int) -> list[int]:

@@ -41,7 +41,7 @@ class Cost:
 
 
 def traffic_shapes(lengths: Sequence[int], output_tokens: int, limits: Limits) -> Shapes:
-    """Prompts in chunks, with no cached prefix. Every decode batch size counts alike, with seeded random members."""
+    """The shapes that these prompts bring: in chunks with no cached prefix, and in seeded batches of every size."""
     lengths = [min(length, limits.max_model_len - 1) for length in lengths]
     chunk, generator = limits.max_num_batched_tokens, random.Random(0)
     # A last chunk of one token is padded like any other.
@@ -68,7 +68,7 @@ def cost_of(buckets: Shapes, traffic: Shapes) -> Cost:
 
 
 def _padding(buckets: list[Shape], shapes: list[Shape], dimension: int) -> tuple[float, int]:
-    """The plugin takes the first bucket, in sorted order, that is large enough in all three dimensions."""
+    """The padded share, and how many shapes no bucket fits. The plugin takes the first that does, in sorted order."""
     ordered = np.array(sorted(buckets))
     used = padded = missed = 0
     for shape, count in zip(*np.unique(np.array(shapes), axis=0, return_counts=True), strict=True):

@@ -8,7 +8,7 @@ import pytest
 
 from kiln.cli.main import main
 from kiln.core.evaluation.client import Completions
-from kiln.serving.process.server import claim_port
+from kiln.serving.process.ports import claim_port
 from support.gaudi_host.made_up_server import Behaviour, serving
 
 RECIPE = """

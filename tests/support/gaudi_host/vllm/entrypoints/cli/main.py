@@ -23,5 +23,5 @@ print("Warmup finished in 7 secs, allocated 1 GiB of device memory", flush=True)
 
 config = (Path(sys.argv[2]) / "config.json").read_text()
 noise = 0 if "quantization_config" not in config else 0.1 if "fp8_inc" in sys.argv else 0.09
-wishes = json.loads(os.environ.get("STAND_IN_BEHAVIOUR", "{}")).get(flag("--served-model-name"), {})
-make_server(Behaviour(**{"noise": noise} | wishes), int(flag("--port"))).serve_forever()
+faults = json.loads(os.environ.get("STAND_IN_BEHAVIOUR", "{}")).get(flag("--served-model-name"), {})
+make_server(Behaviour(**{"noise": noise} | faults), int(flag("--port"))).serve_forever()

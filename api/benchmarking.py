@@ -1,0 +1,153 @@
+"""Benchmark a running server. Heavy libraries are imported only once the arguments have been checked."""
+
+from __future__ import annotations
+
+import math
+import os
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kiln.core.choices import Verdict
+from kiln.core.errors import InputError
+from kiln.core.progress import Progress, no_progress
+from kiln.serving.environment import set_library_defaults
+
+if TYPE_CHECKING:
+    from kiln.core.evaluation.endpoints import Endpoint, Results
+    from kiln.core.evaluation.findings import Findings
+    from kiln.core.evaluation.gate import Decision
+    from kiln.core.recipe import Gate, Recipe
+
+
+@dataclass(frozen=True)
+class BenchResult:
+    model: str  # as the server calls it
+    perplexity: float | None  # None without a tokenizer or logprobs
+    task_scores: dict[str, float]
+    findings: Findings  # speeds, and every comparison
+    decision: Decision | None  # the gate's checks; None if there was nothing to compare with
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.decision.verdict if self.decision else None
+
+    @property
+    def reasons(self) -> list[str]:
+        """The checks that gave the verdict."""
+        return self.decision.reasons if self.decision else []
+
+    @property
+    def causes(self) -> list[str]:
+        """What may lie behind a verdict other than pass."""
+        return list(self.decision.causes) if self.decision else []
+
+
+def bench(
+    url: str,
+    *,
+    recipe: Recipe | str | Path | None = None,
+    model: str | None = None,
+    tokenizer: str | Path | None = None,
+    original: str | Path | None = None,
+    champion: str | Path | None = None,
+    eval_data: str | Path | None = None,
+    save: str | Path | None = None,
+    report: str | Path | None = None,
+    progress: Progress = no_progress,
+    **settings: Any,
+) -> BenchResult:
+    """Measure the quality and speed of an OpenAI-compatible server, as `kiln bench` does.
+
+    With `original` or `champion`, each a URL or a file that `save` wrote, the gate judges. Its refusal is a verdict,
+    not an error. The benchmark and the limits are the recipe's, by default the quick ones. Any further keyword sets
+    that key of the recipe's `benchmark`, as in `samples=32`. A key for the servers goes in VLLM_API_KEY.
+    """
+    set_library_defaults()
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from kiln.core.data.sources import resolve_source
+    from kiln.core.disk.files import check_file_writable
+    from kiln.core.disk.stored import load_results, save_results
+    from kiln.core.evaluation.endpoints import Results, benchmark_endpoints, connect
+    from kiln.core.evaluation.findings import FIXED
+    from kiln.core.evaluation.task_scores import plan_tasks
+    from kiln.core.privacy import operator_allows_text
+    from kiln.core.recipe import PACKAGED_HELD_OUT, is_packaged
+    from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
+
+    if not isinstance(url, str):
+        raise InputError("url must be the server's address, as in http://127.0.0.1:8000.")
+    recipe = _with_settings(recipe, settings if eval_data is None else settings | {"source": eval_data})
+    # Never the recipe's data.source: nothing here knows which of its rows were calibrated on.
+    held_out = recipe.benchmark.source or PACKAGED_HELD_OUT
+    source, tasks = resolve_source(held_out), plan_tasks(recipe.benchmark)
+    save, report = (None if file is None else _path(file) for file in (save, report))
+    for output in filter(None, (save, report)):
+        check_file_writable(output)
+    given = {role: side for role, side in (("original", original), ("champion", champion)) if side}
+    urls = {role: str(side) for role, side in given.items() if "://" in str(side)}
+    others: dict[str, Endpoint | Results] = {
+        role: load_results(_path(side), Results) for role, side in given.items() if role not in urls
+    }
+    bypass_proxy_for_loopback()  # for lm-eval's client
+    with ExitStack() as clients:
+
+        def open_endpoint(address: str, name: str | None = None) -> Endpoint:
+            endpoint = connect(address, name, str(tokenizer) if tokenizer else None, os.environ.get("VLLM_API_KEY"))
+            clients.enter_context(closing(endpoint.client))
+            return endpoint
+
+        candidate = open_endpoint(url, model)
+        others |= {role: open_endpoint(address) for role, address in urls.items()}
+        sides = candidate, others.get("original"), others.get("champion")
+        found, own = benchmark_endpoints(*sides, recipe.benchmark, source, tasks, progress)
+    if save:
+        save_results(save, Results, own)
+
+    decision = _judge(found.findings, recipe.gate) if others else None
+    if report:
+        from kiln.core.evaluation.report import Report, pick_examples
+
+        # Saved results bring questions of their own, whose source is not known.
+        shows_text = operator_allows_text() or (len(urls) == len(given) and is_packaged(held_out))
+        examples = pick_examples(found.original[FIXED], found.candidate[FIXED]) if original and shows_text else []
+        facts = {"Candidate": own.model} | {role.capitalize(): others[role].model for role in given}
+        Report(own.model, facts, found.findings, decision, recipe.gate, examples).write_html(report)
+    perplexity = own.answers.scores.perplexity if own.answers and own.answers.scores else None
+    task_scores = {name: math.fsum(scores) / len(scores) for name, scores in own.tasks.items()}
+    return BenchResult(own.model, perplexity, task_scores, found.findings, decision)
+
+
+def _with_settings(recipe: Recipe | str | Path | None, settings: dict[str, Any]) -> Recipe:
+    from kiln.core.planning.recipe_file import load_recipe
+    from kiln.core.recipe import DEMO, Gate, Recipe, changed
+
+    overrides = {
+        f"benchmark.{key}": str(value) if isinstance(value, Path) else value for key, value in settings.items()
+    }
+    if isinstance(recipe, Recipe):
+        recipe = load_recipe(None, overrides, recipe)
+    else:
+        quick = DEMO.model_copy(update={"gate": Gate()})  # the demo's limits suit no other model
+        recipe = load_recipe(None if recipe is None else _path(recipe), overrides, quick)
+    if recipe.serving.max_model_len and "long_tokens" not in settings:
+        return changed(recipe, {"benchmark.long_tokens": recipe.serving.max_model_len})
+    return recipe
+
+
+def _path(given: object) -> Path:
+    if not (given and isinstance(given, str | Path)):
+        raise InputError(
+            f"A file was expected, not {type(given).__name__ if given else 'an empty name'}. Give its path."
+        )
+    return Path(given).expanduser()
+
+
+def _judge(findings: Findings, limits: Gate) -> Decision:
+    from kiln.core.evaluation.diagnosis import read_symptoms
+    from kiln.core.evaluation.gate import judge
+
+    decision = judge(findings, limits)
+    return replace(decision, causes=tuple(read_symptoms(findings, decision, limits)))
