@@ -26,8 +26,6 @@ class Group:
 
 def fused_groups(checkpoint: Checkpoint, scheme: Scheme) -> list[Group]:
     groups: list[Group] = []
-    if scheme.keeps_source:
-        return groups
     for linear in scheme.linears(checkpoint.architecture):
         rows = tuple(checkpoint.tensors.describe(f"{member}.weight").shape[0] for member in linear.members)
         read = partial(checkpoint.fused_weight, linear)

@@ -1,9 +1,10 @@
 import pytest
 
+from kiln.core.bundle.compressed.kind import CompressedTensors
 from kiln.core.errors import InputError
 from kiln.core.models.checkpoint import Checkpoint
-from kiln.core.quantization.scheme import check_bundle_loads, settle_scheme
-from kiln.core.recipe import Quantization
+from kiln.core.quantization.scheme import settle_scheme
+from kiln.core.recipe import Quantization, Serving
 
 
 @pytest.fixture
@@ -11,7 +12,7 @@ def settle(tiny_source):
     def settle(family="llama", **wishes):
         architecture = Checkpoint(tiny_source(family)).architecture
         scheme = settle_scheme(Quantization(**wishes), "gaudi2", architecture)
-        check_bundle_loads(scheme, architecture)
+        CompressedTensors().check_loads(scheme, architecture, Serving())
         return scheme, [linear.node for linear in scheme.linears(architecture)], scheme.selected_modules(architecture)
 
     return settle
