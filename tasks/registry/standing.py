@@ -1,4 +1,4 @@
-"""What the gate, and the people after it, made of the model that `kiln serve` was asked for."""
+"""A bundle's standing before it is served: the gate's verdict, and any approval, rollback or failed retest."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,16 +26,13 @@ class Standing:
 
 
 def find_standing(bundle: Path, manifest: Manifest, tags: Mapping[str, str], *, allow_failed: bool) -> Standing:
-    """`tags` are those of its version in the registry, if it was named so."""
+    """Refuses a bundle that failed. `tags` are those of its version, if it was named by the registry."""
     if manifest.checksum != manifest.own_checksum():
         raise KilnError(describe_problems(bundle, [f"{MANIFEST} does not match its checksum"]))
     verdict = manifest.verification.verdict if manifest.verification else None
-    # One that has reigned stays servable, or a failed retest would keep production from restarting.
-    verdict = (
-        "fail"
-        if version_tags.FAILED_RETEST in tags and verdict != "pass" and version_tags.APPROVED_BY not in tags
-        else verdict
-    )
+    # One that passed or was approved stays servable, or a failed retest would keep production from restarting.
+    if version_tags.FAILED_RETEST in tags and verdict != "pass" and version_tags.APPROVED_BY not in tags:
+        verdict = "fail"
     if verdict == "fail" and not allow_failed:
         raise InputError(f"The bundle {bundle} failed the gate. Serve one that passed, or insist with --allow-failed.")
     notes = [_VERDICT_NOTES[verdict]] if verdict in _VERDICT_NOTES else []
@@ -46,7 +43,7 @@ def find_standing(bundle: Path, manifest: Manifest, tags: Mapping[str, str], *, 
 
 
 def for_the_original(standing: Standing, how: str) -> Standing:
-    """When a bundle's original is served in its place."""
+    """The standing of a bundle's original, served in its place: no verdict is about that."""
     judged = (
         f"The verdict ({standing.verdict}) is of the bundle's own weights" if standing.verdict else "It is unjudged"
     )

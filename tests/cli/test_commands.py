@@ -21,7 +21,7 @@ from kiln.cli.main import main
 from kiln.core.evaluation.client import Completions
 from kiln.core.evaluation.loads import Load
 from kiln.core.evaluation.speed import Stopwatch, run_repeats, vocabulary_of
-from kiln.serving.process.server import LOOPBACK, claim_port
+from kiln.serving.process.ports import LOOPBACK, claim_port
 from support.processes import survivors
 from support.tiny_models import LLAMA_405B
 

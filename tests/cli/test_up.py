@@ -18,7 +18,7 @@ from mlflow import MlflowClient
 
 from kiln.core.planning.recipe_file import load_recipe
 from kiln.core.recipe import DEMO, Recipe, changed
-from kiln.serving.process.server import claim_port
+from kiln.serving.process.ports import claim_port
 from support.browser import CHROMIUM, browser_page
 from support.processes import survivors
 from support.webhook import until, webhook

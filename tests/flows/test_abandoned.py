@@ -8,7 +8,7 @@ from uuid import UUID
 import pytest
 
 from kiln.core.errors import WriteError
-from kiln.serving.process.server import LOOPBACK, claim_port
+from kiln.serving.process.ports import LOOPBACK, claim_port
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +18,7 @@ def cut_off(home, mlflow, recipe_for, monkeypatch):
     """A run that failed while MLflow took no writes: its marker, and its flow run's id."""
     from prefect import flow
 
-    from kiln.tasks.runtime.run import tracked_run
+    from kiln.tasks.runtime.tracked_run import tracked_run
 
     def refuse(*_, **__):
         raise WriteError("No space left on device")

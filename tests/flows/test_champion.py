@@ -13,7 +13,7 @@ from kiln.cli.main import main
 from kiln.core.bundle.manifest import read_manifest
 from kiln.core.disk.files import file_sha256
 from kiln.core.errors import InputError
-from kiln.serving.process.server import claim_port
+from kiln.serving.process.ports import claim_port
 from support.edits import editing_tensors
 from support.gaudi import gaudi_host
 

@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
+from kiln.api.session import check
 from kiln.core.bundle.manifest import read_manifest
 from kiln.core.bundle.verify import find_problems
 from kiln.core.errors import InputError
-from kiln.tasks.plan import make_plan
 from support.edits import editing_json
 
 pytestmark = pytest.mark.slow
@@ -65,15 +65,15 @@ def test_published_weights_are_kept_and_a_second_run_reuses_them(run_release, de
 )
 def test_what_does_not_apply_to_v4_is_refused_in_the_plan(recipe_for, deepseek, keys, complaint):
     with pytest.raises(InputError, match=complaint):
-        make_plan(recipe_for(deepseek.source("v4").folder, **keys))
+        check(recipe_for(deepseek.source("v4").folder, **keys))
 
 
 def test_a_plan_checks_the_index_before_the_weights_arrive(recipe_for, deepseek, tmp_path):
     folder = shutil.copytree(
         deepseek.source("v41").folder, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors")
     )
-    assert make_plan(recipe_for(folder, until="plan")).estimate.cards == 1
+    assert check(recipe_for(folder, until="plan")).estimate.cards == 1
     with editing_json(folder / "model.safetensors.index.json") as index:
         del index["weight_map"]["layers.3.ffn.experts.7.w2.weight"]
     with pytest.raises(InputError, match=r"lacks the tensor layers\.3\.ffn\.experts\.7\.w2"):
-        make_plan(recipe_for(folder, until="plan"))
+        check(recipe_for(folder, until="plan"))

@@ -16,7 +16,7 @@ def test_a_session_ends_only_when_every_event_is_stored_and_posted(home, monkeyp
     from prefect import get_client
     from prefect.events.filters import EventFilter, EventNameFilter
 
-    from kiln.cli.flow_runner import prefect_session
+    from kiln.api.session import session
     from kiln.tasks.runtime import notifications
 
     monkeypatch.setattr(notifications, "_ANNOUNCED", [])  # by other tests
@@ -30,7 +30,7 @@ def test_a_session_ends_only_when_every_event_is_stored_and_posted(home, monkeyp
         assert client.read_automations_by_name("kiln-webhook-releases") == before
         time.sleep(1)  # the server loads automations in the background
         try:
-            with prefect_session():
+            with session(runs_stages=False):
                 for happening in happenings:
                     notifications.announce(happening, "bot", "It said open sesame.", None)
             assert sorted(post["event"] for post in posts) == sorted(f"kiln.release.{one}" for one in happenings)

@@ -16,12 +16,12 @@ from unittest import mock
 import psutil
 import pytest
 
-from kiln.core.disk.cache import input_key
 from kiln.core.disk.files import folder_sha256
 from kiln.core.errors import InputError
 from kiln.core.parts import Part
-from kiln.serving.process.server import LOOPBACK, claim_port
+from kiln.serving.process.ports import LOOPBACK, claim_port
 from kiln.tasks.cluster.address import check_ray
+from kiln.tasks.cluster.worker import code_fingerprint
 from support.processes import survivors
 from support.threads import one_thread
 from support.tiny_models import save_tiny_model
@@ -142,7 +142,7 @@ def test_a_node_refuses_another_model_or_another_kiln(home, own_source):
     from kiln.tasks.cluster.worker import Assignment
 
     source, part = own_source(), Part("any", lambda scratch: pytest.fail("the part was begun"))
-    assignment = Assignment("key", input_key(), source, folder_sha256(source), "cpu", 1)
+    assignment = Assignment("key", code_fingerprint(), source, folder_sha256(source), "cpu", 1)
     with pytest.raises(InputError, match="has another Kiln"):
         replace(assignment, code="older").carry_out(part)
     weights = source / "model.safetensors"

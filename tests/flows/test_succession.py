@@ -246,18 +246,19 @@ def test_a_host_without_the_data_still_holds_its_rows_out(run_release, recipe_fo
     ],
 )
 def test_gaudi_2_gets_an_fp8_cache_only_where_it_is_sound(home, recipe_for, monkeypatch, target, plugin, asked, cache):
-    from kiln.tasks import plan
+    from kiln.api.session import check
+    from kiln.serving import plan
 
     monkeypatch.setattr(plan, "engine_versions", lambda: {"vllm-gaudi": plugin})
     recipe = recipe_for(target=target, quantization__kv_cache=asked, until="prepare")
-    assert plan.make_plan(recipe).scheme.kv_cache == cache
+    assert check(recipe).quant.scheme.kv_cache == cache
 
 
 def test_a_snapshot_in_the_hubs_cache_is_named_after_its_model(home, recipe_for, tiny_source, tmp_path):
-    from kiln.tasks.plan import make_plan
+    from kiln.api.session import check
 
     snapshot = shutil.copytree(tiny_source(), tmp_path / "models--org--Shop-Bot" / "snapshots" / ("5e" * 20))
-    assert make_plan(recipe_for(snapshot, until="plan")).name == "shop-bot-gaudi2"
+    assert check(recipe_for(snapshot, until="plan")).name == "shop-bot-gaudi2"
 
 
 def test_a_failed_retest_and_a_sweep_without_a_winner_show(release_on_gaudi, recipe_for, mlflow, tmp_path):

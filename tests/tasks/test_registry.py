@@ -28,7 +28,7 @@ from kiln.core.disk.files import folder_sha256
 from kiln.core.disk.home import open_home
 from kiln.core.disk.in_use import held_in_use, is_in_use
 from kiln.core.errors import InputError, KilnError, WriteError
-from kiln.serving.process.server import claim_port
+from kiln.serving.process.ports import claim_port
 from kiln.tasks.registry import lock as locks
 from kiln.tasks.registry import search as registry_search
 from kiln.tasks.registry.copies import copy_bytes_under_home, copy_to_registry, discard_copy

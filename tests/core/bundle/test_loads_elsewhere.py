@@ -11,14 +11,16 @@ from transformers import AutoModelForCausalLM
 
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.quantization.transformers_support import granite_experts
-from kiln.serving.deployments import describe_model
+from kiln.serving.describe import describe_model
 from kiln.serving.launch import build_launch
 from support.bundles import make_bundle, random_samples
 from support.edits import all_tensors, editing_tensors
-from support.tiny_models import FAMILIES
+from support.tiny_models import family_cases
 
 FP8 = torch.float8_e4m3fn
 GAUDI_PINS = Path(sys.prefix) / "gaudi-pins"  # `make test` installs them
+VLLM_GAUDI = os.environ.get("KILN_TEST_VLLM_GAUDI")
+LOAD_STEP = Path(__file__).parents[2] / "support" / "vllm_gaudi_load.py"
 PARSE = """
 import json, sys
 import compressed_tensors
@@ -32,14 +34,14 @@ for path in sys.argv[1:]:
 
 
 @pytest.mark.parametrize(
-    ("family", "wishes"),
-    [(family, {}) for family in FAMILIES]
+    ("family", "settings"),
+    family_cases({})
     + [(family, {"scale_method": "maxabs_pcs_pow2"}) for family in ("llama", "qwen3_moe")]
     + [("llama", {"block_names": ("layers.0.mlp.gate_up",)}), ("granitemoe", {"block_names": ("layers.0.*experts",)})],
 )
-def test_transformers_loads_it_and_follows_the_original(tiny_source, tmp_path, family, wishes):
+def test_transformers_loads_it_and_follows_the_original(tiny_source, tmp_path, family, settings):
     bundle, tokens = (
-        make_bundle(tiny_source(family), tmp_path / "bundle", **wishes),
+        make_bundle(tiny_source(family), tmp_path / "bundle", **settings),
         torch.tensor(random_samples((40,))),
     )
     with granite_experts():
@@ -61,41 +63,39 @@ def test_the_config_parses_with_the_compressed_tensors_that_gaudi_pins(tiny_sour
     assert parsed.stdout.split() == ["tensor", "token"], parsed.stderr
 
 
-def load_as_vllm_gaudi(tensors, target, env):
-    """What the plugin does to a compressed-tensors checkpoint, by generation and environment."""
-    adjusting = (env.get("VLLM_SCALE_ADJUSTMENT") or "true") == "true"
-    halves = target == "gaudi2" and adjusting
-    cache_factor = 448 / 240 if halves else 240 / 448 if target == "gaudi3" and not adjusting else 1
-    loaded = {}
-    for name, tensor in tensors.items():
-        if tensor.dtype == FP8:
-            tensor = (tensor.float() / 2).to(FP8) if halves else tensor
-        elif name.endswith(("weight_scale", "input_scale")):
-            tensor = tensor * (2 if halves else 1)
-            if env.get("HPU_ALIGNED_SCALE"):
-                tensor = (tensor * 448 / 240).log2().div(4).ceil().mul(4).exp2()
-        elif name.endswith("_scale"):
-            tensor = tensor * cache_factor
-        loaded[name] = tensor.float()
-    return loaded
-
-
-@pytest.mark.parametrize("target", DEVICES)
-@pytest.mark.parametrize("inherited", [{}, {"VLLM_SCALE_ADJUSTMENT": "false"}, {"HPU_ALIGNED_SCALE": "true"}])
-def test_loading_on_a_gaudi_changes_nothing(own_source, tmp_path, target, inherited):
-    source, device = own_source("qwen2_moe"), DEVICES[target]
+@pytest.fixture(params=DEVICES)
+def for_a_gaudi(request, own_source, tmp_path):
+    """The target, a bundle's FP8 weights and scales, and the variables that its server gets."""
+    source = own_source("qwen2_moe")
     with editing_tensors(source) as tensors:
         tensors["model.layers.1.self_attn.k_proj.weight"][0, 0] = 5000  # beyond every aligned scale of Gaudi 2
-    bundle = make_bundle(source, tmp_path / "bundle", target)
-    stored = all_tensors(bundle)
+    bundle = make_bundle(source, tmp_path / "bundle", request.param, kv_cache="fp8")
+    stored = {name: t for name, t in all_tensors(bundle).items() if t.dtype == FP8 or name.endswith("_scale")}
     launch = build_launch(describe_model(bundle, "model", None, [], check_files=True), "hpu", 8000)
+    return request.param, stored, launch.env
 
-    loaded = load_as_vllm_gaudi(stored, target, inherited | launch.env)
-    assert all(torch.equal(loaded[name], tensor.float()) for name, tensor in stored.items())
-    assert max(loaded[name].abs().max() for name in stored if stored[name].dtype == FP8) <= device.fp8_max
-    assert {float(loaded[name]) for name in stored if name.endswith("_scale")} <= set(device.aligned_scales)
 
-    wrong = {"VLLM_SCALE_ADJUSTMENT": "true" if target == "gaudi2" else "false"}
-    assert any(
-        not torch.equal(tensor, loaded[name]) for name, tensor in load_as_vllm_gaudi(stored, target, wrong).items()
-    )
+def test_a_bundle_fits_its_gaudi_as_stored_and_the_plugin_is_told_so(for_a_gaudi):
+    target, stored, env = for_a_gaudi
+    assert max(t.float().abs().max() for t in stored.values() if t.dtype == FP8) <= DEVICES[target].fp8_max
+    assert {float(t) for t in stored.values() if t.dtype != FP8} <= set(DEVICES[target].aligned_scales)
+    assert env["VLLM_SCALE_ADJUSTMENT"] == {"gaudi2": "false", "gaudi3": None}[target]  # None unsets it
+    assert env["HPU_ALIGNED_SCALE"] is None
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(not VLLM_GAUDI, reason="KILN_TEST_VLLM_GAUDI names no checkout of vllm-gaudi 0.26.0")
+def test_vllm_gaudis_own_load_step_changes_nothing(for_a_gaudi, tmp_path):
+    target, stored, env = for_a_gaudi
+    torch.save(stored, tmp_path / "stored.pt")
+
+    def changed_under(variables):
+        variables = {name: value for name, value in (os.environ | variables).items() if value is not None}
+        files = tmp_path / "stored.pt", tmp_path / "loaded.pt"
+        subprocess.run([sys.executable, "-P", LOAD_STEP, VLLM_GAUDI, target, *files], env=variables, check=True)
+        loaded = torch.load(files[1])
+        return [name for name, tensor in stored.items() if not torch.equal(loaded[name], tensor.float())]
+
+    inherited = {"VLLM_SCALE_ADJUSTMENT": "true" if target == "gaudi2" else "false", "HPU_ALIGNED_SCALE": "true"}
+    assert changed_under(inherited | env) == []
+    assert changed_under(inherited)  # so Kiln's variables are what keeps it whole

@@ -11,10 +11,11 @@ import pytest
 from kiln.core.evaluation.client import Completions
 from kiln.kernels.registry import variant
 from kiln.serving.cpu.placement import plan_placement
-from kiln.serving.deployments import describe_model
+from kiln.serving.describe import describe_model
 from kiln.serving.environment import TELEMETRY_OFF
 from kiln.serving.launch import build_launch
-from kiln.serving.process.server import LOOPBACK, Server, claim_port
+from kiln.serving.process.ports import LOOPBACK, claim_port
+from kiln.serving.process.server import Server
 
 pytestmark = pytest.mark.slow
 PROMPT = [0, *range(40, 60)]
