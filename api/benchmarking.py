@@ -10,15 +10,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kiln.core.choices import Verdict
+from kiln.core.disk.files import check_file_writable
+from kiln.core.disk.stored import load_results, save_results
 from kiln.core.errors import InputError
+from kiln.core.planning.recipe_file import load_recipe
+from kiln.core.privacy import operator_allows_text
 from kiln.core.progress import Progress, no_progress
+from kiln.core.recipe import DEMO, PACKAGED_HELD_OUT, Gate, Recipe, changed, is_packaged
 from kiln.serving.environment import set_library_defaults
+from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
 
 if TYPE_CHECKING:
     from kiln.core.evaluation.endpoints import Endpoint, Results
     from kiln.core.evaluation.findings import Findings
     from kiln.core.evaluation.gate import Decision
-    from kiln.core.recipe import Gate, Recipe
 
 
 @dataclass(frozen=True)
@@ -68,14 +73,9 @@ def bench(
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from kiln.core.data.sources import resolve_source
-    from kiln.core.disk.files import check_file_writable
-    from kiln.core.disk.stored import load_results, save_results
     from kiln.core.evaluation.endpoints import Results, benchmark_endpoints, connect
     from kiln.core.evaluation.findings import FIXED
     from kiln.core.evaluation.task_scores import plan_tasks
-    from kiln.core.privacy import operator_allows_text
-    from kiln.core.recipe import PACKAGED_HELD_OUT, is_packaged
-    from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
 
     if not isinstance(url, str):
         raise InputError("url must be the server's address, as in http://127.0.0.1:8000.")
@@ -121,9 +121,6 @@ def bench(
 
 
 def _with_settings(recipe: Recipe | str | Path | None, settings: dict[str, Any]) -> Recipe:
-    from kiln.core.planning.recipe_file import load_recipe
-    from kiln.core.recipe import DEMO, Gate, Recipe, changed
-
     overrides = {
         f"benchmark.{key}": str(value) if isinstance(value, Path) else value for key, value in settings.items()
     }

@@ -10,15 +10,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kiln.api.session import begin
 from kiln.core.choices import Backend, BackendChoice, KvCache, Route, Target
-from kiln.core.disk.home import Home, open_home
+from kiln.core.disk.home import Home
+from kiln.core.disk.in_use import held_in_use
 from kiln.core.errors import InputError
-from kiln.serving.environment import set_library_defaults
 from kiln.serving.flags import count_cards
+from kiln.serving.options import ServeOptions, parse_options
+from kiln.serving.process.ports import claim_port, release_port
+from kiln.serving.process.server import Launch, Server
 
 if TYPE_CHECKING:
-    from kiln.serving.options import ServeOptions
-    from kiln.serving.process.server import Launch, Server
     from kiln.tasks.registry.standing import Standing
 
 log = logging.getLogger(__name__)
@@ -52,13 +54,7 @@ def serve(
 
     The options are the flags of `kiln serve`, but the port is by default any that is free. `extra_flags` go to vLLM.
     """
-    given = dict(locals())
-    from kiln.core.disk.in_use import held_in_use
-    from kiln.serving.options import parse_options
-    from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
-
-    with plan_server(parse_options(given)) as planned:
-        bypass_proxy_for_loopback()  # for the caller's client
+    with plan_server(parse_options(locals())) as planned:
         for note in (*planned.standing.notes, *planned.check_host()):
             log.warning("%s", note)
         (logs := planned.home.logs / f"serve-{time.strftime('%Y%m%d-%H%M%S')}-{planned.launch.port}").mkdir(
@@ -102,18 +98,16 @@ class PlannedServer:
 @contextmanager
 def plan_server(options: ServeOptions, *, dry_run: bool = False) -> Iterator[PlannedServer]:
     """Find the model and build its launch. Within the block its port is kept, and its files are safe from pruning."""
-    set_library_defaults()
+    home = begin()
     from kiln.core.bundle.manifest import is_bundle, read_manifest
-    from kiln.core.disk.in_use import held_in_use
     from kiln.serving.backends import BACKENDS, choose_backend
-    from kiln.serving.process.ports import claim_port, release_port
     from kiln.tasks.registry.standing import Standing, find_standing, for_the_original
 
     with ExitStack() as held:
         port = options.port or claim_port()
         if not dry_run:
             held.callback(release_port, claim_port(port))
-        backend, home = choose_backend(options.backend), open_home()
+        backend = choose_backend(options.backend)
         if (options.uses_inc or options.buckets) and not BACKENDS[backend].gaudi_plugin:
             raise InputError("INC and buckets need the backend hpu. Leave them out, or add --backend hpu --dry-run.")
         name, folder, tags = _locate(options, home)
@@ -151,9 +145,7 @@ def _locate(options: ServeOptions, home: Home) -> tuple[str, Path, Mapping[str, 
     from kiln.tasks.registry.stored_bundle import fetch_version
     from kiln.tasks.registry.versions import resolve_version
     from kiln.tasks.runtime.tracking import mlflow_client
-    from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
 
-    bypass_proxy_for_loopback()
     version = resolve_version(mlflow_client(home), model)
     if not (folder := fetch_version(home, version)).is_dir():
         raise InputError(f"The files of {model} are missing from {folder}. Release it again, or serve another version.")

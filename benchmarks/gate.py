@@ -82,14 +82,14 @@ def measure(reruns: int, faults: list[str], scratch: Path) -> bool:
     from kiln.core.recipe import DEMO, changed
     from kiln.flows.promote import promote
     from kiln.flows.release import release
-    from kiln.tasks.benchmarking import served_model as contestant
+    from kiln.tasks.benchmarking import served_model
 
     recipe = changed(DEMO, {"name": "gate-benchmark", "serving.backend": "cpu", "quantization.kv_cache": "fp8"})
     champion, anew = release(recipe), changed(recipe, {"benchmark.reuse": False, "until": "gate"})
     if not (champion.release and champion.bundle):
         raise SystemExit(f"The first release did not pass: {champion.reasons}")
 
-    met, sound = True, contestant.build_launch
+    met, sound = True, served_model.build_launch
     for name in faults:
         if name in BUNDLE_FAULTS:
             expected = with_fault(champion.bundle, scratch / name, BUNDLE_FAULTS[name])
@@ -104,7 +104,7 @@ def measure(reruns: int, faults: list[str], scratch: Path) -> bool:
                 launch = sound(deployment, *arguments)
                 return replace(launch, command=spoil(launch.command)) if deployment.name == "candidate" else launch
 
-            with mock.patch.object(contestant, "build_launch", spoiled):
+            with mock.patch.object(served_model, "build_launch", spoiled):
                 outcome = release(anew)
         caught = outcome.verdict == "fail" and len(outcome.causes) > 0 and expected in outcome.causes[0]
         met &= caught

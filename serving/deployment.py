@@ -7,8 +7,6 @@ from typing import Any, Literal
 from kiln.core.checkpoint.source import read_json_object
 from kiln.core.choices import KvCache, Target
 
-GAUDI_BLOCK_SIZE = 128  # tokens
-
 
 @dataclass(frozen=True)
 class IncSettings:

@@ -2,28 +2,24 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from kiln.core.bundle.kinds import kind_of
 from kiln.core.bundle.manifest import Manifest, damaged_files, describe_problems, is_bundle, read_manifest
-from kiln.core.checkpoint.deepseek.config import is_v4_config
-from kiln.core.checkpoint.deepseek.sizes import cpu_state_bytes
 from kiln.core.disk.files import fingerprint
 from kiln.core.errors import InputError, KilnError
 from kiln.core.models.architecture import Architecture
-from kiln.core.models.deepseek_v4 import V4Architecture
+from kiln.core.models.opening import open_architecture
 from kiln.serving.cpu import settings as cpu_settings
-from kiln.serving.deployment import GAUDI_BLOCK_SIZE, Deployment, config_in, declares_fp8_cache, family_in
+from kiln.serving.deployment import Deployment, config_in, declares_fp8_cache, family_in
 from kiln.serving.gaudi.fork import LAUNCHERS
 
 FIRST_JUDGED_CONTEXT = 4096  # the gate's default while manifests did not record it
-V4_REQUESTS = (8192, 4)  # tokens, and how many at once: what `kiln serve` leaves room for on a CPU
+STATE_REQUESTS = (8192, 4)  # tokens, and how many at once: what `kiln serve` leaves room for on a CPU
 
 
 def cache_bytes_for(architecture: Architecture, length: int, requests: int) -> int:
-    """A BF16 KV cache for this many requests at once, with room to spare for partly filled blocks."""
-    if isinstance(architecture, V4Architecture):
-        return cpu_state_bytes(architecture.config, length, requests, cpu_settings.BLOCK_SIZE, cpu_settings.STEP_TOKENS)
-    return 2 * architecture.cached_values * (length + GAUDI_BLOCK_SIZE) * (requests + 1)
+    """The cpu backend's cache for this many requests at once."""
+    return architecture.cache_bytes(length, requests, cpu_settings.BLOCK_SIZE, cpu_settings.STEP_TOKENS)
 
 
 def describe_model(folder: Path, name: str, tp: int | None, extra_flags: list[str], *, check_files: bool) -> Deployment:
@@ -36,9 +32,13 @@ def describe_model(folder: Path, name: str, tp: int | None, extra_flags: list[st
 
 
 def describe_bundle(folder: Path, manifest: Manifest, name: str, extra_flags: list[str]) -> Deployment:
-    settings: dict[str, Any] = manifest.launch.model_dump() | {"max_model_len": _served_limit(folder, manifest)}
-    loader = "fork" if manifest.kind == "rank-files" else "stock"
-    return Deployment(folder, name, manifest.target, prepared=True, extra_flags=extra_flags, loader=loader, **settings)
+    """As its manifest says, and up to the recipe's own limit or else as far as the gate judged."""
+    settings = manifest.launch.model_dump() | {"extra_flags": extra_flags, "loader": kind_of(manifest).loader}
+    deployment = Deployment(folder, name, manifest.target, prepared=True, **settings)
+    if deployment.max_model_len or not (judged := manifest.verification):
+        return deployment
+    limit = judged.max_model_len or min(FIRST_JUDGED_CONTEXT, _architecture_of(deployment).max_positions)
+    return replace(deployment, max_model_len=limit)
 
 
 def resized(
@@ -54,12 +54,10 @@ def resized(
     expert_parallel = deployment.expert_parallel if expert_parallel is None else expert_parallel
     same_shares = (tp, pp, expert_parallel) == before
     if deployment.prepared and not same_shares:
-        config = config_in(deployment.folder)
-        if is_v4_config(config):
+        if deployment.loader == "fork":
             sizes = f"--tp {deployment.tp} --pp {deployment.pp}"
             raise InputError(f"{deployment.folder} is cut for {sizes}. Serve it so, or prepare it at the other sizes.")
-        config.pop("quantization_config", None)
-        Architecture(config).check_parallel_size(tp, expert_parallel, pp)
+        _architecture_of(deployment).check_parallel_size(tp, expert_parallel, pp)
     dp = dp or deployment.dp
     rank_files = deployment.rank_files and same_shares and dp == deployment.dp
     return replace(deployment, tp=tp, pp=pp, dp=dp, expert_parallel=expert_parallel, rank_files=rank_files)
@@ -74,23 +72,19 @@ def weights_identity(deployment: Deployment) -> str:
     return fingerprint(stamps, deployment.inc and deployment.inc.measurements)
 
 
-def _served_limit(folder: Path, manifest: Manifest) -> int | None:
-    """The recipe's own limit, or else as far as the gate judged."""
-    judged = manifest.verification
-    if (limit := manifest.launch.max_model_len or (judged and judged.max_model_len)) or not judged:
-        return limit or None
-    config = config_in(folder)
-    if not is_v4_config(config):
+def _architecture_of(deployment: Deployment) -> Architecture:
+    """The architecture of a bundle, or of a checkpoint that the fork loads."""
+    config = config_in(deployment.folder)
+    if deployment.loader == "stock":  # then this is Kiln's own addition; the fork's is part of the model
         config.pop("quantization_config", None)
-    architecture = V4Architecture(config) if is_v4_config(config) else Architecture(config)
-    return min(FIRST_JUDGED_CONTEXT, architecture.max_positions)
+    return open_architecture(config)
 
 
 def _with_room_for_state(deployment: Deployment) -> Deployment:
-    """At its published size, one request of V4 would not fit in the usual cache."""
-    if not is_v4_config(config := config_in(deployment.folder)):
+    """Enlarge the cpu backend's cache for the fork's models, of which one request would not fit in the usual one."""
+    if deployment.loader == "stock":
         return deployment
-    needed = cache_bytes_for(V4Architecture(config), *V4_REQUESTS)
+    needed = cache_bytes_for(_architecture_of(deployment), *STATE_REQUESTS)
     return replace(deployment, cpu_cache_bytes=max(deployment.cpu_cache_bytes, needed))
 
 

@@ -48,7 +48,7 @@ class ServePlan:
 
 
 def plan_serving(plan: Plan) -> ServePlan | None:
-    """None if the run stops before it serves."""
+    """Check that this host can serve the run. None if the run stops before that."""
     if not (plan.recipe.serves and plan.held_out):
         return None
     serving, target, original_tp = plan.recipe.serving, plan.quant.scheme.target, None

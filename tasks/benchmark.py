@@ -11,20 +11,20 @@ from kiln.core.data.sources import Source
 from kiln.core.disk.cache import input_key
 from kiln.core.disk.stored import save_results
 from kiln.core.evaluation.datasets import Datasets
-from kiln.core.evaluation.findings import FIXED, FRESH, Findings, Gap, logprob_gaps
+from kiln.core.evaluation.driver import run_benchmark
+from kiln.core.evaluation.findings import FIXED, FRESH, Findings, Gap
 from kiln.core.evaluation.metrics import flat_metrics, length_series
 from kiln.core.evaluation.report import pick_examples
 from kiln.core.evaluation.slowdown import SpeedRecord
-from kiln.core.evaluation.suite import compare_answers
-from kiln.core.evaluation.task_scores import compare_tasks
 from kiln.core.models.pinned import Model
 from kiln.core.privacy import may_record
+from kiln.serving.backends import BACKENDS
 from kiln.serving.plan import ServePlan
-from kiln.tasks.benchmarking.buckets import settle_buckets
+from kiln.tasks.benchmarking.buckets import resolve_buckets
 from kiln.tasks.benchmarking.challenge import Challenge
 from kiln.tasks.benchmarking.earlier_original import remember_answers
 from kiln.tasks.benchmarking.figures import Figures
-from kiln.tasks.benchmarking.served_model import Contestant
+from kiln.tasks.benchmarking.served_model import ServedModel
 from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.champion import SPEED_ARTIFACT, find_champion
 from kiln.tasks.registry.failures import failure_gaps
@@ -38,14 +38,10 @@ NO_TRAFFIC = Gap(
     "held-out traffic",
     "it was calibrated on traffic, and judged on none: there was too little, or this host cannot read schedule.traffic",
 )
-NO_LOGPROBS = Gap(
-    "logprobs",
-    "the engine gives no logprobs, so perplexity and KL were not judged; drop any flag against them, or upgrade",
-)
 
 
-def _covering(run: TrackedRun, plan: ServePlan, datasets: Datasets) -> ServePlan:
-    """With the text that was drawn, and a served limit that takes the user's longest request, unless one is set.
+def _fit_to_data(run: TrackedRun, plan: ServePlan, datasets: Datasets) -> ServePlan:
+    """The plan with the text that was drawn, and a served limit that takes the longest request, unless one is set.
 
     Nor does that limit fall below the champion's: clients rely on it, also after a week of short requests.
     """
@@ -63,24 +59,24 @@ def _covering(run: TrackedRun, plan: ServePlan, datasets: Datasets) -> ServePlan
     return covered
 
 
-def enter_original(
+def start_original(
     run: TrackedRun, plan: ServePlan, model: Model, datasets: Datasets, data: Source | None
-) -> Contestant:
-    """Boots the original's server now, to load while other stages work, if that takes nothing they need."""
+) -> ServedModel:
+    """The original, whose server boots now, to load while other stages work, if that takes nothing they need."""
     assert datasets.evaluation, "a plan that serves has held-out text"
-    plan, checkpoint = _covering(run, plan, datasets), model.checkpoint
-    folder = _widened_copy(run, model) if checkpoint.is_fp8 and plan.backend == "cpu" else checkpoint.folder
-    original = Contestant(
-        run, "original", plan, datasets.evaluation, folder, model.weights_key, settle_buckets(run, plan, model, data)
-    )
+    plan, folder = _fit_to_data(run, plan, datasets), model.checkpoint.folder
+    if model.checkpoint.is_fp8 and not BACKENDS[plan.backend].gaudi_plugin:
+        folder = _dequantized_copy(run, model)
+    buckets = resolve_buckets(run, plan, model, data)
+    original = ServedModel(run, "original", plan, datasets.evaluation, folder, model.weights_key, buckets)
     # On Gaudi, measuring needs a card.
-    if plan.backend == "cpu" and original.has_room() and (datasets.fresh or not original.entry.is_whole()):
+    if not original.on_cards and original.has_room() and (datasets.fresh or not original.has_cached_answers):
         original.boot()
     return original
 
 
-def _widened_copy(run: TrackedRun, model: Model) -> Path:
-    """The CPU backend serves only one of the FP8 formats, so there an FP8 source competes as the BF16 it stands for."""
+def _dequantized_copy(run: TrackedRun, model: Model) -> Path:
+    """An FP8 source in BF16, for a backend that serves only Kiln's own FP8 format."""
 
     def build(folder: Path) -> None:
         ledger = Ledger(folder, "")
@@ -93,49 +89,30 @@ def _widened_copy(run: TrackedRun, model: Model) -> Path:
 
 
 @stage("benchmark")
-def serve_and_benchmark(run: TrackedRun, datasets: Datasets, original: Contestant, bundle: Bundle) -> Figures:
-    """One server works at a time: they would compete for cores, or for cards."""
-    plan, engine, findings = original.plan, original.engine, Findings(gaps=list(datasets.gaps))
+def serve_and_benchmark(run: TrackedRun, datasets: Datasets, original: ServedModel, bundle: Bundle) -> Figures:
+    plan, engine, manifest = original.plan, original.engine, bundle.manifest
     run.tracker.tags({"kiln.backend": engine.backend, "kiln.engine": engine.software, "kiln.hardware": engine.hardware})
     held_out = {FIXED: datasets.evaluation, FRESH: datasets.fresh}
     suites = {name: original.suite(samples) for name, samples in held_out.items() if samples}
-
-    before = {name: original.answers(suite) for name, suite in suites.items()}
-    remember_answers(original, suites[FIXED], before[FIXED])
-    task_scores = original.task_scores(plan.held_out.tasks) if plan.held_out.tasks else {}
-    findings.speeds["original"] = original.speed()
-    original.stop()
-
-    candidate = original.like("candidate", bundle.folder, bundle.manifest.model_fingerprint)
+    candidate = original.like("candidate", bundle.folder, manifest.model_fingerprint)
     run.tracker.tags({"kiln.kv_cache": candidate.deployment.kv_cache})
+
     champion = find_champion(run, plan.name)
-    challenge = Challenge(champion, candidate, bundle.manifest, findings) if champion else None
-    findings.gaps += failure_gaps(run.tracker, plan.name, bundle.manifest, plan.backend)
-    is_retest = champion and champion.is_bundle(bundle.manifest)
+    challenge = Challenge(champion, original, candidate, manifest) if champion else None
+    gaps = [*datasets.gaps, *(challenge.gaps if challenge else ())]
+    gaps += failure_gaps(run.tracker, plan.name, manifest, plan.backend)
+    is_retest = champion and champion.is_bundle(manifest)
     if datasets.texts and datasets.texts.kind == "traffic" and not (datasets.fresh or is_retest):
-        findings.gaps.append(NO_TRAFFIC)
-    if challenge:
-        challenge.hear_champion(original, suites)
+        gaps.append(NO_TRAFFIC)
 
-    after = {name: candidate.answers(suite) for name, suite in suites.items()}
-    findings.comparisons = {name: compare_answers(before[name], after[name], suites[name].top) for name in suites}
-    lacks = [logprob_gaps(before[name], after[name]) or [NO_LOGPROBS] * after[name].lacks_logprobs for name in suites]
-    findings.gaps += dict.fromkeys(gap for gaps in lacks for gap in gaps)
-    if challenge:
-        challenge.compare_quality(before, after)
-    findings.tasks = (
-        compare_tasks(task_scores, candidate.task_scores(plan.held_out.tasks)) if plan.held_out.tasks else []
-    )
-    findings.speeds["candidate"] = candidate.speed()
-    if challenge:
-        challenge.compare_speed()
-    else:
-        findings.notes.append("Speed has no baseline: there is no champion yet.")
-
-    contestants = list(filter(None, (original, candidate, challenge.rival if challenge else None)))
-    for contestant in contestants:
-        contestant.stop()
-    run.cached = not any(contestant.worked for contestant in contestants)
+    baseline = challenge.baseline() if challenge else None
+    found = run_benchmark(candidate, original, baseline, suites, plan.held_out.tasks, gaps=gaps, needs_logprobs=True)
+    findings, before, after = found.findings, found.original[FIXED], found.candidate[FIXED]
+    remember_answers(original, suites[FIXED], before)
+    models = list(filter(None, (original, candidate, challenge.served_champion if challenge else None)))
+    for model in models:
+        model.stop()
+    run.cached = not any(model.worked for model in models)
     _record(run, findings)
     return Figures(
         findings.comparisons[FIXED].quality,
@@ -144,9 +121,7 @@ def serve_and_benchmark(run: TrackedRun, datasets: Datasets, original: Contestan
         findings=findings,
         kv_cache=candidate.deployment.kv_cache,
         champion_version=champion.number if champion else None,
-        examples=pick_examples(before[FIXED], after[FIXED])
-        if may_record(plan.recipe, plan.held_out.source.name)
-        else [],
+        examples=pick_examples(before, after) if may_record(plan.recipe, plan.held_out.source.name) else [],
     )
 
 

@@ -28,7 +28,7 @@ from kiln.tasks.runtime.tracked_run import TrackedRun
 def apply_gate(
     run: TrackedRun, plan: Plan, served: ServePlan, bundle: Bundle, figures: Figures, datasets: Datasets
 ) -> tuple[Decision, Bundle]:
-    """Returns the bundle whose manifest has the verdict."""
+    """The decision, and the bundle whose manifest now has the verdict."""
     if read_manifest(bundle.folder).files != bundle.manifest.files:
         raise KilnError(f"{bundle.folder} was replaced while it was benchmarked. Give each run its own --output.")
     tracker, limits, serving = run.tracker, plan.recipe.gate, plan.recipe.serving
@@ -63,7 +63,7 @@ def apply_gate(
 
 
 def _with_verdict(bundle: Bundle, verdict: Verification) -> Bundle:
-    """The same files may have passed before. Unless a truer backend now speaks, that release stays as it is."""
+    """Write the verdict. A release of the same files that passed before stays, unless this backend ranks higher."""
     folder, before = bundle.folder, bundle.manifest.verification
     nearer = backend_rank(verdict.backend) - backend_rank(before.backend) if before else 0
     is_spared = nearer < 0 or (nearer == 0 and bundle.spares_release)

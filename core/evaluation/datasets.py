@@ -10,7 +10,7 @@ from kiln.core.evaluation.findings import Gap
 
 @dataclass(frozen=True)
 class Datasets:
-    """Each is None where the plan has no source for it."""
+    """A run's samples. Each set is None where the plan has no source for it."""
 
     calibration: Samples | None
     evaluation: Samples | None

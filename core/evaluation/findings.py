@@ -5,7 +5,7 @@ from typing import Literal
 
 from kiln.core.choices import Verdict
 from kiln.core.evaluation.slowdown import SpeedRecord
-from kiln.core.evaluation.suite import AgainstChampion, Answers, Comparison
+from kiln.core.evaluation.suite import AgainstChampion, Comparison
 from kiln.core.evaluation.task_scores import TaskFigure
 from kiln.core.numerics.intervals import Interval
 
@@ -35,15 +35,3 @@ class Findings:
     slowdowns: dict[str, Interval] = field(default_factory=dict)  # by workload
     notes: list[str] = field(default_factory=list)  # how things were compared. What was not compared is a gap
     gaps: list[Gap] = field(default_factory=list)
-
-
-def logprob_gaps(original: Answers, candidate: Answers) -> list[Gap]:
-    """A model that computes NaN makes its server refuse just these requests, so one side's refusal is no mere lack."""
-    before, after = original.logprobs, candidate.logprobs
-    if lost := [part for part in before if before[part] and not after[part]]:
-        reason = f"the candidate's server fails requests for logprobs of {' and '.join(lost)}, which the other answers"
-        return [Gap("logprobs", f"{reason}; see its log", "faithful", "fail")]
-    if before != after:
-        reason = "the server to compare with fails requests for logprobs, which the candidate's answers; see its log"
-        return [Gap("logprobs", reason, "faithful")]
-    return []

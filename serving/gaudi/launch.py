@@ -6,9 +6,10 @@ from kiln.core.bundle.manifest import read_manifest
 from kiln.core.errors import InputError
 from kiln.core.models.families import FAMILIES
 from kiln.serving.cpu.settings import TARGET_VARIABLE
-from kiln.serving.deployment import GAUDI_BLOCK_SIZE, Deployment, family_in
+from kiln.serving.deployment import Deployment, family_in
 from kiln.serving.engine_python import engine_versions
 from kiln.serving.flags import CACHE_FLAG, flag_value
+from kiln.serving.gaudi.buckets.shapes import BLOCK
 from kiln.serving.gaudi.compatibility import skips_numbered_experts
 
 WEEK_S = 7 * 86_400
@@ -18,7 +19,7 @@ METHODS = {"awq": "awq_hpu", "gptq": "gptq_hpu"}
 
 def flags(deployment: Deployment) -> list[str]:
     _check_experts_load(deployment)
-    words = ["--dtype", "bfloat16", "--block-size", str(GAUDI_BLOCK_SIZE)]
+    words = ["--dtype", "bfloat16", "--block-size", str(BLOCK)]
     if method := "inc" if deployment.inc else METHODS.get(deployment.quantized_by or ""):
         words += ["--quantization", method]
     if deployment.kv_cache == "fp8" and not flag_value(deployment.extra_flags, CACHE_FLAG):

@@ -19,8 +19,8 @@ ROWS = 1024
 DEFAULT_SEQUENCES, CHUNK_TOKENS = 64, 2048
 
 
-def settle_buckets(run: TrackedRun, plan: ServePlan, model: Model, data: Source | None) -> Path | None:
-    """A run on a CPU derives and records them too, for the Gaudi host to use."""
+def resolve_buckets(run: TrackedRun, plan: ServePlan, model: Model, data: Source | None) -> Path | None:
+    """The recipe's bucket file, or one derived from the data. A run on a CPU records it too, for a Gaudi host."""
     recipe = plan.recipe
     if recipe.serving.buckets is None:
         return None

@@ -2,103 +2,80 @@
 
 from kiln.core.bundle.manifest import Manifest
 from kiln.core.errors import InputError
-from kiln.core.evaluation.findings import EARLIER, FIXED, Findings, Gap, logprob_gaps
+from kiln.core.evaluation.driver import CHAMPION_QUALITY, Baseline, Earlier
+from kiln.core.evaluation.findings import Findings, Gap
 from kiln.core.evaluation.gate import judge
 from kiln.core.evaluation.slowdown import why_not_comparable
-from kiln.core.evaluation.suite import Answers, Suite, compare_answers, compare_with_champion
 from kiln.core.recipe import Serving
-from kiln.tasks.benchmarking.earlier_original import Earlier, earlier_answers
-from kiln.tasks.benchmarking.served_model import Contestant
+from kiln.tasks.benchmarking.earlier_original import earlier_answers
+from kiln.tasks.benchmarking.served_model import ServedModel
 from kiln.tasks.benchmarking.speed_trial import compare_speed
 from kiln.tasks.benchmarking.succession import succession_gaps
 from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.champion import Champion
 
-QUALITY, SPEED = "quality beside the champion's", "speed beside the champion's"
+SPEED = "speed beside the champion's"
 
 
 class Challenge:
-    """Its three steps add to `findings`, and are called in order."""
+    """Decides how a candidate is compared with the champion, and serves the champion if that takes it."""
 
-    def __init__(self, champion: Champion, candidate: Contestant, manifest: Manifest, findings: Findings) -> None:
-        self._champion, self._candidate, self._manifest, self._findings = champion, candidate, manifest, findings
-        self._limits, self._baseline = candidate.plan.recipe.gate, champion.speed()
+    def __init__(self, champion: Champion, original: ServedModel, candidate: ServedModel, manifest: Manifest) -> None:
+        self._champion, self._original, self._candidate, self._manifest = champion, original, candidate, manifest
+        self._limits, self._record = candidate.plan.recipe.gate, champion.speed()
         self._is_new_model = champion.other_source(manifest) is not None
         # A person sets another model beside the champion. A larger one is slower, and may still be wanted.
         self._is_for_a_person = self._is_new_model and self._limits.new_model == "wait"
         self._is_itself = champion.is_bundle(manifest)
-        self._answers: dict[str, Answers] = {}
-        self._earlier: Earlier | None = None
-        self.rival: Contestant | None = None  # serves the champion's bundle
-        self._obstacle = ""  # why there is no rival
-        findings.gaps += succession_gaps(candidate.plan, manifest, champion)
+        self.gaps = list(succession_gaps(candidate.plan, manifest, champion))
+        self.served_champion: ServedModel | None = None
+        self._obstacle: str | None = None  # why it cannot be served
+        if not (self._is_for_a_person or (self._is_itself and candidate.plan.recipe.benchmark.reuse)):
+            self._obstacle = self._serve_champion()
+        if self._obstacle and not (self._is_new_model or self._is_itself):
+            self.gaps.append(Gap(CHAMPION_QUALITY, f"the champion cannot be served beside it: {self._obstacle}"))
 
-    def hear_champion(self, original: Contestant, suites: dict[str, Suite]) -> None:
-        """Before the candidate's server starts, for they may need the same cards."""
-        self._hear_earlier_original(original, suites[FIXED])
-        if self._is_for_a_person or (self._is_itself and self._candidate.plan.recipe.benchmark.reuse):
-            return
-        self._obstacle = self._enter_rival() or ""
-        if self.rival and not self._is_new_model:
-            self._answers = {name: self.rival.answers(suite) for name, suite in suites.items()}
-            if not self._candidate.has_room():
-                self.rival.stop()
-        elif not (self._is_new_model or self._is_itself):
-            self._findings.gaps.append(Gap(QUALITY, f"the champion cannot be served beside it: {self._obstacle}"))
+    def baseline(self) -> Baseline:
+        # Perplexity cannot say which of two different models is better.
+        return Baseline(None if self._is_new_model else self.served_champion, self._compare_speed, self._find_earlier)
 
-    def compare_quality(self, before: dict[str, Answers], after: dict[str, Answers]) -> None:
-        findings = self._findings
-        for name, answers in self._answers.items():
-            if found := compare_with_champion(before[name], after[name], answers):
-                findings.against_champion[name] = found
-        if after[FIXED].scores and len(findings.against_champion) < len(self._answers):
-            findings.gaps.append(Gap(QUALITY, "the champion's server fails requests for logprobs; see its log"))
-        if earlier := self._earlier:
-            answers = self._candidate.answers(earlier.suite)
-            findings.comparisons[EARLIER] = compare_answers(earlier.answers, answers, earlier.suite.top)
-            findings.gaps += logprob_gaps(earlier.answers, answers) if not after[FIXED].lacks_logprobs else []
-
-    def compare_speed(self) -> None:
-        findings, baseline, ours = self._findings, self._baseline, self._findings.speeds["candidate"]
+    def _compare_speed(self, findings: Findings) -> None:
+        record, ours = self._record, findings.speeds["candidate"]
         if self._is_for_a_person:
             return
-        difference = why_not_comparable(ours, baseline) if baseline else "the champion has no record of its speed"
+        difference = why_not_comparable(ours, record) if record else "the champion has no record of its speed"
         # On other hardware, nothing says what the earlier engine would have reached.
-        is_new_engine = baseline and baseline.hardware == ours.hardware and baseline.software != ours.software
+        is_new_engine = record and record.hardware == ours.hardware and record.software != ours.software
         if judge(findings, self._limits).verdict == "fail":
             findings.notes.append("Speed was not set beside the champion's, since quality had failed.")
-        elif self._is_itself and not (is_new_engine or self.rival):
+        elif self._is_itself and not (is_new_engine or self.served_champion):
             findings.notes.append("The candidate is the champion's own bundle.")
         elif not difference:
-            compare_speed(findings, self._candidate, self.rival, baseline)
+            compare_speed(findings, self._candidate, self.served_champion, record)
         elif is_new_engine:
             reason = f"the engine has changed, and what that costs in speed is hidden, since {difference}"
             findings.gaps.append(Gap(SPEED, f"{reason}; change one thing at a time, or approve it"))
-        elif self.rival:
-            compare_speed(findings, self._candidate, self.rival, None)
+        elif self.served_champion:
+            compare_speed(findings, self._candidate, self.served_champion, None)
         else:
             findings.gaps.append(Gap(SPEED, f"speed is not comparable: {difference}, and {self._obstacle}"))
 
-    def _hear_earlier_original(self, original: Contestant, suite: Suite) -> None:
-        tags, baseline = self._champion.version.tags, self._baseline
-        backend = baseline.backend if baseline else tags.get(version_tags.BACKEND)
+    def _find_earlier(self) -> Earlier | Gap | None:
+        tags, record, original = self._champion.version.tags, self._record, self._original
+        backend = record.backend if record else tags.get(version_tags.BACKEND)
         if backend != original.engine.backend or not self._limits.hold_to_earlier_engine:
-            return
+            return None
         # Without a record, the plainest settings stand in for the champion's.
         plain = original.settings | Serving().model_dump(mode="json", include={"extra_flags", "buckets"})
-        then = (baseline.software, baseline.settings) if baseline else (tags.get(version_tags.ENGINE), plain)
-        found = earlier_answers(original, suite, *then)
-        if isinstance(found, Gap):
-            self._findings.gaps.append(found)
-        else:
-            self._earlier = found
+        then = (record.software, record.settings) if record else (tags.get(version_tags.ENGINE), plain)
+        return earlier_answers(original, original.suite(original.samples), *then)
 
-    def _enter_rival(self) -> str | None:
-        """Returns why it cannot be served here, on the candidate's tokens and at its sizes."""
+    def _serve_champion(self) -> str | None:
+        """Set `served_champion`, or return why it cannot be served on the candidate's tokens and at its sizes."""
         theirs, ours = self._champion.manifest, self._manifest
         if theirs is None:
             return "its copy in the registry is damaged"
-        if self._candidate.plan.backend == "hpu" and theirs.target != ours.target:
+        if self._candidate.on_cards and theirs.target != ours.target:
             return f"it is made for {theirs.target}"
         shapes = [(one.source.files["config.json"], one.source.tokenizer) for one in (theirs, ours)]
         if shapes[0] != shapes[1]:
@@ -106,7 +83,7 @@ class Challenge:
         if self._champion.folder is None:
             return "its copy in the registry is damaged"
         try:
-            self.rival = self._candidate.like("champion", self._champion.folder, theirs.model_fingerprint)
+            self.served_champion = self._candidate.like("champion", self._champion.folder, theirs.model_fingerprint)
         except InputError:
             return "it does not fit these parallel sizes"
         return None

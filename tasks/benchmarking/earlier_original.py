@@ -1,29 +1,24 @@
-"""A fault of the engine or its flags hits the original too, and so hides. The original's earlier answers show it."""
+"""Keep the original's answers from earlier engines. They show a fault of a new one that hits both sides alike."""
 
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from kiln.core.disk.cache import BASELINES, Entry
 from kiln.core.disk.files import fingerprint
 from kiln.core.disk.stored import load_results, save_results
+from kiln.core.evaluation.driver import Earlier
 from kiln.core.evaluation.findings import Gap
 from kiln.core.evaluation.suite import Answers, Suite
 from kiln.core.recipe import changed
-from kiln.tasks.benchmarking.served_model import RESULTS_FILE, Contestant
+from kiln.tasks.benchmarking.served_model import RESULTS_FILE, ServedModel
 from kiln.tasks.runtime.permissions import risky_flags
 
 Settings = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Earlier:
-    suite: Suite
-    answers: Answers
-
-
-def remember_answers(original: Contestant, suite: Suite, answers: Answers) -> None:
-    """On this host alone: they would give away held-out text that may be private."""
+def remember_answers(original: ServedModel, suite: Suite, answers: Answers) -> None:
+    """Store the answers on this host alone: they would give away held-out text that may be private."""
     if answers.lacks_logprobs:
         return
     software, settings = original.engine.software, original.settings
@@ -36,8 +31,8 @@ def remember_answers(original: Contestant, suite: Suite, answers: Answers) -> No
     latest.ensure(lambda folder: save_results(folder / RESULTS_FILE, Suite, suite))
 
 
-def earlier_answers(original: Contestant, suite: Suite, software: str, settings: Settings) -> Earlier | Gap | None:
-    """From the engine and the settings with which the champion passed. None if those have not changed.
+def earlier_answers(original: ServedModel, suite: Suite, software: str, settings: Settings) -> Earlier | Gap | None:
+    """The original's answers under the engine and settings that the champion had. None if those have not changed.
 
     The original's own server must have stopped, since another may need its cards.
     """
@@ -53,7 +48,7 @@ def earlier_answers(original: Contestant, suite: Suite, software: str, settings:
             if not answers.lacks_logprobs:
                 return Earlier(asked, answers)
     if is_same_engine and (as_before := _served_as_before(original, settings)):
-        answers = as_before.answers(suite)
+        answers = as_before.answer(suite)
         as_before.stop()
         original.worked |= as_before.worked
         if not answers.lacks_logprobs:
@@ -65,32 +60,33 @@ def earlier_answers(original: Contestant, suite: Suite, software: str, settings:
     )
 
 
-def _served_as_before(original: Contestant, settings: Settings) -> Contestant | None:
-    """None if that takes more cards, or a flag that could run code: the settings come from a record in MLflow."""
+def _served_as_before(original: ServedModel, settings: Settings) -> ServedModel | None:
+    """The original under those settings. None if they take other cards, or a flag that could run code."""
     plan = original.plan
     keys = {f"serving.{key}": value for key, value in _but_for_length(settings).items() if key != "buckets"}
     recipe = changed(plan.recipe, keys)
     now, then = plan.recipe.serving, recipe.serving
+    # The settings come from a record in MLflow, which others may write.
     is_safe = not risky_flags(then.extra_flags) or then.extra_flags == now.extra_flags
-    has_cards = plan.backend == "cpu" or then.cards == now.cards
+    has_cards = not original.on_cards or then.cards == now.cards
     if not (is_safe and has_cards):
         return None
     plan, folder = replace(plan, recipe=changed(recipe, {"serving.buckets": None})), original.deployment.folder
-    return Contestant(
+    return ServedModel(
         original.run, "original", plan, original.samples, folder, original.fingerprint, label="earlier-original"
     )
 
 
 def _but_for_length(settings: Settings) -> Settings:
-    """The served limit follows the data."""
+    """The settings without the served limit, which follows the data."""
     return {key: value for key, value in settings.items() if key != "served_limit"}
 
 
-def _answers(original: Contestant, suite: Suite, software: str, settings: Settings) -> Entry:
-    """Kiln's own version is not in the key: an upgrade is just when these are needed."""
+def _answers(original: ServedModel, suite: Suite, software: str, settings: Settings) -> Entry:
+    """The entry of its answers. No version of Kiln's is in the key: an upgrade is just when they are needed."""
     return original.run.entry(BASELINES, fingerprint(original.fingerprint, suite.fingerprint(), software, settings))
 
 
-def _questions(original: Contestant, software: str, settings: Settings) -> Entry:
-    """The last that the original answered there."""
+def _questions(original: ServedModel, software: str, settings: Settings) -> Entry:
+    """The entry of the last questions that it answered there."""
     return original.run.entry(BASELINES, fingerprint(original.fingerprint, software, settings))

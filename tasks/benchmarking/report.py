@@ -11,6 +11,7 @@ from kiln.core.evaluation.tables import QUESTIONS
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.planning.plan import Plan
 from kiln.core.table import as_text
+from kiln.serving.backends import BACKENDS
 from kiln.serving.plan import ServePlan
 from kiln.tasks.benchmarking.figures import Figures
 from kiln.tasks.runtime.tracked_run import TrackedRun
@@ -21,12 +22,13 @@ def report_path(run: TrackedRun) -> Path:
 
 
 def publish_report(run: TrackedRun, plan: Plan, serving: ServePlan, figures: Figures, decision: Decision) -> None:
+    source, scheme = plan.model.source, plan.quant.scheme
+    caveat = "" if BACKENDS[plan.backend].on_cards else ". These are not Gaudi figures."
     facts = {
-        "Model": plan.model.source.model + f" at {plan.model.source.commit}" * bool(plan.model.source.commit),
-        "Recipe": f"{plan.recipe.quantization.preset}, {plan.quant.scheme.scale_method}, KV cache in {figures.kv_cache}",
-        "Target": DEVICES[plan.quant.scheme.target].label,
-        "Backend": f"{plan.backend}: {serving.engine.hardware}"
-        + ". These are not Gaudi figures." * (plan.backend == "cpu"),
+        "Model": f"{source.model} at {source.commit}" if source.commit else source.model,
+        "Recipe": f"{plan.recipe.quantization.preset}, {scheme.scale_method}, KV cache in {figures.kv_cache}",
+        "Target": DEVICES[scheme.target].label,
+        "Backend": f"{plan.backend}: {serving.engine.hardware}{caveat}",
         "Engine": serving.engine.software,
         "Champion": f"version {figures.champion_version}" if figures.champion_version else "none before this run",
         "Judged on": ("your own text" if serving.held_out.is_own else "the packaged texts")
@@ -44,7 +46,7 @@ def publish_recalibration(
 ) -> None:
     tags = {"kiln.action": action, "kiln.reasons": "; ".join(reasons)}
     run.tracker.tags(tags | ({"kiln.verdict": verdict} if verdict else {}))
-    lines = [f"# {action.capitalize()}" + f": {verdict}" * bool(verdict), ""]
+    lines = [f"# {action.capitalize()}: {verdict}" if verdict else f"# {action.capitalize()}", ""]
     lines += [f"- {as_text(line)}" for line in (*reasons, *(drift.notes if drift else ()))]
     if drift and drift.layers:
         lines += ["", (table := drift_table(drift)).title, "", table.markdown()]

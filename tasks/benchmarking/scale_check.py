@@ -1,4 +1,4 @@
-"""One scale that is far too small can cost less than a benchmark resolves. So suspect scales are put to the test."""
+"""Measure how far suspect scales clip. One that is far too small can cost less than a benchmark resolves."""
 
 from kiln.core.bundle.manifest import Bundle
 from kiln.core.drift.fit import measure_fit

@@ -1,4 +1,4 @@
-"""One model in a benchmark: its server, which starts only when a result is not in the cache, and those results."""
+"""A model that Kiln serves for a benchmark. Its server starts only when a result is not in the cache."""
 
 import re
 import shutil
@@ -17,15 +17,18 @@ from kiln.core.disk.cache import Entry, input_key
 from kiln.core.disk.stored import load_results, save_results
 from kiln.core.errors import KilnError
 from kiln.core.evaluation.client import Completions
+from kiln.core.evaluation.driver import BenchmarkedModel
 from kiln.core.evaluation.loads import headline_load, plan_loads
 from kiln.core.evaluation.slowdown import SpeedRecord, time_machine
 from kiln.core.evaluation.speed import Speed, Stopwatch, run_repeats, vocabulary_of
 from kiln.core.evaluation.suite import Answers, Suite, ask, make_suite
 from kiln.core.evaluation.task_scores import Tasks, TaskScores, score_tasks
 from kiln.core.host.card_locks import card_use
+from kiln.serving.backends import BACKENDS
 from kiln.serving.boot import boot_vllm
-from kiln.serving.deployments import Deployment, cache_bytes_for, describe_bundle, resized
-from kiln.serving.gaudi.buckets.bucket_file import DERIVE, read_buckets
+from kiln.serving.deployment import Deployment
+from kiln.serving.describe import cache_bytes_for, describe_bundle, resized
+from kiln.serving.gaudi.buckets.bucket_file import DERIVE
 from kiln.serving.launch import build_launch, with_sound_cache
 from kiln.serving.plan import ServePlan
 from kiln.serving.process.ports import claim_port
@@ -39,7 +42,7 @@ SERVER_OVERHEAD_BYTES = 3 << 30
 Result = TypeVar("Result")
 
 
-class Contestant:
+class ServedModel(BenchmarkedModel):
     def __init__(
         self,
         run: TrackedRun,
@@ -56,10 +59,11 @@ class Contestant:
         `label` names its log, if the run has two in one role.
         """
         self.role, self.plan, self.samples, self.fingerprint, self.buckets = role, plan, samples, fingerprint, buckets
-        self.run, self.label, self.engine, wish = run, label or role, plan.engine, plan.recipe.benchmark
+        self.run, self.label, self.engine, config = run, label or role, plan.engine, plan.recipe.benchmark
+        self.on_cards = BACKENDS[plan.backend].on_cards
         # The original's speed is never judged, so one load will do.
         self.loads = (
-            [headline_load(wish, plan.served_limit)] if role == "original" else plan_loads(wish, plan.served_limit)
+            [headline_load(config, plan.served_limit)] if role == "original" else plan_loads(config, plan.served_limit)
         )
         self.deployment = self._deploy(folder)
         self.worked = False  # whether anything was measured, and not taken from the cache
@@ -76,38 +80,37 @@ class Contestant:
         return settings | {"served_limit": self.plan.served_limit, "buckets": buckets}
 
     @property
-    def entry(self) -> Entry:
-        """Of its answers to the held-out samples."""
-        return self._entry("answers", self.suite(self.samples).fingerprint())
+    def has_cached_answers(self) -> bool:
+        return self._entry("answers", self.suite(self.samples).fingerprint()).is_whole()
 
-    def like(self, role: str, folder: Path, fingerprint: str) -> "Contestant":
+    def like(self, role: str, folder: Path, fingerprint: str) -> "ServedModel":
         """Another model, served and asked as this one is."""
-        return Contestant(self.run, role, self.plan, self.samples, folder, fingerprint, self.buckets)
+        return ServedModel(self.run, role, self.plan, self.samples, folder, fingerprint, self.buckets)
 
     def suite(self, samples: Samples) -> Suite:
         return make_suite(samples.tokens, self.plan.recipe.benchmark, self.plan.served_limit)
 
-    def answers(self, suite: Suite) -> Answers:
-        def answer() -> Answers:
+    def answer(self, suite: Suite) -> Answers:
+        def measure() -> Answers:
             with self.serving() as client:
                 return ask(client, suite, self._progress)
 
-        answers = self._cached("answers", suite.fingerprint(), Answers, answer)
+        answers = self._cached("answers", suite.fingerprint(), Answers, measure)
         if answers.lacks_logprobs:  # the server may have been at fault, so the next run asks again
             with (entry := self._entry("answers", suite.fingerprint())).locked():
                 shutil.rmtree(entry.folder, ignore_errors=True)
         return answers
 
-    def task_scores(self, tasks: Tasks) -> TaskScores:
-        def score() -> TaskScores:
+    def solve(self, tasks: Tasks) -> TaskScores:
+        def measure() -> TaskScores:
             limit, concurrency = self.plan.served_limit, self.plan.recipe.benchmark.concurrency
             with self.serving() as client:
                 self._progress(0, 0, f"running {', '.join(tasks.names)}")
                 return score_tasks(client, tasks, self.deployment.folder, limit, concurrency)
 
-        return self._cached("tasks", tasks.fingerprint(), TaskScores, score)
+        return self._cached("tasks", tasks.fingerprint(), TaskScores, measure)
 
-    def speed(self) -> SpeedRecord:
+    def time(self) -> SpeedRecord:
         repeats = self.plan.recipe.benchmark.repeats
         asked = [[asdict(load) for load in self.loads], repeats, self.buckets and self.buckets.name]
         return self._cached("speed", asked, SpeedRecord, lambda: time_together([self], repeats)[0])
@@ -117,18 +120,17 @@ class Contestant:
         return next(timed.speed for timed in record.timed if timed.load == load)
 
     def has_room(self) -> bool:
-        """Whether its server could start now, beside whatever else runs."""
         cards = self.plan.recipe.serving.cards
         if self._server:
             return True
-        if self.plan.backend == "hpu":
+        if self.on_cards:
             return len(card_use().free) >= cards
         folders = self.deployment.folder, self.deployment.folder / PREPARED
         weights = sum(path.stat().st_size for folder in folders for path in folder.glob("*.safetensors"))
         return psutil.virtual_memory().available > 2 * (weights + cards * SERVER_OVERHEAD_BYTES)
 
     def boot(self) -> Server:
-        """Returns at once. The run stops the server at its end, if nothing has before."""
+        """Start its server without waiting for it. The run stops it at its end, if nothing has before."""
         if self._server is None:
             run, port = self.run, self.plan.recipe.serving.port if self.role == "candidate" else None
             launch = build_launch(self.deployment, self.plan.backend, claim_port(port))
@@ -139,7 +141,7 @@ class Contestant:
         return self._server
 
     def stop(self) -> None:
-        """Frees its cards, and sends its log to MLflow."""
+        """Stop its server, and send the log to MLflow."""
         server, self._server = self._server, None
         if self._client:
             self._client.close()
@@ -151,7 +153,7 @@ class Contestant:
 
     @contextmanager
     def serving(self) -> Iterator[Completions]:
-        """The server stays up afterwards, unless something fails."""
+        """A client, once the server answers. The server stays up afterwards, unless something fails."""
         run, server, self.worked = self.run, self.boot(), True
         try:
             if self._client is None:
@@ -187,7 +189,7 @@ class Contestant:
         return load_results(entry.folder / RESULTS_FILE, result)
 
     def _entry(self, kind: str, asked: object) -> Entry:
-        """A new engine makes a new key, so it is evaluated anew."""
+        """The cache entry of a result. The engine is in its key, so a new one is evaluated anew."""
         deployment = self.deployment
         form = deployment.prepared and [deployment.target, deployment.kv_cache, deployment.rank_files]
         key = input_key("benchmark", kind, asked, self.fingerprint, form, self.settings, asdict(self.engine))
@@ -215,7 +217,6 @@ class Contestant:
             max_num_seqs=serving.max_num_seqs,
             cpu_cache_bytes=max(cache_bytes_for(plan.architecture, *need) for need in needs),
             buckets=self.buckets,
-            bucket_limits=read_buckets(self.buckets)[1] if self.buckets else None,
         )
 
     def _progress(self, done: int, total: int, unit: str) -> None:
@@ -226,22 +227,22 @@ class Contestant:
             self._progress(int(count[1]), int(count[2]), "graphs compiled")
 
 
-def time_together(contestants: list[Contestant], repeats: int) -> list[SpeedRecord]:
-    """All are up at once, and take turns: one that is idle takes nothing from the others."""
-    first = contestants[0]
+def time_together(models: list[ServedModel], repeats: int) -> list[SpeedRecord]:
+    """Time the models in turns. All are up at once: one that is idle takes nothing from the others."""
+    first = models[0]
     machine_s: list[float] = []
 
     def note_machine() -> None:
-        if first.plan.backend == "cpu":
+        if not first.on_cards:
             machine_s.append(time_machine())
 
     def progress(done: int, total: int, unit: str) -> None:
-        first.run.progress(done, total, f"{unit} ({' and '.join(one.role for one in contestants)})")
+        first.run.progress(done, total, f"{unit} ({' and '.join(one.role for one in models)})")
 
-    for contestant in contestants:
-        contestant.boot()
+    for model in models:
+        model.boot()
     with ExitStack() as up:
         vocabulary = vocabulary_of(first.samples.tokens)
-        watches = [Stopwatch(up.enter_context(one.serving()), first.loads, vocabulary) for one in contestants]
+        watches = [Stopwatch(up.enter_context(one.serving()), first.loads, vocabulary) for one in models]
         run_repeats(watches, repeats, progress, note_machine)
-    return [one.record(watch, machine_s) for one, watch in zip(contestants, watches, strict=True)]
+    return [one.record(watch, machine_s) for one, watch in zip(models, watches, strict=True)]

@@ -5,43 +5,43 @@ from dataclasses import replace
 from kiln.core.evaluation.findings import Findings
 from kiln.core.evaluation.gate import speed_checks
 from kiln.core.evaluation.slowdown import SpeedRecord, slowdowns_from_records, slowdowns_side_by_side
-from kiln.tasks.benchmarking.served_model import Contestant, time_together
+from kiln.tasks.benchmarking.served_model import ServedModel, time_together
 
 MOST_ROUNDS = 3
 
 
 def compare_speed(
-    findings: Findings, candidate: Contestant, rival: Contestant | None, baseline: SpeedRecord | None
+    findings: Findings, candidate: ServedModel, champion: ServedModel | None, record: SpeedRecord | None
 ) -> None:
-    """`rival` serves the champion's bundle, and `baseline` is its record under like conditions. One of them will do."""
+    """Add the slowdowns to `findings`, from the champion's server, its record under like conditions, or both."""
     limits, repeats = candidate.plan.recipe.gate, 2 * candidate.plan.recipe.benchmark.repeats
 
     def verdicts() -> set[str]:
         return {check.verdict for check in speed_checks(findings.slowdowns, limits)}
 
     how = "the champion's record"
-    if baseline:
-        findings.speeds["champion"] = baseline
-        findings.slowdowns = slowdowns_from_records(findings.speeds["candidate"], baseline)
+    if record:
+        findings.speeds["champion"] = record
+        findings.slowdowns = slowdowns_from_records(findings.speeds["candidate"], record)
         # Under a new engine the champion would be as slow as the candidate, and so hide what the engine costs.
-        rival = rival if baseline.software == candidate.engine.software else None
+        champion = champion if record.software == candidate.engine.software else None
     rounds: list[list[SpeedRecord]] = []
     while verdicts() != {"pass"} and (not rounds or (len(rounds) < MOST_ROUNDS and "fail" not in verdicts())):
         candidate.boot()
-        together = rival is not None and rival.has_room()
-        if rival and not together:
+        together = champion is not None and champion.has_room()
+        if champion and not together:
             (ours,) = time_together([candidate], repeats)
             candidate.stop()
-            rounds.append([ours, *time_together([rival], repeats)])
-            rival.stop()
+            rounds.append([ours, *time_together([champion], repeats)])
+            champion.stop()
         else:
-            rounds.append(time_together([candidate, *filter(None, [rival])], repeats))
+            rounds.append(time_together([candidate, *filter(None, [champion])], repeats))
         findings.speeds |= dict(zip(("candidate", "champion"), map(_pooled, zip(*rounds, strict=True)), strict=False))
         ours, theirs = findings.speeds["candidate"], findings.speeds["champion"]
         findings.slowdowns = (
             slowdowns_side_by_side(ours.timed, theirs.timed) if together else slowdowns_from_records(ours, theirs)
         )
-        how = "the champion's server, in turns" if together else "the champion's server" if rival else how
+        how = "the champion's server, in turns" if together else "the champion's server" if champion else how
     count = len(findings.speeds["candidate"].timed[0].by_repeat)
     findings.notes.append(f"Speed was set beside {how}, over {count} repeats.")
 

@@ -8,8 +8,7 @@ import sys
 
 import pytest
 
-from kiln.api.benchmarking import bench
-from kiln.api.serving import serve
+from kiln.api import bench, serve
 from kiln.core.errors import InputError, KilnError
 from kiln.core.recipe import Benchmark, Gate, Recipe
 from kiln.serving.process.ports import LOOPBACK, claim_port, release_port
@@ -21,8 +20,7 @@ SMALL = {"samples": 8, "max_tokens": 128, "long_tokens": 256, "prompt_tokens": 8
 SCRIPT = """
 import asyncio, json, sys, urllib.request
 from pathlib import Path
-from kiln.api.benchmarking import bench
-from kiln.api.serving import serve
+from kiln.api import bench, serve
 
 assert not {"torch", "transformers", "prefect", "mlflow", "scipy"} & set(sys.modules)
 source, bundle, output, settings = sys.argv[1:]
