@@ -1,22 +1,27 @@
 """Kiln from Python. Importing this is quick: torch, Prefect and MLflow load only when a function needs them."""
 
+from kiln.api.benchmarking import BenchResult, bench
 from kiln.api.releasing import calibrate, promote, quantize, release, verify
+from kiln.api.serving import serve
 from kiln.api.settings import load_recipe
 from kiln.core.errors import InputError, KilnError, UnsoundBundle, WriteError
 from kiln.core.recipe import Recipe
 from kiln.flows.outcome import Outcome
 
 __all__ = [
+    "BenchResult",
     "InputError",
     "KilnError",
     "Outcome",
     "Recipe",
     "UnsoundBundle",
     "WriteError",
+    "bench",
     "calibrate",
     "load_recipe",
     "promote",
     "quantize",
     "release",
+    "serve",
     "verify",
 ]

@@ -24,7 +24,7 @@ from processes import KILN, report, run_measured
 
 from kiln.core.recipe import Recipe, changed
 from kiln.serving.environment import set_library_defaults
-from kiln.serving.process.server import claim_port
+from kiln.serving.process.ports import claim_port
 
 QUEUED = 20
 STAGES = "plan checkpoint dataset measure scales tune prepare verify benchmark gate register".split()  # noqa: SIM905

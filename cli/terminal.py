@@ -87,7 +87,7 @@ class Terminal(Listener, logging.Handler):
         detail = f"{done}/{total} {unit}" if total else unit
         self._bar.tasks[-1].total = total or None  # update() cannot go back to an unknown total
         self._bar.update(self._task, completed=min(done, total - 0.001) if total else 0, detail=detail)
-        if not self._console.is_terminal and time.monotonic() - self._last_line_at > PLAIN_INTERVAL_S * bool(total):
+        if not self._console.is_terminal and time.monotonic() - self._last_line_at > (PLAIN_INTERVAL_S if total else 0):
             self._print(Text(f"  {self._stage}: {detail}"))
 
     def stage_ended(self, name: str, record: StageRecord | None) -> None:

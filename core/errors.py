@@ -36,13 +36,13 @@ class InputError(KilnError):
 
 
 def is_interruption(error: BaseException | None) -> bool:
-    """Also what a library raises in its place, when it was stopped half-way and trips over its own state."""
+    """Whether this is Ctrl-C, or what a library raises in its place when it is stopped half-way."""
     if error is None or isinstance(error, KilnError | OSError):  # those are worth telling, whenever they happen
         return False
     return isinstance(error, KeyboardInterrupt) or is_interruption(error.__context__)
 
 
 def for_terminal(message: str, quote: str | None) -> str:
-    """With the private text below it. Control characters, as in a file's name, are shown and not obeyed."""
+    """A message with its private text below it. Control characters are shown, and not obeyed."""
     text = f"{message}\n  > {quote}" if quote else message
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)

@@ -7,7 +7,10 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Part:
-    """`work` is pickled, and may be run twice. It gets a scratch folder, where a killed attempt's files remain."""
+    """One share of a stage's work.
+
+    `work` is pickled, and may be run twice. It gets a scratch folder, where a killed attempt's files remain.
+    """
 
     name: str  # the same name means the same work, within one stage's inputs
     work: Callable[[Path], bytes]

@@ -30,13 +30,13 @@ def without_secrets(text: str) -> str:
 
 
 def without_login(url: str) -> str:
-    """For a link, whose host must stay even if a password happens to be the same word."""
+    """Drop a URL's login. Its host stays, even if a password happens to be the same word."""
     scheme, separator, rest = url.partition("://")
     return (scheme + separator + rest.rpartition("@")[2]).partition("?")[0]
 
 
 def take_secret(variable: str) -> str | None:
-    """Out of the environment, so that no child inherits it. It is still masked."""
+    """Take a secret out of the environment, so that no child inherits it. It is still masked."""
     if value := os.environ.pop(variable, None):
         keep_secret(variable, value)
     return value
@@ -65,7 +65,10 @@ def _secrets() -> Iterator[str]:
 
 @lru_cache(maxsize=1)
 def _patterns(secrets: frozenset[str]) -> list[re.Pattern[str]]:
-    """The longest first, since one may hold another. In any case of letters: a host's name is lowered."""
+    """Patterns that find the secrets.
+
+    The longest first, since one may hold another. In any case of letters: a host's name is lowered.
+    """
     spellings = {spelling.strip() for secret in secrets for spelling in (secret, unquote(secret))} - {""}
     return [re.compile(_pattern(secret), re.IGNORECASE) for secret in sorted(spellings, key=len, reverse=True)]
 
@@ -76,7 +79,7 @@ def _pattern(secret: str) -> str:
 
 
 def _however_quoted(char: str) -> str:
-    """As it is, percent-encoded once or twice, or escaped by Python or JSON."""
+    """A pattern for a value as it is, percent-encoded once or twice, or escaped by Python or JSON."""
     if char.isascii() and char.isalnum():
         return char
     encoded = char.encode(errors="surrogateescape")

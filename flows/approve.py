@@ -32,7 +32,10 @@ def approve(name: Name, reason: str, version: int | None = None, approver: str |
 
 
 def _starter() -> str:
-    """A worker's own user says nothing of who pressed the button, and only Prefect Cloud has named users."""
+    """Name who started the run.
+
+    A worker's own user says nothing of who pressed the button, and only Prefect Cloud has named users.
+    """
     if not is_from_a_deployment():
         return this_user()
     with get_client(sync_client=True) as client:

@@ -22,7 +22,7 @@ def find_ranges(run: Run, plan: QuantPlan, model: Model, samples: Samples | None
 def find_scales(
     run: Run, plan: QuantPlan, model: Model, samples: Samples | None, ranges: Ranges
 ) -> tuple[QuantPlan, ChosenScales]:
-    """The plan comes back without the layers that stay in BF16."""
+    """Choose and tune the scales. The plan comes back without the layers that stay in BF16."""
     if samples and plan.config.ranks_layers:
         plan = spare_sensitive_layers(run, plan, model, samples, ranges)
     scales = choose_scales(run, plan, model, ranges) if plan.kind.needs_ranges(plan.scheme) else no_scales(plan)

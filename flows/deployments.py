@@ -26,12 +26,12 @@ RECONNECT_S = 10
 
 class _Runner(Runner):
     def handle_sigterm(self, *_: Any, **__: Any) -> None:
-        """As Ctrl-C, which lets runs and servers end in order. Prefect's own handler exits at once."""
+        """Treat it as Ctrl-C, which lets runs and servers end in order. Prefect's own handler exits at once."""
         signal.raise_signal(signal.SIGINT)
 
 
 def offer_deployments(recipes: Sequence[Recipe], *, sole: bool) -> tuple[list[Runner], dict[str, str]]:
-    """Their runners, and the deployments that are paused, each with the reason.
+    """Create the deployments. Returns their runners, and those that are paused, each with the reason.
 
     `sole` says that nobody else serves schedules on this Prefect.
     """
@@ -64,7 +64,7 @@ def offer_deployments(recipes: Sequence[Recipe], *, sole: bool) -> tuple[list[Ru
 
 
 def take_runs(runners: Sequence[Runner], checks: Sequence[Callable[[], None]]) -> None:
-    """Until interrupted, or until one of the `checks`, which run every second, raises."""
+    """Run what is queued, until interrupted or until one of the `checks`, which run every second, raises."""
     asyncio.run(_serve(runners, checks))
 
 

@@ -12,7 +12,7 @@ from kiln.core.planning.plan import Plan
 from kiln.flows.outcome import Outcome
 from kiln.tasks.benchmark import serve_and_benchmark
 from kiln.tasks.benchmarking.report import report_path
-from kiln.tasks.benchmarking.served_model import Contestant
+from kiln.tasks.benchmarking.served_model import ServedModel
 from kiln.tasks.gate import apply_gate
 from kiln.tasks.register import register_challenger, register_over
 from kiln.tasks.registry.failures import clear_failures, note_failure
@@ -24,7 +24,7 @@ MAX_MESSAGE_CHARACTERS = 1000
 
 
 def judge_and_promote(
-    run: TrackedRun, outcome: Outcome, plan: Plan, datasets: Datasets, original: Contestant, bundle: Bundle
+    run: TrackedRun, outcome: Outcome, plan: Plan, datasets: Datasets, original: ServedModel, bundle: Bundle
 ) -> None:
     """Benchmark, gate and register. If another run moves the champion first, the candidate meets the new one."""
     served, promotes = original.plan, plan.recipe.until != "gate"
@@ -56,14 +56,14 @@ def judge_and_promote(
 
 
 def concluded(outcome: Outcome, result: Result) -> Result:
-    """`result` is what the flow returns: the outcome, or something that holds it."""
+    """End a flow by its verdict. `result` is the outcome, or something that holds it."""
     if outcome.verdict in (None, "pass"):
         return result
     return ending(result, "AwaitingApproval" if outcome.challenger else "Refused", _why(outcome))
 
 
 def ending(result: Result, state: str, message: str, *, alarming: bool = False) -> Result:
-    """What a flow returns, so that Prefect's list of runs tells this end apart. A caller gets `result` either way.
+    """End a flow in a named state, which Prefect's list of runs shows. A caller gets `result` either way.
 
     So only a run that has no caller can end in red: Prefect raises for such a state.
     """

@@ -30,7 +30,7 @@ class Offer:
 
 
 def options_for(client: SyncPrefectClient, offer: Offer) -> dict[str, Any]:
-    """For Prefect's ways to deploy a flow. By module path: a run imports the Kiln that is installed."""
+    """The options with which a flow is deployed. By module path: a run imports the Kiln that is installed."""
     earlier = find_deployment(client, offer.full_name)
     form = offer.form.model_dump(mode="json") if isinstance(offer.form, Recipe) else offer.form
     options = {
@@ -49,7 +49,7 @@ def options_for(client: SyncPrefectClient, offer: Offer) -> dict[str, Any]:
 
 
 def is_paused(options: dict[str, Any]) -> bool:
-    """By the deployment's switch, or by its schedule's."""
+    """Whether the deployment's switch is off, or its schedule's."""
     return options["paused"] or ("schedule" in options and not options["schedule"].active)
 
 

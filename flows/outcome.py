@@ -48,7 +48,7 @@ class Outcome:
 
     @property
     def passed(self) -> bool:
-        """False too if the run stopped before the gate."""
+        """Whether the gate passed it. False too if the run stopped before the gate."""
         return self.verdict == "pass"
 
     def note(self, decision: Decision) -> None:

@@ -56,7 +56,7 @@ def deploy_to_pools(
 def _offers(
     client: SyncPrefectClient, recipe: Recipe | None, prepare_pool: str, serve_pool: str
 ) -> tuple[list[Offer], list[Offer]]:
-    """For the pool that prepares, and for the one that serves."""
+    """The deployments of the pool that prepares, and of the one that serves."""
     judges = [Offer(promote, serve_pool, recipe), Offer(approve, "approve")]
     handing = {"hand_over": judges[0].full_name}
     blank = Offer(release, prepare_pool, handing)
@@ -71,7 +71,7 @@ def _offers(
 
 
 def _opens_with_demo(client: SyncPrefectClient, offer: Offer) -> bool:
-    """A model typed into such a form would be judged by the demo's limits."""
+    """Whether its form holds the demo, by whose limits a model typed into it would be judged."""
     earlier = find_deployment(client, offer.full_name)
     stored = earlier.parameters.get("recipe", {}) if earlier else {}
     return (stored.get("model"), stored.get("revision"), stored.get("name")) == (DEMO.model, DEMO.revision, None)

@@ -7,7 +7,7 @@ from prefect import flow
 from kiln.core.recipe import Recipe, changed, model_slug
 from kiln.flows.judging import concluded, judge_and_promote
 from kiln.flows.outcome import Outcome, begin_outcome
-from kiln.tasks.benchmark import enter_original
+from kiln.tasks.benchmark import start_original
 from kiln.tasks.bundle import find_prepared, inputs_to_judge, missing_texts, take_bundle
 from kiln.tasks.checkpoint import fetch_checkpoint
 from kiln.tasks.dataset import draw_datasets
@@ -36,7 +36,7 @@ def promote(bundle: str, recipe: Recipe) -> Outcome:
         model = fetch_checkpoint(run, plan.model)
         outcome.bundle, texts = take_bundle(run, prepared, model, recipe)
         datasets = draw_datasets(run, plan, model, texts, missing_texts(prepared, texts, recipe, serving))
-        original = enter_original(run, serving, model, datasets, None)
+        original = start_original(run, serving, model, datasets, None)
         verified = replace(verify_prepared(run, outcome.bundle), spares_release=False)
         judge_and_promote(run, outcome, plan, datasets, original, verified)
         return concluded(outcome, outcome)

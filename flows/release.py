@@ -6,7 +6,7 @@ from kiln.core.recipe import Recipe
 from kiln.flows.building import find_ranges, find_scales
 from kiln.flows.judging import concluded, judge_and_promote
 from kiln.flows.outcome import Outcome, begin_outcome
-from kiln.tasks.benchmark import enter_original
+from kiln.tasks.benchmark import start_original
 from kiln.tasks.checkpoint import fetch_checkpoint
 from kiln.tasks.dataset import draw_datasets
 from kiln.tasks.plan import plan_run
@@ -30,7 +30,7 @@ def release(recipe: Recipe) -> Outcome:
             return outcome
         model = fetch_checkpoint(run, plan.model)
         datasets = draw_datasets(run, plan, model)
-        original = enter_original(run, serving, model, datasets, plan.quant.data) if serving else None
+        original = start_original(run, serving, model, datasets, plan.quant.data) if serving else None
         ranges = find_ranges(run, plan.quant, model, datasets.calibration)
         if recipe.until == "measure":
             return outcome

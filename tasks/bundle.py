@@ -69,7 +69,7 @@ class GivenBundle:
         return changed(recipe, values)
 
     def _held_out(self, given: Recipe, made_with: Recipe) -> tuple[str, str | None]:
-        """Unless the recipe names it, the user's data: as the recipe has it, or else where the bundle found it."""
+        """Choose the held-out text: the recipe's, or the user's data from the recipe or from the bundle's origin."""
         if given.benchmark.source and not given.schedule.traffic:  # a schedule names its data for any host
             resolve_source(given.benchmark.source)
         for recipe in () if given.benchmark.source else (given, made_with):
@@ -90,7 +90,7 @@ def find_prepared(bundle: str) -> GivenBundle:
 
 
 def inputs_to_judge(recipe: Recipe) -> Inputs:
-    """For a plan that only judges, on a host that need not have what the bundle was made from.
+    """Find the inputs of a plan that only judges. Its host need not have what the bundle was made from.
 
     If it lacks the recipe's held-out text too, the packaged texts stand in, and `missing_texts` says so.
     """
@@ -130,7 +130,7 @@ def take_bundle(run: TrackedRun, prepared: GivenBundle, model: Model, given: Rec
 
 
 def missing_texts(prepared: GivenBundle, texts: TextRecord | None, given: Recipe, plan: ServePlan) -> list[Gap]:
-    """`given` is the recipe as it came, and `plan` holds what was found on this host."""
+    """List what the gate lacks. `given` is the recipe as it came, and `plan` holds what was found on this host."""
     if plan.held_out.source.name != plan.recipe.held_out[0]:
         reason = "the held-out data is not on this host, so it was judged on the packaged texts"
         return [Gap("held-out rows of its own data", f"{reason}; give --eval-data")]

@@ -39,7 +39,7 @@ USED_UP = Gap(
 def draw_datasets(
     run: Run, plan: Plan, model: Model, texts: TextRecord | None = None, gaps: Collection[Gap] = ()
 ) -> Datasets:
-    """`texts` stands in for the calibration of a bundle that is already prepared."""
+    """Draw the samples. `texts` stands in for the calibration of a bundle that is already prepared."""
     recipe, data, held_out, sampler = plan.recipe, plan.quant.data, plan.held_out, _Sampler(run, plan.recipe, model)
     calibration = evaluation = fresh = source = None
     run.cached = True
@@ -77,7 +77,7 @@ def describe_texts(home: Home, source: str, calibration: Samples, longest: int) 
 
 
 def rows_to_calibrate_on(source: Source, column: str | None, wanted: int) -> int:
-    """Fewer than `wanted`, if the gate would otherwise be left with less than its share of the source."""
+    """Count the rows for calibration: fewer than `wanted`, if the gate would lack its share."""
     enough = math.ceil(wanted / (1 - HELD_OUT_SHARE)) + LEAST_HELD_OUT
     rows = count_distinct_rows(source, column, enough)
     return min(wanted, max(1, rows - max(LEAST_HELD_OUT, int(HELD_OUT_SHARE * rows))))
@@ -113,7 +113,7 @@ class _Sampler:
     def held_out(
         self, source: Source, column: str | None, calibration: Samples | None, rows: Collection[str]
     ) -> Samples:
-        """With a seed of its own, so that changing the calibration's leaves the yardstick alone."""
+        """Draw the gate's samples, with a seed of their own so that the calibration's does not change them."""
         config = self._recipe.benchmark.model_copy(update={"column": self._column_of(source, column)})
         return self.samples(source, config, 0, calibration, rows)
 
@@ -150,7 +150,7 @@ class _Sampler:
         return self._fingerprints[source.name]
 
     def _column_of(self, source: Source, column: str | None) -> str | None:
-        """The packaged texts and the copies of traffic are Kiln's own files, whatever the user's columns are called."""
+        """The user's column, or None for the packaged texts and the copies of traffic, which Kiln wrote."""
         return column if kind_of_text(self._run.home, source.name) == "own" else None
 
 

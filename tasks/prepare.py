@@ -98,7 +98,7 @@ def prepare_bundle(
 
 
 def _shareable(recipe: Recipe) -> dict[str, Any]:
-    """Without the name of any file of the user's."""
+    """The recipe for the manifest, without the name of any file of the user's."""
     private = {"measure": {"recordings"}, "data": set() if is_packaged(recipe.data.source) else {"source"}}
     return recipe.model_dump(mode="json", include=_DECIDING_KEYS, exclude=private)
 
@@ -122,7 +122,7 @@ def _rounded_weights(
 
 
 def _drop_if_unreadable(folder: Path) -> None:
-    """For a folder under KILN_HOME, which is Kiln's own even without a manifest to prove it."""
+    """Delete a damaged bundle under KILN_HOME, which is Kiln's own even without a manifest to prove it."""
     try:
         read_manifest(folder)
     except InputError:

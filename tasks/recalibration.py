@@ -37,7 +37,7 @@ class Review:
 
 @stage("review")
 def review_champion(run: TrackedRun, plan: Plan, model: Model, recipe: Recipe) -> Review:
-    """Every reason that needs no measuring. `recipe` is as it was given; the plan's stops early."""
+    """Find every reason that needs no measuring. `recipe` is as it was given; the plan's stops early."""
     if not (champion := find_champion(run, plan.name)):
         return Review(None, ["there is no champion yet"], [])
     if champion.manifest is None or not is_stored_whole(run.home, champion.version):
@@ -76,7 +76,7 @@ def measure_drift(run: TrackedRun, plan: Plan, champion: Champion, traffic: Traf
 def remember_release(
     run: TrackedRun, plan: Plan, bundle: Path, version: Release | None, traffic: Traffic | None
 ) -> None:
-    """So that the same recipe and the same traffic are no reason next time, once this bundle is the champion."""
+    """Note the recipe and the traffic, so that they are no reason next time."""
     for tag, value in ((BASE_DATA_TAG, plan.recipe.data.source), (RECIPE_TAG, _recipe_key(plan))):
         if version:
             run.tracker.client.set_model_version_tag(plan.name, str(version.version), tag, value)
@@ -91,7 +91,7 @@ def _recipe_key(plan: Plan) -> str:
 
 
 def _changed_keys(home: Home, manifest: Manifest, plan: Plan, base_data: str | None) -> list[str]:
-    """Among those that decide a bundle. Traffic's copies are named for their content, and count as no change."""
+    """The changed keys, of those that decide a bundle. Another copy of traffic counts as no change."""
     then = {
         f"{section}.{key}": value
         for section in ("data", "measure", "quantization")

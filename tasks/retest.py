@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def retest_reasons(plan: Plan, tags: Mapping[str, str]) -> list[str]:
-    """`tags` are the champion's."""
+    """Why the champion, whose tags these are, must be judged again."""
     engine = find_engine(plan.backend, plan.quant.scheme.target, plan.recipe.serving.cards)
     if (tags.get("kiln.backend"), tags.get("kiln.engine")) != (engine.backend, engine.software):
         return [f"the engine has changed from {tags.get('kiln.engine')} to {engine.software}"]
@@ -31,7 +31,7 @@ def retest_reasons(plan: Plan, tags: Mapping[str, str]) -> list[str]:
 
 @stage("hand-over")
 def ask_serving_pool(run: TrackedRun, plan: Plan, recipe: Recipe) -> str:
-    """The id of the flow run that will check the engine."""
+    """Start the flow run that checks the engine, and return its id."""
     deployment = f"retest/{plan.name}"
     recipe = changed(recipe, {"name": plan.name, "target": plan.quant.scheme.target})
     try:

@@ -23,7 +23,7 @@ TRAFFIC_SHARE = 0.75  # of the calibration samples; the recipe's own data keeps 
 
 @stage("traffic")
 def collect_traffic(run: TrackedRun, recipe: Recipe) -> Traffic | None:
-    """None if there is too little to go by."""
+    """Read the fresh requests. None if there is too little to go by."""
     schedule = recipe.schedule
     if not schedule.traffic:
         raise InputError("Recalibrating needs schedule.traffic: a folder or an s3:// prefix of request logs.")
@@ -59,7 +59,7 @@ def calibrated_on(run: TrackedRun, traffic: Traffic | None, plan: Plan, recipe: 
 
 
 def judged_on(run: TrackedRun, traffic: Traffic | None, recipe: Recipe) -> Recipe:
-    """Text never travels with a hand-over: the serving pool reads the traffic itself."""
+    """Add held-out traffic to the recipe, unless it is handed over: the serving pool reads traffic itself."""
     values: dict[str, object] = {"data.log_example": recipe.schedule.log_text}
     values |= zip(("benchmark.source", "benchmark.column"), recipe.held_out, strict=True)
     if traffic and len(traffic.held_out) >= LEAST_HELD_OUT and not recipe.hand_over:
@@ -71,7 +71,7 @@ def judged_on(run: TrackedRun, traffic: Traffic | None, recipe: Recipe) -> Recip
 
 
 def with_traffic_here(run: TrackedRun, recipe: Recipe) -> Recipe:
-    """For a host that is handed a bundle. Where it cannot read the traffic, the gate says what it lacks."""
+    """Add the traffic that this host can read. Where it cannot, the gate says what it lacks."""
     if recipe.schedule.traffic and not recipe.benchmark.fresh_source:
         try:
             return judged_on(run, collect_traffic(run, recipe), recipe)

@@ -64,7 +64,10 @@ def plan_trials(
     methods: Sequence[ScaleMethodName],
     kv_caches: Sequence[KvCache],
 ) -> list[Trial]:
-    """An empty list stands for the recipe's own choice. Combinations that come to the same are tried once."""
+    """List the combinations.
+
+    An empty list stands for the recipe's own choice. Combinations that come to the same are tried once.
+    """
     quant, base, trials = plan.quant, plan.quant.config, {}
     choices: tuple[Sequence[str | None], ...] = (
         presets or [base.preset],

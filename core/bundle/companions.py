@@ -24,7 +24,7 @@ def without_paths(value: Any) -> Any:
 
 
 def copy_companions(source: Path, names: Iterable[str], into: Path) -> None:
-    """A file that names no path keeps its bytes."""
+    """Copy these files. A file that names no path keeps its bytes."""
     for name in names:
         (into / name).parent.mkdir(parents=True, exist_ok=True)
         settings = read_json_object(source / name) if name in _SETTINGS else {}

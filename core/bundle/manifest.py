@@ -48,7 +48,7 @@ class SourceRecord(Record):
 
     @property
     def key(self) -> str:
-        """The same for two checkpoints whose perplexities can be set side by side."""
+        """A hash that is the same for two checkpoints whose perplexities can be set side by side."""
         return fingerprint(self.loaded, self.tokenizer)
 
     def first_difference(self, files: dict[str, str]) -> str | None:
@@ -120,7 +120,7 @@ class Manifest(Record):
 
     @property
     def model_fingerprint(self) -> str:
-        """Of what vLLM loads. It stays the same wherever the bundle is written."""
+        """A hash of what vLLM loads. It stays the same wherever the bundle is written."""
         return fingerprint({name: digest for name, digest in self.files.items() if _is_loaded(name)})
 
     @property
@@ -158,17 +158,17 @@ def read_manifest(bundle: Path) -> Manifest:
     path = bundle / MANIFEST
     if not is_bundle(bundle):
         raise InputError(f"{bundle} is not a bundle: it has no {MANIFEST} from Kiln. `kiln run --output` writes one.")
-    cure = f"Delete {bundle}, and prepare it again."
+    advice = f"Delete {bundle}, and prepare it again."
     try:
         document = read_json_object(path)
     except InputError:
-        raise InputError(f"{path} is damaged. {cure}") from None
+        raise InputError(f"{path} is damaged. {advice}") from None
     check_format_version(document.get("format_version"), FORMAT_VERSION, path)
     try:
         return Manifest.model_validate(document)
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"]))
-        raise InputError(f"{path} is damaged at '{field}'. {cure}") from None
+        raise InputError(f"{path} is damaged at '{field}'. {advice}") from None
 
 
 def damaged_files(bundle: Path, manifest: Manifest, *, served_only: bool = False) -> list[str]:
@@ -201,7 +201,7 @@ def describe_problems(bundle: Path, problems: list[str]) -> str:
 
 
 def check_replaceable(folder: Path) -> None:
-    """A bundle is replaced as a whole, so the folder must hold nothing else."""
+    """Refuse a folder that holds anything but a bundle, since it would be replaced as a whole."""
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     if not is_bundle(folder):

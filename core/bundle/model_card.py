@@ -15,12 +15,15 @@ def public_name(manifest: Manifest) -> str | None:
 
 
 def shown(text: object) -> str:
-    """As plain text in Markdown, whatever it holds."""
+    """Escape a value, so that Markdown shows it as plain text."""
     return re.sub(r"[^A-Za-z0-9 .,/-]", lambda found: f"&#{ord(found[0])};", str(text))
 
 
 def write_card(bundle: Path, manifest: Manifest, header: str, form: str, facts: dict[str, str], advice: str) -> None:
-    """`header` is its YAML. `facts` and `advice` are Markdown, so what comes from outside must pass through `shown`."""
+    """Write the bundle's README.md.
+
+    `header` is its YAML. `facts` and `advice` are Markdown, so what comes from outside must pass through `shown`.
+    """
     hub_id, revision = public_name(manifest), manifest.source.revision
     source = f"{shown(hub_id)} at {shown(revision)}" if hub_id else "a checkpoint whose hashes are in `manifest.json`"
     rows = "\n".join(f"| {name} | {fact} |" for name, fact in ({"Source": source} | facts).items())
@@ -41,7 +44,7 @@ def write_card(bundle: Path, manifest: Manifest, header: str, form: str, facts: 
 
 
 def keep_edited_card(earlier: Path, successor: Path) -> None:
-    """Call before the whole bundle `successor` takes the place of `earlier`."""
+    """Carry a card that the user has edited into `successor`, before that takes the place of `earlier`."""
     card = earlier / CARD
     if is_bundle(earlier) and card.is_file() and file_sha256(card) != read_manifest(earlier).files.get(CARD):
         shutil.copyfile(card, successor / CARD)

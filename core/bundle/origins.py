@@ -21,7 +21,7 @@ from kiln.core.recipe import Data, is_packaged
 
 @dataclass(frozen=True)
 class Origin:
-    """Each is None where neither this host nor the bundle knows it."""
+    """A bundle's checkpoint and data. Each is None where neither this host nor the bundle knows it."""
 
     model: str | None  # a hub id, or a folder
     data: str | None  # the calibration data's source
@@ -40,25 +40,25 @@ def find_origin(home: Home, manifest: Manifest) -> Origin:
 def draw_again(manifest: Manifest, sources: Iterable[str | None], tokenizer: Any) -> Samples | None:
     """A bundle's calibration samples, from the first of these sources that still gives those very ones."""
     data = Data.model_validate(manifest.recipe.get("data", {}))
-    wish: dict[str, Any] = data.model_dump(include={"max_tokens", "seed", "column"})
+    options: dict[str, Any] = data.model_dump(include={"max_tokens", "seed", "column"})
     count = len(manifest.texts.rows) if manifest.texts else data.samples
     for source in filter(None, dict.fromkeys(sources)):
         with suppress(InputError), _quietly():
-            drawn = draw_samples(resolve_source(source), tokenizer, count=count, **wish)
+            drawn = draw_samples(resolve_source(source), tokenizer, count=count, **options)
             if drawn.fingerprint() == manifest.data.fingerprint:
                 return drawn
     return None
 
 
 def absolute_source(source: str) -> str:
-    """So that it is found from any working folder."""
+    """Make a source's path absolute, so that it is found from any working folder."""
     location = split_options(source)[0]
     path = Path(location).expanduser()
     return str(path.absolute()) + source.removeprefix(location) if path.exists() else source
 
 
 def traffic_folder(home: Home) -> Path:
-    """For every copy of private text, so that pruning finds even those that a killed run has left."""
+    """The folder for every copy of traffic, so that pruning finds even those that a killed run has left."""
     (folder := home.cache / "traffic").mkdir(parents=True, exist_ok=True)
     return folder
 
@@ -75,7 +75,7 @@ def _note(home: Home, build_key: str) -> Path:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """What there is to say about that draw was said when the bundle was made."""
+    """Silence the sampler, whose warnings were shown when the bundle was made."""
     logger = logging.getLogger(draw_samples.__module__)
     logger.disabled = True
     try:

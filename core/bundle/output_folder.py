@@ -1,4 +1,4 @@
-"""A bundle that passed stays in its folder until another has passed. Until then, that one lies beside it."""
+"""Protect the output folder: a bundle that passed stays there, and the next lies beside it until it has passed too."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ SUFFIX = ".candidate"
 
 
 def standing(verification: Verification | None) -> int:
-    """Between a pass and the rest comes a challenger, which may since have been approved."""
+    """Rank a verdict: 2 for a pass, 1 for a challenger, which may since have been approved, and 0 for the rest."""
     if verification is None or verification.verdict == "fail":
         return 0
     return 2 if verification.verdict == "pass" else int(verification.faithful == "pass")
@@ -47,7 +47,7 @@ def link_bundle(source: Path, destination: Path) -> None:
 
 
 def _link_or_copy(source: str, destination: str) -> None:
-    """Kiln replaces files, and never writes into one. People edit the small ones, so those are copied."""
+    """Link weights, which Kiln never writes into, and copy the small files, which people edit."""
     if source.endswith(".safetensors"):
         with suppress(OSError):
             return os.link(source, destination)

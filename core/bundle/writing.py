@@ -34,7 +34,10 @@ def write_bundle(
     progress: Progress = no_progress,
     address: Address = ...,
 ) -> None:
-    """`manifest` comes without its file hashes. An earlier bundle in `folder` stays until the new one is whole."""
+    """Write a bundle.
+
+    `manifest` comes without its file hashes. An earlier bundle in `folder` stays until the new one is whole.
+    """
     check_replaceable(folder)
     reuse_freed_memory()
     with atomic_folder(folder, resumable=True) as scratch:

@@ -31,7 +31,7 @@ PASSED_TO_TEMPLATE = ("name", "tool_call_id", "reasoning", "reasoning_content")
 
 
 class RowError(Exception):
-    """What is wrong with a row, and the cure. Anything that the row holds, even a key, goes in `quote` alone."""
+    """What is wrong with a row, and the advice. Anything that the row holds, even a key, goes in `quote` alone."""
 
     def __init__(self, message: str, *, quote: str | None = None) -> None:
         super().__init__(message)
@@ -61,7 +61,7 @@ def is_turn(value: object) -> bool:
 
 
 def parse_nested(value: Any, column: str) -> Any:
-    """A table's cell holds a list or an object as JSON or, if pandas wrote it, as a Python literal."""
+    """Parse a cell that holds a list or an object, as JSON or, if pandas wrote it, as a Python literal."""
     if not isinstance(value, str):
         return value
     if not value.strip():
@@ -75,7 +75,7 @@ def parse_nested(value: Any, column: str) -> Any:
 
 
 def read_chat(turns: Any, tools: Any = None, template_options: Any = None) -> Chat | None:
-    """None if nothing is said."""
+    """Read a conversation. None if nothing is said."""
     if not isinstance(turns, list):
         raise RowError("the conversation is not a list. Make it a list of messages.", quote=reprlib.repr(turns))
     messages = [_read_message(turn, number) for number, turn in enumerate(turns, 1)]
@@ -107,7 +107,7 @@ def _read_message(turn: Any, number: int) -> dict[str, Any]:
 
 
 def _text_of(content: Any, number: int) -> str:
-    """vLLM joins text parts with a newline. Images and audio do not pass through the tokenizer, and are left out."""
+    """Join a message's text parts with newlines, as vLLM does. Images and audio are left out."""
     texts = []
     for part in _as_list(content):
         text = part
@@ -125,7 +125,7 @@ def _text_of(content: Any, number: int) -> str:
 
 
 def _read_tool_call(call: Any, number: int) -> dict[str, Any]:
-    """The API carries arguments as a JSON string, but templates expect an object."""
+    """Parse a call's arguments. The API carries arguments as a JSON string, but templates expect an object."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not function.get("name"):
         raise RowError(f"message {number} has a tool call that names no function. Give it 'function': {{'name': ...}}.")
@@ -144,7 +144,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object the keys of all the others, as nulls."""
+    """Drop null values: Parquet gives every object the keys of all the others."""
     if isinstance(value, dict):
         return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
     return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value

@@ -30,7 +30,7 @@ SPLIT_WORDS = {
 
 
 class HubLookupError(Exception):
-    """The name may as well have been a mistyped path. The text continues a sentence that says so."""
+    """A dataset is not on the hub. The text continues a sentence that says it may be a mistyped path."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,10 @@ def download(repository: str, commit: str, name: str) -> Path:
 
 
 def _look_up(repository: str, revision: str | None) -> Listing:
-    """The answer is kept beside the Hugging Face cache, for when the hub cannot be reached."""
+    """Ask the hub for a dataset's files.
+
+    The answer is kept beside the Hugging Face cache, for when the hub cannot be reached.
+    """
     kept = Path(constants.HF_ASSETS_CACHE) / "kiln" / f"{fingerprint(repository, revision or 'main')}.json"
     try:
         info: Any = ask(
@@ -165,7 +168,7 @@ def _gated(repository: str) -> InputError:
 
 
 def _first_line(error: Exception) -> str:
-    """Without URLs, since those of downloads are signed and that of a mirror may hold a password."""
+    """Shorten an error. Without URLs, since those of downloads are signed and that of a mirror may hold a password."""
     line = str(error).strip().partition("\n")[0]
     return re.sub(r"\w+://[^\s'\"]+", "...", line)[:200] or type(error).__name__
 

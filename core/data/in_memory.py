@@ -17,7 +17,7 @@ def save_rows(rows: Any, folder: Path) -> Path:
     """Write them into `folder`, under a name that their content decides."""
     # A dict, a DatasetDict and a DataFrame would give their keys, which would pass for texts.
     if not isinstance(rows, Iterable) or isinstance(rows, bytes) or hasattr(rows, "keys"):
-        raise InputError(f"Data cannot be a {type(rows).__name__}. Give {_FORMS}.")
+        raise InputError(f"Data cannot be of type {type(rows).__name__}. Give {_FORMS}.")
     count, draft = 0, folder / f"{uuid.uuid4().hex}.jsonl"
     folder.mkdir(parents=True, exist_ok=True)
     with atomic_file(draft) as scratch, scratch.open("w", encoding="ascii") as file:
@@ -37,7 +37,7 @@ def _as_record(row: Any, number: int) -> Mapping[str, Any]:
         return {"messages": row}
     if isinstance(row, Mapping):
         return dict(row)
-    raise InputError(f"Row {number} of the data is a {type(row).__name__}. A row is a string, a chat or a dict.")
+    raise InputError(f"Row {number} of the data is of type {type(row).__name__}. A row is a string, a chat or a dict.")
 
 
 def _plain(value: Any) -> Any:

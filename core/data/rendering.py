@@ -18,7 +18,10 @@ MIN_CLIP_CHARACTERS = 1 << 16
 
 
 class Renderer:
-    """With `max_tokens`, a row's tokens beyond that many may be missing, since tokenizing them is slow."""
+    """Tokenizes rows.
+
+    With `max_tokens`, a row's tokens beyond that many may be missing, since tokenizing them is slow.
+    """
 
     def __init__(self, tokenizer: Any, max_tokens: int | None = None) -> None:
         self.tokenizer = tokenizer
@@ -30,7 +33,7 @@ class Renderer:
         self.reserved_options = set(inspect.signature(tokenizer.apply_chat_template).parameters) | {"messages"}
 
     def tokens(self, row: Row) -> list[int]:
-        """Raises RowError for a chat that the model's template refuses."""
+        """Tokenize a row. Raises RowError for a chat that the model's template refuses."""
         if isinstance(row, str):
             tokens = self._encode(row, add_special_tokens=True)
         elif self.tokenizer.chat_template:

@@ -32,7 +32,10 @@ def is_needed(name: object, column: str | None) -> bool:
 
 
 def no_content_column(names: Iterable[object], column: str | None, advice: str = "") -> RowError:
-    """The names are quoted, since in a file without a header they are the first row."""
+    """The error for a record without text.
+
+    The names are quoted, since in a file without a header they are the first row.
+    """
     found = ", ".join(repr(str(name)[:40]) for name in list(names)[:12]) or "none"
     wanted = repr(column) if column else "text, messages, conversations, question or prompt"
     return RowError(
@@ -42,7 +45,7 @@ def no_content_column(names: Iterable[object], column: str | None, advice: str =
 
 
 def read_rows(record: Any, column: str | None = None) -> list[Row]:
-    """No row for an empty record, and several for a batch of prompts."""
+    """A record's rows. No row for an empty record, and several for a batch of prompts."""
     if not isinstance(record, dict):
         return _read_value(record, "the row", {})
     keys = _keys_by_plain_name(tuple(record), column)
@@ -83,7 +86,7 @@ def _read_column(name: str, key: str, fields: dict[str, Any]) -> list[Row]:
 
 
 def _turns_in_cell(value: Any, key: str) -> list[Any] | None:
-    """A table holds a chat as text, under whatever heading."""
+    """The messages in a table's cell, if it holds a chat as text."""
     if isinstance(value, str) and CHAT_START.match(value):
         with suppress(RowError):
             turns = parse_nested(value, key)
@@ -100,12 +103,12 @@ def _read_value(value: Any, label: str, fields: dict[str, Any]) -> list[Row]:
         return _read_turns(value, fields)
     if isinstance(value, list) and all(isinstance(text, str) for text in value):
         return [_tidy(text) for text in value if text.strip()]
-    cure = "Make it a string, or remove the row."
+    advice = "Make it a string, or remove the row."
     if isinstance(value, dict):
-        cure = "If pandas wrote the file, use to_json(orient='records')."
+        advice = "If pandas wrote the file, use to_json(orient='records')."
     elif isinstance(value, list) and isinstance(value[0], int):
-        cure = "Token ids depend on the tokenizer: give the text instead."
-    raise RowError(f"{label} holds neither text nor messages. {cure}", quote=reprlib.repr(value))
+        advice = "Token ids depend on the tokenizer: give the text instead."
+    raise RowError(f"{label} holds neither text nor messages. {advice}", quote=reprlib.repr(value))
 
 
 def _read_turns(turns: Any, fields: dict[str, Any]) -> list[Row]:
@@ -125,7 +128,7 @@ def _system_prompt(fields: dict[str, Any]) -> str:
 
 
 def _tidy(text: str) -> str:
-    """Editors and spreadsheets change line endings, outer spaces and how accents are composed. Tokens must not."""
+    """Normalize line endings, outer spaces and accents. Editors change those, and tokens must not."""
     text = unicodedata.normalize("NFC", text.replace("\ufeff", ""))
     return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).strip()
 

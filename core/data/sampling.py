@@ -163,7 +163,7 @@ def draw_samples(
 
 
 def row_digest(row: Row) -> str:
-    """The same wherever the row is cut."""
+    """Hash a row, alike wherever it is cut."""
     return fingerprint(ascii(_clipped(row, MIN_CLIP_CHARACTERS)))
 
 

@@ -44,7 +44,7 @@ class Source(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Changes when the content or the options do, but not when a file is moved or touched."""
+        """A hash that changes with the content or the options, but not when a file is moved or touched."""
 
     @abstractmethod
     def files(self, progress: Progress = no_progress) -> dict[str, Path]:

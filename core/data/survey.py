@@ -19,7 +19,7 @@ WORD_BYTES = (string.ascii_letters + " ").encode()
 
 
 def count_distinct_rows(source: Source, column: str | None, most: int) -> int:
-    """Different rows that are not empty. Reading stops at `most`."""
+    """Count the different rows that are not empty. Reading stops at `most`."""
     seen: set[str] = set()
     for row in _rows(source, column):
         if len(seen) < most:
@@ -30,7 +30,10 @@ def count_distinct_rows(source: Source, column: str | None, most: int) -> int:
 
 
 def longest_row_tokens(source: Source, tokenizer: Any, column: str | None, most: int) -> int:
-    """At most `most`, and 0 if no row can be used. Only the rows that look longest are tokenized."""
+    """The longest row's length.
+
+    At most `most`, and 0 if no row can be used. Only the rows that look longest are tokenized.
+    """
     renderer, longest = Renderer(tokenizer, most), 0
     rankings: tuple[list[tuple[int, int, Row]], ...] = [], []
     for number, row in enumerate(_rows(source, column)):

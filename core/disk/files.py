@@ -23,7 +23,7 @@ def file_sha256(path: Path) -> str:
 
 
 def files_sha256(paths: Mapping[str, Path]) -> dict[str, str]:
-    """Under the same names. Several at a time: one thread hashes more slowly than a disk reads."""
+    """Hash files, several at a time: one thread hashes more slowly than a disk reads."""
     with ThreadPoolExecutor(HASHING_THREADS) as pool:
         return dict(zip(paths, pool.map(file_sha256, paths.values()), strict=True))
 

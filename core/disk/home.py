@@ -61,7 +61,10 @@ def open_home() -> Home:
 
 
 def _make_private(root: Path) -> None:
-    """The cache holds the tokens of users' data. A root that holds anything else too is not Kiln's to close."""
+    """Close the home to other users.
+
+    The cache holds the tokens of users' data. A root that holds anything else too is not Kiln's to close.
+    """
     with suppress(OSError):
         if all(path.name in FOLDERS or path.name.lstrip(".").startswith("servers.") for path in root.iterdir()):
             _close(root)
@@ -75,7 +78,7 @@ def _make_private(root: Path) -> None:
 
 
 def _close(folder: Path) -> None:
-    """The sticky bit marks one that is everybody's, such as /tmp."""
+    """Take away others' rights, unless the sticky bit marks a folder that is everybody's, such as /tmp."""
     mode = stat.S_IMODE(folder.stat().st_mode)
     if mode & _OTHERS and not mode & stat.S_ISVTX:
         with suppress(OSError):  # only its owner may

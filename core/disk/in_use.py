@@ -9,7 +9,7 @@ from pathlib import Path
 
 @contextmanager
 def held_in_use(folder: Path) -> Iterator[None]:
-    """Any number of processes may hold one folder. Nothing is written, so it may be read-only."""
+    """Claim a folder. Any number of processes may hold one folder. Nothing is written, so it may be read-only."""
     with _opened(folder) as descriptor:
         fcntl.flock(descriptor, fcntl.LOCK_SH)
         yield

@@ -8,13 +8,13 @@ KEPT_FREE_BYTES = 256 << 20
 
 
 def reuse_freed_memory() -> None:
-    """For the rest of the process. Page faults otherwise take a fifth of a small model's forward pass."""
+    """Keep freed blocks, for the rest of the process. Page faults take a fifth of a small model's pass."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, REUSED_BLOCK_BYTES)
         mallopt(_M_TRIM_THRESHOLD, KEPT_FREE_BYTES)
 
 
 def return_freed_memory() -> None:
-    """What threads freed stays in their own arenas, where the next stage could not use it."""
+    """Give freed memory back. It stays in the threads' arenas, where the next stage could not use it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -62,7 +62,7 @@ def check_free(count: int) -> None:
 
 
 def try_lease(count: int) -> Lease | None:
-    """All the cards or none, so that two runs never wait for each other."""
+    """Lock all the cards or none, so that two runs never wait for each other."""
     use, everything = _survey()
     held = dict(zip(everything.modules, everything.descriptors, strict=True))
     chosen = _neighbours(use.free, count)
@@ -73,7 +73,10 @@ def try_lease(count: int) -> Lease | None:
 
 
 def lease_cards(count: int, *, lasting: bool = False) -> Lease:
-    """Waits for other Kiln runs for as long as they take. Nobody waits for a `lasting` lease, which has no end."""
+    """Lock this many cards.
+
+    Waits for other Kiln runs for as long as they take. Nobody waits for a `lasting` lease, which has no end.
+    """
     last_hope, told = time.monotonic(), False
     while not (lease := try_lease(count)):
         use = card_use()
@@ -91,7 +94,7 @@ def lease_cards(count: int, *, lasting: bool = False) -> Lease:
 
 
 def likely_modules(count: int) -> tuple[int, ...]:
-    """Those that a launch would take now; on a host without enough of them, the first."""
+    """The modules that a launch would take now; on a host without enough of them, the first."""
     free = card_use().free if find_cards() else []
     return _neighbours(free, count) or tuple((visible_ids() or range(count))[:count])
 
@@ -114,7 +117,7 @@ def hold_device(device: str) -> Iterator[None]:
 
 
 def _survey() -> tuple[CardUse, Lease]:
-    """The lease is of every free card."""
+    """Find who uses which card, and lease every free one."""
     if (modules := list_modules()) is not None:
         is_busy = {module.id: module.is_busy for module in modules}
     else:
@@ -168,7 +171,7 @@ def _lock(name: str, how: int) -> int | None:
 
 
 def _neighbours(free: list[int], count: int) -> tuple[int, ...]:
-    """Intel advises aligned runs, such as 0-3 or 4-7. Failing that, any. Empty if there are too few."""
+    """Choose cards. Intel advises aligned runs, such as 0-3 or 4-7. Failing that, any. Empty if there are too few."""
     for first in free:
         run = tuple(range(first, first + count))
         if first % count == 0 and set(run) <= set(free):
@@ -178,9 +181,9 @@ def _neighbours(free: list[int], count: int) -> tuple[int, ...]:
 
 def _refuse_if_held_by_others(use: CardUse, count: int) -> None:
     if (usable := _usable(use)) < count:
-        cure = f"Another program holds module(s) {_listed(use.busy)}: `hl-smi` names it. Stop it, or lower --tp."
+        advice = f"Another program holds module(s) {_listed(use.busy)}: `hl-smi` names it. Stop it, or lower --tp."
         lack = f"Lower --tp, or widen {VISIBLE_VARIABLE}."
-        raise InputError(f"{count} card(s) are needed, and {usable} can be had. {cure if use.busy else lack}")
+        raise InputError(f"{count} card(s) are needed, and {usable} can be had. {advice if use.busy else lack}")
 
 
 def _listed(modules: list[int]) -> str:

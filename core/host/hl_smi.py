@@ -39,14 +39,14 @@ def visible_ids() -> list[int] | None:
 
 
 def list_modules() -> list[Module] | None:
-    """The visible ones, by id. None without hl-smi."""
+    """The visible modules, by id. None without hl-smi."""
     if not (program := shutil.which("hl-smi")):
         return None
-    cure = "Check that the habanalabs driver is loaded, or take hl-smi off the path."
+    advice = "Check that the habanalabs driver is loaded, or take hl-smi off the path."
     try:
         answer = subprocess.run([program, *QUERY], capture_output=True, text=True, timeout=TIMEOUT_S, check=False)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise InputError(f"hl-smi cannot be run: {error}. {cure}") from None
+        raise InputError(f"hl-smi cannot be run: {error}. {advice}") from None
     if answer.returncode:  # Intel's container on a host without cards
         return []
     modules = []

@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 
 
 def run_for_device(device: str, work: Callable[..., Result], arguments: tuple[Any, ...], progress: Progress) -> Result:
-    """Work on an accelerator runs in a child process, so that the card is free again when vLLM wants it."""
+    """Call a function: for an accelerator in a child process, so that the card is free again afterwards."""
     if device == "cpu":
         return work(*arguments, progress=progress)
     # multiprocessing would share each tensor through a file descriptor, and a large MoE has more scales than those.
@@ -70,7 +70,7 @@ def _serve(pipe: Connection, function: Callable[..., Any], args: tuple[Any, ...]
 
 
 def die_with_parent() -> None:
-    """For a process that multiprocessing has started."""
+    """End this process when its parent ends. It must have been started by multiprocessing."""
 
     def wait() -> None:
         if parent := multiprocessing.parent_process():

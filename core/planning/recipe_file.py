@@ -57,7 +57,10 @@ _SHOWN.maxstring = 80
 def load_recipe(
     path: Path | None = None, overrides: Mapping[str, Any] | None = None, default: Recipe | None = None
 ) -> Recipe:
-    """`overrides` has dotted keys. With no model named, `default` supplies the rest; with nothing named, the demo."""
+    """Read and check a recipe.
+
+    `overrides` has dotted keys. With no model named, `default` supplies the rest; with nothing named, the demo.
+    """
     from_file, origins = _read_file(path) if path else ({}, {})
     overrides = dict(overrides or {})
     if "model" in overrides and overrides["model"] != from_file.get("model", overrides["model"]):
@@ -86,7 +89,7 @@ def load_recipe(
 
 
 def _check_is_demo(path: Path | None, given: Mapping[str, Any]) -> None:
-    """Flags may vary how the demo is made, but it never stands in for a model that was left out."""
+    """Refuse the demo as a stand-in for a model that was left out. Flags may still vary how it is made."""
     if path:
         raise InputError(f"{path} names no model. Add `model:` to it, or give --model.")
     if named := [key for key in DEMO_SUBJECT if key in given]:

@@ -12,7 +12,7 @@ CONNECT_TIMEOUT_S = 5
 
 
 def cluster_address() -> str | None:
-    """Only the operator can name a cluster: whoever answers there gets the data, and can run code here."""
+    """The operator's cluster. No recipe can name one: it gets the data, and can run code here."""
     address = os.environ.get(RAY_VARIABLE, "").strip()
     return None if address in ("", "local") else address
 
@@ -30,16 +30,16 @@ def check_ray(workers: int) -> None:
 
 
 def _check_answers(address: str) -> None:
-    """Ray would try a dead address for many minutes."""
-    cure = f"or unset {RAY_VARIABLE} to start Ray on this host."
+    """Refuse a dead address, which Ray would try for many minutes."""
+    advice = f"or unset {RAY_VARIABLE} to start Ray on this host."
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port
     except ValueError:
         host = port = None
     if not (host and port) or "@" in address:
-        raise InputError(f"{RAY_VARIABLE} must be the head node's HOST:PORT, or auto. Correct it, {cure}")
+        raise InputError(f"{RAY_VARIABLE} must be the head node's HOST:PORT, or auto. Correct it, {advice}")
     try:
         socket.create_connection((host, port), CONNECT_TIMEOUT_S).close()
     except OSError:
-        raise InputError(f"{RAY_VARIABLE} is {address}, where nothing answers. Start the cluster, {cure}") from None
+        raise InputError(f"{RAY_VARIABLE} is {address}, where nothing answers. Start the cluster, {advice}") from None

@@ -61,7 +61,7 @@ def ray_runner() -> Iterator[Any]:
 
 @contextmanager
 def loopback_only() -> Iterator[None]:
-    """For the nodes that are started meanwhile, and for this process as their driver."""
+    """Bind to loopback the nodes that are started meanwhile, and this process as their driver."""
     with temporary_environment(_LOCAL_SETTINGS):
         from ray._private import node, ray_constants
         from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
@@ -93,7 +93,7 @@ def _not_joined(address: str | None, error: Exception) -> KilnError:
 
 
 def _check_prefect_is_reachable() -> None:
-    """Each part is a task run, which its worker reports to Prefect."""
+    """Refuse a Prefect that workers cannot reach. Each part is a task run, which its worker reports to Prefect."""
     host = urlsplit(get_current_settings().api.url or "").hostname
     if host in (None, LOOPBACK, "localhost", "::1") and len({node["NodeManagerAddress"] for node in live_nodes()}) > 1:
         raise InputError(

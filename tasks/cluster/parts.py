@@ -25,7 +25,7 @@ CARD_RESOURCES = {"hpu": "HPU", "cuda": "GPU"}
 
 
 class _Connection:
-    """A process can join one cluster. It stays joined between stages, since a new worker takes seconds to import."""
+    """This process's one cluster. It stays joined between stages, since a new worker takes seconds to import."""
 
     def __init__(self) -> None:
         self._held = ExitStack()
@@ -45,7 +45,7 @@ _CONNECTION = _Connection()
 
 
 def over_ray(workers: int, model: Model, key: str, device: str = "cpu") -> Spread:
-    """Ray is joined only when there is a part to do. `key` covers all that the parts depend on."""
+    """Hand parts to Ray. Ray is joined only when there is a part to do. `key` covers all that the parts depend on."""
     check_ray(workers)
     return partial(_spread, workers, model, key, device)
 
@@ -86,8 +86,8 @@ def claim(nodes: list[dict[str, float]], workers: int, device: str) -> dict[str,
     card = CARD_RESOURCES.get(device)
     cores = [int(node["CPU"]) for node in nodes if node.get("CPU") and (not card or node.get(card))]
     if not cores:
-        cure = "Add one, or set measure.device to cpu." if card else "Add one."
-        raise InputError(f"No node of the Ray cluster offers {f'CPUs and a {card}' if card else 'CPUs'}. {cure}")
+        advice = "Add one, or set measure.device to cpu." if card else "Add one."
+        raise InputError(f"No node of the Ray cluster offers {f'CPUs and a {card}' if card else 'CPUs'}. {advice}")
     fitting = [share for share in range(1, min(cores) + 1) if sum(count // share for count in cores) >= workers]
     options: dict[str, Any] = {"num_cpus": max(fitting, default=1), "max_retries": RETRIES}
     if card:

@@ -62,17 +62,17 @@ class Assignment:
         node = f"The Ray node {socket.gethostname()}"
         if code_fingerprint() != self.code:
             raise InputError(f"{node} has another Kiln than this run. Install the same one on every node.")
-        cure = "Mount or copy the model to that path on every node."
+        advice = "Mount or copy the model to that path on every node."
         try:
             found, _ = hash_files(self.checkpoint, list(self.digests), home.cache / "digests")
         except OSError as error:
-            raise InputError(f"{node} cannot read {error.filename}: {error.strerror}. {cure}") from None
+            raise InputError(f"{node} cannot read {error.filename}: {error.strerror}. {advice}") from None
         if others := [name for name in self.digests if found[name] != self.digests[name]]:
-            raise InputError(f"{node} has another {self.checkpoint / others[0]} than this run. {cure}")
+            raise InputError(f"{node} has another {self.checkpoint / others[0]} than this run. {advice}")
 
 
 def _report_state(*_: object, **__: object) -> None:
-    """States travel in the background, and Ray may end this process as soon as the result is out."""
+    """Send the task's state now, since Ray may end this process as soon as the result is out."""
     EventsWorker.drain_all(timeout=REPORT_TIMEOUT_S, at_exit=False)
 
 
@@ -84,5 +84,5 @@ def _report_state(*_: object, **__: object) -> None:
     on_failure=[_report_state],
 )
 def do_part(work: Callable[[], bytes]) -> bytes:
-    """One callable, which Prefect cannot search token by token for futures."""
+    """Do a part. It is one callable, which Prefect cannot search token by token for futures."""
     return work()

@@ -1,4 +1,4 @@
-"""A run that is killed, or cut off from its stores, cannot close its records. The next one on that KILN_HOME does."""
+"""Close the records of runs that were killed, or cut off from their stores. The next run on that KILN_HOME does it."""
 
 import logging
 import time
@@ -32,7 +32,7 @@ _RAISED = "raised"
 
 @dataclass(frozen=True)
 class _Marker:
-    """Its file is named after the MLflow run. It is empty if nothing could be written."""
+    """A run that is under way. Its file is named after the MLflow run. It is empty if nothing could be written."""
 
     store: str | None
     attempt: int | None  # a retry keeps the flow run's id
@@ -42,7 +42,10 @@ class _Marker:
 
 @contextmanager
 def marked_as_running(home: Home, run_id: str) -> Iterator[None]:
-    """By a lock, which ends with the process. The marker appears only once that is held, and outlives any error."""
+    """Mark a run.
+
+    By a lock, which ends with the process. The marker appears only once that is held, and outlives any error.
+    """
     marker = home.running / run_id
     with FileLock(marker.with_suffix(".lock")):
         try:
@@ -69,7 +72,7 @@ def runs_under_way(home: Home) -> bool:
 
 
 def close_abandoned(home: Home, client: MlflowClient) -> None:
-    """Never raises: what cannot be closed now waits for the next call."""
+    """Mark dead runs as failed. Never raises: what cannot be closed now waits for the next call."""
     try:
         for path in (path for path in home.running.glob("*") if not path.suffix):
             with suppress(Timeout, FileNotFoundError), FileLock(path.with_suffix(".lock"), timeout=0):

@@ -39,7 +39,7 @@ class ArtifactStore:
         self._files: Any = get_artifact_repository(location, client.tracking_uri)
 
     def sizes(self, below: str | None = None) -> dict[str, int]:
-        """Of every file, by its relative path."""
+        """The size of every file, by its relative path."""
         sizes: dict[str, int] = {}
         for entry in self._files.list_artifacts(below):
             if entry.path not in (".", below):  # some stores list a folder within itself
@@ -47,7 +47,7 @@ class ArtifactStore:
         return sizes
 
     def upload(self, file: Path, name: str) -> None:
-        """`name` ends as `file` does."""
+        """Upload a file. `name` ends as `file` does."""
         folder = "/".join(PurePosixPath(name).parent.parts) or None
         with transfer_limits(file.stat().st_size):
             _persist(lambda: self._files.log_artifact(str(file), folder), f"write {name} to", self.place)
@@ -63,7 +63,10 @@ class ArtifactStore:
 
 @contextmanager
 def transfer_limits(size: int) -> Iterator[None]:
-    """MLflow takes them only from the environment, where the operator's own come first."""
+    """Set time-outs for a transfer.
+
+    MLflow takes them only from the environment, where the operator's own come first.
+    """
     limits = {
         "MLFLOW_HTTP_REQUEST_TIMEOUT": TIMEOUT_S + size // SLOWEST_BYTES_PER_S,
         "MLFLOW_HTTP_REQUEST_MAX_RETRIES": 1,  # each sends the whole file again, and `_persist` retries too

@@ -20,7 +20,10 @@ STARTED_TASKS: deque[UUID] = deque(maxlen=100)  # the latest of this process
 
 
 def wait_until_recorded() -> None:
-    """Call from a thread with no event loop, or Prefect will not wait."""
+    """Wait for this process's logs, events and tasks.
+
+    Call from a thread with no event loop, or Prefect will not wait.
+    """
     APILogWorker.drain_all(timeout=RECORDING_TIMEOUT_S)
     EventsWorker.drain_all(timeout=RECORDING_TIMEOUT_S)
     if not wait_until_delivered(DELIVERY_TIMEOUT_S):

@@ -27,7 +27,7 @@ SILENCES = {
 
 
 def watch_heartbeats() -> None:
-    """An automation that exists is left alone: it is watching runs, and an operator may have changed its time."""
+    """Create the automations. One that exists stays: it is watching runs, and may have been changed."""
     with get_client(sync_client=True) as client:
         for name, (events, within, message) in SILENCES.items():
             if client.read_automations_by_name(name):

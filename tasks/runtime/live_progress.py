@@ -15,7 +15,7 @@ PATIENCE_S = 2.0  # for the last update
 
 
 class LiveProgress:
-    """Updates leave from another thread, since Prefect's client tries a dead server for a minute."""
+    """One stage's bar. Updates leave from another thread, since Prefect's client tries a dead server for a minute."""
 
     def __init__(self, stage: str) -> None:
         self._stage, self._shown_at = stage, time.monotonic()
@@ -26,7 +26,7 @@ class LiveProgress:
         self._is_shown = False
 
     def show(self, done: int, total: int, unit: str) -> None:
-        """A step of unknown length is shown at once, since no other call may follow for minutes."""
+        """Update the bar. A step of unknown length is shown at once, since no other call may follow for minutes."""
         if time.monotonic() - self._shown_at >= INTERVAL_S or (not total and self._stage == "benchmark"):
             self._post(100 * done / total if total else 0, f"{done} of {total} {unit}" if total else unit)
 

@@ -24,7 +24,7 @@ _ANNOUNCED: list[Event] = []  # by this process, and not yet seen to have arrive
 
 
 def announce(happening: Happening, name: str, text: str, mlflow_run_id: str | None) -> None:
-    """`text` holds figures and names of layers, never a prompt."""
+    """Send an event. `text` holds figures and names of layers, never a prompt."""
     resource = {"prefect.resource.id": f"kiln.model.{name}", "prefect.resource.name": name}
     payload = {"text": without_secrets(text), "mlflow_run_id": mlflow_run_id}
     if event := emit_event(f"kiln.release.{happening}", resource, payload=payload):
@@ -59,7 +59,10 @@ def wait_until_delivered(timeout_s: float) -> bool:
 
 
 def set_webhook(url: str | None) -> None:
-    """The address is often a secret, so it is kept in a Prefect block and never in a recipe. None removes it."""
+    """Post events to this address.
+
+    The address is often a secret, so it is kept in a Prefect block and never in a recipe. None removes it.
+    """
     from prefect.blocks.webhook import Webhook
     from prefect.events.actions import CallWebhook
     from prefect.events.schemas.automations import AutomationCore, EventTrigger

@@ -24,7 +24,7 @@ HARMLESS_FLAGS = frozenset(
 
 
 def is_from_a_deployment() -> bool:
-    """Subflows count as their parent does."""
+    """Whether a deployment started this run, or the run whose subflow it is."""
     return bool(deployment.id or flow_run.parent_deployment_id)
 
 
@@ -46,7 +46,7 @@ def check_permitted(recipe: Recipe) -> None:
 
 
 def _check_stays_demo(recipe: Recipe) -> None:
-    """Its form opens with limits that suit no other model. An operator's own recipe may be named demo too."""
+    """Refuse another model under the demo's limits. An operator's own recipe may be named demo too."""
     with get_client(sync_client=True) as client:
         stored = client.read_deployment(deployment.id).parameters.get("recipe", {})
     given, demo = recipe.flat(), DEMO.flat()

@@ -1,4 +1,4 @@
-"""Prefect and MLflow record every error and log line of a run. These must hold no secret, and none of users' text."""
+"""Keep secrets and users' text out of errors and log lines, all of which Prefect and MLflow record."""
 
 import copy
 import logging
@@ -18,7 +18,7 @@ from kiln.tasks.runtime.permissions import is_from_a_deployment
 
 @contextmanager
 def recordable_errors() -> Iterator[None]:
-    """Prefect prints an error's whole chain of causes, so the one that leaves here has none."""
+    """Replace an error by one that is safe to record. It has no cause, since Prefect prints the whole chain."""
     try:
         yield
     except Exception as error:

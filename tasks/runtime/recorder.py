@@ -11,19 +11,19 @@ class Recorder:
     run_id: str | None = None
 
     def tags(self, values: Mapping[str, Any]) -> None:
-        """Values that are not text are recorded as JSON."""
+        """Record tags. Values that are not text are recorded as JSON."""
 
     def metrics(self, values: Mapping[str, float]) -> None:
         self.series({key: {0: value} for key, value in values.items()})
 
     def series(self, values: Mapping[str, Mapping[int, float]]) -> None:
-        """Key -> step -> value."""
+        """Record metrics, as key -> step -> value."""
 
     def dataset(self, purpose: str, source: str, digest: str, profile: Mapping[str, int]) -> None:
         """Record where an input came from and how much of it was used, but none of its text."""
 
     def artifact(self, path: Path, folder: str | None = None) -> None:
-        """A file goes into `folder`; a folder's contents do."""
+        """Record a file in `folder`, or a folder's contents."""
 
     def text(self, name: str, text: str) -> None:
         """Record an artifact of plain text."""

@@ -1,4 +1,4 @@
-"""An experiment whose files are in a folder serves only the hosts that see that folder.
+"""Check that an experiment whose files are in a folder is used only by the hosts that see that folder.
 
 A path does not tell, since two hosts may each have their own. So the experiment names a mark that lies in it.
 """
@@ -20,17 +20,17 @@ MARK_TAG = "kiln.disk_mark"
 
 
 def check_writes_are_shared(client: MlflowClient, experiment_id: str) -> None:
-    """Or a run would move the champion to files that only this host has. The first host leaves the mark."""
+    """Refuse a run that would move the champion to files that only this host has."""
     experiment, address = client.get_experiment(experiment_id), urlparse(client.tracking_uri)
     if not (folder := local_folder(experiment.artifact_location)):
         return
     is_server = address.scheme.startswith("http")
     is_servers_own = is_server and address.hostname not in LOOPBACK_NAMES and not os.access(folder.parent, os.F_OK)
     if is_servers_own or _is_elsewhere(client, experiment):
-        cure = "Set MLFLOW_EXPERIMENT_NAME to a new name, on" if is_server else f"Set {MLFLOW_VARIABLE} to"
+        advice = "Set MLFLOW_EXPERIMENT_NAME to a new name, on" if is_server else f"Set {MLFLOW_VARIABLE} to"
         raise InputError(
             f"The MLflow experiment '{experiment.name}' keeps its files in {folder} on another host, so others could "
-            f"not read what this one writes. {cure} an MLflow server that serves artifacts, as that of `kiln up` "
+            f"not read what this one writes. {advice} an MLflow server that serves artifacts, as that of `kiln up` "
             "does; or mount that folder here."
         )
     if MARK_TAG not in experiment.tags:
@@ -45,6 +45,6 @@ def is_on_another_host(client: MlflowClient, experiment_id: str) -> bool:
 
 
 def _is_elsewhere(client: MlflowClient, experiment: Any) -> bool:
-    """One who opens an SQLite file is on its host."""
+    """Whether the store is on another host. One who opens an SQLite file is on its host."""
     folder, mark = local_folder(experiment.artifact_location), experiment.tags.get(MARK_TAG)
     return bool(folder and mark and not (client.tracking_uri.startswith(SQLITE) or os.access(folder / mark, os.F_OK)))

@@ -59,7 +59,7 @@ class TrackedRun(Run):
             self.bar.show(done, total, unit)
 
     def execute(self, name: str, work: Callable[[], Result]) -> Result:
-        """The task runs in the calling thread: one that is submitted cannot be interrupted by a cancellation."""
+        """Do it as a task in the calling thread: one that is submitted cannot be interrupted by a cancellation."""
 
         # It takes no arguments, or Prefect would walk through every token and tensor, looking for futures.
         @task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
@@ -90,7 +90,7 @@ _ENCLOSING: ContextVar[TrackedRun | None] = ContextVar("enclosing run", default=
 
 @contextmanager
 def tracked_run(recipe: Recipe) -> Iterator[TrackedRun]:
-    """Use inside a flow; within another run, this one is its child.
+    """Open a flow's MLflow run, as a child of the enclosing run or of the caller's active one.
 
     Any way out but a return, Ctrl-C and cancellation too, marks the MLflow run failed.
     """
@@ -135,7 +135,10 @@ def tracked_run(recipe: Recipe) -> Iterator[TrackedRun]:
 
 @contextmanager
 def failure_announced(name: str, mlflow_run_id: str | None = None) -> Iterator[None]:
-    """Once, by the outermost run. Without the cause, which may name files that a chat room should not see."""
+    """Announce a failure.
+
+    Once, by the outermost run. Without the cause, which may name files that a chat room should not see.
+    """
     is_child = _ENCLOSING.get() is not None
     try:
         with recordable_errors():

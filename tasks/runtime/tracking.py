@@ -40,7 +40,7 @@ _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 @cache
 def mlflow_client(home: Home) -> MlflowClient:
-    """The store under KILN_HOME is opened directly, whether or not `kiln up` is showing it."""
+    """Connect to MLflow. The store under KILN_HOME is opened directly, whether or not `kiln up` is showing it."""
     logging.getLogger("mlflow").setLevel(logging.WARNING)
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
@@ -66,14 +66,14 @@ def mlflow_client(home: Home) -> MlflowClient:
 
 
 def _served_files(artifact_uri: str, tracking_uri: str | None = None, registry_uri: str | None = None) -> Any:
-    """MLflow's own needs the server, even on the host that has the files."""
+    """Open served artifacts directly if they are on this host. MLflow's own always needs the server."""
     location = as_seen_from(tracking_uri or mlflow.get_tracking_uri(), artifact_uri)
     repository = MlflowArtifactsRepository if location == artifact_uri else LocalArtifactRepository
     return repository(location, tracking_uri, registry_uri)
 
 
 def _move_login_out_of_addresses() -> None:
-    """MLflow repeats a server's address in its errors, which Prefect records. It never repeats these variables."""
+    """Move a login into its variables. MLflow repeats an address in its errors, but never those."""
     found = {name: _SERVER.fullmatch(os.environ.get(name, "")) for name in (MLFLOW_VARIABLE, REGISTRY_VARIABLE)}
     servers = {name: match for name, match in found.items() if match}
     if len({match["login"] for match in servers.values()}) > 1:
@@ -88,7 +88,7 @@ def _move_login_out_of_addresses() -> None:
 
 
 def _set_global_address(uri: str) -> None:
-    """A registry on a database looks models up through MLflow's global address, not through the client's."""
+    """Set MLflow's global address, through which a registry on a database looks models up."""
     named_by_user = MLFLOW_VARIABLE in os.environ
     mlflow.set_tracking_uri(uri)
     if not named_by_user:  # MLflow exports it, and Kiln would then take its own store for the user's server
@@ -167,7 +167,7 @@ def _experiment_id(client: MlflowClient, home: Home) -> str:
 
 
 def _text(value: Any) -> str:
-    """A recipe may hold a URL with a login, at any depth."""
+    """A value as text, without secrets: a recipe may hold a URL with a login, at any depth."""
     if isinstance(value, str):
         return without_secrets(value)
     return _JSON_STRING.sub(lambda text: json.dumps(without_secrets(json.loads(text[0]))), json.dumps(value))

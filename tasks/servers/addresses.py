@@ -26,7 +26,7 @@ _ANNOUNCEMENT_LOCK = ".servers.lock"
 
 @dataclass(frozen=True)
 class Addresses:
-    """None stands for embedded."""
+    """Where Prefect and MLflow answer. None stands for embedded."""
 
     prefect_api: str | None = None
     mlflow: str | None = None
@@ -34,7 +34,7 @@ class Addresses:
 
     @property
     def prefect_site(self) -> str:
-        """Where `kiln up` will show it, if no server is up now."""
+        """Prefect's UI, or where `kiln up` will show it if no server is up now."""
         from prefect.settings import Settings
 
         api = without_login(self.prefect_api or f"http://{LOOPBACK}:{PREFECT_PORT}").rstrip("/")
@@ -46,7 +46,7 @@ class Addresses:
         return f"{self.prefect_site}/runs/flow-run/{flow_run_id}"
 
     def mlflow_page(self, experiment_id: str, run_id: str) -> str | None:
-        """None for a store of the user's that no known server shows."""
+        """A run's page. None for a store of the user's that no known server shows."""
         site = os.environ.get(MLFLOW_UI_VARIABLE) or self.mlflow or f"http://{LOOPBACK}:{MLFLOW_PORT}"
         page = f"{without_login(site).rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}"
         page += "?workflowType=machine_learning"  # or MLflow opens on its pages for traces
@@ -71,14 +71,14 @@ def users_prefect() -> str | None:
 
 
 def lasting_addresses(home: Home) -> Addresses:
-    """For links: without a server that was started for this run alone."""
+    """The addresses for links, without a server that was started for this run alone."""
     found = find_addresses(home)
     is_embedded = os.environ.get("PREFECT_HOME") == str(home.prefect) and not announced_addresses(home).prefect_api
     return replace(found, prefect_api=None) if is_embedded else found
 
 
 def announced_addresses(home: Home) -> Addresses:
-    """Believed only while their owner holds the lock: after a crash, another program may have the port."""
+    """Those of `kiln up`, while it holds its lock: after a crash, another program may have the port."""
     try:
         with FileLock(home.root / _ANNOUNCEMENT_LOCK, timeout=0):
             return Addresses()
@@ -108,7 +108,7 @@ def announce(home: Home, addresses: Addresses) -> None:
 
 
 def check_reachable(url: str, variable: str, way_out: str | None = None) -> None:
-    """Both clients would retry a dead address for minutes. Any answer will do: logging in is their business."""
+    """Refuse a dead address, which both clients would retry for minutes. Any answer will do."""
     try:
         httpx.get(f"{url.rstrip('/')}/health", timeout=10)
     except (httpx.ConnectError, httpx.ConnectTimeout, httpx.UnsupportedProtocol, httpx.InvalidURL) as error:
@@ -123,14 +123,14 @@ def check_reachable(url: str, variable: str, way_out: str | None = None) -> None
 
 
 def bypass_proxy_for_loopback() -> None:
-    """Gaudi hosts often sit behind a proxy, to which the clients would send even loopback requests."""
+    """Exempt loopback from the proxy that Gaudi hosts often sit behind."""
     listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if listed != "*" and LOOPBACK not in listed:
         os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{listed},{LOOPBACK}".lstrip(",")
 
 
 def take_webhook_url() -> str | None:
-    """Out of the environment, since it is often a secret and no child needs it."""
+    """Take the webhook out of the environment, since it is often a secret and no child needs it."""
     url = take_secret("KILN_WEBHOOK_URL")
     if url and not url.startswith(("http://", "https://")):
         raise InputError("KILN_WEBHOOK_URL must begin with https:// or http://.")

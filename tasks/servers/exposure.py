@@ -1,4 +1,4 @@
-"""Whoever can reach Prefect can start runs, and whoever can reach MLflow can move a champion."""
+"""Require logins beyond loopback: whoever reaches Prefect can start runs, and whoever reaches MLflow can promote."""
 
 import os
 import socket
@@ -16,7 +16,7 @@ def has_mlflow_login() -> bool:
 
 
 def check_exposure(host: str, *, prefect: bool, mlflow: bool) -> None:
-    """For the servers that Kiln is about to start itself."""
+    """Refuse to start Kiln's own servers beyond loopback without a login."""
     if mlflow and has_mlflow_login() and find_spec("flask_wtf") is None:
         raise InputError(
             'MLflow\'s login needs Flask-WTF. Install Kiln with its extra: pip install "gaudi-kiln[stores]".'
@@ -24,7 +24,7 @@ def check_exposure(host: str, *, prefect: bool, mlflow: bool) -> None:
     if host in LOOPBACK_NAMES:
         return
     user, _, password = os.environ.get(AUTH_VARIABLE, "").partition(":")
-    missing = [f"{AUTH_VARIABLE} (as USER:PASSWORD)"] * (prefect and not (user and password))
+    missing = [f"{AUTH_VARIABLE} (as USER:PASSWORD)"] if prefect and not (user and password) else []
     missing += [name for name in MLFLOW_LOGIN if mlflow and not os.environ.get(name)]
     if missing:
         raise InputError(

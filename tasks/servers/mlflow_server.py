@@ -24,7 +24,7 @@ def artifact_root(home: Home) -> str:
 
 
 def as_seen_from(tracking_uri: str, location: str) -> str:
-    """What other hosts have sent through the server lies beside its database, for one who opens that directly."""
+    """Translate an artifact location for a client that opens the server's database directly."""
     if tracking_uri.startswith(SQLITE) and location.startswith(SERVED):
         root = Path(tracking_uri.removeprefix(SQLITE)).absolute().with_name("artifacts")
         return (root / location.removeprefix(SERVED)).as_uri()
@@ -49,7 +49,7 @@ def start_mlflow(home: Home, port: int, host: str = LOOPBACK) -> Server:
 
 
 def _auth_config(home: Home) -> Path:
-    """MLflow's own would keep the users in the working folder."""
+    """Write the login's config. MLflow's own would keep the users in the working folder."""
     config = configparser.ConfigParser()
     users = f"sqlite:///{home.mlflow / 'users.db'}".replace("%", "%%")
     config["mlflow"] = {"default_permission": "READ", "database_uri": users, "admin_username": "admin"}

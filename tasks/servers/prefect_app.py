@@ -23,7 +23,10 @@ def create_app() -> App:
 
 
 def same_origin_only(app: App, *, any_host: bool) -> App:
-    """Without a login the host must be loopback too: a page can point a name of its own at 127.0.0.1."""
+    """Refuse requests from other pages.
+
+    Without a login the host must be loopback too: a page can point a name of its own at 127.0.0.1.
+    """
 
     async def guarded(scope: dict[str, Any], receive: Any, send: Any) -> None:
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope.get("headers", ())}

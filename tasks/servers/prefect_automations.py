@@ -11,7 +11,7 @@ _UNDER_WAY: set[asyncio.Task[None]] = set()  # the loop holds its tasks only wea
 
 
 def reload_automations_without_blocking() -> None:
-    """Call it in the server's process. A Prefect that has the fix is not changed by it."""
+    """Patch Prefect. Call it in the server's process. A Prefect that has the fix is not changed by it."""
     from prefect.server.events.models import automations
     from prefect.utilities.asyncutils import run_coro_as_sync
 

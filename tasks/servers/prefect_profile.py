@@ -11,7 +11,7 @@ _LOGINS = ("PREFECT_API_KEY", "PREFECT_API_AUTH_STRING")
 
 
 def profile_api() -> str | None:
-    """Only if the profile is logged in, or asked for by name: `prefect server start` leaves one behind unasked."""
+    """The profile's server, if it is logged in or asked for by name: `prefect server start` leaves one unasked."""
     default = Path(os.environ.get("PREFECT_HOME") or "~/.prefect") / "profiles.toml"
     path = Path(os.environ.get("PREFECT_PROFILES_PATH") or default).expanduser()
     try:

@@ -1,4 +1,4 @@
-"""On SQLite, Prefect answers 503 when two writes meet. Its Python client tries again, but its pages do not."""
+"""Retry within the server when two writes to SQLite meet. Prefect answers 503, and its pages do not try again."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

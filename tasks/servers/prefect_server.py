@@ -37,7 +37,10 @@ def use_prefect_under(home: Home, api_url: str) -> None:
 
 
 def start_prefect(home: Home, port: int, *, with_ui: bool, host: str = LOOPBACK) -> Server:
-    """Without the UI there is no scheduler either, so a run from the command line starts no other run."""
+    """Start the server.
+
+    Without the UI there is no scheduler either, so a run from the command line starts no other run.
+    """
     reached_at = LOOPBACK if host == ANY_ADDRESS else host
     origin = f"http://{reached_at}:{port}"
     use_prefect_under(home, f"{origin}/api")
@@ -63,7 +66,7 @@ def start_prefect(home: Home, port: int, *, with_ui: bool, host: str = LOOPBACK)
 
 
 def migration_lock(home: Home) -> FileLock:
-    """Held while a server boots: two that migrate one database at once corrupt it."""
+    """The lock that a server holds while it boots: two that migrate one database at once corrupt it."""
     return FileLock(home.prefect / ".boot.lock")
 
 

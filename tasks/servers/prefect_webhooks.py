@@ -9,7 +9,7 @@ class _LastingTransport(AsyncHTTPTransport):
 
 
 def let_webhook_calls_overlap() -> None:
-    """Call it in the server's process."""
+    """Patch Prefect. Call it in the server's process."""
     from prefect.blocks import webhook
 
     vars(webhook)["_http_transport"] = _LastingTransport()

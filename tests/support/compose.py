@@ -8,7 +8,8 @@ from pathlib import Path
 
 import yaml
 
-from kiln.serving.process.server import LOOPBACK, Launch, Server
+from kiln.serving.process.ports import LOOPBACK
+from kiln.serving.process.server import Launch, Server
 from support.stores import free_ports
 
 INFRA = Path(__file__).parents[2] / "infra"

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from kiln.serving.process.server import LOOPBACK, Launch, Server, claim_port
+from kiln.serving.process.ports import LOOPBACK, claim_port
+from kiln.serving.process.server import Launch, Server
 
 BOOT_TIMEOUT_S = 300
 

@@ -6,7 +6,7 @@ import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from kiln.serving.process.server import LOOPBACK
+from kiln.serving.process.ports import LOOPBACK
 
 
 def until(condition, timeout_s=400):

@@ -6,7 +6,7 @@ import pytest
 from kiln.core import secrets
 from kiln.core.disk.home import Home
 from kiln.core.errors import InputError
-from kiln.serving.process.server import LOOPBACK, claim_port
+from kiln.serving.process.ports import LOOPBACK, claim_port
 from kiln.tasks.servers.addresses import Addresses, find_addresses, users_prefect
 from support.webhook import webhook
 

@@ -5,7 +5,8 @@ import psutil
 import pytest
 
 from kiln.core.errors import KilnError
-from kiln.serving.process.server import LOOPBACK, Launch, Server, claim_port
+from kiln.serving.process.ports import LOOPBACK, claim_port
+from kiln.serving.process.server import Launch, Server
 from kiln.tasks.servers.kept_server import KeptServer
 from support.webhook import until
 

@@ -1,4 +1,4 @@
-"""CSV and TSV. The header is the first line that names a column we can read, and it settles the delimiter."""
+"""CSV and TSV. The header is the first line that names a column we can read, and it decides the delimiter."""
 
 import csv
 import re
@@ -50,8 +50,8 @@ def read_delimited(file: DataFile) -> Records:
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            cure = "Put the whole cell in double quotes, and double any quote within it."
-            file.lose(InputError(f"{place}: {_explain(error)}. {cure}"), records=reader.line_num - lines_before)
+            advice = "Put the whole cell in double quotes, and double any quote within it."
+            file.lose(InputError(f"{place}: {_explain(error)}. {advice}"), records=reader.line_num - lines_before)
             continue
         if cells is None:
             return
@@ -62,8 +62,8 @@ def read_delimited(file: DataFile) -> Records:
             continue
         if any(stripped[len(header.names) :]) or len(cells) < min(width, max(needed) + 1):
             problem = f"{len(cells)} cell(s), but the header on line {header.line} has {width}"
-            cure = f"Put double quotes around a cell that holds {header.delimiter!r} or a line break, or remove the row"
-            file.lose(InputError(f"{place}: {problem}. {cure}."), records=1)
+            advice = f"Put double quotes around a cell that holds {header.delimiter!r} or a line break"
+            file.lose(InputError(f"{place}: {problem}. {advice}, or remove the row."), records=1)
             continue
         yield place, {name: cells[index] for index, name in needed.items()}
 
@@ -96,7 +96,10 @@ def _find_header(top: list[str], file: DataFile) -> Header:
 
 
 def _is_data_row(candidate: Header, top: list[str], column: str | None) -> bool:
-    """Below the header `id,type,content`, the row `1,text,Hello` must not pass for a header below a title."""
+    """Whether a line that names a column is data.
+
+    Below the header `id,type,content`, the row `1,text,Hello` must not pass for a header below a title.
+    """
     rows = [_cells(line, candidate.delimiter) for line in top]
     if not any(sum(map(bool, row)) >= max(_named(candidate), 2) for row in rows[: candidate.line - 1]):
         return False

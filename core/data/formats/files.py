@@ -63,7 +63,7 @@ class DataFile:
         self.on_loss(cause, records)
 
     def for_preview(self) -> Self:
-        """To look at the start without reporting its progress or its losses twice."""
+        """A copy with which to look at the start, without reporting progress or losses twice."""
         return replace(self, on_position=None, on_loss=(lambda cause, records: None) if self.on_loss else None)
 
     def report(self, position: int) -> None:

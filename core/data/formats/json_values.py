@@ -35,7 +35,7 @@ def read_json(file: DataFile) -> Records:
 
 
 def _read_array(scanner: "Scanner", file: DataFile) -> Records:
-    """An array holds rows, unless it holds messages: then it is one conversation."""
+    """Read an array. An array holds rows, unless it holds messages: then it is one conversation."""
     array_place, first = file.line(scanner.line), True
     turns: list[Any] = []
     scanner.skip()

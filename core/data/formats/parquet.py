@@ -37,5 +37,5 @@ def read_parquet(file: DataFile) -> Records:
 
 
 def _as_text(value: Any) -> Any:
-    """Some writers store strings as plain bytes."""
+    """Decode bytes, as which some writers store strings."""
     return value.decode() if isinstance(value, bytes) else value

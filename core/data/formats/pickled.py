@@ -17,7 +17,7 @@ PICKLE_LIMIT_BYTES = 512_000_000  # unlike the other formats, a pickle is in mem
 EXPECTED_PACKAGES = {"pandas", "numpy", "pyarrow", "datetime", "pytz", "zoneinfo", "decimal"}
 EXPECTED_BUILTINS = {"slice", "bytearray", "bytes", "set", "frozenset", "complex", "range", "xrange", "object"}
 EXPECTED_HELPERS = {"_codecs.encode", "copyreg._reconstructor", "copy_reg._reconstructor", "functools.partial"}
-CURE = "Save the table with to_parquet() or to_json(orient='records', lines=True)."
+ADVICE = "Save the table with to_parquet() or to_json(orient='records', lines=True)."
 
 
 class Call:
@@ -57,9 +57,9 @@ def read_pickle(file: DataFile) -> Records:
     except InputError:
         raise
     except pickle.UnpicklingError as error:
-        raise InputError(f"{file.name} cannot be read as a pickled DataFrame. {CURE}", quote=str(error)) from None
+        raise InputError(f"{file.name} cannot be read as a pickled DataFrame. {ADVICE}", quote=str(error)) from None
     except Exception:  # the pickle module documents that damaged input may raise anything
-        raise InputError(f"{file.name} is damaged, or is a kind of DataFrame that Kiln cannot read. {CURE}") from None
+        raise InputError(f"{file.name} is damaged, or is a kind of DataFrame that Kiln cannot read. {ADVICE}") from None
     for number, record in enumerate(records, 1):
         yield file.row(number), record
 
@@ -69,7 +69,7 @@ def _unpickle(file: DataFile) -> Any:
     for chunk in file.chunks():
         content.write(chunk)
         if max(content.tell(), file.path.stat().st_size) > PICKLE_LIMIT_BYTES:
-            raise InputError(f"{file.name} is over the limit of {PICKLE_LIMIT_BYTES:,} bytes for a pickle. {CURE}")
+            raise InputError(f"{file.name} is over the limit of {PICKLE_LIMIT_BYTES:,} bytes for a pickle. {ADVICE}")
     content.seek(0)
     return RecordingUnpickler(content).load()
 
@@ -137,7 +137,7 @@ def _plain(cell: Any) -> Any:
 
 
 def _numbers(data: Any, dtype: Call, shape: tuple[int, ...], order: Any) -> list[Any]:
-    """An empty text column is stored as NaNs, in one block with the table's other floats."""
+    """Read a block of numbers. An empty text column is stored as NaNs, in one block with the table's other floats."""
     import numpy
 
     # A time's unit is recorded apart from its type, so it is read as a count since 1970.
@@ -156,7 +156,7 @@ def _arrow_strings(kind: Call, length: int, nulls: int, offset: int, buffers: li
 
 
 def _bytes(data: Any) -> bytes:
-    """Older protocols have no opcode for bytes or a bytearray, and build them by a call."""
+    """Read bytes. Older protocols have no opcode for bytes or a bytearray, and build them by a call."""
     if not isinstance(data, Call):
         return bytes(memoryview(data))
     if data.name == "encode":

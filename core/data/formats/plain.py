@@ -46,7 +46,7 @@ def read_markdown(file: DataFile) -> Records:
 
 
 def _looks_wrapped(lines: list[str]) -> bool:
-    """Many lines stop in mid-sentence at an editor's margin."""
+    """Whether many lines stop in mid-sentence, at an editor's margin."""
     filled = [line.rstrip() for line in lines if not line.isspace()]
     broken = sum(len(line) in WRAPPED_WIDTHS and line[-1].isalpha() for line in filled)
     return len(filled) < len(lines) and broken > max(len(filled) / 3, 2)

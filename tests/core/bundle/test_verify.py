@@ -5,7 +5,7 @@ import torch
 
 from kiln.cli.main import main
 from kiln.core.errors import KilnError
-from kiln.serving.deployments import describe_model
+from kiln.serving.describe import describe_model
 from support.bundles import make_bundle
 from support.edits import editing_json, editing_tensors, reseal
 
