@@ -11,10 +11,10 @@ from kiln.core.recipe import PACKAGED_HELD_OUT, Recipe, changed
 from kiln.serving.plan import ServePlan
 from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.copies import copy_to_registry
-from kiln.tasks.registry.promotion import CHALLENGER, add_version, promote_over
+from kiln.tasks.registry.promotion import add_version, promote_over
 from kiln.tasks.registry.stored_bundle import is_stored_whole
 from kiln.tasks.registry.version_tags import set_tags
-from kiln.tasks.registry.versions import BASE_DATA_TAG, CANDIDATE, CHAMPION, Release, find_version
+from kiln.tasks.registry.versions import CANDIDATE, CHALLENGER, CHAMPION, Release, find_version
 from kiln.tasks.runtime.notifications import announce
 from kiln.tasks.runtime.run import stage
 from kiln.tasks.runtime.tracked_run import TrackedRun
@@ -28,7 +28,7 @@ MAX_TAG_CHARACTERS = 4000
 def register_over(
     run: TrackedRun, plan: Plan, served: ServePlan, bundle: Bundle, baseline: int | None
 ) -> Release | None:
-    """None if the champion is no longer `baseline`, the version that the bundle was judged against."""
+    """Make the bundle the champion. None if that is no longer `baseline`, the version that it was judged against."""
     tags = _identity(plan, bundle) | _verdict_tags(served)
     release: Release | None
     if champion := _holder(run, CHAMPION, plan.name, tags):
@@ -36,11 +36,8 @@ def register_over(
         _note_another_pass(run, plan, champion)
     else:
         run.progress(0, 0, "copying the bundle to the registry")
-        if not (
-            release := promote_over(
-                run.tracker, plan.name, bundle.folder, tags | _conditions(run, plan, served), baseline
-            )
-        ):
+        tags |= _conditions(run, plan, served)
+        if not (release := promote_over(run.tracker, plan.name, bundle.folder, tags, baseline)):
             log.info("Another run has moved the champion meanwhile. The candidate must meet the new one.")
             return None
         news = f"Version {release.version} is the champion; it passed on {plan.backend}."
@@ -57,9 +54,9 @@ def register_challenger(run: TrackedRun, plan: Plan, served: ServePlan, bundle: 
     )
     number = _put_under(run, CHALLENGER, plan.name, bundle, tags)
     if not run.cached:
-        cure = f"`kiln approve {plan.name} --version {number} --reason TEXT` makes it the champion."
+        advice = f"`kiln approve {plan.name} --version {number} --reason TEXT` makes it the champion."
         announce(
-            "waiting", plan.name, f"Version {number} is faithful to its source, but {why}. {cure}", run.tracker.run_id
+            "waiting", plan.name, f"Version {number} is faithful to its source, but {why}. {advice}", run.tracker.run_id
         )
     run.tracker.tags({"kiln.model_version": number})
     return Release(plan.name, number)
@@ -67,7 +64,7 @@ def register_challenger(run: TrackedRun, plan: Plan, served: ServePlan, bundle: 
 
 @stage("hand-over")
 def hand_over(run: TrackedRun, plan: Plan, bundle: Bundle) -> str:
-    """The bundle travels through the registry. Returns the id of the flow run that will judge it."""
+    """Send the bundle through the registry to another deployment. Returns the id of the run that will judge it."""
     from prefect.deployments import run_deployment
 
     deployment = str(plan.recipe.hand_over)
@@ -82,7 +79,7 @@ def hand_over(run: TrackedRun, plan: Plan, bundle: Bundle) -> str:
 
 
 def tests_key(recipe: Recipe) -> str:
-    """Of what decides a verdict, though not the bundle."""
+    """A hash of the settings that decide a verdict, though not the bundle."""
     source, column = recipe.held_out
     recipe = changed(
         recipe, {"benchmark.source": None if source == PACKAGED_HELD_OUT else source, "benchmark.column": column}
@@ -121,7 +118,7 @@ def _note_another_pass(run: TrackedRun, plan: Plan, champion: Any) -> None:
 
 def _identity(plan: Plan, bundle: Bundle) -> dict[str, str]:
     return {
-        "kiln.build_key": bundle.manifest.build_key,
+        version_tags.BUILD: bundle.manifest.build_key,
         "kiln.target": plan.quant.scheme.target,
         version_tags.FINGERPRINT: bundle.manifest.model_fingerprint,
         version_tags.SOURCE: bundle.manifest.source.key,
@@ -129,7 +126,7 @@ def _identity(plan: Plan, bundle: Bundle) -> dict[str, str]:
 
 
 def _verdict_tags(plan: ServePlan) -> dict[str, str]:
-    """A version's manifest and tags say this of it, so a change makes a new version."""
+    """How a version was judged. Its manifest says so too, and so a change makes a new version."""
     return {
         version_tags.BACKEND: plan.backend,
         version_tags.ENGINE: plan.engine.software,
@@ -141,5 +138,5 @@ def _verdict_tags(plan: ServePlan) -> dict[str, str]:
 def _conditions(run: TrackedRun, plan: Plan, served: ServePlan) -> dict[str, str]:
     tags = {"kiln.model": plan.model.source.model, "kiln.hardware": served.engine.hardware}
     if plan.quant.data and kind_of_text(run.home, plan.quant.data.name) != "traffic":
-        tags[BASE_DATA_TAG] = plan.quant.data.name
+        tags[version_tags.BASE_DATA] = plan.quant.data.name
     return tags | {version_tags.TESTS: tests_key(plan.recipe)}

@@ -11,10 +11,10 @@ from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.by_hand import RESTART, check_files, check_unmoved, for_the_record, now
 from kiln.tasks.registry.holds import lift_holds
 from kiln.tasks.registry.lock import registry_lock
-from kiln.tasks.registry.promotion import CHALLENGER, crown, has_reigned
+from kiln.tasks.registry.promotion import make_champion, was_champion
 from kiln.tasks.registry.stored_bundle import stored_manifest
 from kiln.tasks.registry.version_tags import set_tags
-from kiln.tasks.registry.versions import find_version, no_such, resolve_version
+from kiln.tasks.registry.versions import CHALLENGER, find_version, no_such, resolve_version
 from kiln.tasks.runtime.tracking import mlflow_client
 
 
@@ -30,7 +30,7 @@ class Approval:
 
     @property
     def message(self) -> str:
-        place = f", in place of version {self.replaced}" * bool(self.replaced)
+        place = f", in place of version {self.replaced}" if self.replaced else ""
         return (
             f"Version {self.version} of {self.name} is the champion{place}. It was judged on the {self.backend} "
             f"backend, and {self.approved_by} approved it: {self.reason}\n{RESTART}"
@@ -38,7 +38,7 @@ class Approval:
 
 
 def approve_version(home: Home, name: str, reason: str, approver: str, number: int | None = None) -> Approval:
-    """Without `number`, the challenger. Nothing that failed, or was never judged, can be approved."""
+    """Make version `number`, or the challenger, the champion. One that failed or was never judged is refused."""
     reason, approver = for_the_record("reason", reason), for_the_record("approver's name", approver)
     client = mlflow_client(home)
     champion = find_version(client, name)
@@ -53,7 +53,7 @@ def approve_version(home: Home, name: str, reason: str, approver: str, number: i
     with registry_lock(client, name) as lock:
         check_unmoved(client, lock, champion)
         set_tags(client, version, record)
-        crown(client, version, lock)
+        make_champion(client, version, lock)
         if manifest := stored_manifest(home, version):
             lift_holds(client, name, manifest)
     replaced, backend = champion and int(champion.version), version.tags[version_tags.BACKEND]
@@ -77,6 +77,6 @@ def _named(client: MlflowClient, name: str, number: int, champion: Any | None) -
         raise InputError(f"{subject} is the champion already.")
     if version_tags.BACKEND not in version.tags:
         raise InputError(f"{subject} has not been judged. Run `kiln promote models:/{name}/{number}` first.")
-    if has_reigned(version) and version_tags.ROLLED_BACK not in version.tags:
+    if was_champion(version) and version_tags.ROLLED_BACK not in version.tags:
         raise InputError(f"{subject} is an earlier champion. Return to it with `kiln rollback {name} --to {number}`.")
     return version

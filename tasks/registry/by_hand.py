@@ -11,7 +11,7 @@ from kiln.core.disk.home import Home
 from kiln.core.errors import InputError, KilnError
 from kiln.core.secrets import without_secrets
 from kiln.tasks.registry.lock import RegistryLock
-from kiln.tasks.registry.stored_bundle import fetch_whole, is_stored_whole
+from kiln.tasks.registry.stored_bundle import is_stored_whole
 from kiln.tasks.registry.versions import CHAMPION, champion_number
 
 MAX_CHARACTERS = 2000
@@ -23,7 +23,7 @@ def this_user() -> str:
 
 
 def now() -> str:
-    """Such times sort as text."""
+    """The time in UTC, in a form that sorts as text."""
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
@@ -33,10 +33,10 @@ def for_the_record(what: str, text: str) -> str:
     return without_secrets(text.strip())
 
 
-def check_files(home: Home, version: Any, cure: str) -> None:
-    """Both the store, from which servers will fetch, and every hash."""
-    if not (is_stored_whole(home, version) and fetch_whole(home, version)):
-        raise KilnError(f"Version {version.version} of {version.name} is damaged, so the champion stays. {cure}")
+def check_files(home: Home, version: Any, advice: str) -> None:
+    """Refuse a version that is damaged in the store, from which servers will fetch, or in any hash."""
+    if not is_stored_whole(home, version, hashed=True):
+        raise KilnError(f"Version {version.version} of {version.name} is damaged, so the champion stays. {advice}")
 
 
 def check_unmoved(client: MlflowClient, lock: RegistryLock, champion: Any | None) -> None:

@@ -17,6 +17,7 @@ from kiln.core.errors import InputError
 from kiln.core.evaluation.slowdown import SpeedRecord
 from kiln.core.recipe import is_packaged
 from kiln.tasks.registry import version_tags
+from kiln.tasks.registry.identity import BundleId
 from kiln.tasks.registry.stored_bundle import fetch_whole, stored_manifest
 from kiln.tasks.registry.versions import find_version
 from kiln.tasks.runtime.tracked_run import TrackedRun
@@ -38,14 +39,12 @@ class Champion:
 
     @cached_property
     def folder(self) -> Path | None:
-        """None if its files are damaged."""
+        """A local folder with its bundle. None if its files are damaged."""
         self.run.progress(0, 0, "fetching the champion")
         return fetch_whole(self.run.home, self.version)
 
     def is_bundle(self, candidate: Manifest) -> bool:
-        if self.manifest is None:
-            return self.version.tags.get("kiln.build_key") == candidate.build_key
-        return self.manifest.model_fingerprint == candidate.model_fingerprint
+        return BundleId.stored(self.version, self.manifest).has_same_files(BundleId.of(candidate))
 
     def other_source(self, candidate: Manifest) -> str | None:
         """What makes the candidate another model, if anything is known to."""
@@ -54,7 +53,7 @@ class Champion:
         return "other weights" if self.manifest.source.loaded != candidate.source.loaded else "another tokenizer"
 
     def was_judged_on_own_text(self) -> bool:
-        """Versions without the tag have it in their run's recipe. If that is gone too, they may have been."""
+        """Whether it passed on the user's data, by its tag or else its run's recipe. With neither, it may have."""
         if judged_on := self.version.tags.get(version_tags.JUDGED_ON):
             return bool(judged_on == "own")
         try:
@@ -65,7 +64,7 @@ class Champion:
         return any(source != "null" and not is_packaged(source) for source in sources)
 
     def speed(self) -> SpeedRecord | None:
-        """As it was when it last passed. None if that run's record is gone."""
+        """Its speed when it last passed. None if that run's record is gone."""
         with tempfile.TemporaryDirectory() as scratch:
             try:
                 path = self.run.tracker.client.download_artifacts(self._last_passed_in, SPEED_ARTIFACT, scratch)

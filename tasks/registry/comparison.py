@@ -12,10 +12,11 @@ from mlflow.exceptions import MlflowException
 from safetensors.numpy import load_file
 
 from kiln.core.errors import InputError
+from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.versions import resolve_version
 from kiln.tasks.runtime.artifact_store import ArtifactStore
 
-# What the plan settled, by the tags that hold it.
+# What the plan resolved, by the tags that hold it.
 FACTS = {
     "weights": ("weights", "commit"),
     "data": ("calibration_data", "evaluation_data", "fresh_data"),
@@ -43,7 +44,7 @@ class Differences:
 
 
 def compare_runs(client: MlflowClient, first: str, second: str) -> Differences:
-    """Each is a run's id, or a version's address."""
+    """Compare two runs, each given by its id or by a version's address."""
     runs = _find_run(client, first), _find_run(client, second)
     differences = {
         subject: _differing(*({name: run.data.tags.get(f"kiln.{name}") for name in names} for run in runs))
@@ -84,10 +85,10 @@ def _differing(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Pair]
 
 
 def _scales(client: MlflowClient, run: Any) -> dict[str, float]:
-    """As the bundle stores them. A run that recorded none has them from another run of the same build."""
+    """A run's scales, as its bundle stores them. If it recorded none, those of another run of the same build."""
     makers = [run]
-    if re.fullmatch(r"\w+", build := run.data.tags.get("kiln.build_key", "")):
-        makers += client.search_runs([run.info.experiment_id], f"tags.`kiln.build_key` = '{build}'")
+    if re.fullmatch(r"\w+", build := run.data.tags.get(version_tags.BUILD, "")):
+        makers += client.search_runs([run.info.experiment_id], f"tags.`{version_tags.BUILD}` = '{build}'")
     for maker in makers:
         store = ArtifactStore(client, maker.info.artifact_uri)
         if _SCALES in (sizes := store.sizes("scales")):

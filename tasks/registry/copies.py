@@ -11,6 +11,7 @@ from mlflow import MlflowClient
 from kiln.core.bundle.manifest import MANIFEST, Manifest, read_manifest
 from kiln.core.disk.home import Home
 from kiln.core.errors import KilnError
+from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.leftover_copies import (
     claim,
     claims,
@@ -34,17 +35,15 @@ from kiln.tasks.runtime.artifact_store import ArtifactStore, local_folder, trans
 from kiln.tasks.runtime.tracking import DATABASES, Tracker, experiment_name, mlflow_client
 from kiln.tasks.servers.mlflow_server import artifact_root, as_seen_from
 
-BUILD_TAG = "kiln.build_key"
-
 
 def copy_to_registry(tracker: Tracker, name: str, bundle: Path, tags: dict[str, str]) -> str:
-    """The copy outlives the bundle's folder. Returns its logged model's id, for a version of this very run."""
+    """Copy a bundle into the registry, and return the logged model's id, for a version of this very run."""
     client, manifest = tracker.client, read_manifest(bundle)
     unfinished = all_copies(client, tracker.experiment_id, "status != 'READY'")
     discard_leftovers(client, [copy for copy in unfinished if is_left_over(tracker.home, client, copy)])
-    twin = _find_twin(tracker, name, manifest, tags.get(BUILD_TAG))
-    if twin and twin.copy and not twin.store.folder:
-        return _share(tracker, twin, bundle)
+    earlier = _find_same_files(tracker, name, manifest, tags.get(version_tags.BUILD))
+    if earlier and earlier.copy and not earlier.store.folder:
+        return _share(tracker, earlier, bundle)
 
     sizes = {file: size for file, size in folder_sizes(bundle).items() if not file.startswith(OWN_MANIFESTS)}
     tags = tags | {SIZES_TAG: sizes_key(manifest, sizes)} | claim(tracker.run_id)
@@ -53,7 +52,7 @@ def copy_to_registry(tracker: Tracker, name: str, bundle: Path, tags: dict[str, 
         store = ArtifactStore(client, copy.artifact_location)
         for file in sorted(sizes, key=MANIFEST.__eq__):  # the manifest last
             is_weights = file in manifest.files and file.endswith(".safetensors")  # people edit some of the others
-            if not (twin and is_weights and _link(twin.store, store, file)):
+            if not (earlier and is_weights and _link(earlier.store, store, file)):
                 store.upload(bundle / file, file)
             client.set_logged_model_tags(copy.model_id, claim(tracker.run_id))
         if not store.folder:
@@ -69,7 +68,7 @@ def copy_to_registry(tracker: Tracker, name: str, bundle: Path, tags: dict[str, 
 
 
 def discard_copy(client: MlflowClient, model_id: str) -> None:
-    """For a run that will make no version of it. It stays if a version has it, or if another run has asked for it."""
+    """Delete a copy of which this run will make no version, unless a version has it or another run claims it."""
     copy = client.get_logged_model(model_id)
     if len(claims(copy)) == 1 and model_id not in copies_in_use(client):
         delete_copy(client, copy)
@@ -86,38 +85,40 @@ def copy_bytes_under_home(home: Home, bundle_bytes: int) -> int:
     return bundle_bytes if nearest and nearest.stat().st_dev == home.root.stat().st_dev else 0
 
 
-def _find_twin(tracker: Tracker, name: str, manifest: Manifest, build: str | None) -> StoredBundle | None:
+def _find_same_files(tracker: Tracker, name: str, manifest: Manifest, build: str | None) -> StoredBundle | None:
     """The newest version of this build, if it has the same files and they are whole."""
-    same = [version for version in all_versions(tracker.client, name) if build and version.tags.get(BUILD_TAG) == build]
-    twin = StoredBundle(tracker.client, same[-1]) if same else None
-    if not (twin and twin.copy and twin.copy.experiment_id == tracker.experiment_id):
+    same = [one for one in all_versions(tracker.client, name) if build and one.tags.get(version_tags.BUILD) == build]
+    earlier = StoredBundle(tracker.client, same[-1]) if same else None
+    if not (earlier and earlier.copy and earlier.copy.experiment_id == tracker.experiment_id):
         return None
-    if not (twin.manifest and twin.manifest.files == manifest.files):
+    if not (earlier.manifest and earlier.manifest.files == manifest.files):
         return None
-    if twin.store.folder:
-        return twin if is_whole(twin.store.folder) else None
-    return twin if twin.tag(SIZES_TAG) and twin.tag(DAMAGED_TAG) != "true" and twin.is_listed_whole() else None
+    if earlier.store.folder:
+        return earlier if is_whole(earlier.store.folder) else None
+    return (
+        earlier if earlier.tag(SIZES_TAG) and earlier.tag(DAMAGED_TAG) != "true" and earlier.is_listed_whole() else None
+    )
 
 
-def _link(twin: ArtifactStore, store: ArtifactStore, name: str) -> bool:
-    """False on a file system that has no links. They are safe: Kiln replaces files, and never writes into one."""
-    assert twin.folder and store.folder, "one experiment has one store"
+def _link(earlier: ArtifactStore, store: ArtifactStore, name: str) -> bool:
+    """Hard-link a file, if the file system can. That is safe: Kiln replaces files, and never writes into one."""
+    assert earlier.folder and store.folder, "one experiment has one store"
     try:
         (store.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        os.link(twin.folder / name, store.folder / name)
+        os.link(earlier.folder / name, store.folder / name)
     except OSError:
         return False
     return True
 
 
-def _share(tracker: Tracker, twin: StoredBundle, bundle: Path) -> str:
-    """A remote store has no links. Its manifest.json, which MLflow's own download gives, has the first verdict."""
-    assert twin.copy
-    tracker.client.set_logged_model_tags(twin.copy.model_id, claim(tracker.run_id))
-    _upload_own_manifest(twin.store, bundle, tracker.run_id)
-    if (common := twin.manifest_in(MANIFEST)) and not common.verification:
-        twin.store.upload(bundle / MANIFEST, MANIFEST)
-    return str(twin.copy.model_id)
+def _share(tracker: Tracker, earlier: StoredBundle, bundle: Path) -> str:
+    """Use an earlier remote copy again. Its manifest.json, which MLflow's download gives, keeps the first verdict."""
+    assert earlier.copy
+    tracker.client.set_logged_model_tags(earlier.copy.model_id, claim(tracker.run_id))
+    _upload_own_manifest(earlier.store, bundle, tracker.run_id)
+    if (common := earlier.manifest_in(MANIFEST)) and not common.verification:
+        earlier.store.upload(bundle / MANIFEST, MANIFEST)
+    return str(earlier.copy.model_id)
 
 
 def _upload_own_manifest(store: ArtifactStore, bundle: Path, run_id: str) -> None:

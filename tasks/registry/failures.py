@@ -7,6 +7,7 @@ from kiln.core.choices import Backend
 from kiln.core.evaluation.findings import Gap
 from kiln.serving.backends import backend_rank
 from kiln.tasks.registry import version_tags
+from kiln.tasks.registry.identity import BundleId
 from kiln.tasks.registry.search import all_versions
 from kiln.tasks.registry.version_tags import set_tags
 from kiln.tasks.registry.versions import champion_number
@@ -15,7 +16,7 @@ from kiln.tasks.runtime.tracking import Tracker
 
 
 def note_failure(tracker: Tracker, name: str, bundle: Manifest, backend: Backend, reasons: list[str]) -> None:
-    """The manifests in the registry stay as they are. If it is the champion, people must hear that it still is."""
+    """Tag the bundle's versions as failed, and announce it if one is the champion. Their manifests stay as they are."""
     champion = champion_number(tracker.client, name)
     for version in _versions_of(tracker, name, bundle):
         if max(_rank(version, version_tags.BACKEND), _rank(version, version_tags.FAILED_ON)) > backend_rank(backend):
@@ -36,15 +37,15 @@ def failure_gaps(tracker: Tracker, name: str, bundle: Manifest, backend: Backend
 
 
 def clear_failures(tracker: Tracker, name: str, bundle: Manifest) -> None:
-    """After a run that found no gap of that kind, and no fault."""
+    """Take the marks off the bundle's versions, after a run that found neither a fault nor such a gap."""
     for version in _versions_of(tracker, name, bundle):
         for key in {version_tags.FAILED_RETEST, version_tags.FAILED_ON} & version.tags.keys():
             tracker.client.delete_model_version_tag(name, version.version, key)
 
 
 def _versions_of(tracker: Tracker, name: str, bundle: Manifest) -> list[Any]:
-    keys = {("kiln.build_key", bundle.build_key), (version_tags.FINGERPRINT, bundle.model_fingerprint)}
-    return [version for version in all_versions(tracker.client, name) if keys & version.tags.items()]
+    wanted = BundleId.of(bundle)
+    return [version for version in all_versions(tracker.client, name) if BundleId.in_tags(version).matches(wanted)]
 
 
 def _rank(version: Any, tag: str) -> int:

@@ -9,7 +9,8 @@ from mlflow import MlflowClient
 from kiln.core.bundle.manifest import Manifest
 from kiln.core.disk.home import open_home
 from kiln.tasks.registry import version_tags
-from kiln.tasks.registry.promotion import has_reigned
+from kiln.tasks.registry.identity import BundleId
+from kiln.tasks.registry.promotion import was_champion
 from kiln.tasks.registry.search import all_versions
 from kiln.tasks.registry.stored_bundle import stored_manifest
 from kiln.tasks.registry.versions import find_version
@@ -25,8 +26,8 @@ class Hold:
     source: str | None
 
     def covers(self, candidate: Manifest, champion: Manifest | None) -> bool:
-        """A rollback to other weights speaks against these, in whichever way they are quantized."""
-        if candidate.build_key == self.build_key or candidate.model_fingerprint == self.fingerprint:
+        """Whether it keeps the candidate out. A rollback to other weights holds these, however they are quantized."""
+        if BundleId(self.build_key, self.fingerprint).matches(BundleId.of(candidate)):
             return True
         return candidate.source.key == self.source and not (champion and champion.source.key == self.source)
 
@@ -38,13 +39,13 @@ def find_holds(client: MlflowClient, name: str) -> list[Hold]:
 
 
 def keep_hold(client: MlflowClient, version: Any) -> None:
-    """Before a version is deleted."""
+    """Move a version's hold to its registered model. Call before the version is deleted."""
     if version_tags.ROLLED_BACK in version.tags:
         client.set_registered_model_tag(version.name, f"{_KEPT}{version.version}", json.dumps(asdict(_hold(version))))
 
 
 def lift_holds(client: MlflowClient, name: str, approved: Manifest) -> None:
-    """Those on this very bundle. Who rolled it back, and why, stays on record."""
+    """Lift the holds on this very bundle. Who rolled it back, and why, stays on record."""
     kept = client.get_registered_model(name).tags
     for hold in (hold for hold in find_holds(client, name) if hold.covers(approved, approved)):
         if (key := f"{_KEPT}{hold.version}") in kept:
@@ -54,9 +55,9 @@ def lift_holds(client: MlflowClient, name: str, approved: Manifest) -> None:
 
 
 def standing_rollback(client: MlflowClient, name: str) -> Any | None:
-    """The newest version that reigned, if it was rolled back since any approval. Recalibration then holds still."""
-    reigned = filter(has_reigned, all_versions(client, name))
-    newest, champion = max(reigned, key=lambda one: int(one.version), default=None), find_version(client, name)
+    """The newest former champion, if it was rolled back since any approval. Recalibration then holds still."""
+    champions = filter(was_champion, all_versions(client, name))
+    newest, champion = max(champions, key=lambda one: int(one.version), default=None), find_version(client, name)
     if not (newest and champion and version_tags.ROLLED_BACK in newest.tags) or newest.version == champion.version:
         return None
     is_overruled = champion.tags.get(version_tags.APPROVED_AT, "") > newest.tags.get(version_tags.ROLLED_BACK_AT, "")
@@ -66,4 +67,4 @@ def standing_rollback(client: MlflowClient, name: str) -> Any | None:
 def _hold(version: Any) -> Hold:
     manifest = stored_manifest(open_home(), version)
     keys = (manifest.model_fingerprint, manifest.source.key) if manifest else (None, None)
-    return Hold(int(version.version), version.tags.get("kiln.build_key"), *keys)
+    return Hold(int(version.version), version.tags.get(version_tags.BUILD), *keys)

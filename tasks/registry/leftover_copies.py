@@ -10,6 +10,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from kiln.core.disk.home import Home
+from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.search import copy_id, versions_of_all
 from kiln.tasks.runtime.artifact_store import ArtifactStore
 from kiln.tasks.runtime.shared_disk import is_on_another_host
@@ -33,7 +34,7 @@ def claims(copy: Any) -> dict[str, float]:
 
 def is_left_over(home: Home, client: MlflowClient, copy: Any, done: Collection[str] = ()) -> bool:
     """Whether it is Kiln's, and no run may yet make a version of it. The runs in `done` have made theirs."""
-    if not any(key.startswith((CLAIM_TAG, "kiln.build_key")) for key in copy.tags):
+    if not any(key.startswith((CLAIM_TAG, version_tags.BUILD)) for key in copy.tags):
         return False
     recent = (run for run, at in claims(copy).items() if run and run not in done and time.time() - at < CLAIM_S)
     return copy.status == "FAILED" or not any(_may_be_running(home, client, run) for run in recent)
@@ -53,12 +54,12 @@ def _may_be_running(home: Home, client: MlflowClient, run_id: str) -> bool:
 
 
 def copies_in_use(client: MlflowClient) -> set[str | None]:
-    """By any version of any model."""
+    """The ids of the copies that any version of any model has."""
     return {copy_id(client, version) for version in versions_of_all(client)}
 
 
 def discard_leftovers(client: MlflowClient, copies: list[Any]) -> list[Any]:
-    """Returns those that went. One that is in use stays, as does one that this host or login cannot delete."""
+    """Delete copies, and return those that went. Any that is in use stays, or that this host or login cannot reach."""
     used, gone = copies_in_use(client) if copies else set(), []
     for copy in copies:
         if copy.model_id not in used and not is_on_another_host(client, copy.experiment_id):
@@ -71,6 +72,6 @@ def discard_leftovers(client: MlflowClient, copies: list[Any]) -> list[Any]:
 
 
 def delete_copy(client: MlflowClient, copy: Any) -> None:
-    """The files go first: they may have filled the database's disk, and the record is the only way to them."""
+    """Delete the files, then the record: they may have filled the database's disk, and only it leads to them."""
     ArtifactStore(client, copy.artifact_location).clear()
     client.delete_logged_model(copy.model_id)

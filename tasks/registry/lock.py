@@ -31,7 +31,7 @@ class RegistryLock:
         return f"{self.model}.lock"  # no recipe's name has a dot
 
     def confirm(self) -> None:
-        """Call it just before each change: a holder that MLflow has not heard from is taken for dead."""
+        """Raise unless the lock is still ours. Call before each change: a silent holder is taken for dead."""
         if not self.is_ours():
             raise KilnError(
                 f"Another process has taken over the lock on {self.model}, as this one was silent for {STALE_S} s. "
@@ -42,7 +42,7 @@ class RegistryLock:
         return (self.state() or {}).get(OWNER_TAG) == self.token
 
     def state(self) -> dict[str, str] | None:
-        """None while nobody holds it."""
+        """The holder's tags. None while nobody holds the lock."""
         try:
             held = self.client.get_registered_model(self.name)
         except MlflowException as error:

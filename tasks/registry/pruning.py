@@ -15,7 +15,7 @@ from kiln.core.disk.cache import BASELINES, LOCK_SUFFIX
 from kiln.core.disk.home import Home
 from kiln.core.disk.in_use import is_in_use
 from kiln.core.errors import InputError
-from kiln.tasks.registry.copies import BUILD_TAG
+from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.holds import keep_hold, standing_rollback
 from kiln.tasks.registry.leftover_copies import discard_leftovers, is_left_over
 from kiln.tasks.registry.lock import registry_lock
@@ -40,14 +40,14 @@ class Pruned:
 
 
 def prune(home: Home, days: float, names: list[str], *, dry_run: bool) -> Pruned:
-    """Versions go only from the models in `names`, since a registry may be shared."""
+    """Delete what is older than `days`. Versions go only from the models in `names`: a registry may be shared."""
     if runs_under_way(home):
         raise InputError(f"A run is under way in {home.root}, and may need any of its files. Prune when it has ended.")
     client = mlflow_client(home)
-    for name in sorted(set(names) - {model.name for model in all_models(client)}) if names else ():
-        raise no_such(client, name)
+    if names and (unknown := set(names) - {model.name for model in all_models(client)}):
+        raise no_such(client, min(unknown))
     pruner, versions = _Pruner(home, client, time.time() - days * 86_400, dry_run), versions_of_all(client)
-    ours = sorted({version.name for version in versions if BUILD_TAG in version.tags} | set(names))
+    ours = sorted({version.name for version in versions if version_tags.BUILD in version.tags} | set(names))
     kept = [version for name in ours for version in _protected(client, name)]
     pruner.pruned.kept = [_label(version) for version in kept]
     pruner.prune_leftovers({copy_id(client, version) for version in versions}, names)
@@ -65,13 +65,13 @@ class _Pruner:
     pruned: Pruned = field(default_factory=Pruned)
 
     def prune_versions(self, name: str) -> Iterator[tuple[str | None, str]]:
-        """Yields the copy and the run of each that goes."""
+        """Delete a model's old versions, and yield the copy and the run of each."""
         client = self.client
         # Or a rollback could choose a version as it goes.
         with nullcontext() if self.dry_run else registry_lock(client, name) as lock:
             safe = {version.version for version in _protected(client, name)}
             for version in all_versions(client, name):
-                if version.version in safe or BUILD_TAG not in version.tags or not self._is_old(version):
+                if version.version in safe or version_tags.BUILD not in version.tags or not self._is_old(version):
                     continue
                 stored = local_folder(client.get_model_version_download_uri(name, version.version))
                 if self._is_held(_label(version), stored, download_folder(self.home, version)):
@@ -91,7 +91,7 @@ class _Pruner:
             discard_leftovers(self.client, free)
 
     def prune_leftovers(self, used: set[str | None], names: list[str]) -> None:
-        """An unfinished copy is of no use at any age. In a shared registry, a whole one may be meant to stay."""
+        """Delete unused copies: unfinished ones at any age. In a shared registry, a whole one may be meant to stay."""
         client, is_own_registry = self.client, self.client.tracking_uri == database_uri(self.home)
         experiment = client.get_experiment_by_name(experiment_name())
         free = [
@@ -105,7 +105,7 @@ class _Pruner:
         self.pruned.copies = [copy.model_id for copy in (free if self.dry_run else discard_leftovers(client, free))]
 
     def prune_home(self, kept: list[Any]) -> None:
-        builds = {version.tags.get(BUILD_TAG) for version in kept}
+        builds = {version.tags.get(version_tags.BUILD) for version in kept}
         downloads = {download_folder(self.home, version) for version in kept}
         for path in _local_paths(self.home):
             if path.lstat().st_mtime >= self.cutoff or path in downloads or _is_one_of(path, builds):
@@ -124,7 +124,8 @@ class _Pruner:
 
     def _is_held(self, label: str, *folders: Path | None) -> bool:
         is_held = any(map(is_in_use, filter(None, folders)))
-        self.pruned.in_use += [label] * is_held
+        if is_held:
+            self.pruned.in_use.append(label)
         return is_held
 
 
@@ -142,7 +143,7 @@ def _protected(client: MlflowClient, name: str) -> list[Any]:
 
 
 def _local_paths(home: Home) -> Iterator[Path]:
-    """A cache entry's time is that of its last use."""
+    """The bundles, logs and cache entries under KILN_HOME. An entry's time is that of its last use."""
     yield from sorted(home.bundles.glob("*"))
     yield from sorted(path for path in home.logs.glob("*") if path.is_dir())
     yield from sorted(path for path in home.cache.glob("*/*") if path.parent.name != BASELINES)

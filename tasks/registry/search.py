@@ -17,7 +17,7 @@ def all_models(client: MlflowClient) -> list[Any]:
 
 
 def all_versions(client: MlflowClient, name: str) -> list[Any]:
-    """A filter cannot escape a quote, so a wildcard stands for each odd character."""
+    """A model's versions, oldest first. A filter cannot escape a quote, so a wildcard stands for each odd character."""
     pattern = re.sub(r"[^\w.-]", "_", name)
     return [version for version in versions_of_all(client, f"name LIKE '{pattern}'") if version.name == name]
 
@@ -28,12 +28,12 @@ def versions_of_all(client: MlflowClient, where: str | None = None) -> list[Any]
 
 
 def all_copies(client: MlflowClient, experiment_id: str, where: str | None = None) -> list[Any]:
-    """The logged models."""
+    """An experiment's logged models."""
     return list(_pages(client.search_logged_models, experiment_ids=[experiment_id], filter_string=where))
 
 
 def copy_id(client: MlflowClient, version: Any) -> str | None:
-    """Of the logged model whose files it has. A version that was copied from another shares that one's."""
+    """The id of the logged model with a version's files. A version that was copied from another shares that one's."""
     location = version.source or "models:"
     if location.startswith("models:") and not _COPY_ID.search(location):
         location = client.get_model_version_download_uri(version.name, version.version)

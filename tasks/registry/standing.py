@@ -26,7 +26,7 @@ class Standing:
 
 
 def find_standing(bundle: Path, manifest: Manifest, tags: Mapping[str, str], *, allow_failed: bool) -> Standing:
-    """Refuses a bundle that failed. `tags` are those of its version, if it was named by the registry."""
+    """A bundle's standing; one that failed is refused. `tags` are its version's, if the registry named it."""
     if manifest.checksum != manifest.own_checksum():
         raise KilnError(describe_problems(bundle, [f"{MANIFEST} does not match its checksum"]))
     verdict = manifest.verification.verdict if manifest.verification else None

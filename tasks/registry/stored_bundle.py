@@ -32,7 +32,7 @@ class _Damaged(KilnError):
 
 
 def own_manifest(run_id: str) -> str:
-    """Versions may share a remote copy, and each has its own verdict. As .json it would count as a stray file."""
+    """Where a version keeps its own verdict in a remote copy that it shares. As .json it would be a stray file."""
     return f"{OWN_MANIFESTS}{run_id}.txt"
 
 
@@ -52,7 +52,7 @@ def is_whole(folder: Path) -> bool:
 
 
 class StoredBundle:
-    """A store that does not answer raises an error: that says nothing against its files."""
+    """A version's files in its store. A store that does not answer raises: that says nothing against the files."""
 
     def __init__(self, client: MlflowClient, version: Any) -> None:
         self.client, self.version = client, version
@@ -78,7 +78,7 @@ class StoredBundle:
         return _fetch_manifest(self.store, name, self.sizes[name]) if name in self.sizes else None
 
     def folder(self) -> Path | None:
-        """None for a remote store."""
+        """The files' folder on this host. None for a remote store."""
         folder = self.store.folder
         if folder and self.copy and is_on_another_host(self.client, self.copy.experiment_id):
             raise InputError(
@@ -91,13 +91,13 @@ class StoredBundle:
         return self.copy.tags.get(name) if self.copy else None
 
     def is_listed_whole(self) -> bool:
-        """As far as a remote store tells without sending the weights."""
+        """Whether all files are there at their sizes, which a remote store tells without sending the weights."""
         if not (self.manifest and self.manifest.files.keys() <= {CARD, *self.sizes} and self.manifest_in(MANIFEST)):
             return False
         return self.tag(SIZES_TAG) in (None, sizes_key(self.manifest, self.sizes))
 
     def download(self, folder: Path) -> None:
-        """It replaces `folder` only if every hash is right."""
+        """Download the files. They replace `folder` only if every hash is right."""
         with atomic_folder(folder) as scratch, held_in_use(scratch):
             if not self.is_listed_whole():
                 raise _Damaged("files are missing or cut short")
@@ -114,22 +114,22 @@ class StoredBundle:
                 raise _Damaged(problems[0])
 
 
-def is_stored_whole(home: Home, version: Any) -> bool:
-    """Of the registry's own files, whatever this host has downloaded."""
+def is_stored_whole(home: Home, version: Any, *, hashed: bool = False) -> bool:
+    """Whether the registry's own files are whole. Remote ones go by their sizes, and with `hashed` are also fetched."""
     stored = StoredBundle(mlflow_client(home), version)
     if folder := stored.folder():
         return is_whole(folder)
     if stored.tag(DAMAGED_TAG) == "true" or not (stored.is_listed_whole() and stored.manifest):
         return False
     if stored.tag(SIZES_TAG):
-        return True
+        return not hashed or fetch_whole(home, version) is not None
     fetched = fetch_whole(home, version)  # no sizes were recorded, so only whole files can tell them
     due = fetched and sizes_key(stored.manifest, folder_sizes(fetched))
     return due == sizes_key(stored.manifest, stored.sizes)
 
 
 def stored_manifest(home: Home, version: Any) -> Manifest | None:
-    """Without fetching the weights. The run that made the version has it too."""
+    """A version's manifest, from its store or else from the run that made it. No weights are fetched."""
     client = mlflow_client(home)
     if manifest := StoredBundle(client, version).manifest:
         return manifest
@@ -163,7 +163,7 @@ def fetch_whole(home: Home, version: Any) -> Path | None:
 
 
 def fetch_version(home: Home, version: Any) -> Path:
-    """A download is checked. A local store's own folder is not, as its reader will."""
+    """A local folder with a version's files. A download is checked; a local store is left to its reader."""
     stored = StoredBundle(mlflow_client(home), version)
     return stored.folder() or _downloaded(home, stored)
 

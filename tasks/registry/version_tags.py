@@ -4,6 +4,7 @@ from typing import Any
 
 from mlflow import MlflowClient
 
+BUILD = "kiln.build_key"  # of the inputs and methods; the run that made the bundle has it too
 FINGERPRINT = "kiln.fingerprint"  # of the files that vLLM loads
 SOURCE = "kiln.source_key"  # of the weights and the tokenizer that it was made from
 
@@ -14,6 +15,10 @@ JUDGED_CONTEXT = "kiln.judged_context"
 TESTS = "kiln.tests_key"
 RETESTED = "kiln.retested_in"  # the run in which it passed again, under other settings or loads
 FAILED_RETEST, FAILED_ON = "kiln.failed_retest", "kiln.failed_on"  # the run in which it did not, and its backend
+
+REPLACED = "kiln.replaced"  # the champion before it, or `none`
+# For a recalibration: the recipe's own data source, and a hash of its deciding keys.
+BASE_DATA, RECIPE = "kiln.base_data", "kiln.recipe_key"
 
 WAITS_FOR = "kiln.waits_for"  # why it was registered as a challenger
 APPROVED_BY, APPROVAL_REASON, APPROVED_AT = "kiln.approved_by", "kiln.approval_reason", "kiln.approved_at"

@@ -11,15 +11,12 @@ from mlflow.exceptions import MlflowException
 from kiln.core.disk.home import Home
 from kiln.core.errors import InputError
 from kiln.tasks.registry.search import all_versions
-from kiln.tasks.registry.stored_bundle import (
-    fetch_version,
-)
+from kiln.tasks.registry.stored_bundle import fetch_version
 from kiln.tasks.runtime.tracking import mlflow_client
 
 CHAMPION = "champion"
 CANDIDATE = "candidate"  # a bundle on its way to the hosts that will judge it
-REPLACED_TAG = "kiln.replaced"
-# Of a version that a recalibration released: the recipe's own data source, and a hash of its deciding keys.
+CHALLENGER = "challenger"  # faithful to its own source, and waiting for a person's approval
 BASE_DATA_TAG, RECIPE_TAG = "kiln.base_data", "kiln.recipe_key"
 _URI = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[\w-]+)|/(?P<version>\d+))")
 # A missing alias is reported as an invalid parameter.
@@ -52,8 +49,8 @@ def champion_number(client: MlflowClient, name: str) -> int | None:
 
 def no_such(client: MlflowClient, what: str) -> InputError:
     known = ", ".join(model.name for model in client.search_registered_models(max_results=10))
-    cure = f"It holds: {known}." if known else "It is empty: a `kiln run` that passes the gate adds a model."
-    return InputError(f"The model registry has no {what}. {cure}")
+    advice = f"It holds: {known}." if known else "It is empty: a `kiln run` that passes the gate adds a model."
+    return InputError(f"The model registry has no {what}. {advice}")
 
 
 def fetch_bundle(home: Home, uri: str) -> tuple[str, Path]:
@@ -75,7 +72,7 @@ def resolve_version(client: MlflowClient, uri: str) -> Any:
 
 
 def _not_in_model(client: MlflowClient, name: str, uri: str) -> InputError | None:
-    """None if the model itself is unknown."""
+    """The error for a missing version of a model. None if the model itself is unknown."""
     try:
         aliases = client.get_registered_model(name).aliases
     except MlflowException:
