@@ -126,6 +126,3 @@ def _interleave(matrix: Tensor, column_multiple: int, filling: int) -> Tensor:
     words = padded.view(f"u{word}").reshape(-1, BLOCK, columns // word).transpose(0, 2, 1).copy()
     blocks = words.view("u1").reshape(-1, BLOCK, word).transpose(0, 2, 1).copy()
     return torch.from_numpy(blocks).view(-1, columns, BLOCK)
-
-
-widen_e8m0, codes_in_lanes, scales_in_lanes, from_lanes = decode_e8m0, interleave_codes, interleave_scales, deinterleave
