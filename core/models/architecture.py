@@ -49,6 +49,10 @@ class Architecture:
     def experts(self) -> tuple[Experts, ...]:
         return tuple(layer.experts for layer in self.layers if layer.experts)
 
+    def cache_bytes(self, length: int, requests: int, block: int, step_tokens: int) -> int:
+        """A BF16 cache for this many requests at once, with room to spare for partly filled blocks."""
+        return 2 * self.cached_values * (length + 4 * block) * (requests + 1)
+
     def parallel_sizes(self, expert_parallel: bool = False) -> list[int]:
         """Every tensor parallel size that vLLM accepts for this model."""
         divisible = {self.heads} | {experts.count if expert_parallel else experts.width for experts in self.experts}

@@ -5,6 +5,7 @@ from typing import Any
 
 from kiln.core.checkpoint.deepseek.catalog import Catalog
 from kiln.core.checkpoint.deepseek.config import V4Config, parse_v4_config
+from kiln.core.checkpoint.deepseek.sizes import cpu_state_bytes
 from kiln.core.checkpoint.source import read_json_object
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.errors import InputError
@@ -27,6 +28,9 @@ class V4Architecture(Architecture):
         self.kv_heads, self.head_size = 1, config.head_dim
         self.tied, self.max_positions = False, config.max_position_embeddings
         self.layers = tuple(Layer(f"layers.{index}", (), None) for index in range(config.num_hidden_layers))
+
+    def cache_bytes(self, length: int, requests: int, block: int, step_tokens: int) -> int:
+        return cpu_state_bytes(self.config, length, requests, block, step_tokens)
 
     def parallel_sizes(self, expert_parallel: bool = False) -> list[int]:
         config = self.config

@@ -16,8 +16,3 @@ def open_architecture(raw_config: dict[str, Any]) -> Architecture:
 
 def open_checkpoint(folder: Path) -> Checkpoint:
     return V4Checkpoint(folder) if is_v4_config(read_json_object(folder / "config.json")) else Checkpoint(folder)
-
-
-def model_type_in(folder: Path) -> str:
-    path = folder / "config.json"
-    return str(read_json_object(path).get("model_type")) if path.is_file() else ""
