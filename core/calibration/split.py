@@ -1,6 +1,5 @@
 """Measure runs of samples apart, and join them into the statistics that one process would have."""
 
-import hashlib
 import math
 import shutil
 from collections.abc import Generator, Sequence
@@ -13,12 +12,19 @@ from pathlib import Path
 import torch
 from safetensors.torch import load, save
 
+from kiln.core.calibration.convergence import share_moved_since
 from kiln.core.calibration.layerwise import LayerwiseModel
-from kiln.core.calibration.measure import MeasureSettings, Sample, batch_tokens, measure_to_file, pack_batches
+from kiln.core.calibration.measure import (
+    MeasureSettings,
+    Sample,
+    batch_tokens,
+    every_parallel_size,
+    measure_to_file,
+    pack_batches,
+)
 from kiln.core.calibration.observers import EXACT_PARTIALS_UP_TO, bound_wide_partials
-from kiln.core.calibration.settling import share_moved_since
 from kiln.core.calibration.statistics import Statistics, load_statistics
-from kiln.core.disk.files import file_sha256
+from kiln.core.disk.ledger import Ledger
 from kiln.core.host.accelerators import DeviceName, open_device
 from kiln.core.host.isolation import run_for_device
 from kiln.core.models.architecture import Architecture
@@ -37,7 +43,7 @@ def measure_in_parts(
     workers: int,
     progress: Progress = no_progress,
 ) -> None:
-    """Like `measure_to_file`. Finished parts wait in `journal`, so a run that is killed resumes."""
+    """Write what `measure_to_file` would, using several workers. Finished parts wait in `journal` for a resume."""
     statistics, stop = Statistics(device=settings.device), settings.stop
     spans = _cut_samples(checkpoint.architecture, samples, settings, workers)
     progress(0, len(samples), "samples")
@@ -57,7 +63,7 @@ def measure_in_parts(
 def _cut_samples(
     architecture: Architecture, samples: Sequence[Sample], settings: MeasureSettings, workers: int
 ) -> list[slice]:
-    """Only between the batches of one process: a sample's last bits can depend on what it is packed with."""
+    """Cut between the batches of one process only: a sample's last bits can depend on what it is packed with."""
     starts = range(0, len(samples), settings.round_samples)
     # Each part reads every layer, so parts are as long as can be. But a run that may stop needs its first rounds first.
     per_round = workers if settings.stop else math.ceil(workers / len(starts))
@@ -77,18 +83,15 @@ def _measured_spans(
     journal: Path,
     spread: Spread,
 ) -> Generator[Statistics, None, None]:
-    journal.mkdir(parents=True, exist_ok=True)
-    # A file is named after its hash, so one that was cut short or damaged does not count.
-    kept = {path.stem: path for path in journal.glob("samples-*") if path.suffix == f".{file_sha256(path)}"}
-    named = {f"samples-{span.start + 1}-{span.stop}": samples[span] for span in spans}
-    work = partial(_measure_span, checkpoint, replace(settings, stop=None))
-    with closing(spread(Part(name, partial(work, span)) for name, span in named.items() if name not in kept)) as fresh:
-        for name in named:
-            if not (path := kept.get(name)):
-                content = next(fresh)
-                path = journal / f"{name}.{hashlib.sha256(content).hexdigest()}"
-                path.write_bytes(content)
-            yield load_statistics(path)[0]
+    ledger, work = Ledger(journal, "parts"), partial(_measure_span, checkpoint, replace(settings, stop=None))
+    files = {journal / f"samples-{span.start + 1}-{span.stop}.safetensors": samples[span] for span in spans}
+    missing = [Part(path.stem, partial(work, span)) for path, span in files.items() if not ledger.has(path)]
+    with closing(spread(missing)) as fresh:
+        for path in files:
+            if not ledger.has(path):
+                path.write_bytes(next(fresh))
+                ledger.add(path)
+            yield load_statistics(path)
 
 
 def _measure_span(checkpoint: Path, settings: MeasureSettings, samples: Sequence[Sample], scratch: Path) -> bytes:
@@ -109,14 +112,14 @@ def _append(statistics: Statistics, later: Statistics) -> None:
 def _bound_again(
     checkpoint: Checkpoint, statistics: Statistics, device: DeviceName, spread: Spread, workers: int
 ) -> None:
-    """These bounds sum over the channels' maxima, so the largest of the parts' bounds is less than the whole's."""
+    """Bound the wide partial products anew: they sum over the channels' maxima, so the parts' are too small."""
     layers = checkpoint.architecture.layers
-    if _parallel_sizes(checkpoint.architecture)[-1] <= EXACT_PARTIALS_UP_TO:
+    if every_parallel_size(checkpoint.architecture)[-1] <= EXACT_PARTIALS_UP_TO:
         return
     parts = []
     for first in range(min(workers, len(layers))):
         indices = range(first, len(layers), workers)
-        keys = [f"{linear.node}/input" for index in indices for linear in layers[index].linears]
+        keys = [f"{linear.name}/input" for index in indices for linear in layers[index].linears]
         inputs = save({key: statistics.maxima[key] for key in keys})
         name = f"bounds-{statistics.samples}-{first + 1}-of-{workers}"
         parts.append(Part(name, partial(_bound_part, checkpoint.folder, device, indices, inputs)))
@@ -133,11 +136,7 @@ def _bound_layers(checkpoint: Path, device: DeviceName, indices: range, inputs: 
     model = LayerwiseModel(Checkpoint(checkpoint), open_device(device))
     architecture = model.checkpoint.architecture
     statistics = Statistics({key: values.to(model.device) for key, values in load(inputs).items()})
-    sizes = _parallel_sizes(architecture)
+    sizes = every_parallel_size(architecture)
     for index in indices:
         bound_wide_partials(architecture.layers[index], model.load_layer(index), sizes, statistics)
     return save(statistics.snapshot().maxima)
-
-
-def _parallel_sizes(architecture: Architecture) -> list[int]:
-    return sorted({*architecture.parallel_sizes(False), *architecture.parallel_sizes(True)})

@@ -10,11 +10,12 @@ from kiln.core.checkpoint.deepseek.buckets import bucket_sizes
 from kiln.core.checkpoint.deepseek.catalog import Catalog
 from kiln.core.checkpoint.deepseek.names import LOOKUP_TABLE
 from kiln.core.checkpoint.deepseek.prepared import ENGRAM_FILE, PREPARED
-from kiln.core.checkpoint.deepseek.shares import checked, row_pieces, widen_scales
+from kiln.core.checkpoint.deepseek.shares import checked, decode_scales, row_pieces
 from kiln.core.checkpoint.source import read_json_object
 from kiln.core.checkpoint.streamed_file import Entries, write_streamed
 from kiln.core.checkpoint.tensors import TensorInfo, read_header
 from kiln.core.disk.files import file_sha256, write_json
+from kiln.core.disk.ledger import Ledger
 
 
 def engram_entries(catalog: Catalog) -> Entries:
@@ -22,19 +23,20 @@ def engram_entries(catalog: Catalog) -> Entries:
 
 
 def write_engram_files(
-    folder: Path, address: Path | None, catalog: Catalog, tp: int, revision: str, advance: Callable[[int], None]
+    ledger: Ledger, address: Path | None, catalog: Catalog, tp: int, revision: str, advance: Callable[[int], None]
 ) -> dict[str, Any]:
-    """Returns their entries in the manifest. The fork needs an absolute path, so they name the bundle's `address`."""
+    """Write the tables and return their entries in the manifest. The fork needs the bundle's absolute `address`."""
 
     def pieces(name: str) -> Iterator[Tensor]:
         for rows in row_pieces(catalog, name, 0, catalog.info[name].shape[0]):
-            checked(widen_scales(rows.max()) if name.endswith(".scale") else rows, name)
+            checked(decode_scales(rows.max()) if name.endswith(".scale") else rows, name)
             yield rows
 
     if not (entries := engram_entries(catalog)):
         return {"engram_file": None, "engram_host_shards": {}}
+    folder = ledger.folder / PREPARED
     path, buckets = folder / ENGRAM_FILE, bucket_sizes(catalog.config)
-    digest = write_streamed(path, entries, {"format": "pt"}, pieces, advance)
+    digest = write_streamed(ledger, path, entries, {"format": "pt"}, pieces, advance)
     where, shards = {"file": str(_tables(address)), "source_sha256": digest}, {}
     for rank in range(tp):
         tables = {
@@ -62,7 +64,7 @@ def _tables(address: Path | None) -> Path:
 
 
 def _rank_rows(info: TensorInfo, sizes: list[int], tp: int, rank: int) -> dict[str, Any]:
-    """A rank takes whole hashes."""
+    """Describe one rank's rows of a table, which are those of whole hashes."""
     each = -(-len(sizes) // tp)
     first, last = min(rank * each, len(sizes)), min((rank + 1) * each, len(sizes))
     start, stop, row_bytes = sum(sizes[:first]), sum(sizes[:last]), info.nbytes // info.shape[0]

@@ -13,9 +13,10 @@ from kiln.core.bundle.manifest import MANIFEST
 from kiln.core.checkpoint.deepseek.names import scale_of
 from kiln.core.checkpoint.deepseek.plan import Specs, rank_name
 from kiln.core.checkpoint.deepseek.prepared import SIDECARS, Prepared, RankFile, StoredTensors, fork_fingerprint
-from kiln.core.checkpoint.deepseek.shares import RankWeights, widen_blocks
+from kiln.core.checkpoint.deepseek.shares import RankWeights, dequantize_blocks
 from kiln.core.checkpoint.streamed_file import write_streamed
 from kiln.core.disk.files import file_sha256, write_json
+from kiln.core.disk.ledger import Ledger
 
 ROWS_AT_ONCE = 512
 PROJECTIONS = {
@@ -43,12 +44,12 @@ def sidecar_matrices(sidecar: str, specs: Specs) -> list[str]:
     return [name for name in specs if name.startswith("layers.") and name.endswith(endings) and scale_of(name) in specs]
 
 
-def widened_rows(weights: RankWeights, name: str) -> Iterator[Tensor]:
+def dequantized_rows(weights: RankWeights, name: str) -> Iterator[Tensor]:
     """A block FP8 matrix in float32, `ROWS_AT_ONCE` rows at a time."""
     codes, grid, block = weights.tensor(name), weights.tensor(scale_of(name)), weights.specs[scale_of(name)].block
     assert block, "the plan gives every FP8 matrix its block"
     for first in range(0, len(codes), ROWS_AT_ONCE):
-        yield widen_blocks(codes[first : first + ROWS_AT_ONCE], grid, block, first)
+        yield dequantize_blocks(codes[first : first + ROWS_AT_ONCE], grid, block, first)
 
 
 def sidecar_matrix(file: StoredTensors, name: str) -> tuple[Tensor, Tensor]:
@@ -58,7 +59,7 @@ def sidecar_matrix(file: StoredTensors, name: str) -> tuple[Tensor, Tensor]:
     return codes.view(torch.float8_e4m3fn), file.tensor(_row_scale_of(name)).view(-1, 1)
 
 
-def write_sidecars(prepared: Prepared) -> None:
+def write_sidecars(prepared: Prepared, ledger: Ledger) -> None:
     for sidecar in prepared.manifest["kiln"]["sidecars"]:
         folder, records = prepared.folder / SIDECARS / sidecar, {}
         places = [(stage, rank) for stage in range(prepared.pp) for rank in range(prepared.tp)]
@@ -69,7 +70,7 @@ def write_sidecars(prepared: Prepared) -> None:
             if matrices := sidecar_matrices(sidecar, rank.specs):
                 path = folder / f"{name}.safetensors"
                 metadata = {"quantization_fingerprint": fork_fingerprint(recipe), "source_rank": name}
-                digest = _write_file(path, rank, matrices, groups if sidecar == "wo_a_fp8" else None, metadata)
+                digest = _write_file(ledger, path, rank, matrices, groups if sidecar == "wo_a_fp8" else None, metadata)
                 source = prepared.manifest["rank_files"][name]["sha256"]
                 records[name] = {
                     "file": path.name,
@@ -82,18 +83,20 @@ def write_sidecars(prepared: Prepared) -> None:
         write_json(folder / MANIFEST, manifest)
 
 
-def _write_file(path: Path, rank: RankFile, matrices: list[str], groups: int | None, metadata: dict[str, str]) -> str:
-    """With `groups`, a matrix is stored as that many, each transposed."""
+def _write_file(
+    ledger: Ledger, path: Path, rank: RankFile, matrices: list[str], groups: int | None, metadata: dict[str, str]
+) -> str:
+    """Write one rank's sidecar. With `groups`, a matrix is stored as that many, each transposed."""
     entries: dict[str, tuple[str, tuple[int, ...]]] = {}
     for name in matrices:
         rows, columns = rank.specs[name].shape
         entries[name] = ("U8", (groups, columns, rows // groups) if groups else (rows, columns))
         entries[_row_scale_of(name)] = ("F32", (groups, 1, rows // groups) if groups else (1, rows))
-    return write_streamed(path, entries, metadata, partial(_pieces, rank, groups))
+    return write_streamed(ledger, path, entries, metadata, partial(_pieces, rank, groups))
 
 
 def _pieces(rank: RankFile, groups: int | None, name: str) -> Iterator[Tensor]:
-    converted = map(to_row_scales, widened_rows(rank, name.rpartition(".")[0] + ".weight"))
+    converted = map(to_row_scales, dequantized_rows(rank, name.rpartition(".")[0] + ".weight"))
     if not name.endswith(".weight"):
         yield from (scales for _, scales in converted)
     elif groups:

@@ -26,55 +26,43 @@ from kiln.core.checkpoint.deepseek.prepared import (
     rank_metadata,
 )
 from kiln.core.checkpoint.deepseek.shares import SourceShare
-from kiln.core.checkpoint.streamed_file import NOTE_SUFFIX, entry_bytes, write_streamed
-from kiln.core.disk.files import file_sha256, fingerprint, folder_sha256, write_json
+from kiln.core.checkpoint.streamed_file import entry_bytes, write_streamed
+from kiln.core.disk.files import file_sha256, fingerprint, write_json
+from kiln.core.disk.ledger import Ledger
 from kiln.core.models.deepseek_v4 import V4Checkpoint
 from kiln.core.progress import Progress
 from kiln.kernels.mxfp4 import BLOCK, GROUP
-
-KEY_FILE = "build-key" + NOTE_SUFFIX
 
 
 def write_rank_files(
     folder: Path, place: Path | None, checkpoint: V4Checkpoint, manifest: Manifest, progress: Progress
 ) -> Manifest:
-    """After a kill, the same call goes on from within the file that it was writing."""
+    """Write the bundle. After a kill, the same call goes on from within the file that it was writing."""
     stages = plan_stages(checkpoint.catalog, manifest.launch.tp, manifest.launch.pp)
-    _keep_own_work(folder, manifest.build_key)
+    ledger = Ledger(folder, manifest.build_key)
     for into in (folder, folder / PREPARED):
         copy_companions(checkpoint.folder, ("config.json", *checkpoint.companions), into)
-    written = _write_prepared(folder / PREPARED, place, checkpoint, stages, manifest, progress)
+    _write_prepared(ledger, place, checkpoint, stages, manifest, progress)
     prepared = Prepared(folder / PREPARED, hash_files=False)
     progress(0, 0, "writing sidecars")
-    write_sidecars(prepared)
+    write_sidecars(prepared, ledger)
     report_changes(folder, prepared, checkpoint.catalog, progress)
     _write_card(folder, manifest, prepared)
-    for note in list(folder.rglob(f"*{NOTE_SUFFIX}")):
-        note.unlink()
-    known = {f"{PREPARED}/{record['file']}": record["sha256"] for record in written}
+    files = ledger.digests()
+    ledger.close()
     launch = manifest.launch.model_copy(update={"rank_files": False})  # that names the other families' `ranks/`
-    return manifest.model_copy(update={"loaded_by": ("kiln",), "launch": launch, "files": folder_sha256(folder, known)})
-
-
-def _keep_own_work(scratch: Path, key: str) -> None:
-    """Of an earlier attempt at the same build, the files that can be resumed. Of any other, nothing."""
-    is_own = (scratch / KEY_FILE).is_file() and (scratch / KEY_FILE).read_bytes() == key.encode()
-    for path in [path for path in scratch.rglob("*") if not path.is_dir()]:
-        if not (is_own and (path.suffix == NOTE_SUFFIX or path.with_name(path.name + NOTE_SUFFIX).exists())):
-            path.unlink()
-    (scratch / KEY_FILE).write_text(key)
+    return manifest.model_copy(update={"loaded_by": ("kiln",), "launch": launch, "files": files})
 
 
 def _write_prepared(
-    folder: Path,
+    ledger: Ledger,
     address: Path | None,
     checkpoint: V4Checkpoint,
     stages: list[Specs],
     manifest: Manifest,
     progress: Progress,
-) -> list[dict[str, Any]]:
-    """Returns the records of the large files."""
-    catalog, tp = checkpoint.catalog, manifest.launch.tp
+) -> None:
+    folder, catalog, tp = ledger.folder / PREPARED, checkpoint.catalog, manifest.launch.tp
     plan = _describe_plan(folder, checkpoint, stages, manifest)
     write_json(folder / PLAN_FILE, plan)
     published = {key: value for key, value in plan.items() if key != "ranks"} | {
@@ -90,7 +78,8 @@ def _write_prepared(
     for stage, rank in product(range(len(stages)), range(tp)):
         share = SourceShare(source, stages[stage], catalog.config.weight_block_size, tp, rank)
         path = folder / f"{rank_name(stage, rank)}.safetensors"
-        digest = write_streamed(path, entries[stage], rank_metadata(published, stage, rank), share.pieces, advance)
+        metadata = rank_metadata(published, stage, rank)
+        digest = write_streamed(ledger, path, entries[stage], metadata, share.pieces, advance)
         records[path.stem] = {
             "file": path.name,
             "sha256": digest,
@@ -99,9 +88,8 @@ def _write_prepared(
         }
         for prefix, is_normal in _normal_scales(RankFile(path, share.specs)).items():
             normal.setdefault(prefix, []).append(is_normal)
-    engram = write_engram_files(folder, address, catalog, tp, plan["model_revision"], advance)
+    engram = write_engram_files(ledger, address, catalog, tp, plan["model_revision"], advance)
     write_json(folder / MANIFEST, published | {"rank_files": records, "normal_scales": normal} | engram)
-    return [*records.values(), *filter(None, [engram["engram_file"]])]
 
 
 def _describe_plan(folder: Path, checkpoint: V4Checkpoint, stages: list[Specs], manifest: Manifest) -> dict[str, Any]:
