@@ -26,22 +26,22 @@ from torch import Tensor
 from kiln.core.bundle.compressed.weights import write_checkpoint
 from kiln.core.calibration.layerwise import LayerwiseModel
 from kiln.core.calibration.measure import MeasureSettings, measure_to_file
-from kiln.core.calibration.statistics import Statistics, load_statistics
-from kiln.core.checkpoint.ledger import Ledger
+from kiln.core.calibration.statistics import load_statistics
 from kiln.core.checkpoint.source import locate_model
 from kiln.core.choices import Effort, ScaleMethodName
 from kiln.core.data.samples import Samples
 from kiln.core.data.sampling import draw_samples
 from kiln.core.data.sources import resolve_source
+from kiln.core.disk.ledger import Ledger
 from kiln.core.errors import InputError, KilnError
-from kiln.core.inc.nodes import fill_idle_experts
-from kiln.core.inc.rank_nodes import rank_nodes
+from kiln.core.inc.selection import resolve_scheme
 from kiln.core.models.checkpoint import Checkpoint
+from kiln.core.quantization.ranges import ActivationRanges, measured_ranges
 from kiln.core.quantization.scales import Scales, compute_scales
-from kiln.core.quantization.scheme import Scheme, settle_scheme
+from kiln.core.quantization.scheme import Scheme
 from kiln.core.quantization.sensitivity.estimate import measure_sensitivity
 from kiln.core.quantization.sensitivity.ranking import choose_kept, load_sensitivity, plot_sensitivity
-from kiln.core.quantization.sensitivity.simulation import Fp8Model, last_hidden, token_divergences
+from kiln.core.quantization.sensitivity.simulation import Fp8Model
 from kiln.core.quantization.tuning.overrides import REPORT_FILE, Overrides
 from kiln.core.quantization.tuning.settings import TuneSettings
 from kiln.core.quantization.tuning.tune import tune_weights
@@ -95,8 +95,8 @@ class Bench:
             scales, overrides = self.scales(scheme), None
             if tune:
                 tuning, settings = self.work / f"{name}-tuning", TuneSettings(effort=self.options.effort)
-                maxima = self.statistics.maxima
-                tune_weights(self.checkpoint, scheme, scales, self.samples.tokens, settings, tuning, maxima=maxima)
+                channels = self.ranges.channels
+                tune_weights(self.checkpoint, scheme, scales, self.samples.tokens, settings, tuning, channels=channels)
                 overrides = Overrides(tuning)
             write_checkpoint(self.checkpoint, scheme, scales, overrides or {}, Ledger(folder, name))
 
@@ -104,6 +104,9 @@ class Bench:
 
     def divergences(self, schemes: dict[str, Scheme]) -> Tensor:
         """[schemes, test samples]: each sample's summed KL, without its first positions."""
+        sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+        from support.simulation import last_hidden, token_divergences
+
         model = LayerwiseModel(self.checkpoint, torch.device("cpu"))
         texts = [text for test in self.tests for text in test.tokens]
         scored = torch.cat([torch.arange(len(text)) >= SKIPPED_POSITIONS for text in texts])
@@ -124,8 +127,8 @@ class Bench:
         return torch.stack([part.sum(1) for part in by_token.split(list(map(_scored_tokens, texts)), 1)], 1)
 
     def scheme(self, preset: str) -> Scheme:
-        wish = Quantization(preset="intel", scale_method=SCALE_METHODS[preset], kv_cache="bf16", block_names=())
-        return settle_scheme(wish, TARGET, self.checkpoint.architecture)
+        config = Quantization(preset="intel", scale_method=SCALE_METHODS[preset], kv_cache="bf16", block_names=())
+        return resolve_scheme(config, TARGET, self.checkpoint.architecture)
 
     def scheme_keeping(self, share: float) -> Scheme:
         """Preset `intel`'s, with the most sensitive groups in BF16."""
@@ -145,16 +148,15 @@ class Bench:
             f"Sensitivity, in {seconds / self.measure():.2f} of the time of measuring, estimates a KL of "
             f"{sensitivity.total_kl:.4f} for intel, and {kept.kl:.4f} with {kept.share:.1%} of the weights kept.\n"
         )
-        return replace(scheme, modules=replace(scheme.modules, block_names=kept.block_names))
+        return replace(scheme, modules=scheme.modules - set(kept.modules))
 
     def scales(self, scheme: Scheme) -> Scales:
-        nodes = fill_idle_experts(rank_nodes(self.checkpoint.architecture, self.statistics, TARGET))[0]
-        return compute_scales(self.checkpoint, scheme, nodes)
+        return compute_scales(self.checkpoint, scheme, self.ranges)
 
     @cached_property
-    def statistics(self) -> Statistics:
+    def ranges(self) -> ActivationRanges:
         self.measure()
-        return load_statistics(self.work / "measure" / "statistics")[0]
+        return measured_ranges(self.checkpoint.architecture, load_statistics(self.work / "measure" / "statistics"))
 
     def _draw(self, source: str, count: int, exclude: Samples | None = None) -> Samples:
         if exclude and source == "builtin:calibration":

@@ -17,14 +17,13 @@ from processes import report
 
 from kiln.core.bundle.compressed.weights import write_checkpoint
 from kiln.core.calibration.measure import MeasureSettings, measure
-from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.checkpoint.source import locate_model
 from kiln.core.disk.files import file_sha256
-from kiln.core.inc.nodes import fill_idle_experts
-from kiln.core.inc.rank_nodes import rank_nodes
+from kiln.core.disk.ledger import Ledger
+from kiln.core.inc.selection import resolve_scheme
 from kiln.core.models.checkpoint import Checkpoint
+from kiln.core.quantization.ranges import measured_ranges
 from kiln.core.quantization.scales import compute_scales
-from kiln.core.quantization.scheme import settle_scheme
 from kiln.core.recipe import Quantization
 
 REPEATS = 3
@@ -39,10 +38,10 @@ def timed(write: Callable[[Path], None]) -> float:
 
 def main(model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> int:
     checkpoint = Checkpoint(locate_model(model).fetch())
-    scheme = settle_scheme(Quantization(preset="intel"), "gaudi2", checkpoint.architecture)
+    scheme = resolve_scheme(Quantization(preset="intel"), "gaudi2", checkpoint.architecture)
     with tempfile.TemporaryDirectory() as journal:  # the ranges decide no timing, so a few tokens will do
         statistics = measure(checkpoint, [list(range(16))], MeasureSettings(), Path(journal) / "journal")
-    (nodes,) = fill_idle_experts(rank_nodes(checkpoint.architecture, statistics, "gaudi2"))
+    ranges = measured_ranges(checkpoint.architecture, statistics)
 
     def copy(folder: Path) -> None:
         for name in checkpoint.files:
@@ -50,7 +49,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> int:
 
     def prepare(folder: Path) -> None:
         ledger = Ledger(folder, "benchmark")
-        write_checkpoint(checkpoint, scheme, compute_scales(checkpoint, scheme, nodes), {}, ledger)
+        write_checkpoint(checkpoint, scheme, compute_scales(checkpoint, scheme, ranges), {}, ledger)
         ledger.digests()
 
     copying, preparing = map(min, zip(*[(timed(copy), timed(prepare)) for _ in range(REPEATS)], strict=True))

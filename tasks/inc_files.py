@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from kiln.core.bundle.compressed.calibration_tree import update_tree
-from kiln.core.calibration.report import clipped_modules, describe_clipping
+from kiln.core.bundle.ranges import Ranges
 from kiln.core.checkpoint.source import ModelSource
 from kiln.core.errors import InputError
+from kiln.core.inc.report import clipped_modules, describe_clipping
+from kiln.core.inc.selection import only_selected
 from kiln.core.models.pinned import Model
 from kiln.core.planning.quantization import QuantPlan
-from kiln.tasks.reporting.ranges import Ranges
 from kiln.tasks.runtime.run import Run, stage
 
 
@@ -16,8 +17,9 @@ from kiln.tasks.runtime.run import Run, stage
 def write_calibration_tree(
     run: Run, plan: QuantPlan, source: ModelSource, model: Model, ranges: Ranges, folder: Path, sizes: list[int]
 ) -> list[int]:
-    """Returns the card counts that the tree now serves. Its files are neither tuned nor judged, so none may clip."""
-    if clipped := clipped_modules(ranges.quantized(plan), plan.scheme.method, plan.scheme.device):
+    """Write the tree, and return the card counts that it now serves. No gate judges it, so nothing may clip."""
+    selected = only_selected(ranges.ranks(1)[0], plan.scheme, plan.architecture)
+    if clipped := clipped_modules(selected, plan.scheme.method, plan.scheme.device):
         raise InputError(
             f"{describe_clipping(clipped, plan.scheme.device)} They would be clipped. Use --scale-method maxabs_pow2, "
             "which fits any value, or list those modules in quantization.block_names."

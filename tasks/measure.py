@@ -6,9 +6,9 @@ from functools import cache
 from pathlib import Path
 
 from kiln.core.bundle.manifest import NO_DATA, DataRecord
+from kiln.core.bundle.ranges import Ranges
+from kiln.core.calibration.convergence import convergence_curve, plot_convergence
 from kiln.core.calibration.measure import MeasureSettings, StopRule, measure_to_file
-from kiln.core.calibration.report import plot_settling, tokens_per_expert
-from kiln.core.calibration.settling import settling_curve
 from kiln.core.calibration.split import measure_in_parts
 from kiln.core.calibration.statistics import Statistics, load_statistics
 from kiln.core.choices import Target
@@ -16,17 +16,19 @@ from kiln.core.data.samples import Samples
 from kiln.core.disk.cache import input_key
 from kiln.core.disk.files import fingerprint
 from kiln.core.host.card_locks import hold_device
+from kiln.core.inc.module_names import vllm_names
 from kiln.core.inc.nodes import Nodes, fill_idle_experts
 from kiln.core.inc.rank_nodes import rank_nodes
 from kiln.core.models.pinned import Model
 from kiln.core.planning.quantization import QuantPlan
-from kiln.tasks.reporting.ranges import Ranges, log_plot, report_ranges
+from kiln.core.quantization.ranges import ActivationRanges, measured_ranges
+from kiln.tasks.reporting.ranges import log_plot, report_ranges
 from kiln.tasks.runtime.run import Run, stage
 
 log = logging.getLogger(__name__)
 
 STATISTICS_FILE = "statistics.safetensors"
-UNMEASURED = Ranges("", NO_DATA, lambda size: [])
+UNMEASURED = Ranges("", NO_DATA, ActivationRanges(), lambda size: [])
 
 
 @stage("measure")
@@ -52,7 +54,7 @@ def measure_ranges(run: Run, plan: QuantPlan, model: Model, samples: Samples) ->
     entry = run.entry("measure", key)
     run.cached = entry.ensure(build)
     run.tracker.artifact(entry.folder / STATISTICS_FILE, "measurements")
-    statistics, _ = load_statistics(entry.folder / STATISTICS_FILE)
+    statistics = load_statistics(entry.folder / STATISTICS_FILE)
 
     @cache
     def ranks(size: int) -> list[Nodes]:
@@ -60,18 +62,18 @@ def measure_ranges(run: Run, plan: QuantPlan, model: Model, samples: Samples) ->
         return fill_idle_experts(rank_nodes(plan.architecture, statistics, target, size, expert_parallel))
 
     data = DataRecord(fingerprint=samples.fingerprint(), samples=statistics.samples, measured_on=statistics.device)
-    ranges = Ranges(key, data, ranks, statistics.maxima)
+    ranges = Ranges(key, data, measured_ranges(plan.architecture, statistics), ranks)
     if statistics.samples < samples.used:
-        log.info("The scales had settled after %d of the %d samples.", statistics.samples, samples.used)
+        log.info("The scales had converged after %d of the %d samples.", statistics.samples, samples.used)
     run.tracker.tags({"kiln.measured_on": statistics.device})
-    _report_settling(run, statistics, target, key)
-    _report_experts(run, statistics)
+    _report_convergence(run, statistics, target, key)
+    _report_experts(run, statistics, vllm_names(plan.architecture))
     report_ranges(run, plan, ranges)
     return ranges
 
 
-def _report_settling(run: Run, statistics: Statistics, target: Target, key: str) -> None:
-    tracker, curve = run.tracker, settling_curve(statistics, target)
+def _report_convergence(run: Run, statistics: Statistics, target: Target, key: str) -> None:
+    tracker, curve = run.tracker, convergence_curve(statistics, target)
     tracker.metrics({"calibration/samples_measured": statistics.samples})
     tracker.series(
         {
@@ -79,14 +81,15 @@ def _report_settling(run: Run, statistics: Statistics, target: Target, key: str)
             "settling/growth": {point.samples: point.growth for point in curve},
         }
     )
-    log_plot(run, "settling.png", [key, target], lambda path: plot_settling(curve, path))
+    log_plot(run, "settling.png", [key, target], lambda path: plot_convergence(curve, path))
     if halfway := [point for point in curve if 2 * point.samples <= statistics.samples]:
         share = f"{halfway[-1].final_share:.1%}"
         log.info("%s of the activation scales had their final value after %d samples.", share, halfway[-1].samples)
 
 
-def _report_experts(run: Run, statistics: Statistics) -> None:
-    if not (tokens := tokens_per_expert(statistics)):
+def _report_experts(run: Run, statistics: Statistics, labels: dict[str, str]) -> None:
+    tokens = {labels[key.removesuffix("/tokens")]: counts.tolist() for key, counts in statistics.counts.items()}
+    if not tokens:
         return
     tracker, counts = run.tracker, [count for layer in tokens.values() for count in layer]
     tracker.json("measurements/tokens_per_expert.json", tokens)

@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kiln.core.bundle.manifest import DataRecord
+from kiln.core.bundle.ranges import Ranges
 from kiln.core.disk.cache import input_key
 from kiln.core.inc.expand import expand
 from kiln.core.inc.nodes import Nodes, fill_idle_experts, idle_experts
 from kiln.core.inc.postprocess import postprocess
-from kiln.core.inc.recorded import check_recording, is_expert_parallel, with_current_names
+from kiln.core.inc.recorded import check_recording, is_expert_parallel, recorded_ranges, with_current_names
+from kiln.core.inc.selection import selected_nodes
 from kiln.core.inc.unify import unify
 from kiln.core.models.pinned import Model
 from kiln.core.planning.quantization import QuantPlan
-from kiln.tasks.reporting.ranges import Ranges, report_ranges
+from kiln.tasks.reporting.ranges import report_ranges
 from kiln.tasks.runtime.run import Run, stage
 
 log = logging.getLogger(__name__)
@@ -37,9 +39,9 @@ def postprocess_recordings(run: Run, plan: QuantPlan) -> Recorded:
 
 @stage("unify")
 def unify_recordings(run: Run, plan: QuantPlan, model: Model, recorded: Recorded) -> Nodes:
-    """A bundle has one scale for a whole matrix, however many cards it is later spread over."""
+    """Merge all ranks into one: a bundle has one scale for a matrix, however many cards it is spread over."""
     whole = unify(recorded.ranks, 1, expert_parallel=recorded.expert_parallel)[0]
-    check_recording(whole, model.checkpoint, plan.scheme.selected_modules(plan.architecture), recorded.folder)
+    check_recording(whole, model.checkpoint, selected_nodes(plan.scheme, plan.architecture), recorded.folder)
     if idle := len(idle_experts(whole)):
         log.warning("%d experts saw no token, and take the widest range in their layer.", idle)
     return whole
@@ -56,7 +58,8 @@ def expand_recordings(run: Run, plan: QuantPlan, recorded: Recorded, whole: Node
         return fill_idle_experts(expand(whole, size) if expert_parallel else [whole] * size)
 
     data = DataRecord(fingerprint=recorded.fingerprint, samples=None, measured_on="recordings")
-    ranges = Ranges(input_key("recordings", recorded.fingerprint), data, ranks)
+    activations = recorded_ranges(plan.architecture, ranks(1)[0])
+    ranges = Ranges(input_key("recordings", recorded.fingerprint), data, activations, ranks)
     run.tracker.tags({"kiln.measured_on": data.measured_on, "kiln.calibration_data": data.fingerprint})
     report_ranges(run, plan, ranges)
     return ranges

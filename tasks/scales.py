@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 
 from kiln.core.bundle.compressed.weights import Overrides
+from kiln.core.bundle.ranges import Ranges
 from kiln.core.disk.cache import input_key
 from kiln.core.models.pinned import Model
 from kiln.core.planning.quantization import QuantPlan
+from kiln.core.quantization.ranges import Peaks
 from kiln.core.quantization.scales import Scales, compute_scales, load_scales
-from kiln.tasks.reporting.ranges import Ranges
 from kiln.tasks.runtime.run import Run, stage
 
 
@@ -16,11 +17,11 @@ class ChosenScales:
     key: str
     scales: Scales
     overrides: Overrides | None = None  # from tuning, which `key` then covers too
-    moved_ranges: dict[tuple[str, str], float] = field(default_factory=dict)  # by tuning's factors
+    moved_ranges: Peaks = field(default_factory=dict)  # by smoothing
 
 
 def no_scales(plan: QuantPlan) -> ChosenScales:
-    """For a bundle that keeps its source's."""
+    """Stand in for this stage where a bundle keeps its source's scales."""
     return ChosenScales(input_key("scales", plan.scheme.as_json()), Scales())
 
 
@@ -29,6 +30,6 @@ def choose_scales(run: Run, plan: QuantPlan, model: Model, ranges: Ranges) -> Ch
     key = input_key("scales", model.weights_key, ranges.key, plan.scheme.as_json())
     entry = run.entry("scales", key)
     run.cached = entry.ensure(
-        lambda folder: compute_scales(model.checkpoint, plan.scheme, ranges.whole, run.progress).save(folder)
+        lambda folder: compute_scales(model.checkpoint, plan.scheme, ranges.activations, run.progress).save(folder)
     )
     return ChosenScales(key, load_scales(entry.folder))

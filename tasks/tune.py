@@ -3,9 +3,11 @@
 import logging
 from dataclasses import asdict, replace
 
+from kiln.core.bundle.ranges import Ranges
 from kiln.core.data.samples import Samples
 from kiln.core.disk.cache import input_key
 from kiln.core.host.card_locks import hold_device
+from kiln.core.inc.module_names import vllm_names
 from kiln.core.models.pinned import Model
 from kiln.core.planning.quantization import QuantPlan
 from kiln.core.quantization.groups import fused_groups
@@ -14,7 +16,6 @@ from kiln.core.quantization.tuning.report import TuneReport
 from kiln.core.quantization.tuning.settings import TuneSettings
 from kiln.core.quantization.tuning.tune import tune_weights
 from kiln.core.quantization.tuning.tuned_ranges import tuned_ranges
-from kiln.tasks.reporting.ranges import Ranges
 from kiln.tasks.runtime.run import Run, stage
 from kiln.tasks.scales import ChosenScales
 
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 def tune_rounding(
     run: Run, plan: QuantPlan, model: Model, samples: Samples, ranges: Ranges, chosen: ChosenScales
 ) -> ChosenScales:
-    settings = TuneSettings(plan.device, plan.config.effort)
+    settings, channels = TuneSettings(plan.device, plan.config.effort), ranges.activations.channels
     key = input_key("tune", chosen.key, model.tokenizer_key, samples.fingerprint(), asdict(settings))
     entry = run.entry("tune", key)
 
@@ -36,13 +37,12 @@ def tune_rounding(
     # Tuning checks its own files, and keeps each finished layer even after Ctrl-C.
     with entry.locked(), hold_device(plan.device):
         run.cached = True
-        entry.folder.mkdir(exist_ok=True)
         arguments = (model.checkpoint, plan.scheme, chosen.scales, samples.tokens, settings, entry.folder, progress)
-        report = tune_weights(*arguments, maxima=ranges.maxima)
+        report = tune_weights(*arguments, channels=channels)
     overrides = Overrides(entry.folder)
-    run.tracker.artifact(entry.folder / REPORT_FILE, "tuning")
+    run.tracker.json(f"tuning/{REPORT_FILE}", report.as_json(vllm_names(plan.architecture)))
     _report(run, report, overrides, chosen)
-    moved = tuned_ranges(fused_groups(model.checkpoint, plan.scheme), overrides, report, ranges.maxima or {})
+    moved = tuned_ranges(fused_groups(model.checkpoint, plan.scheme), overrides, report, channels)
     return replace(chosen, key=key, overrides=overrides, moved_ranges=moved)
 
 

@@ -18,7 +18,7 @@ REPORT_FILE = f"{FOLDER}/report.json"
 
 @dataclass
 class Difference:
-    """Of one matrix, gathered a part at a time."""
+    """The changes in one matrix, gathered a part at a time."""
 
     columns: int
     values: int = 0
@@ -27,7 +27,7 @@ class Difference:
     _pairs: list[Tensor] = field(default_factory=list)
 
     def add(self, before: Tensor, after: Tensor, first_row: int = 0, first_column: int = 0) -> None:
-        """Both are float32 [rows, columns], with their scales applied."""
+        """Compare two parts: float32 [rows, columns], with their scales applied."""
         rows, columns = (before != after).nonzero().unbind(1)
         self.values += before.numel()
         self.energy += float(torch.linalg.vector_norm(before, dim=1).double().square().sum())
@@ -35,7 +35,7 @@ class Difference:
         self._pairs.append(torch.stack([before[rows, columns], after[rows, columns]], dim=1))
 
     def listed(self) -> tuple[Tensor, Tensor]:
-        """Int64 [n], each change's place in the flattened matrix, and float32 [n, 2], its value before and after."""
+        """Each change's place in the flattened matrix, int64 [n], and its value before and after, float32 [n, 2]."""
         positions, order = torch.cat(self._positions).sort()
         return positions, torch.cat(self._pairs)[order]
 
@@ -47,7 +47,7 @@ class ConversionReport:
         (bundle / FOLDER).mkdir(exist_ok=True)
 
     def add(self, group: str, differences: dict[str, Difference]) -> None:
-        """The changes of a `group`, such as a layer, go into one file."""
+        """Record the changes of a `group`, such as a layer, in one file."""
         lists: dict[str, Tensor] = {}
         for name, difference in differences.items():
             positions, pairs = difference.listed()

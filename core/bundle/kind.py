@@ -85,7 +85,7 @@ class BundleKind(ABC):
 
 
 def keys_that_round_anew(config: Quantization) -> list[str]:
-    """Those that are set, among the keys that a source's own FP8 weights cannot honour."""
+    """The keys that are set although a source's own FP8 weights cannot honour them."""
     lists = ("allow_names", "allow_types", "block_names", "block_types")
     keys = ("scale_method", *lists, "sensitivity", "keep_share", "max_kl")
     return [key for key in keys if getattr(config, key) != getattr(Quantization(), key)]

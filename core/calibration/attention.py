@@ -13,6 +13,8 @@ QUERY_BLOCK = 64  # bounds the scores to [heads, 64, keys] and skips most of the
 
 @dataclass(frozen=True)
 class AttentionTensors:
+    """What one layer's attention computed with, for an observer."""
+
     q: Tensor  # [heads, tokens, head size], after any norm and rotation, before scaling
     k: Tensor  # [kv heads, tokens, head size]
     v: Tensor
@@ -22,6 +24,8 @@ class AttentionTensors:
 
 @dataclass(frozen=True)
 class Packing:
+    """The lengths of the samples in a packed sequence, and who observes their attention."""
+
     lengths: tuple[int, ...]
     observe: Callable[[AttentionTensors], None] | None = None
 

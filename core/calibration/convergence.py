@@ -1,6 +1,7 @@
-"""How the activation scales moved as samples were added."""
+"""How the activation scales converged as samples were added."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,31 +13,48 @@ from kiln.core.numerics.scale_methods import SCALE_METHODS
 
 
 @dataclass(frozen=True)
-class SettlingPoint:
+class ConvergencePoint:
     samples: int
     final_share: float  # of the scales, that already had their final value
     growth: float  # the most that a range still grew afterwards, as a factor
 
 
-def settling_curve(statistics: Statistics, target: Target) -> list[SettlingPoint]:
-    """One point per batch. Scales are the target's aligned ones: an unrounded scale never stops moving."""
+def convergence_curve(statistics: Statistics, target: Target) -> list[ConvergencePoint]:
+    """How near the scales were to their final values after each batch. They are aligned: others never stop moving."""
     ranges = torch.cat(list(statistics.history.values()), dim=1)  # [batches, scales]
     scales = _aligned_scales(ranges, target)
-    # An expert's first token settles nothing, even if its scale is the smallest both before and after.
+    # An expert's first token is a change, even if its scale is the smallest both before and after.
     final = (scales == scales[-1]) & ((ranges > 0) == (ranges[-1] > 0))
     growth = torch.where(ranges > 0, ranges[-1] / ranges, 1).amax(1)
     return [
-        SettlingPoint(samples, float(final[batch].double().mean()), float(growth[batch]))
+        ConvergencePoint(samples, float(final[batch].double().mean()), float(growth[batch]))
         for batch, samples in enumerate(statistics.samples_after_batch)
     ]
 
 
 def share_moved_since(statistics: Statistics, target: Target, samples: int) -> float:
     """The share of scales that differ from what the first `samples` samples gave."""
-    return 1 - next(point.final_share for point in settling_curve(statistics, target) if point.samples == samples)
+    return 1 - next(point.final_share for point in convergence_curve(statistics, target) if point.samples == samples)
 
 
 def _aligned_scales(ranges: Tensor, target: Target) -> Tensor:
     distinct, where = ranges.bfloat16().float().unique(return_inverse=True)
     rule = SCALE_METHODS["maxabs_hw"].activation_scale
     return torch.tensor([rule(value, DEVICES[target]) for value in distinct.tolist()])[where]
+
+
+def plot_convergence(curve: list[ConvergencePoint], path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    upper, lower = figure.subplots(2, sharex=True)
+    samples = [point.samples for point in curve]
+    upper.plot(samples, [100 * point.final_share for point in curve], marker=".")
+    upper.set(title="Scales that already had their final value", ylabel="%")
+    lower.plot(samples, [point.growth for point in curve], marker=".")
+    lower.set(title="The most that a range still grew afterwards", ylabel="factor", xlabel="samples measured")
+    lower.xaxis.set_major_locator(MaxNLocator(integer=True))
+    for axes in (upper, lower):
+        axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=100)

@@ -9,14 +9,14 @@ from torch.nn.functional import linear
 
 class RoutedExperts(nn.Module):
     def __init__(self, weights: list[tuple[Tensor, Tensor]], activation: Callable[[Tensor], Tensor]) -> None:
-        """`weights` holds gate over up, and down. They keep their stored type and are widened for each use."""
+        """`weights` holds gate over up, and down. They keep their stored type and are cast for each use."""
         super().__init__()
         self.weights = weights
         self.activation = activation
         self.observe: Callable[[int, Tensor], None] | None = None  # expert, its down projection's input
 
     def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        """hidden: [tokens, hidden]; chosen and shares: [tokens, top k]."""
+        """Mix each token's chosen experts. hidden: [tokens, hidden]; chosen and shares: [tokens, top k]."""
         order = chosen.flatten().argsort(stable=True)
         counts = chosen.flatten().cpu().bincount(minlength=len(self.weights)).tolist()
         tokens_of = (order // chosen.shape[1]).split(counts)

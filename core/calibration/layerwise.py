@@ -14,14 +14,15 @@ from kiln.core.calibration.attention import IMPLEMENTATION, AttentionTensors, Pa
 from kiln.core.calibration.experts import RoutedExperts
 from kiln.core.checkpoint.finite import finite
 from kiln.core.errors import InputError
-from kiln.core.models.architecture import EMBEDDING, FINAL_NORM, Layer
+from kiln.core.models.architecture import EMBEDDING, FINAL_NORM
 from kiln.core.models.checkpoint import Checkpoint
+from kiln.core.models.layers import Layer
 
 SELECTION_BIAS = "e_score_correction_bias"  # DeepSeek V3's experts differ in it by less than BF16 can tell
 
 
 @dataclass(frozen=True)
-class Batch:
+class PackedBatch:
     """Samples packed into one sequence, with the arguments that the model passes to each of its layers."""
 
     lengths: tuple[int, ...]
@@ -42,6 +43,8 @@ class _Recorder(nn.Module):
 
 
 class LayerwiseModel:
+    """transformers' model without weights, from which one layer at a time is loaded and run."""
+
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self.checkpoint = checkpoint
         self.device = device
@@ -63,8 +66,8 @@ class LayerwiseModel:
         self._model.norm = nn.Identity()
         self._model.embed_tokens.padding_idx = None
 
-    def embed(self, samples: Sequence[Sequence[int]]) -> tuple[Batch, Tensor]:
-        """The batch, and the first layer's input: [1, tokens, hidden]."""
+    def embed(self, samples: Sequence[Sequence[int]]) -> tuple[PackedBatch, Tensor]:
+        """Pack the samples, and return them with the first layer's input: [1, tokens, hidden]."""
         tokens, renumbered = torch.tensor([token for sample in samples for token in sample]).unique(return_inverse=True)
         table = self.checkpoint.tensors.read(f"{EMBEDDING}.weight")
         if tokens[-1] >= len(table):
@@ -72,14 +75,14 @@ class LayerwiseModel:
                 f"The tokenizer gives token {int(tokens[-1])}, but the model has {len(table)} embeddings. "
                 f"The tokenizer in {self.checkpoint.folder} must be the model's own."
             )
-        # Only the rows in use are widened: the whole table can be larger than a layer.
+        # Only the rows in use are cast: the whole table can be larger than a layer.
         rows = finite(table[tokens], f"{EMBEDDING}.weight").to(self.device, self.dtype)
         positions = torch.cat([torch.arange(len(sample)) for sample in samples])[None].to(self.device)
         with self._embedding:
             self._model.embed_tokens.weight = nn.Parameter(rows, requires_grad=False)
             self._calls.clear()
             self._model(input_ids=renumbered[None].to(self.device), position_ids=positions, use_cache=False)
-            return Batch(tuple(map(len, samples)), [arguments for _, arguments in self._calls]), self._calls[0][0]
+            return PackedBatch(tuple(map(len, samples)), [arguments for _, arguments in self._calls]), self._calls[0][0]
 
     def load_layer(self, index: int) -> nn.Module:
         """A new module with the layer's weights. Dropping it frees them."""
@@ -97,7 +100,7 @@ class LayerwiseModel:
             block.experts = RoutedExperts(weights, block.experts.act_fn)
         return self._load(module, lambda name: _stored_name(layer, name))
 
-    def twin(self, module: nn.Module) -> nn.Module:
+    def replica(self, module: nn.Module) -> nn.Module:
         """A layer that shares `module`'s weights, and can take hooks of its own."""
         shared = [self._model.config, *module.parameters(), *module.buffers()]
         shared += [part.weights for part in module.modules() if isinstance(part, RoutedExperts)]
@@ -107,7 +110,7 @@ class LayerwiseModel:
     def run_layer(
         module: nn.Module,
         index: int,
-        batch: Batch,
+        batch: PackedBatch,
         hidden: Tensor,
         observe_attention: Callable[[AttentionTensors], None] | None = None,
     ) -> Tensor:
@@ -128,7 +131,7 @@ class LayerwiseModel:
         return module.requires_grad_(False)
 
     def _fill_buffers(self) -> None:
-        """Rotary frequencies and embedding multipliers are computed, not stored; transformers does so like this."""
+        """Compute the rotary frequencies and embedding multipliers, which are not stored, as transformers does."""
         for module in self._model.modules():
             if buffers := dict(module.named_buffers(recurse=False)):
                 for name, buffer in buffers.items():
@@ -137,7 +140,7 @@ class LayerwiseModel:
 
 
 def _stored_name(layer: Layer, parameter: str) -> str:
-    """transformers renames parts of some sparse blocks as it loads them."""
+    """The checkpoint's name for a parameter: transformers renames parts of some sparse blocks as it loads them."""
     for linear in layer.linears:
         if linear.kind == "router" and parameter == f"{linear.module}.weight":
             return f"{linear.members[0]}.weight"

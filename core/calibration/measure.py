@@ -1,5 +1,6 @@
 """Measure a model's ranges: samples go through in rounds, and within a round one layer is resident at a time."""
 
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -7,12 +8,12 @@ from pathlib import Path
 
 import torch
 
+from kiln.core.calibration.convergence import share_moved_since
 from kiln.core.calibration.journal import Journal
-from kiln.core.calibration.lanes import in_lanes
-from kiln.core.calibration.layerwise import Batch, LayerwiseModel
+from kiln.core.calibration.layerwise import LayerwiseModel, PackedBatch
 from kiln.core.calibration.observers import LayerObserver, bound_wide_partials, note_history
-from kiln.core.calibration.settling import share_moved_since
 from kiln.core.calibration.statistics import Statistics
+from kiln.core.calibration.threads import map_in_threads
 from kiln.core.calibration.weight_ranges import record_head_weights, record_layer_weights
 from kiln.core.choices import Target
 from kiln.core.errors import KilnError
@@ -55,6 +56,7 @@ def measure_to_file(
     output: Path,
     progress: Progress = no_progress,
 ) -> None:
+    """Measure and save the statistics, in a process of its own if the device is a card."""
     run_for_device(settings.device, _measure_and_save, (checkpoint, samples, settings, journal, output), progress)
 
 
@@ -67,7 +69,7 @@ def _measure_and_save(
     progress: Progress,
 ) -> None:
     measure(Checkpoint(checkpoint), samples, settings, journal, progress).save(output)
-    Journal(journal).discard()
+    shutil.rmtree(journal, ignore_errors=True)
     return_freed_memory()
 
 
@@ -79,7 +81,10 @@ def measure(
     journal_folder: Path,
     progress: Progress = no_progress,
 ) -> Statistics:
-    """Resumes from `journal_folder`, which must belong to this very checkpoint, samples and settings."""
+    """Run the samples through the model, and return its statistics.
+
+    Resumes from `journal_folder`, which must belong to this very checkpoint, samples and settings.
+    """
     reuse_freed_memory()
     model = LayerwiseModel(checkpoint, open_device(settings.device))
     with closing(Journal(journal_folder)) as journal:
@@ -116,11 +121,16 @@ def _measure_rounds(
 
 
 def batch_tokens(architecture: Architecture, device: DeviceName) -> int:
-    """The most in one forward pass, unless one sample is longer."""
+    """The most tokens in one forward pass, unless one sample is longer."""
     if device != "cpu":
         return CARD_BATCH_TOKENS
     widest = max(max(linear.shape) for layer in architecture.layers for linear in layer.linears)
     return max(min(CPU_MOST_TOKENS, CPU_BATCH_VALUES // widest), CPU_LEAST_TOKENS)
+
+
+def every_parallel_size(architecture: Architecture) -> list[int]:
+    """The card counts that the statistics must serve, with or without expert parallelism."""
+    return sorted({*architecture.parallel_sizes(False), *architecture.parallel_sizes(True)})
 
 
 def pack_batches(samples: Sequence[Sample], settings: MeasureSettings, most_tokens: int) -> Iterator[list[Sample]]:
@@ -138,30 +148,30 @@ def _measure_layer(
     model: LayerwiseModel,
     step: int,
     groups: list[list[Sample]],
-    batches: list[Batch],
+    batches: list[PackedBatch],
     journal: Journal,
     statistics: Statistics,
 ) -> None:
     architecture = model.checkpoint.architecture
     index = step % len(architecture.layers)
     layer, module = architecture.layers[index], model.load_layer(index)
-    sizes = sorted({*architecture.parallel_sizes(False), *architecture.parallel_sizes(True)})
+    sizes = every_parallel_size(architecture)
     is_last = layer is architecture.layers[-1]
 
     def measure_batch(position: int) -> Statistics:
-        seen, twin = Statistics(), model.twin(module)
-        observer = LayerObserver(layer, twin, sizes, seen)
+        found, replica = Statistics(), model.replica(module)
+        observer = LayerObserver(layer, replica, sizes, found)
         hidden = journal.read(step - 1, position).to(model.device) if index else model.embed(groups[position])[1]
-        hidden = model.run_layer(twin, index, batches[position], hidden, observer.see_attention)
+        hidden = model.run_layer(replica, index, batches[position], hidden, observer.see_attention)
         if is_last:
-            seen.raise_to(f"{HEAD}/input", column_maxabs(model.final_norm(hidden)[0]))
+            found.raise_to(f"{HEAD}/input", column_maxabs(model.final_norm(hidden)[0]))
         else:
             journal.write(step, position, hidden)
-        return seen
+        return found
 
-    with closing(in_lanes(measure_batch, len(batches), model.device)) as results:
-        for batch, seen in zip(batches, results, strict=True):
-            statistics.merge(seen)
+    with closing(map_in_threads(measure_batch, len(batches), model.device)) as results:
+        for batch, found in zip(batches, results, strict=True):
+            statistics.merge(found)
             note_history(layer, statistics)
             if is_last:
                 statistics.samples_after_batch.append(statistics.samples + len(batch.lengths))

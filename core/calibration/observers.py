@@ -27,7 +27,7 @@ def expanding_weight(layer: Layer, module: nn.Module) -> Tensor:
 
 
 def latent_queries(seen: AttentionTensors, latent: Latent, expanding: Tensor) -> Iterator[Tensor]:
-    """Each head's, as decoding multiplies them with the cache: [tokens, rank + rotary]."""
+    """Yield each head's queries as decoding multiplies them with the cache: [tokens, rank + rotary]."""
     to_keys = expanding.view(len(seen.q), -1, latent.rank)
     for queries, keys in zip(seen.q, to_keys, strict=True):
         yield torch.cat([queries[:, : latent.plain] @ keys[: latent.plain], queries[:, latent.plain :]], dim=1)
@@ -45,12 +45,12 @@ class LayerObserver:
             self._expanding = expanding_weight(layer, module)
         for linear in layer.linears:
             target: Any = module.get_submodule(linear.module)
-            target.register_forward_pre_hook(partial(self._see_input, linear.node))
+            target.register_forward_pre_hook(partial(self._see_input, linear.name))
             if linear.kind == "row":
                 target.forward = partial(self._row_product, linear, target.weight, target.bias)
         if experts := layer.experts:
             routed: Any = module.get_submodule(f"{experts.names.module}.experts")
-            routed.register_forward_pre_hook(partial(self._see_input, experts.node))
+            routed.register_forward_pre_hook(partial(self._see_input, experts.name))
             routed.register_forward_hook(partial(self._see_experts, experts))
             self._inner = torch.zeros(experts.count, experts.width, device=target.weight.device)
             routed.observe = self._see_expert
@@ -67,28 +67,28 @@ class LayerObserver:
         if latent := self._layer.latent:
             by_head |= self._latent_ranges(seen, latent)
         for quantity, values in by_head.items():
-            self._statistics.raise_to(f"{self._layer.attention_node}/{quantity}", values)
+            self._statistics.raise_to(f"{self._layer.attention}/{quantity}", values)
 
     def _latent_ranges(self, seen: AttentionTensors, latent: Latent) -> dict[str, Tensor]:
-        """What decoding multiplies: the cache's entries, and the queries once they are taken into its space."""
+        """The ranges of what decoding multiplies: the cache's entries, and the queries in the cache's space."""
         q = torch.stack([maxabs(queries, (0, 1)) for queries in latent_queries(seen, latent, self._expanding)])
-        normed = self._statistics.maxima[f"{self._layer.linear(EXPANDING).node}/input"].max()
+        normed = self._statistics.maxima[f"{self._layer.linear(EXPANDING).name}/input"].max()
         cached = torch.maximum(normed, maxabs(seen.k[0, :, latent.plain :], (0, 1)))
         return {"latent_q": q, "scaled_q": q * seen.scaling, "latent": cached[None]}
 
-    def _see_input(self, node: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        self._statistics.raise_to(f"{node}/input", column_maxabs(arguments[0].flatten(0, -2)))
+    def _see_input(self, name: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        self._statistics.raise_to(f"{name}/input", column_maxabs(arguments[0].flatten(0, -2)))
 
     def _row_product(self, linear: Linear, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
         """The usual product, summed from the slices that tensor-parallel ranks would hold."""
         flat = inputs.flatten(0, -2)
         # On a CPU, a few tokens at a time keep every rank's product in the cache.
         chunks = flat.split(PARTIAL_TOKENS) if flat.is_cpu else [flat]
-        output = torch.cat([self._sum_of_partials(linear.node, weight, chunk) for chunk in chunks])
+        output = torch.cat([self._sum_of_partials(linear.name, weight, chunk) for chunk in chunks])
         output = output.view(*inputs.shape[:-1], -1)
         return output if bias is None else output + bias
 
-    def _sum_of_partials(self, node: str, weight: Tensor, inputs: Tensor) -> Tensor:
+    def _sum_of_partials(self, name: str, weight: Tensor, inputs: Tensor) -> Tensor:
         partials: dict[int, list[Tensor]] = {}  # size -> each rank's [tokens, out]
         for size in (size for size in reversed(self._sizes) if size <= EXACT_PARTIALS_UP_TO):
             if finer := min((known for known in partials if known % size == 0), default=None):
@@ -97,37 +97,37 @@ class LayerObserver:
             else:
                 partials[size] = [x @ w.T for x, w in zip(inputs.chunk(size, 1), weight.chunk(size, 1), strict=True)]
             by_rank = torch.stack([column_maxabs(product) for product in partials[size]]).amax(1)
-            self._statistics.raise_to(f"{node}/partial.{size}", by_rank)
+            self._statistics.raise_to(f"{name}/partial.{size}", by_rank)
         return partials[1][0]
 
     def _see_expert(self, expert: int, inner: Tensor) -> None:
         self._inner[expert] = torch.maximum(self._inner[expert], column_maxabs(inner))
 
     def _see_experts(self, experts: Experts, module: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
-        self._statistics.raise_to(f"{experts.node}/inner", self._inner.clone())
-        self._statistics.raise_to(f"{experts.node}/output", column_maxabs(output).amax(0, keepdim=True))
-        self._statistics.add(f"{experts.node}/tokens", arguments[1].flatten().cpu().bincount(minlength=experts.count))
+        self._statistics.raise_to(f"{experts.name}/inner", self._inner.clone())
+        self._statistics.raise_to(f"{experts.name}/output", column_maxabs(output).amax(0, keepdim=True))
+        self._statistics.add(f"{experts.name}/tokens", arguments[1].flatten().cpu().bincount(minlength=experts.count))
 
 
 def note_history(layer: Layer, statistics: Statistics) -> None:
-    """After a batch: the range behind each of the layer's activation scales, as it stands now."""
+    """Record, after a batch, the range that now stands behind each of the layer's activation scales."""
     maxima = statistics.maxima
-    keys = [f"{linear.node}/input" for linear in layer.linears]
-    keys += [
-        f"{layer.attention_node}/{quantity}" for quantity in (*"qkv", *("latent_q", "latent") * bool(layer.latent))
-    ]
+    keys = [f"{linear.name}/input" for linear in layer.linears]
+    quantities = ("q", "k", "v", "latent_q", "latent") if layer.latent else ("q", "k", "v")
+    keys += [f"{layer.attention}/{quantity}" for quantity in quantities]
     ranges = torch.stack([maxima[key].max() for key in keys])
     if layer.experts:
-        ranges = torch.cat([ranges, maxima[f"{layer.experts.node}/inner"].amax(1)])
+        ranges = torch.cat([ranges, maxima[f"{layer.experts.name}/inner"].amax(1)])
     earlier = [statistics.history[layer.name]] if layer.name in statistics.history else []
     statistics.history[layer.name] = torch.cat([*earlier, ranges.cpu()[None]])
 
 
 def bound_wide_partials(layer: Layer, module: nn.Module, sizes: list[int], statistics: Statistics) -> None:
+    """Bound each rank's partial product from the channel maxima, for sizes too large to measure."""
     for linear in (linear for linear in layer.linears if linear.kind == "row"):
         weight = module.get_parameter(f"{linear.module}.weight")
-        inputs = statistics.maxima[f"{linear.node}/input"].to(weight.dtype)
+        inputs = statistics.maxima[f"{linear.name}/input"].to(weight.dtype)
         for size in (size for size in sizes if size > EXACT_PARTIALS_UP_TO):
             shares = zip(weight.chunk(size, 1), inputs.chunk(size), strict=True)
             bounds = torch.stack([(columns.abs() @ ranges).max() for columns, ranges in shares])
-            statistics.raise_to(f"{linear.node}/partial.{size}", bounds)
+            statistics.raise_to(f"{linear.name}/partial.{size}", bounds)

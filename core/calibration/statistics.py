@@ -1,9 +1,9 @@
 """What measuring keeps: maxima by channel, head and expert, from which any card count's files follow."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -12,13 +12,14 @@ from torch import Tensor
 from kiln.core.checkpoint.shard_writer import save_tensors
 from kiln.core.disk.formats import check_format_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TABLES = ("maxima", "counts", "history")
+_VERSION_1_QUANTITIES = {"w13": "gate_up", "w2": "down"}
 
 
 @dataclass
 class Statistics:
-    """Keys are `<vLLM node>/<quantity>`; docs/calibration.md lists them."""
+    """What was measured so far. Keys are `<module>/<quantity>`; docs/calibration.md lists them."""
 
     maxima: dict[str, Tensor] = field(default_factory=dict)  # merge by maximum
     counts: dict[str, Tensor] = field(default_factory=dict)  # merge by sum
@@ -32,7 +33,7 @@ class Statistics:
         return self.samples_after_batch[-1] if self.samples_after_batch else 0
 
     def raise_to(self, key: str, values: Tensor) -> None:
-        """A NaN sticks, so it cannot pass unseen."""
+        """Raise the maxima under `key` to `values`. A NaN sticks, so it cannot pass unseen."""
         values = values.float()
         known = self.maxima.get(key)
         self.maxima[key] = values if known is None else torch.maximum(known.to(values.device), values)
@@ -47,12 +48,12 @@ class Statistics:
             self.add(key, values)
 
     def snapshot(self) -> "Statistics":
-        """On the CPU. Tensors are replaced and never changed, so those that are there already need no copy."""
+        """A copy on the CPU. Tensors are replaced and never changed, so those that are there already are shared."""
         maxima = {key: values.cpu() for key, values in self.maxima.items()}
         tables = maxima, dict(self.counts), dict(self.history)
         return Statistics(*tables, list(self.samples_after_batch), self.tokens, self.device)
 
-    def save(self, path: Path, note: Any = None) -> None:
+    def save(self, path: Path) -> None:
         tensors = {
             f"{table}:{key}": values.cpu().contiguous()
             for table in _TABLES
@@ -63,13 +64,12 @@ class Statistics:
             "samples_after_batch": self.samples_after_batch,
             "tokens": self.tokens,
             "device": self.device,
-            "note": note,
         }
         save_tensors(tensors, path, {"kiln": json.dumps(header)})
 
 
-def load_statistics(path: Path) -> tuple[Statistics, Any]:
-    """The statistics, and the note that was saved with them."""
+def load_statistics(path: Path, version_1_names: Mapping[str, str] = {}) -> Statistics:
+    """Read what `save` wrote. Version 1 named modules as vLLM does, and `version_1_names` gives Kiln's for those."""
     with safe_open(path, framework="pt") as file:
         header = json.loads(file.metadata()["kiln"])
         check_format_version(header["format_version"], FORMAT_VERSION, path)
@@ -78,5 +78,8 @@ def load_statistics(path: Path) -> tuple[Statistics, Any]:
         )
         for name in file.keys():  # noqa: SIM118  (not a dict)
             table, _, key = name.partition(":")
+            if header["format_version"] == 1 and "/" in key:
+                module, quantity = key.split("/")
+                key = f"{version_1_names.get(module, module)}/{_VERSION_1_QUANTITIES.get(quantity, quantity)}"
             getattr(statistics, table)[key] = file.get_tensor(name).clone()
-    return statistics, header["note"]
+    return statistics

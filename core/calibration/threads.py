@@ -10,16 +10,16 @@ from kiln.kernels.cores import thread_budget
 from kiln.kernels.registry import native
 
 Result = TypeVar("Result")
-MOST_LANES = 4  # each holds one batch's activations
+MOST_AT_ONCE = 4  # each holds one batch's activations
 
 
-def in_lanes(work: Callable[[int], Result], count: int, device: torch.device) -> Generator[Result, None, None]:
-    """`work(0)`, `work(1)` and so on, in that order."""
+def map_in_threads(work: Callable[[int], Result], count: int, device: torch.device) -> Generator[Result, None, None]:
+    """Yield `work(0)`, `work(1)` and so on in order, computing a few at a time."""
     threads = torch.get_num_threads()
-    lanes = max(lanes for lanes in range(1, MOST_LANES + 1) if threads % lanes == 0) if device.type == "cpu" else 1
-    shared = count - count % lanes if lanes > 1 else 0  # the rest would leave lanes empty, so each gets all threads
+    at_once = max(size for size in range(1, MOST_AT_ONCE + 1) if threads % size == 0) if device.type == "cpu" else 1
+    shared = count - count % at_once if at_once > 1 else 0  # the rest would leave cores idle, so each gets them all
     if shared:
-        pool = ThreadPoolExecutor(lanes, initializer=_start_lane, initargs=(threads // lanes,))
+        pool = ThreadPoolExecutor(at_once, initializer=_start_thread, initargs=(threads // at_once,))
         native().set_threads(1)
         try:
             yield from pool.map(work, range(shared))
@@ -30,7 +30,7 @@ def in_lanes(work: Callable[[int], Result], count: int, device: torch.device) ->
     yield from map(work, range(shared, count))
 
 
-def _start_lane(threads: int) -> None:
+def _start_thread(threads: int) -> None:
     torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)

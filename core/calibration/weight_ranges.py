@@ -1,12 +1,13 @@
-"""Maxima of the weights along the axis that tensor parallelism splits, for the `params` of measurement files."""
+"""Maxima of the weights along the axis that tensor parallelism splits."""
 
 import torch
 
 from kiln.core.calibration.observers import maxabs
 from kiln.core.calibration.statistics import Statistics
 from kiln.core.checkpoint.finite import finite
-from kiln.core.models.architecture import HEAD, Layer
+from kiln.core.models.architecture import HEAD
 from kiln.core.models.checkpoint import Checkpoint, expert_tensors
+from kiln.core.models.layers import Layer
 from kiln.kernels.maxabs import column_maxabs
 
 HEAD_ROWS_AT_ONCE = 8192
@@ -19,7 +20,7 @@ def record_layer_weights(checkpoint: Checkpoint, layer: Layer, statistics: Stati
             weight = checkpoint.tensors.read(f"{member}.weight")
             by_channel = column_maxabs(weight) if linear.kind == "row" else maxabs(weight, 1)
             ranges.append(finite(by_channel, f"{member}.weight"))
-        statistics.raise_to(f"{linear.node}/weight", torch.cat(ranges))
+        statistics.raise_to(f"{linear.name}/weight", torch.cat(ranges))
     if experts := layer.experts:
         gate_ups, downs = [], []
         for expert in range(experts.count):
@@ -29,8 +30,8 @@ def record_layer_weights(checkpoint: Checkpoint, layer: Layer, statistics: Stati
             )
             gate_ups.append(finite(maxabs(gate_up, 1).view(2, -1).amax(0), " or ".join(names[:-1])))
             downs.append(finite(column_maxabs(down), names[-1]))
-        statistics.raise_to(f"{experts.node}/w13", torch.stack(gate_ups))
-        statistics.raise_to(f"{experts.node}/w2", torch.stack(downs))
+        statistics.raise_to(f"{experts.name}/gate_up", torch.stack(gate_ups))
+        statistics.raise_to(f"{experts.name}/down", torch.stack(downs))
 
 
 def record_head_weights(checkpoint: Checkpoint, statistics: Statistics) -> None:

@@ -26,7 +26,7 @@ def hash_files(
 
 
 def _remembered(note: Path) -> str:
-    """Empty unless the note is as it was written, and for this file."""
+    """The hash in a note, or "" unless the note is as it was written, and for this file."""
     text = note.read_text(errors="replace") if note.is_file() else ""
     digest = text.partition(" ")[0]
     return digest if text == _sealed(note, digest) else ""
@@ -37,6 +37,6 @@ def _sealed(note: Path, digest: str) -> str:
 
 
 def _identity(path: Path) -> str:
-    """Any write moves ctime, and no tool can set it back as `touch` does mtime."""
+    """A key that changes with the file: any write moves ctime, which no tool can set back as it can mtime."""
     stat = path.stat()
     return fingerprint(str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)

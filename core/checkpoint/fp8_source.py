@@ -1,4 +1,4 @@
-"""Sources that are quantized already. FP8 ones are read as if they were BF16; the rest are refused."""
+"""Read sources that are quantized already: FP8 ones as if they were BF16. The rest are refused."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -59,8 +59,8 @@ def _weight_schemes(quantization: dict[str, Any]) -> list[dict[str, Any]]:
     return [weights for weights in found if isinstance(weights, dict)]
 
 
-class WidenedTensors(TensorFiles):
-    """Each FP8 weight appears as BF16, multiplied by its scales. The scales themselves are hidden."""
+class DequantizedTensors(TensorFiles):
+    """An FP8 checkpoint in which each weight appears as BF16, multiplied by its scales, which are hidden."""
 
     def __init__(self, folder: Path, quantization: dict[str, Any]) -> None:
         super().__init__(folder)

@@ -1,4 +1,4 @@
-"""Asking the Hugging Face hub, for models and datasets alike: telling its refusal from its absence."""
+"""Ask the Hugging Face hub about a model or dataset, and tell its refusal from its absence."""
 
 import time
 from collections.abc import Callable
@@ -14,7 +14,7 @@ BUSY_STATUSES = (408, 429, *range(500, 600))
 
 
 def ask(question: Callable[[], Answer]) -> Answer:
-    """A hub that is busy is asked again."""
+    """Call the hub, and again after a pause while it is busy."""
     for pause in RETRY_SECONDS:
         try:
             return question()
@@ -26,7 +26,7 @@ def ask(question: Callable[[], Answer]) -> Answer:
 
 
 def is_refusal(error: Exception) -> bool:
-    """Anything else counts as no answer: the client lets through errors of an HTTP library that differs by version."""
+    """Whether the hub said no. Any other error is no answer: their types differ with the client's HTTP library."""
     if isinstance(error, HfHubHTTPError):
         return error.response.status_code not in BUSY_STATUSES
     return isinstance(error, HFValidationError)

@@ -31,7 +31,10 @@ TORCH_DTYPES = {
 
 
 def map_rows(folder: Path, info: TensorInfo, start: int = 0, stop: int | None = None) -> Tensor:
-    """Read only: writing to the result ends the process. Its pages leave the process when it is dropped."""
+    """Map some rows of a tensor into memory.
+
+    Read only: writing to the result ends the process. Its pages leave the process when it is dropped.
+    """
     rows, dtype = info.shape[0] if info.shape else 1, TORCH_DTYPES[info.dtype]
     count = min(rows if stop is None else stop, rows) - start
     shape = (count, *info.shape[1:]) if info.shape else ()

@@ -9,9 +9,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.checkpoint.source import SINGLE_FILE, WEIGHTS_INDEX
 from kiln.core.disk.files import write_json
+from kiln.core.disk.ledger import Ledger
 from kiln.core.errors import WriteError
 from kiln.core.progress import Progress, no_progress
 
@@ -19,7 +19,7 @@ SHARD_BYTES = 192 << 20
 
 
 @dataclass(frozen=True)
-class Piece:
+class LazyTensors:
     """Tensors that go into one shard. They are made only if that shard is not written yet."""
 
     sizes: dict[str, int]  # name -> bytes
@@ -31,7 +31,7 @@ class Piece:
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
-    """`metadata` should have one entry: safetensors writes several in no fixed order, which would change the hash."""
+    """Write a safetensors file. Give one entry of `metadata`: several come in no fixed order, and change the hash."""
     try:
         save_file(tensors, path, metadata=metadata)
     except SafetensorError as error:
@@ -40,8 +40,10 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str
     path.chmod(path.parent.stat().st_mode & 0o666)
 
 
-def write_shards(pieces: Sequence[Piece], folder: Path, ledger: Ledger, progress: Progress = no_progress) -> None:
-    shards, total = _fill_shards(pieces), sum(len(piece.sizes) for piece in pieces)
+def write_shards(
+    entries: Sequence[LazyTensors], folder: Path, ledger: Ledger, progress: Progress = no_progress
+) -> None:
+    shards, total = _fill_shards(entries), sum(len(entry.sizes) for entry in entries)
     weight_map: dict[str, str] = {}
     folder.mkdir(parents=True, exist_ok=True)
 
@@ -55,25 +57,25 @@ def write_shards(pieces: Sequence[Piece], folder: Path, ledger: Ledger, progress
             file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else SINGLE_FILE
             if not ledger.has(folder / file):
                 tensors: dict[str, Tensor] = {}
-                for piece in shard:
+                for entry in shard:
                     progress(len(weight_map) + len(tensors), total, "tensors")
-                    tensors |= {name: tensor.contiguous() for name, tensor in piece.make().items()}
+                    tensors |= {name: tensor.contiguous() for name, tensor in entry.make().items()}
                 storing.result()
                 storing = disk.submit(store, tensors, folder / file)
-            weight_map |= {name: file for piece in shard for name in piece.sizes}
+            weight_map |= {name: file for entry in shard for name in entry.sizes}
         storing.result()
     if len(shards) > 1:
-        total_size = sum(piece.nbytes for piece in pieces)
+        total_size = sum(entry.nbytes for entry in entries)
         write_json(folder / WEIGHTS_INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
 
 
-def _fill_shards(pieces: Sequence[Piece]) -> list[list[Piece]]:
-    shards: list[list[Piece]] = [[]]
+def _fill_shards(entries: Sequence[LazyTensors]) -> list[list[LazyTensors]]:
+    shards: list[list[LazyTensors]] = [[]]
     filled = 0
-    for piece in pieces:
-        if filled and filled + piece.nbytes > SHARD_BYTES:
+    for entry in entries:
+        if filled and filled + entry.nbytes > SHARD_BYTES:
             shards.append([])
             filled = 0
-        shards[-1].append(piece)
-        filled += piece.nbytes
+        shards[-1].append(entry)
+        filled += entry.nbytes
     return shards

@@ -158,11 +158,11 @@ def _hub_error(model: str, revision: str, error: Exception) -> KilnError:
     if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
         return WriteError(f"Cannot store {model} in {constants.HF_HUB_CACHE}: {error.strerror}. Set HF_HOME elsewhere.")
     others = sorted({path.name for path in _cache_folder(model).glob("snapshots/*")} - {revision})
+    cached = f" Or give a cached commit as the revision: {', '.join(others[:3])}." if others else ""
     return InputError(
         f"The model {model} is not a folder, its revision {revision} is not whole in the local cache, and the hub "
         f"cannot be reached ({type(error).__name__}). Check the name and the network, or give a checkpoint folder."
-        + f" Or give a cached commit as the revision: {', '.join(others[:3])}."
-        * bool(others)
+        + cached
     )
 
 

@@ -26,7 +26,7 @@ class TensorInfo:
 
 
 class TensorFiles:
-    """Maps a file anew for each read, so that its pages leave the process's memory when the tensor is dropped.
+    """The tensors of a checkpoint's files. Each read maps its file anew, so the pages go with the tensor.
 
     The library would parse the header each time, which for a shard with thousands of experts takes milliseconds.
     """
@@ -40,7 +40,8 @@ class TensorFiles:
             for name, info in read_header(folder / file).items():
                 if name not in self.info or weight_map.get(name) == file:  # the index decides between two copies
                     self.info[name] = info
-        for name in sorted(weight_map.keys() - self.info.keys()):
+        if missing := weight_map.keys() - self.info.keys():
+            name = min(missing)
             raise InputError(f"{folder / weight_map[name]} lacks {name}, which the index puts there. Fetch it again.")
 
     def describe(self, name: str) -> TensorInfo:

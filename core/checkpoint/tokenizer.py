@@ -9,19 +9,19 @@ from kiln.core.errors import InputError
 TEKKEN = "tekken.json"  # Mistral's own format, whose version implies the template
 PROCESSOR_TEMPLATE = "chat_template.json"  # vLLM reads it, and transformers' tokenizers do not
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-CURE = "Copy the model's tokenizer.json and tokenizer_config.json into its folder."
+REMEDY = "Copy the model's tokenizer.json and tokenizer_config.json into its folder."
 
 
 def read_tokenizer(folder: Path, name: str) -> Any:
     has_vocabulary, has_tekken = any((folder / file).is_file() for file in VOCABULARIES), (folder / TEKKEN).is_file()
     if not (has_vocabulary or has_tekken):
-        raise InputError(f"{name} has no tokenizer. {CURE}")
+        raise InputError(f"{name} has no tokenizer. {REMEDY}")
     try:
         tokenizer = _from_transformers_files(folder)
         if has_tekken and not (has_vocabulary and tokenizer.chat_template):
             tokenizer = _from_tekken(folder, tokenizer.chat_template)
     except Exception as error:  # the tokenizers library raises plain Exception
-        raise InputError(f"The tokenizer of {name} cannot be loaded ({error}). {CURE}") from None
+        raise InputError(f"The tokenizer of {name} cannot be loaded ({error}). {REMEDY}") from None
     if has_tekken and not tokenizer.chat_template:
         raise InputError(
             f"The chat template of {name} cannot be derived from its {TEKKEN}. "

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +23,19 @@ from kiln.core.errors import InputError, KilnError
 from kiln.core.evaluation.tokenizer import load_tokenizer
 from kiln.core.host.accelerators import DeviceName
 from kiln.core.host.card_locks import hold_device
+from kiln.core.inc.module_names import checkpoint_names
+from kiln.core.models.checkpoint import read_architecture
 from kiln.core.progress import Progress
 from kiln.core.recipe import Data, Recipe, Schedule
 
 FIT_FILE = "fit.json"
+FORMAT_VERSION = 2
 
 
 def check_drift(
     home: Home, bundle: Path, rows: list[Row], recipe: Recipe, device: DeviceName, progress: Progress
 ) -> Drift:
-    """The recipe gives the limits, and one more place where the bundle's calibration text may be."""
+    """Judge how far `rows` have drifted. The recipe gives the limits, and one more place for the calibration text."""
     limits = recipe.schedule
     manifest = read_manifest(bundle)
     if manifest.data == NO_DATA:
@@ -45,9 +49,8 @@ def check_drift(
         )
     entry = cache_entry(home.cache, "drift", input_key("drift", manifest.model_fingerprint, samples, device))
     fresh = _fit(entry, bundle, samples, device, progress)
-    is_tuned = manifest.is_tuned
     calibrated = _calibrated_fit(home, bundle, recipe, device, progress)
-    drift = judge_drift(fresh, calibrated, limits, is_tuned=is_tuned)
+    drift = judge_drift(fresh, calibrated, limits, is_tuned=manifest.is_tuned)
     if calibrated is None and not drift.reasons:
         raise KilnError(
             "Drift cannot be ruled out: the text that the bundle was calibrated on is not on this host, or has "
@@ -60,7 +63,7 @@ def check_drift(
 def remember_fit(
     home: Home, bundle: Path, rows: list[Row] | None, recipe: Recipe, device: DeviceName, progress: Progress
 ) -> None:
-    """What later traffic is set beside: the traffic that the bundle was made for, or else its calibration text."""
+    """Store the baseline for later traffic: the fit of the traffic that the bundle was made for, or of its text."""
     manifest, limits = read_manifest(bundle), recipe.schedule
     if manifest.data == NO_DATA:
         return
@@ -74,15 +77,21 @@ def remember_fit(
 
 
 def drift_samples(limits: Schedule, data: Data) -> int:
-    """Well below calibration's count, so that a check costs a fraction of a release."""
+    """How many requests to check: well below calibration's count, so that it costs a fraction of a release."""
     return min(limits.drift_samples, max(limits.min_requests, data.samples // 4))
 
 
+def load_fit(folder: Path, bundle: Path) -> Fit:
+    """Read a stored fit. Version 1 named linears as vLLM does; a name of Kiln's own is left as it is."""
+    fit, names = load_results(folder / FIT_FILE, Fit, FORMAT_VERSION), checkpoint_names(read_architecture(bundle))
+    return replace(fit, modules={names.get(module, module): tally for module, tally in fit.modules.items()})
+
+
 def _calibrated_fit(home: Home, bundle: Path, recipe: Recipe, device: DeviceName, progress: Progress) -> Fit | None:
-    """Of the bundle's own calibration text. Measured once, and None if that text is gone or has changed by then."""
+    """The fit of the bundle's calibration text. Measured once, and None if that text is gone or changed by then."""
     manifest = read_manifest(bundle)
     if (entry := _baseline(home, manifest)).is_whole():
-        return load_results(entry.folder / FIT_FILE, Fit)
+        return load_fit(entry.folder, bundle)
     sources = find_origin(home, manifest).data, recipe.data.source
     drawn = draw_again(manifest, sources, load_tokenizer(ModelSource(str(bundle), None)))
     return _fit(entry, bundle, drawn.tokens[: recipe.schedule.drift_samples], device, progress) if drawn else None
@@ -106,7 +115,7 @@ def _data_of(manifest: Manifest) -> Data:
 def _fit(entry: Entry, bundle: Path, samples: list[list[int]], device: DeviceName, progress: Progress) -> Fit:
     def build(folder: Path) -> None:
         with hold_device(device):
-            save_results(folder / FIT_FILE, Fit, measure_fit(bundle, samples, device, progress))
+            save_results(folder / FIT_FILE, Fit, measure_fit(bundle, samples, device, progress), FORMAT_VERSION)
 
     entry.ensure(build)
-    return load_results(entry.folder / FIT_FILE, Fit)
+    return load_fit(entry.folder, bundle)

@@ -17,21 +17,21 @@ from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.host.accelerators import DeviceName, open_device
 from kiln.core.host.allocator import reuse_freed_memory
 from kiln.core.host.isolation import run_for_device
-from kiln.core.models.architecture import Experts, Layer
 from kiln.core.models.checkpoint import Checkpoint
+from kiln.core.models.layers import Experts, Layer
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.progress import Progress, no_progress
+from kiln.core.quantization.scales import LARGEST_HEADROOM
 from kiln.core.quantization.tuning.texts import in_batches
 
 ROUNDS_TO_ZERO = 2.0**-10  # half of E4M3's smallest step
 ROUND_SAMPLES = 64  # their activations stay in memory between layers
-LARGEST_HEADROOM = 1e9
 TOKEN_WEIGHT = 100_000  # the same for all, or the few tokens with huge activations would decide alone
 
 
 @dataclass
 class Tally:
-    """Of the values that meet one module's scale. An expert layer's down projections count as one."""
+    """Counts of the values that meet one module's scale. An expert layer's down projections count as one."""
 
     layer: int
     values: int = 0
@@ -59,6 +59,8 @@ class Tally:
 
 @dataclass
 class Fit:
+    """How one set of samples fits a bundle's scales."""
+
     samples: int
     tokens: int
     modules: dict[str, Tally] = field(default_factory=dict)
@@ -74,7 +76,7 @@ def measure_fit(
 
 
 class _BundleCheckpoint(Checkpoint):
-    """Tuning folds factors into norms and weights, so only the bundle's own give values in its scales' units."""
+    """A bundle read as a model. After smoothing, only its own weights give values in its scales' units."""
 
     def _check_shapes(self) -> None:
         """A bundle was checked when it was written, and may store one by one the experts that its source stacks."""
@@ -119,7 +121,7 @@ class _Counter:
 
     def watch(self, index: int, layer: Layer, module: nn.Module) -> None:
         for linear in layer.linears:
-            see = partial(self._see, index, linear.node, f"{linear.members[0]}.input_scale")
+            see = partial(self._see, index, linear.name, f"{linear.members[0]}.input_scale")
             module.get_submodule(linear.module).register_forward_pre_hook(lambda _, inputs, see=see: see(inputs[0]))
         module.get_submodule(layer.linears[-1].module).register_forward_pre_hook(partial(self._see_channels, index))
         if layer.latent:
@@ -128,7 +130,7 @@ class _Counter:
         if experts := layer.experts:
             routed: Any = module.get_submodule(f"{experts.names.module}.experts")
             routed.register_forward_pre_hook(partial(self._see_routed, index, experts))
-            down = f"{experts.block}.experts.down"
+            down = f"{experts.name}.down"
             routed.observe = lambda at, inner: self._see(index, down, f"{experts.members(at)[2]}.input_scale", inner)
 
     def see_attention(self, index: int, layer: Layer, module: nn.Module, seen: AttentionTensors) -> None:
@@ -148,12 +150,12 @@ class _Counter:
         self.fit.channel_loads[index] = (loads + torch.tensor(self.fit.channel_loads.get(index, 0))).tolist()
 
     def _see_routed(self, index: int, experts: Experts, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        self._see(index, f"{experts.block}.experts.gate_up", f"{experts.members(0)[0]}.input_scale", inputs[0])
+        self._see(index, f"{experts.name}.gate_up", f"{experts.members(0)[0]}.input_scale", inputs[0])
         counts = inputs[1].flatten().cpu().bincount(minlength=experts.count)
         self.fit.expert_tokens[index] = (counts + torch.tensor(self.fit.expert_tokens.get(index, 0))).tolist()
 
     def _see(self, index: int, module: str, scale: str, values: Tensor) -> None:
-        """A module without a stored scale is in BF16, or scales each token as it comes."""
+        """Count values against a stored scale. A module without one is in BF16, or scales each token as it comes."""
         if scale in self.stored.info:
             tally = self.fit.modules.setdefault(module, Tally(index))
             tally.count(values, float(self.stored.read(scale).max()), self.limit)

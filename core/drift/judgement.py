@@ -11,7 +11,7 @@ from kiln.core.table import Table
 
 @dataclass(frozen=True)
 class LayerDrift:
-    """Each figure is that of the layer's worst module. None where there is nothing to set it beside."""
+    """The figures of a layer's worst module. None where there is no baseline."""
 
     layer: int
     clip_share: float | None
@@ -31,7 +31,7 @@ class Drift:
 
 
 def judge_drift(fresh: Fit, calibrated: Fit | None, limits: Schedule, *, is_tuned: bool = True) -> Drift:
-    """Some modules clip and underflow on any text. Only what is new can be mended by calibrating again.
+    """Compare a fit with its baseline. Some modules clip on any text, and calibrating again mends only what is new.
 
     Tuned weights are rounded for the channels that their text used. Plain rounding is the same for any.
     """
@@ -70,10 +70,9 @@ def judge_drift(fresh: Fit, calibrated: Fit | None, limits: Schedule, *, is_tune
                 channel_shift=moves.get(index),
             )
         )
-    notes = ["The bundle has no static activation scales, so none can drift."] * (not fresh.modules)
-    notes += ["The text that the bundle was calibrated on is not here, so only clipping was measured."] * (
-        not calibrated
-    )
+    notes = [] if fresh.modules else ["The bundle has no static activation scales, so none can drift."]
+    if not calibrated:
+        notes.append("The text that the bundle was calibrated on is not here, so only clipping was measured.")
     return Drift(fresh.samples, layers, [reason for reason in reasons if reason], notes)
 
 
@@ -100,5 +99,5 @@ def _worst(figures: dict[str, float], limit: float, sentence: str) -> str | None
     if not beyond:
         return None
     name = max(beyond, key=beyond.__getitem__)
-    others = f"; {len(beyond) - 1} more pass it too" * (len(beyond) > 1)
+    others = f"; {len(beyond) - 1} more pass it too" if len(beyond) > 1 else ""
     return f"{sentence.format(beyond[name], name)} (the limit is {limit:g}{others})"

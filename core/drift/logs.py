@@ -43,7 +43,7 @@ def check_traffic(location: str) -> None:
 
 
 def find_logs(location: str, since: float, scratch: Path) -> Iterator[Log]:
-    """A file that was last written before `since` holds nothing newer."""
+    """Yield the logs that were written to since `since`."""
     check_traffic(location)
     location, options = split_options(location)
     if location.startswith(S3):
@@ -57,7 +57,7 @@ def find_logs(location: str, since: float, scratch: Path) -> Iterator[Log]:
 
 
 def _is_log(name: str) -> bool:
-    """Logs have all sorts of endings, so the reader decides by content."""
+    """Whether a name may be a log's. Logs have all sorts of endings, so the reader decides by content."""
     hidden = any(part.startswith(".") for part in PurePosixPath(name).parts)
     return not hidden and (is_data_file(name) or has_unknown_format(name))
 
@@ -79,7 +79,7 @@ def _files(root: Path, options: Options, since: float) -> Iterator[Log]:
 
 
 def _walk(root: Path) -> list[Path]:
-    """A folder that cannot be listed is an error, since it may hold all the traffic."""
+    """Every file under `root`. A folder that cannot be listed is an error, since it may hold all the traffic."""
 
     def fail(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError):
@@ -95,7 +95,7 @@ def _walk(root: Path) -> list[Path]:
 
 
 def _objects(location: str, options: Options, since: float, scratch: Path) -> Iterator[Log]:
-    """The prefix is one object or a folder, so that `logs` leaves out `logs-of-another/`."""
+    """Yield the logs on S3. The prefix is one object or a folder, so that `logs` leaves out `logs-of-another/`."""
     import boto3
     from botocore.exceptions import BotoCoreError, ClientError
 
@@ -121,4 +121,5 @@ def _objects(location: str, options: Options, since: float, scratch: Path) -> It
             f"Cannot read {location}: {type(error).__name__}. Check the bucket, AWS_ENDPOINT_URL and the AWS keys."
         ) from None
     if not is_matched:  # an empty prefix cannot be told from a mistyped one
-        raise InputError(f"{location} holds no log of any age{' that matches' * bool(options.files)}. Check its name.")
+        matching = " that matches" if options.files else ""
+        raise InputError(f"{location} holds no log of any age{matching}. Check its name.")

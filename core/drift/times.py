@@ -35,7 +35,7 @@ REWRITES = (
 YEAR_LAST = re.compile(r"(?<![\d:./-])(\d\d?)([/.-]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?!\d)")
 CLOCK = re.compile(r"\d\d?:\d\d")
 DURATION = re.compile(r"\d+([.,]\d+)?(e-?\d+)? ?([mnuµ]?s|sec|seconds)?")
-CURE = "Write it as in 2026-03-04T10:00:00Z, or as seconds since 1970."
+REMEDY = "Write it as in 2026-03-04T10:00:00Z, or as seconds since 1970."
 
 
 class TimeError(RowError):
@@ -43,7 +43,7 @@ class TimeError(RowError):
 
 
 class AmbiguousDateError(TimeError):
-    """No damage, but a way of writing that only the user can settle."""
+    """A date may begin with the day or with the month, which only the user can say."""
 
 
 def time_of(record: Any, date_order: str | None) -> float | None:
@@ -59,7 +59,7 @@ def time_of(record: Any, date_order: str | None) -> float | None:
             return seconds
         if not (name == "time" and _is_duration(text)):
             problem = "lies in the future" if seconds else "cannot be read as a date"
-            failure = failure or TimeError(f"its '{keys[name]}' {problem}. {CURE}", quote=reprlib.repr(text))
+            failure = failure or TimeError(f"its '{keys[name]}' {problem}. {REMEDY}", quote=reprlib.repr(text))
     if failure:
         raise failure
     return None
@@ -78,7 +78,7 @@ def _as_text(value: Any) -> str:
 
 
 def _is_duration(text: str) -> bool:
-    """Under `time`, 46085 may be milliseconds or a spreadsheet's date, and so is neither."""
+    """Whether this is a time span. Under `time`, 46085 may be milliseconds or a spreadsheet's date, so is neither."""
     return bool(DURATION.fullmatch(text)) and not _from_number(text, may_be_duration=False)
 
 
@@ -126,8 +126,9 @@ def _year_first(date: re.Match[str], order: str | None) -> str:
             quote=date[0],
         )
     day, month = (first, second) if (order == "dmy" if order else first > 12) else (second, first)
+    year = f"20{year}" if len(year) == 2 else year
     # An impossible month must fail, and dateutil would swap it with the day.
-    return f"{'20' * (len(year) == 2)}{year}-{month:02}-{day:02}" if month <= 12 else "?"
+    return f"{year}-{month:02}-{day:02}" if month <= 12 else "?"
 
 
 def _offset(zone: str | None, seconds: int | None) -> int:

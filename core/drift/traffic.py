@@ -28,7 +28,7 @@ TELLING_COUNT = 16  # so many unreadable times in one log are a spelling that Ki
 
 @dataclass
 class Traffic:
-    """A request's hash decides its side, so one that is held out today was never calibrated on."""
+    """The requests of a window. Their hashes decide their side, so one that is held out was never calibrated on."""
 
     calibration: list[Row] = field(default_factory=list)
     held_out: list[Row] = field(default_factory=list)
@@ -78,7 +78,7 @@ def read_traffic(
     *,
     least: int = Schedule().min_requests,
 ) -> Traffic:
-    """At most `most` different requests on each side: those of the lowest hashes, which is a fair and steady sample.
+    """Sample at most `most` different requests for each side: those of the lowest hashes, which is fair and steady.
 
     Fewer than `least` count as no traffic, so that is an error if what could not be read may have held the rest.
     """
@@ -118,7 +118,7 @@ def _as_record(row: Row) -> dict[str, Any]:
 
 
 def _fresh_rows(reading: _Reading, since: float, options: Options) -> Iterator[tuple[str, Row]]:
-    """Each with its hash."""
+    """Yield the hash and the row of each request in a log that is newer than `since`."""
     for place, record in _records(reading, options):
         try:
             written_at = time_of(record, options.dates) or reading.log.written_at
@@ -148,7 +148,10 @@ def _records(reading: _Reading, options: Options) -> Iterator[tuple[str, Any]]:
 
 
 def _check_losses(readings: list[_Reading], missing: int) -> None:
-    """`missing` is how many more requests it would take to count as traffic."""
+    """Refuse traffic of which too much is unreadable.
+
+    `missing` is how many more requests it would take to count as traffic.
+    """
     damaged = [reading for reading in readings if reading.cause]
     unread = [reading for reading in damaged if not reading.understood]
     if sum(reading.log.size for reading in unread) > sum(

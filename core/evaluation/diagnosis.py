@@ -11,6 +11,7 @@ from kiln.core.bundle.manifest import Manifest
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.evaluation.findings import EARLIER, Findings
 from kiln.core.evaluation.gate import OPENINGS, Decision, kl_limits
+from kiln.core.inc.module_names import attention_node, experts_node, linear_node, vllm_names
 from kiln.core.inc.nodes import FUSED_ATTENTION
 from kiln.core.inc.recordings import read_recording
 from kiln.core.models.checkpoint import Checkpoint
@@ -22,7 +23,7 @@ from kiln.core.recipe import Gate
 CLIPPING = {"input": 17.0, "cache": 2.0}
 WASTED_RANGE = 1000.0
 SAMPLED_ROWS = 16
-# Rounding, and tuning's positive factors, keep nearly every sign. Another matrix keeps half.
+# Rounding, and smoothing, keep nearly every sign. Another matrix keeps half.
 SAME_SIGNS = 0.8
 NAMED = 3
 
@@ -58,20 +59,22 @@ def read_symptoms(findings: Findings, decision: Decision, limits: Gate) -> list[
         )
     if "speed" in failed:
         ours, theirs = findings.speeds["candidate"].software, findings.speeds["champion"].software
-        change = f" The engine changed from {theirs} to {ours}." * (ours != theirs)
+        change = f" The engine changed from {theirs} to {ours}." if ours != theirs else ""
         worst = max(found.value for found in findings.slowdowns.values())
         causes.append(f"The server is slower: it takes {worst - 1:.0%} longer than the champion's.{change}")
     if decision.verdict == "inconclusive":
         unsure = {check.subject for check in decision.checks if not check.passed}
-        causes += ["Timing was too noisy. Use a quiet machine, or raise benchmark.repeats."] * ("speed" in unsure)
-        causes += ["A figure lies too near its limit. More samples narrow its interval."] * bool(unsure - {"speed"})
+        if "speed" in unsure:
+            causes.append("Timing was too noisy. Use a quiet machine, or raise benchmark.repeats.")
+        if unsure - {"speed"}:
+            causes.append("A figure lies too near its limit. More samples narrow its interval.")
     return causes
 
 
 def inspect_bundle(
     bundle: Path, manifest: Manifest, source: Checkpoint, faults: list[ScaleFault] | None = None
 ) -> list[str]:
-    """Hashes prove only that files are as they were written. This sets them beside the source and the measurements.
+    """Find faults by comparing a bundle with its source and its measurements, which its hashes cannot do.
 
     `faults` are those of `suspect_scales` that were confirmed; without it, all are taken to be.
     """
@@ -81,14 +84,14 @@ def inspect_bundle(
     groups = [[fault.text for fault in worst_first if fault.kind == kind] for kind in CLIPPING]
     groups.append(list(_weight_faults(stored, source)))
     return [
-        " ".join(texts[:NAMED]) + f" So do {len(texts) - NAMED} more." * (len(texts) > NAMED)
+        " ".join(texts[:NAMED]) + (f" So do {len(texts) - NAMED} more." if len(texts) > NAMED else "")
         for texts in groups
         if texts
     ]
 
 
 def _largest_inputs(bundle: Path) -> dict[str, float]:
-    """By node, over all ranks. Empty for a bundle that was made without calibration."""
+    """Each node's largest input over all ranks. Empty for a bundle that was made without calibration."""
     largest: dict[str, float] = {}
     for nodes in read_recording(bundle / "inc").ranks if (bundle / "inc").is_dir() else ():
         largest |= {name: max(node.inputs[0], largest.get(name, 0)) for name, node in nodes.items() if node.inputs}
@@ -96,18 +99,19 @@ def _largest_inputs(bundle: Path) -> dict[str, float]:
 
 
 def suspect_scales(bundle: Path, manifest: Manifest, source: Checkpoint) -> list[ScaleFault]:
-    """By the source's ranges. Where tuning has shrunk channels, a scale may be sound though it looks too small."""
+    """The scales that do not fit the source's ranges. After smoothing, one may be sound though it looks too small."""
     stored, inputs = TensorFiles(bundle), _largest_inputs(bundle)
     device, method, faults = DEVICES[manifest.target], SCALE_METHODS[manifest.scale_method], []
+    labels = vllm_names(source.architecture)
     for kind, module, name, node in _activation_scales(source):
-        label = f"input scale of {module}" if kind == "input" else f"KV cache scale {name}"
+        label = f"input scale of {labels.get(module, module)}" if kind == "input" else f"KV cache scale {name}"
         if name not in stored.info or not (largest := inputs.get(node)):
             continue
         scale = float(stored.read(name).float().max())
         limit, due = scale * device.fp8_max, method.activation_scale(largest, device)
         measured = f"it holds values up to {limit:.3g}, and calibration saw {largest:.3g}"
         if largest > limit * CLIPPING[kind] or (largest > limit and due > scale * CLIPPING[kind]):
-            size = f" is {due / scale:.0f} times too small and" * (due > scale)
+            size = f" is {due / scale:.0f} times too small and" if due > scale else ""
             faults.append(
                 ScaleFault(kind, module, largest / limit, due > scale, f"The {label}{size} clips: {measured}.")
             )
@@ -121,12 +125,12 @@ def _activation_scales(source: Checkpoint) -> Iterator[tuple[str, str, str, str]
     """The kind, the module, the tensor in the bundle, and the measured node."""
     for layer in source.architecture.layers:
         for linear in layer.linears:
-            yield "input", linear.node, f"{linear.members[0]}.input_scale", linear.node
+            yield "input", linear.name, f"{linear.members[0]}.input_scale", linear_node(layer, linear)
         if experts := layer.experts:
-            yield "input", f"{experts.block}.experts.gate_up", f"{experts.members(0)[0]}.input_scale", experts.node
+            yield "input", f"{experts.name}.gate_up", f"{experts.members(0)[0]}.input_scale", experts_node(experts)
         for part, node in (("q", FUSED_ATTENTION), ("k", "k_cache"), ("v", "v_cache")):
             module = f"{layer.attention}.{part}"
-            yield "cache", module, f"{module}_scale", f"{layer.attention_node}.{node}"
+            yield "cache", module, f"{module}_scale", f"{attention_node(layer)}.{node}"
 
 
 def _weight_faults(stored: TensorFiles, source: Checkpoint) -> Iterator[str]:
@@ -137,9 +141,11 @@ def _weight_faults(stored: TensorFiles, source: Checkpoint) -> Iterator[str]:
         if name in stored.info and stored.info[name].shape == shape and not _same_signs(stored, name, source, name)
     ]
     for name in wrong:
-        twins = (other for other in wrong if shapes[other] == shapes[name] and _same_signs(stored, name, source, other))
-        if twin := next(twins, None):
-            yield f"Weights are swapped: {name} holds the source's {twin}."
+        matches = (
+            other for other in wrong if shapes[other] == shapes[name] and _same_signs(stored, name, source, other)
+        )
+        if match := next(matches, None):
+            yield f"Weights are swapped: {name} holds the source's {match}."
         else:
             yield f"The weights of {name} are not the source's."
 

@@ -8,7 +8,7 @@ from kiln.core.inc.nodes import Nodes, local_experts
 
 
 def expand(nodes: Nodes, world_size: int) -> list[Nodes]:
-    """Each rank gets the whole model's maxima, which bound its own, and its share of the experts.
+    """Give each rank the whole model's maxima, which bound its own, and its share of the experts.
 
     So a MoE result suits expert-parallel serving only. As in Intel's script, the experts' matrices keep their
     global numbers: INC takes weight scales from the live weights.

@@ -17,7 +17,7 @@ _DATA_FILE = re.compile(rf"([^.].*)_hooks_maxabs(?:_({_METHODS}))?(?:_(0|[1-9][0
 
 @dataclass(frozen=True, order=True)
 class FileName:
-    """Stands for a JSON file and the `.npz` beside it."""
+    """The name of a JSON file and of the `.npz` beside it."""
 
     prefix: str
     world_size: int
@@ -66,7 +66,7 @@ def data_files(folder: Path) -> list[FileName]:
 
 
 def describe_ranks(ranks: Iterable[int]) -> str:
-    """As in "rank 3" or "ranks 0, 2-7"."""
+    """List ranks for a message, as in "rank 3" or "ranks 0, 2-7"."""
     ordered = sorted(ranks)
     runs: list[list[int]] = []
     for rank in ordered:

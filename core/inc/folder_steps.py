@@ -10,7 +10,7 @@ from kiln.core.inc.idle import Measurements, ScaleFiles, fill_measurements, fill
 from kiln.core.inc.nodes import MATMULS, Nodes, idle_experts, leaf_name, local_experts
 from kiln.core.inc.output_folder import output_folder
 from kiln.core.inc.postprocess import cache_readers, postprocess, postprocess_scales
-from kiln.core.inc.reading import DataFile, read_measurements, read_module_list, read_scales
+from kiln.core.inc.reading import NodeFile, read_measurements, read_module_list, read_scales
 from kiln.core.inc.recordings import (
     find_data_folder,
     measured_worlds,
@@ -33,7 +33,7 @@ class StepReport:
 
 
 def postprocess_folder(source: Path, output: Path, *, expect_latent_cache: bool = False) -> StepReport:
-    """Every measurement and scale file."""
+    """Postprocess every measurement and scale file."""
     source, report = _begin(source, output)
     names = data_files(source)
     measured = {name: read_measurements(source, name) for name in names if not name.method}
@@ -105,7 +105,7 @@ def unify_folder(
             nodes = merge_ranks([measured[member].nodes for member in group], expert_parallel=bool(expert_parallel))
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
-        unified[target] = DataFile(nodes, _local_rank(target), measured[group[0]].samples)
+        unified[target] = NodeFile(nodes, _local_rank(target), measured[group[0]].samples)
         modules[target] = [module for name in members for module in read_module_list(source, name)]
         for warning in _unify_scales(source, members, scale_names, scales, target, bool(expert_parallel)):
             if warning not in report.warnings:
@@ -119,7 +119,7 @@ def unify_folder(
 
 
 def expand_folder(source: Path, output: Path, world_size: int) -> StepReport:
-    """Measurements only: INC derives each rank's scales when it starts."""
+    """Expand one rank's measurements. INC derives each rank's scales when it starts."""
     source, report = _begin(source, output)
     worlds = measured_worlds(source)
     if 1 not in worlds:
@@ -130,7 +130,7 @@ def expand_folder(source: Path, output: Path, world_size: int) -> StepReport:
     name = worlds[1][0]
     measured, modules = read_measurements(source, name), read_module_list(source, name)
     expanded = {
-        FileName(name.prefix, world_size, rank): DataFile(nodes, rank, measured.samples)
+        FileName(name.prefix, world_size, rank): NodeFile(nodes, rank, measured.samples)
         for rank, nodes in enumerate(expand(measured.nodes, world_size))
     }
     ranks = _write(report, expanded, dict.fromkeys(expanded, modules), {})
@@ -150,7 +150,7 @@ def _begin(source: Path, output: Path) -> tuple[Path, StepReport]:
 def _write(
     report: StepReport, measured: Measurements, modules: dict[FileName, list[str]], scales: ScaleFiles
 ) -> list[Nodes]:
-    """With idle experts filled in. Returns each rank's nodes as they were written."""
+    """Write the files with idle experts filled in, and return each rank's nodes as they were written."""
     filled = fill_measurements(measured)
     idle = (idle_experts(measured[name].nodes) - idle_experts(data.nodes) for name, data in filled.items())
     if count := sum(map(len, idle)):
@@ -165,7 +165,7 @@ def _write(
 
 
 def _size_to_unify(source: Path, worlds: dict[int, dict[int, FileName]], world_size: int) -> int:
-    """The largest multiple, since earlier runs may have left smaller ones; a complete one if there is any."""
+    """The largest measured multiple of `world_size`, and a complete one if any is: runs leave smaller ones."""
     multiples = [size for size in worlds if 0 < world_size < size and size % world_size == 0]
     if not multiples:
         raise InputError(
@@ -217,7 +217,7 @@ def _unify_scales(
         elif merged := merge_scales(
             [read_scales(source, name).nodes for name in names], expert_parallel=expert_parallel
         ):
-            unified[replace(target, method=method)] = DataFile(merged, _local_rank(target))
+            unified[replace(target, method=method)] = NodeFile(merged, _local_rank(target))
             continue
         else:
             reason = "per-channel scales depend on how the weights are split"

@@ -1,4 +1,4 @@
-"""Experts that saw no token, in sets of files. INC gives them the least scale, which clips once they are used."""
+"""Fill in experts that saw no token. INC would give them the least scale, which clips once they are used."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -6,10 +6,10 @@ from typing import TypeVar
 
 from kiln.core.inc.file_names import FileName
 from kiln.core.inc.nodes import Node, ScaleNode, fill_idle_experts, idle_experts, is_moe_op
-from kiln.core.inc.reading import DataFile
+from kiln.core.inc.reading import NodeFile
 
-Measurements = dict[FileName, DataFile[Node]]
-ScaleFiles = dict[FileName, DataFile[ScaleNode]]
+Measurements = dict[FileName, NodeFile[Node]]
+ScaleFiles = dict[FileName, NodeFile[ScaleNode]]
 Entry = TypeVar("Entry")
 
 
@@ -22,7 +22,7 @@ def fill_measurements(files: Measurements) -> Measurements:
 
 
 def fill_scales(files: ScaleFiles, unfilled: Measurements) -> ScaleFiles:
-    """INC prefers a scale file to the measurements. The widest range in a layer has its largest scale."""
+    """Give idle experts the largest scale in their layer, since INC prefers a scale file to the measurements."""
     filled = {}
     for world in _worlds(files):
         largest: dict[str, float] = defaultdict(float)
@@ -40,7 +40,7 @@ def fill_scales(files: ScaleFiles, unfilled: Measurements) -> ScaleFiles:
 
 
 def _worlds(files: dict[FileName, Entry]) -> list[dict[FileName, Entry]]:
-    """The files that differ only in their rank."""
+    """Group the files that differ only in their rank."""
     worlds: dict[FileName, dict[FileName, Entry]] = defaultdict(dict)
     for name, data in files.items():
         worlds[replace(name, rank=0)][name] = data

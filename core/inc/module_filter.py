@@ -28,7 +28,7 @@ _CLASSES_OUTSIDE_VLLM = frozenset(
 
 @dataclass(frozen=True)
 class ModuleFilter:
-    """Names are case-sensitive regular expressions, searched for in vLLM's dotted module names."""
+    """The allow and block lists. Names are case-sensitive regular expressions, searched for in vLLM's names."""
 
     allow_names: tuple[str, ...] = ()
     allow_types: tuple[str, ...] = ()

@@ -53,7 +53,7 @@ def leaf_name(name: str) -> str:
 
 
 def is_moe_op(name: str) -> bool:
-    """The fused op over a layer's experts; not its router, and not a block with "moe" in its name."""
+    """Whether this is the fused op over a layer's experts, and not its router or a block with "moe" in its name."""
     return leaf_name(name) in ("moe_op", "MoeOp")
 
 
@@ -75,7 +75,7 @@ def idle_experts(nodes: Mapping[str, Node]) -> set[tuple[str, int]]:
 
 
 def fill_idle_experts(ranks: list[Nodes]) -> list[Nodes]:
-    """An expert that saw no token gets the largest range of any expert in its layer, on any rank.
+    """Give an expert that saw no token the largest range of any expert in its layer, on any rank.
 
     FP8 is a floating format: a range that is too wide costs little, and one that is too narrow clips.
     """

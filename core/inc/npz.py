@@ -71,7 +71,7 @@ class PickledArray:
         _version, self.shape, self.dtype, _fortran_order, self.content = state
 
     def tolist(self) -> Any:
-        """As `numpy.ndarray.tolist`; None unless this is a well-formed array of floats."""
+        """The values as `numpy.ndarray.tolist` gives them; None unless this is a well-formed array of floats."""
         dtype = self.dtype
         if not isinstance(dtype, _PickledType) or dtype.code not in _FLOAT_TYPES or not self.content:
             return None

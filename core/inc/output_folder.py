@@ -9,7 +9,7 @@ from kiln.core.disk.files import atomic_file
 from kiln.core.errors import InputError
 from kiln.core.inc.file_names import FileName
 from kiln.core.inc.nodes import Node, ScaleNode
-from kiln.core.inc.reading import DataFile, read_measurements
+from kiln.core.inc.reading import NodeFile, read_measurements
 from kiln.core.inc.writing import measurement_files, scale_files
 from kiln.core.numerics.scale_methods import SCALE_METHODS
 
@@ -23,21 +23,21 @@ class OutputFolder:
         self._pending = pending
         self._changed: list[FileName] = []
 
-    def add_measurements(self, name: FileName, data: DataFile[Node], modules: list[str]) -> None:
+    def add_measurements(self, name: FileName, data: NodeFile[Node], modules: list[str]) -> None:
         if not self._holds(name, data):
             self._changed.append(name)
         self._add(measurement_files(name, data, modules))
 
-    def add_scales(self, name: FileName, data: DataFile[ScaleNode]) -> None:
+    def add_scales(self, name: FileName, data: NodeFile[ScaleNode]) -> None:
         self._add(scale_files(name, data))
 
     def stale_scale_files(self) -> list[Path]:
-        """Those left from other measurements. INC would prefer them to the new ones, without a word."""
+        """The scale files left from other measurements. INC would prefer them to the new ones, without a word."""
         scales = [replace(name, method=method.upper()) for name in self._changed for method in SCALE_METHODS]
         unwritten = {file for name in scales for file in (name.json, name.npz)} - set(self.written)
         return [self.path / file for file in sorted(unwritten) if (self.path / file).is_file()]
 
-    def _holds(self, name: FileName, data: DataFile[Node]) -> bool:
+    def _holds(self, name: FileName, data: NodeFile[Node]) -> bool:
         try:
             return read_measurements(self.path, name).nodes == data.nodes
         except InputError:
@@ -53,7 +53,7 @@ class OutputFolder:
 
 @contextmanager
 def output_folder(path: Path, warnings: list[str]) -> Iterator[OutputFolder]:
-    """No file in `path` changes unless the block succeeds. Stale scale files are renamed, with a warning."""
+    """Collect files that reach `path` only if the block succeeds. Stale scale files are renamed, with a warning."""
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file. Give a folder to write into.")
     created = [folder for folder in (path, *path.parents) if not folder.exists()]

@@ -22,7 +22,7 @@ def cache_readers(names: Collection[str]) -> dict[str, str]:
 
 
 def postprocess(nodes: Nodes) -> Nodes:
-    """Replace, rather than take the maximum: the products also saw stale slots of the cache's blocks."""
+    """Give each attention product its cache's range. Its own may be larger, from stale slots of the blocks."""
     return nodes | {
         product: replace(nodes[product], inputs=(nodes[product].inputs[0], nodes[cache].inputs[0]))
         for product, cache in cache_readers(nodes).items()

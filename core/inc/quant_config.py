@@ -15,15 +15,6 @@ from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS, ScaleMethod
 from kiln.core.numerics.scale_rules import ACTIVATION_BACKOFF, WEIGHT_BACKOFF
 
-__all__ = [
-    "ModuleFilter",
-    "QuantConfig",
-    "is_quant_config",
-    "parse_quant_config",
-    "quant_config_in",
-    "quantizing_config",
-]
-
 MAX_LIST_ENTRIES = 10_000
 MAX_PATTERN_LENGTH = 1_000
 
@@ -70,7 +61,7 @@ def is_quant_config(data: dict[str, Any]) -> bool:
 
 
 def quant_config_in(text: str, origin: str) -> QuantConfig | None:
-    """None if a file's text is no QUANT_CONFIG. One with broken JSON is an error here, not a bad recipe elsewhere."""
+    """Parse a file's text if it is a QUANT_CONFIG. Broken JSON in one is an error here, not a bad recipe later."""
     if not _TELLTALE_KEY_IN_JSON.search(text):
         return None
     data = parse_json(text, origin, "A QUANT_CONFIG has double quotes, no comments and no comma before a bracket.")
@@ -78,18 +69,18 @@ def quant_config_in(text: str, origin: str) -> QuantConfig | None:
 
 
 def quantizing_config(text: str, origin: str) -> tuple[QuantConfig, dict[str, Any]]:
-    """One to serve with, and its settings spelled as INC reads them."""
-    cure = "Give a maxabs_quant_*.json from `kiln calibrate`."
+    """Parse a QUANT_CONFIG to serve with, and return it with its settings spelled as INC reads them."""
+    remedy = "Give a maxabs_quant_*.json from `kiln calibrate`."
     if (config := quant_config_in(text, origin)) is None:
-        raise InputError(f"{origin} is not a QUANT_CONFIG. {cure}")
-    settings = _object(parse_json(text, origin, cure), "the config")
+        raise InputError(f"{origin} is not a QUANT_CONFIG. {remedy}")
+    settings = _object(parse_json(text, origin, remedy), "the config")
     if _folded(settings.get("mode")) != "quantize":
-        raise InputError(f'{origin} does not have "mode": "QUANTIZE", so INC would serve no FP8 model. {cure}')
+        raise InputError(f'{origin} does not have "mode": "QUANTIZE", so INC would serve no FP8 model. {remedy}')
     return config, settings | {"mode": "QUANTIZE"}
 
 
 def parse_quant_config(data: dict[str, Any], origin: str) -> QuantConfig:
-    """`origin` names the file in messages."""
+    """Check a parsed QUANT_CONFIG, and turn it into Kiln's choices. `origin` names the file in messages."""
     try:
         return _parse(_object(data, "the config"))
     except InputError as error:
@@ -223,7 +214,7 @@ def _strings(value: Any, where: str) -> tuple[str, ...]:
 
 
 def _object(value: Any, where: str, keys: Collection[str] | None = None) -> dict[str, Any]:
-    """With keys in lower case, and without nulls, which stand for the default."""
+    """A JSON object with its keys in lower case, and without nulls, which stand for the default."""
     if not isinstance(value, dict):
         raise InputError(f"{where} must be an object in braces, not {reprlib.repr(value)}.")
     folded = {_folded(key): entry for key, entry in value.items()}

@@ -1,4 +1,4 @@
-"""From one set of statistics, the nodes that each rank of any tensor- or expert-parallel server would record."""
+"""Export statistics as the nodes that each rank of any tensor- or expert-parallel server would record."""
 
 from dataclasses import dataclass
 
@@ -6,21 +6,12 @@ from torch import Tensor
 
 from kiln.core.calibration.statistics import Statistics
 from kiln.core.choices import Target
+from kiln.core.inc.family_defaults import family_defaults
+from kiln.core.inc.module_names import EXPERT_LISTS, attention_node, cache_nodes, experts_node, linear_node
 from kiln.core.inc.nodes import FUSED_ATTENTION, Node, Nodes
-from kiln.core.models.architecture import HEAD, Architecture, Experts, Layer, Linear
+from kiln.core.models.architecture import HEAD, Architecture
+from kiln.core.models.layers import Experts, Layer, Linear
 from kiln.core.models.rank_shares import VOCABULARY_PADDING
-
-ATTENTION_CLASSES = {
-    "matmul_qk": "Matmul",
-    "softmax": "Softmax",  # listed, but never called beside fused attention, so it has no node
-    "matmul_av": "Matmul",
-    "batch2block_matmul": "B2BMatmul",
-    "block2batch_matmul": "B2BMatmul",
-    "k_cache": "VLLMKVCache",
-    "v_cache": "VLLMKVCache",
-    FUSED_ATTENTION: "ModuleFusedSDPA",
-}
-EXPERTS_CLASS = "VllmMixtureOfExpertsOp"
 
 
 @dataclass(frozen=True)
@@ -37,32 +28,16 @@ class _Rank:
         return float(self.share(values, units).max())
 
 
-def model_modules(architecture: Architecture, expert_ranks: int = 1) -> dict[str, str]:
-    """Name -> class of every module that INC could quantize on one rank, when `expert_ranks` share the experts."""
-    modules: dict[str, str] = {}
-    for layer in architecture.layers:
-        modules |= {linear.node: linear.vllm_class for linear in layer.linears}
-        for leaf, name in ATTENTION_CLASSES.items():
-            own = dict(zip(("k_cache", "v_cache"), layer.cache_nodes, strict=True))
-            modules[own.get(leaf, f"{layer.attention_node}.{leaf}")] = name
-        if experts := layer.experts:
-            modules[experts.node] = EXPERTS_CLASS
-            for group in ("w13_list", "w2_list"):
-                modules |= {f"{experts.node}.{group}.{j}": "MoeMatmul" for j in range(experts.count // expert_ranks)}
-    # vLLM builds no head for some tied models. INC ignores a spare node, but fails on a missing one.
-    return modules | {HEAD: "ParallelLMHead"}
-
-
 def rank_nodes(
     architecture: Architecture, statistics: Statistics, target: Target, size: int = 1, expert_parallel: bool = False
 ) -> list[Nodes]:
     maxima = statistics.maxima
-    carries_denominator = target == "gaudi2" or architecture.family.denominator_on_gaudi3
+    carries_denominator = target == "gaudi2" or family_defaults(architecture).denominator_on_gaudi3
     ranks = []
     for rank in (_Rank(index, size) for index in range(size)):
         nodes: Nodes = {}
         for layer in architecture.layers:
-            nodes |= {linear.node: _linear_node(linear, maxima, rank) for linear in layer.linears}
+            nodes |= {linear_node(layer, linear): _linear_node(linear, maxima, rank) for linear in layer.linears}
             nodes |= _attention_nodes(layer, maxima, rank, carries_denominator)
             if layer.experts:
                 nodes |= _expert_nodes(layer.experts, maxima, rank, expert_parallel)
@@ -72,46 +47,47 @@ def rank_nodes(
 
 
 def _linear_node(linear: Linear, maxima: dict[str, Tensor], rank: _Rank) -> Node:
-    inputs, weights = maxima[f"{linear.node}/input"], maxima[f"{linear.node}/weight"]
+    inputs, weights = maxima[f"{linear.name}/input"], maxima[f"{linear.name}/weight"]
     if linear.kind == "row":
-        partial = float(maxima[f"{linear.node}/partial.{rank.size}"][rank.index])
-        return Node((rank.peak(inputs),), (partial, float(maxima[f"{linear.node}/partial.1"])), rank.peak(weights))
+        partial = float(maxima[f"{linear.name}/partial.{rank.size}"][rank.index])
+        return Node((rank.peak(inputs),), (partial, float(maxima[f"{linear.name}/partial.1"])), rank.peak(weights))
     parts = zip(weights.split([span.size for span in linear.spans]), linear.spans, strict=True)
     return Node((float(inputs.max()),), weight=max(rank.peak(rows, span.units) for rows, span in parts))
 
 
 def _attention_nodes(layer: Layer, maxima: dict[str, Tensor], rank: _Rank, carries_denominator: bool) -> Nodes:
-    prefix = layer.attention_node
-    q, scaled_q, k, v = (rank.peak(maxima[f"{prefix}/{quantity}"]) for quantity in ("q", "scaled_q", "k", "v"))
-    output = rank.peak(maxima[f"{layer.linear('self_attn.o_proj').node}/input"])
-    denominator = rank.peak(maxima[f"{prefix}/denominator"]) if carries_denominator else 0.0
+    prefix, name = attention_node(layer), layer.attention
+    q, scaled_q, k, v = (rank.peak(maxima[f"{name}/{quantity}"]) for quantity in ("q", "scaled_q", "k", "v"))
+    output = rank.peak(maxima[f"{layer.linear('self_attn.o_proj').name}/input"])
+    denominator = rank.peak(maxima[f"{name}/denominator"]) if carries_denominator else 0.0
     keys, values, mixed = k, v, output
     if layer.latent:  # a mix of cache entries is no larger than they are
-        keys = values = float(maxima[f"{prefix}/latent"])
-        mixed = float(maxima[f"{prefix}.kv_b_proj/input"].max())
+        keys = values = float(maxima[f"{name}/latent"])
+        mixed = float(maxima[f"{name}.kv_b_proj/input"].max())
     to_blocks, from_blocks = max(scaled_q, denominator), max(mixed, denominator)
     return {
         f"{prefix}.matmul_qk": Node((scaled_q, keys)),
         f"{prefix}.matmul_av": Node((1.0, values)),
         f"{prefix}.batch2block_matmul": Node((1.0, to_blocks), (to_blocks,)),
         f"{prefix}.block2batch_matmul": Node((1.0, from_blocks), (from_blocks,)),
-        layer.cache_nodes[0]: Node((keys,)),
-        layer.cache_nodes[1]: Node((values,)),
+        cache_nodes(layer)[0]: Node((keys,)),
+        cache_nodes(layer)[1]: Node((values,)),
         f"{prefix}.{FUSED_ATTENTION}": Node((q, k, v), (output, 1.0)),
     }
 
 
 def _expert_nodes(experts: Experts, maxima: dict[str, Tensor], rank: _Rank, expert_parallel: bool) -> Nodes:
     def by_local_expert(quantity: str) -> list[float]:
-        values = maxima[f"{experts.node}/{quantity}"]  # [experts, width]
+        values = maxima[f"{experts.name}/{quantity}"]  # [experts, width]
         return (rank.share(values.amax(1)) if expert_parallel else rank.share(values).amax(1)).tolist()
 
-    outputs = (float(maxima[f"{experts.node}/output"]), *by_local_expert("inner"))
-    nodes = {experts.node: Node((float(maxima[f"{experts.node}/input"].max()),), outputs)}
-    for quantity in ("w13", "w2"):
+    outputs = (float(maxima[f"{experts.name}/output"]), *by_local_expert("inner"))
+    op = experts_node(experts)
+    nodes = {op: Node((float(maxima[f"{experts.name}/input"].max()),), outputs)}
+    for group, quantity in zip(EXPERT_LISTS, ("gate_up", "down"), strict=True):
         for local, weight in enumerate(by_local_expert(quantity)):
             # The fused op never calls these modules, so a card records 0 as their input.
-            nodes[f"{experts.node}.{quantity}_list.{local}"] = Node((0.0,), weight=weight)
+            nodes[f"{op}.{group}.{local}"] = Node((0.0,), weight=weight)
     return nodes
 
 

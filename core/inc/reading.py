@@ -23,22 +23,24 @@ AnyNode = TypeVar("AnyNode", Node, ScaleNode)
 
 
 @dataclass(frozen=True)
-class DataFile(Generic[AnyNode]):
+class NodeFile(Generic[AnyNode]):
+    """The contents of a measurement or scale file."""
+
     nodes: dict[str, AnyNode]
     local_rank: int | None
     samples: int | None = None  # forward passes
 
 
-def read_measurements(folder: Path, name: FileName) -> DataFile[Node]:
+def read_measurements(folder: Path, name: FileName) -> NodeFile[Node]:
     return _read(folder, name, "DynamicRange", _measured_node)
 
 
-def read_scales(folder: Path, name: FileName) -> DataFile[ScaleNode]:
+def read_scales(folder: Path, name: FileName) -> NodeFile[ScaleNode]:
     return _read(folder, name, "Scale", _scale_node)
 
 
 def read_module_list(folder: Path, name: FileName) -> list[str]:
-    """Empty if there is none: Intel's steps 3, 5 and 6 leave it out."""
+    """The modules that were selected. Empty if there is no list: Intel's steps 3, 5 and 6 leave it out."""
     path = folder / name.module_list
     modules = read_json(path) if path.exists() else []
     if not isinstance(modules, list) or not all(isinstance(module, str) for module in modules):
@@ -46,11 +48,11 @@ def read_module_list(folder: Path, name: FileName) -> list[str]:
     return modules
 
 
-def read_json(path: Path, cure: str = "Copy or record it again.") -> Any:
-    return parse_json(read_text(path, MAX_FILE_BYTES), str(path), cure)
+def read_json(path: Path, remedy: str = "Copy or record it again.") -> Any:
+    return parse_json(read_text(path, MAX_FILE_BYTES), str(path), remedy)
 
 
-def _read(folder: Path, name: FileName, mode: str, parse_node: Callable[[str, Any], AnyNode]) -> DataFile[AnyNode]:
+def _read(folder: Path, name: FileName, mode: str, parse_node: Callable[[str, Any], AnyNode]) -> NodeFile[AnyNode]:
     path, npz_path = folder / name.json, folder / name.npz
     if not path.exists():
         path, document = npz_path, read_npz(npz_path, MAX_FILE_BYTES)
@@ -73,7 +75,7 @@ def _read(folder: Path, name: FileName, mode: str, parse_node: Callable[[str, An
             nodes[module] = parse_node(module, entry)
         except ValueError as error:
             raise InputError(f"{path}: node {module} {error}. Correct it, or record the file again.") from None
-    return DataFile(nodes, _integer(document.get("LocalRank"), name.rank), _integer(document.get("NumSamples"), None))
+    return NodeFile(nodes, _integer(document.get("LocalRank"), name.rank), _integer(document.get("NumSamples"), None))
 
 
 def _integer(value: Any, default: int | None) -> int | None:

@@ -14,13 +14,15 @@ from kiln.core.numerics.devices import DEVICES
 
 @dataclass(frozen=True)
 class Recording:
+    """The measurements of every rank of one server."""
+
     ranks: list[Nodes]
     device: Target | None = None
     modules: list[str] = field(default_factory=list)  # selected, whether called or not
     samples: int | None = None  # forward passes
 
     def fingerprint(self) -> str:
-        """Of the numbers and the device, so that neither the folder's place nor the file format matters."""
+        """A hash of the numbers and the device, so that neither the folder's place nor the file format matters."""
         ranks = [
             {name: (node.inputs, node.outputs, node.weight) for name, node in nodes.items()} for nodes in self.ranks
         ]
@@ -28,7 +30,7 @@ class Recording:
 
 
 def read_recording(folder: Path) -> Recording:
-    """Of several world sizes, the largest that has all its ranks: the smaller ones were merged from it."""
+    """Read the largest world size that has all its ranks: the smaller ones were merged from it."""
     folder = find_data_folder(folder)
     worlds = measured_worlds(folder)
     complete = [size for size, names in worlds.items() if len(names) == size]
@@ -79,7 +81,7 @@ def missing_ranks(names: dict[int, FileName], world_size: int) -> list[int]:
 
 
 def recorded_device(data_folder: Path) -> Target | None:
-    """The files do not say, but Intel's driver names their folder after the device."""
+    """The device that a folder is named after, as by Intel's driver. The files do not say."""
     name = data_folder.resolve().name
     return next((device.name for device in DEVICES.values() if device.folder == name), None)
 

@@ -1,11 +1,9 @@
-"""What a calibration found, for people: clipping, idle experts, and plots of the ranges and of their settling."""
+"""Report on a model's nodes: which of them would clip, and a plot of their ranges."""
 
 import re
 from collections import defaultdict
 from pathlib import Path
 
-from kiln.core.calibration.settling import SettlingPoint
-from kiln.core.calibration.statistics import Statistics
 from kiln.core.inc.nodes import Nodes, expert_matrix, is_moe_op, leaf_name
 from kiln.core.numerics.devices import DeviceProfile
 from kiln.core.numerics.scale_methods import ScaleMethod
@@ -31,10 +29,6 @@ def describe_clipping(clipped: dict[str, tuple[float, float]], device: DevicePro
     worst = sorted(clipped, key=lambda name: clipped[name][1] / clipped[name][0])[:NAMED_AT_MOST]
     examples = "; ".join(f"{name} reaches {clipped[name][0]:.0f}, limit {clipped[name][1]:.0f}" for name in worst)
     return f"Values are beyond {device.label}'s scales in {len(clipped)} module(s): {examples}."
-
-
-def tokens_per_expert(statistics: Statistics) -> dict[str, list[int]]:
-    return {key.removesuffix("/tokens"): counts.tolist() for key, counts in statistics.counts.items()}
 
 
 def plot_ranges(nodes: Nodes, device: DeviceProfile, path: Path) -> None:
@@ -70,21 +64,4 @@ def plot_ranges(nodes: Nodes, device: DeviceProfile, path: Path) -> None:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     lower.set(xlabel="layer")
     lower.xaxis.set_major_locator(MaxNLocator(integer=True))
-    figure.savefig(path, dpi=100)
-
-
-def plot_settling(curve: list[SettlingPoint], path: Path) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
-    figure = Figure(figsize=(9, 5.5), layout="constrained")
-    upper, lower = figure.subplots(2, sharex=True)
-    samples = [point.samples for point in curve]
-    upper.plot(samples, [100 * point.final_share for point in curve], marker=".")
-    upper.set(title="Scales that already had their final value", ylabel="%")
-    lower.plot(samples, [point.growth for point in curve], marker=".")
-    lower.set(title="The most that a range still grew afterwards", ylabel="factor", xlabel="samples measured")
-    lower.xaxis.set_major_locator(MaxNLocator(integer=True))
-    for axes in (upper, lower):
-        axes.grid(alpha=0.3)
     figure.savefig(path, dpi=100)

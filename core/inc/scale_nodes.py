@@ -20,7 +20,7 @@ from kiln.core.numerics.scale_rules import scale_product
 
 
 def derive_scales(nodes: Nodes, method: ScaleMethod, device: DeviceProfile) -> ScaleNodes:
-    """For a method that `follows_from_measurements`.
+    """Each node's scales, under a method that `follows_from_measurements`.
 
     INC trusts each entry of a scale file, and derives the missing ones when it starts. So a node is left out when
     its kind is unknown, or when its recorded weight may be another expert's, as after `expand`.

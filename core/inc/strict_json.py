@@ -6,7 +6,7 @@ from typing import Any
 from kiln.core.errors import InputError
 
 
-def parse_json(text: str, origin: str, cure: str) -> Any:
+def parse_json(text: str, origin: str, remedy: str) -> Any:
     def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         entries = {}
         for key, value in pairs:
@@ -18,4 +18,4 @@ def parse_json(text: str, origin: str, cure: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{origin} is not valid JSON ({error}). {cure}") from None
+        raise InputError(f"{origin} is not valid JSON ({error}). {remedy}") from None

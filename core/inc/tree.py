@@ -11,7 +11,7 @@ from kiln.core.errors import KilnError
 from kiln.core.inc.file_names import PREFIX, FileName
 from kiln.core.inc.module_filter import ModuleFilter
 from kiln.core.inc.nodes import BLOCK_MATMULS, Node, Nodes, leaf_name
-from kiln.core.inc.reading import DataFile, read_json
+from kiln.core.inc.reading import NodeFile, read_json
 from kiln.core.inc.scale_nodes import derive_scales
 from kiln.core.inc.writing import measurement_files, scale_files
 from kiln.core.numerics.bfloat16 import BF16_MAX, round_to_bf16
@@ -26,7 +26,7 @@ def quant_config_path(folder: Path, device: DeviceProfile) -> Path:
 
 
 def provenance_path(folder: Path, device: DeviceProfile) -> Path:
-    """Beside the configs, because Intel's scripts take every JSON file in `<dev>/` for data."""
+    """Kiln's note of how a tree was made. It is not in `<dev>/`, where Intel's scripts take all JSON for data."""
     return folder / f"kiln_provenance_{device.folder}.json"
 
 
@@ -59,9 +59,9 @@ def write_tree(
         for rank, measured in enumerate(ranks):
             nodes = {module: _loadable(module, node) for module, node in measured.items()}
             name = FileName(PREFIX, len(ranks), rank)
-            files = measurement_files(name, DataFile(nodes, rank, samples), module_list)
+            files = measurement_files(name, NodeFile(nodes, rank, samples), module_list)
             if method.follows_from_measurements:
-                scales = DataFile(derive_scales(nodes, method, device), rank)
+                scales = NodeFile(derive_scales(nodes, method, device), rank)
                 files |= scale_files(replace(name, method=scale_method.upper()), scales)
             for file_name, content in files.items():
                 (data_folder / file_name).write_bytes(content)
@@ -104,7 +104,7 @@ def _loadable(module: str, node: Node) -> Node:
 
 
 def _as_on_card(module: str, node: Node) -> Node:
-    """Rounded to BF16. A value that no scale could follow from is an error."""
+    """Round a node to BF16. A value that no scale could follow from is an error."""
 
     def held(value: float) -> float:
         rounded = round_to_bf16(value)

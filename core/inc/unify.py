@@ -22,7 +22,7 @@ _TELLING_IDLE_EXPERTS = 4
 
 
 def unify(ranks: Sequence[Nodes], world_size: int, *, expert_parallel: bool) -> list[Nodes]:
-    """`expert_parallel` says that the ranks hold different experts, not slices of the same ones."""
+    """Merge into `world_size` ranks. Under `expert_parallel` they hold different experts, not slices of the same."""
     return [
         merge_ranks([ranks[rank] for rank in group], expert_parallel=expert_parallel)
         for group in rank_groups(len(ranks), world_size)
@@ -38,7 +38,7 @@ def rank_groups(measured_size: int, world_size: int) -> list[range]:
 
 
 def merge_ranks(group: Sequence[Nodes], *, expert_parallel: bool) -> Nodes:
-    """Every number becomes its maximum; under expert parallelism, the experts are put in one row instead."""
+    """Merge ranks by each number's maximum. Under expert parallelism, the experts are put in one row instead."""
     if expert_parallel:
         group = _with_consecutive_experts(group)
     versions: dict[str, list[Node]] = {}
@@ -57,7 +57,7 @@ def merge_ranks(group: Sequence[Nodes], *, expert_parallel: bool) -> Nodes:
 
 
 def merge_scales(group: Sequence[ScaleNodes], *, expert_parallel: bool) -> ScaleNodes | None:
-    """Per-tensor scales merge as measurements do. None for per-channel ones, whose order only the model knows."""
+    """Merge per-tensor scales as measurements are. None for per-channel ones, whose order only the model knows."""
     try:
         ranks = [{name: _as_measured(name, node) for name, node in nodes.items()} for nodes in group]
     except _PerChannelError:

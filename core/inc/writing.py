@@ -9,13 +9,13 @@ import numpy as np
 from kiln.core.inc.file_names import FileName
 from kiln.core.inc.nodes import Node, Nodes, Scale, ScaleNode, expert_matrix, local_experts
 from kiln.core.inc.npz import npz_bytes
-from kiln.core.inc.reading import DataFile
+from kiln.core.inc.reading import NodeFile
 from kiln.core.numerics.scale_rules import SCALE_FLOOR
 
 Leaf = Callable[[Any], Any]
 
 
-def measurement_files(name: FileName, data: DataFile[Node], modules: Iterable[str]) -> dict[str, bytes]:
+def measurement_files(name: FileName, data: NodeFile[Node], modules: Iterable[str]) -> dict[str, bytes]:
     """The JSON, the `.npz` and the module list, which gains any node that `modules` lacks."""
 
     def entries(leaf: Leaf) -> dict[str, Any]:
@@ -25,8 +25,8 @@ def measurement_files(name: FileName, data: DataFile[Node], modules: Iterable[st
     return _pair(name, "DynamicRange", data, entries) | {name.module_list: module_list.encode()}
 
 
-def scale_files(name: FileName, data: DataFile[ScaleNode]) -> dict[str, bytes]:
-    """A scale of 0, which INC writes under some methods and cannot invert, becomes the floor."""
+def scale_files(name: FileName, data: NodeFile[ScaleNode]) -> dict[str, bytes]:
+    """The JSON and the `.npz`. A scale of 0, which INC writes under some methods and cannot invert, is floored."""
 
     def entries(leaf: Leaf) -> dict[str, Any]:
         return {module: _scale_entry(node, lambda scale: leaf(_not_zero(scale))) for module, node in data.nodes.items()}
@@ -35,7 +35,7 @@ def scale_files(name: FileName, data: DataFile[ScaleNode]) -> dict[str, bytes]:
 
 
 def _on_this_rank(modules: list[str], nodes: Nodes) -> list[str]:
-    """Without repeats, and without the other ranks' experts that `expand` leaves among the nodes."""
+    """The modules without repeats, and without the other ranks' experts that `expand` leaves among the nodes."""
     experts = local_experts(nodes)
     matrices = {module: expert_matrix(module) for module in modules}
     return [
@@ -45,7 +45,7 @@ def _on_this_rank(modules: list[str], nodes: Nodes) -> list[str]:
     ]
 
 
-def _pair(name: FileName, mode: str, data: DataFile[Any], entries: Callable[[Leaf], Any]) -> dict[str, bytes]:
+def _pair(name: FileName, mode: str, data: NodeFile[Any], entries: Callable[[Leaf], Any]) -> dict[str, bytes]:
     header = {"NumSamples": data.samples} if data.samples else {}
     document = {**header, "GlobalRank": None, "LocalRank": data.local_rank, "Mode": mode}
     text = json.dumps(document | {"Nodes": entries(lambda value: value)}, allow_nan=False) + "\n"
@@ -53,7 +53,7 @@ def _pair(name: FileName, mode: str, data: DataFile[Any], entries: Callable[[Lea
 
 
 def _array(value: Any) -> np.ndarray:
-    """float32, as INC writes it, unless that would differ from the JSON. INC loads both."""
+    """An array of float32, as INC writes it, unless that would differ from the JSON. INC loads both."""
     exact = np.array(value, dtype=np.float64)
     narrow = exact.astype(np.float32)
     return narrow if narrow.tolist() == exact.tolist() else exact

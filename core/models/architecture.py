@@ -1,6 +1,5 @@
-"""A model's layers as vLLM sees them: which linears are fused, how they are sharded, and their checkpoint names."""
+"""A model's layers: their names in the checkpoint, which linears are fused, and how they are sharded."""
 
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,21 +9,18 @@ from kiln.core.models.families import Family, MoeNames, find_family
 from kiln.core.models.latent_layers import latent_linears, latent_widths
 from kiln.core.models.layers import Experts, Latent, Layer, Linear, Span
 
-__all__ = ["EMBEDDING", "FINAL_NORM", "HEAD", "Architecture", "Experts", "Layer", "Linear", "Span"]
-
 EMBEDDING = "model.embed_tokens"
 FINAL_NORM = "model.norm"
 HEAD = "lm_head"
 
 
 class Architecture:
-    """Built from config.json alone."""
+    """The description of a model, built from config.json alone."""
 
     def __init__(self, raw_config: dict[str, Any], source_block: tuple[int, ...] | None = None) -> None:
-        """`source_block` is what shares a scale in the source, if that is block FP8."""
+        """`source_block` is the shape of the weights that share a scale in the source, if that is block FP8."""
         self.raw_config, self.source_block = raw_config, source_block
-        self.family: Family = find_family(raw_config.get("model_type"))
-        self.config = _parse_config(raw_config)
+        self.family, self.config = self._read_config()
         self.hidden: int = self.config.hidden_size
         self.heads: int = self.config.num_attention_heads
         self.latent = latent_widths(self.config) if self.family.latent else None
@@ -37,11 +33,12 @@ class Architecture:
         depth, latent = self.config.num_hidden_layers, self.latent
         self.layers = tuple(self._deepseek_layer(i, latent) if latent else self._layer(i) for i in range(depth))
         # For speculative decoding. They follow the model's own layers, and the model does not load them.
-        self.draft_layers = range(depth, depth + (raw_config.get("num_nextn_predict_layers") or 0) * bool(latent))
+        drafts = raw_config.get("num_nextn_predict_layers") if latent else 0
+        self.draft_layers = range(depth, depth + (drafts or 0))
 
     @property
     def cached_values(self) -> int:
-        """What one token leaves in the KV cache, over all layers."""
+        """The number of values that one token leaves in the KV cache, over all layers."""
         each = self.latent.rank + self.latent.rotary if self.latent else 2 * self.kv_heads * self.head_size
         return len(self.layers) * each
 
@@ -78,12 +75,15 @@ class Architecture:
                 f"ranks. The tensor parallel sizes that fit: {', '.join(map(str, sizes))}."
             )
 
+    def _read_config(self) -> tuple[Family, Any]:
+        return find_family(self.raw_config.get("model_type")), _parse_config(self.raw_config)
+
     def _layer(self, index: int) -> Layer:
         name = f"model.layers.{index}"
         q = Span(self.heads * self.head_size, self.heads)
         kv = Span(self.kv_heads * self.head_size, self.kv_heads)
         attention = (
-            self._column(name, "self_attn", "qkv_proj", "QKVParallelLinear", self.family.qkv, (q, kv, kv)),
+            self._column(name, "self_attn", "qkv_proj", self.family.qkv, (q, kv, kv)),
             self._row(name, "self_attn.o_proj", q),
         )
         moe = self.family.moe
@@ -92,12 +92,12 @@ class Architecture:
             return Layer(name, attention + self._mlp(name, "mlp", self.config.intermediate_size), None)
 
         count = getattr(self.config, "num_local_experts", None) or self.config.num_experts
-        router = self._router(name, moe, "gate", moe.router, moe.router_module, count)
+        router = self._router(name, moe, moe.router, moe.router_module, count)
         linears: tuple[Linear, ...] = (*attention, router)
         if moe.shared_expert:
             gate = "shared_expert_gate"
             linears += self._mlp(name, f"{moe.block}.shared_expert", self.config.shared_expert_intermediate_size)
-            linears += (self._router(name, moe, gate, gate, gate, 1),)
+            linears += (self._router(name, moe, gate, gate, 1),)
         return Layer(name, linears, Experts(f"{name}.{moe.block}", moe, count, getattr(self.config, moe.width_key)))
 
     def _deepseek_layer(self, index: int, latent: Latent) -> Layer:
@@ -106,37 +106,34 @@ class Architecture:
         if moe is None or index < config.first_k_dense_replace:
             return Layer(name, attention + self._mlp(name, "mlp", config.intermediate_size), None, latent)
         count, width = config.n_routed_experts, config.moe_intermediate_size
-        router = replace(self._router(name, moe, "gate", "gate", "gate", count), vllm_class="GateLinear")
+        router = self._router(name, moe, moe.router, moe.router_module, count)
         shared = self._mlp(name, "mlp.shared_experts", width * config.n_shared_experts)
         return Layer(name, (*attention, router, *shared), Experts(f"{name}.mlp", moe, count, width), latent)
 
     def _mlp(self, layer: str, block: str, width: int) -> tuple[Linear, ...]:
         span = Span(width, width)
         return (
-            self._column(layer, block, "gate_up_proj", "MergedColumnParallelLinear", self.family.gate_up, (span, span)),
+            self._column(layer, block, "gate_up_proj", self.family.gate_up, (span, span)),
             self._row(layer, f"{block}.down_proj", span),
         )
 
-    def _column(
-        self, layer: str, block: str, fused: str, vllm_class: str, parts: tuple[str, ...], spans: tuple[Span, ...]
-    ) -> Linear:
+    def _column(self, layer: str, block: str, fused: str, parts: tuple[str, ...], spans: tuple[Span, ...]) -> Linear:
         members = tuple(f"{layer}.{block}.{part}" for part in parts)
         shape = (sum(span.size for span in spans), self.hidden)
-        return Linear(f"{layer}.{block}.{fused}", vllm_class, "column", members, f"{block}.{parts[0]}", shape, spans)
+        return Linear(f"{layer}.{block}.{fused}", "column", members, f"{block}.{parts[0]}", shape, spans)
 
     def _row(self, layer: str, path: str, span: Span) -> Linear:
-        node = f"{layer}.{path}"
-        return Linear(node, "RowParallelLinear", "row", (node,), path, (self.hidden, span.size), (span,))
+        name = f"{layer}.{path}"
+        return Linear(name, "row", (name,), path, (self.hidden, span.size), (span,))
 
-    def _router(self, layer: str, moe: MoeNames, node: str, stored: str, module: str, rows: int) -> Linear:
-        block = f"{layer}.{moe.block}"
-        members, shape = (f"{block}.{stored}",), (rows, self.hidden)
+    def _router(self, layer: str, moe: MoeNames, stored: str, module: str, rows: int) -> Linear:
+        name = f"{layer}.{moe.block}.{stored}"
         spans = (Span(rows, 1),)  # one unit: every rank holds all of it
-        return Linear(f"{block}.{node}", "ReplicatedLinear", "router", members, f"{moe.module}.{module}", shape, spans)
+        return Linear(name, "router", (name,), f"{moe.module}.{module}", (rows, self.hidden), spans)
 
 
 def _parse_config(raw_config: dict[str, Any]) -> Any:
-    """transformers knows each family's defaults. Only its own classes are used, never code from the checkpoint."""
+    """Fill in the family's defaults. Only transformers' own classes are used, never code from the checkpoint."""
     from transformers import AutoConfig
 
     try:

@@ -6,32 +6,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kiln.core.checkpoint.fp8_source import WidenedTensors, check_source_quantization, source_block
+from kiln.core.checkpoint.fp8_source import DequantizedTensors, check_source_quantization, source_block
 from kiln.core.checkpoint.source import CHAT_TEMPLATES, COMPANION_FILES, read_json_object
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.checkpoint.tokenizer import read_tokenizer
 from kiln.core.errors import InputError
-from kiln.core.models.architecture import EMBEDDING, HEAD, Architecture, Experts, Linear
+from kiln.core.models.architecture import EMBEDDING, HEAD, Architecture
+from kiln.core.models.layers import Experts, Linear
 
 QUANTIZATION = "quantization_config"
 SOURCE_DTYPES = ("BF16", "F16", "F32")
 
 
 def source_architecture(raw_config: dict[str, Any]) -> Architecture:
-    """Of the model as Kiln reads it: an FP8 source counts as BF16."""
+    """Describe the model as Kiln reads it, where an FP8 source counts as BF16."""
     if quantization := raw_config.get(QUANTIZATION):
         check_source_quantization(quantization)
     plain = {key: value for key, value in raw_config.items() if key != QUANTIZATION}
     return Architecture(plain, source_block(quantization) if quantization else None)
 
 
+def read_architecture(folder: Path) -> Architecture:
+    return source_architecture(read_json_object(folder / "config.json"))
+
+
 class Checkpoint:
+    """A model's folder, with its tensors checked against its config."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         raw_config = read_json_object(folder / "config.json")
         self.architecture = source_architecture(raw_config)
         self.is_fp8 = bool(raw_config.get(QUANTIZATION))
-        self.tensors = WidenedTensors(folder, raw_config[QUANTIZATION]) if self.is_fp8 else TensorFiles(folder)
+        self.tensors = DequantizedTensors(folder, raw_config[QUANTIZATION]) if self.is_fp8 else TensorFiles(folder)
         self._check_shapes()
 
     @property
@@ -53,13 +60,13 @@ class Checkpoint:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def expert_gate_up(self, experts: Experts, expert: int) -> Tensor:
-        """Gate over up: [2 * width, hidden]."""
+        """One expert's gate weight over its up weight: [2 * width, hidden]."""
         if experts.names.stacked:
             return self.tensors.read_rows(expert_tensors(experts)[0], expert, expert + 1)[0]
         return torch.cat([self.tensors.read(f"{member}.weight") for member in experts.members(expert)[:2]])
 
     def expert_down(self, experts: Experts, expert: int) -> Tensor:
-        """[hidden, width]."""
+        """One expert's down weight: [hidden, width]."""
         if experts.names.stacked:
             return self.tensors.read_rows(expert_tensors(experts)[1], expert, expert + 1)[0]
         return self.tensors.read(f"{experts.members(expert)[2]}.weight")
@@ -85,7 +92,7 @@ class Checkpoint:
                 self._expect([names[first + 2]], (hidden, experts.width))
 
     def _expect(self, names: list[str], shape: tuple[int, ...]) -> None:
-        """The tensors, joined along their rows, have this shape."""
+        """Check that the tensors, joined along their rows, have this shape."""
         infos = [self.tensors.describe(name) for name in names]
         for name, info in zip(names, infos, strict=True):
             if info.dtype not in SOURCE_DTYPES:

@@ -9,25 +9,17 @@ from kiln.core.checkpoint.deepseek.sizes import cpu_state_bytes
 from kiln.core.checkpoint.source import read_json_object
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.errors import InputError
-from kiln.core.models.architecture import Architecture, Layer
+from kiln.core.models.architecture import Architecture
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.models.families import Family
+from kiln.core.models.layers import Layer
 from kiln.kernels.mxfp4 import GROUP
 
 
 class V4Architecture(Architecture):
-    """Its layers list no linears: the weights come quantized and activation scales are dynamic, so none is measured."""
+    """The description of V4 or V4.1. Its layers list no linears, since nothing in it is measured or rounded."""
 
     config: V4Config
-
-    def __init__(self, raw_config: dict[str, Any]) -> None:
-        self.raw_config, self.family = raw_config, Family()
-        self.latent, self.source_block, self.draft_layers = None, None, range(0)
-        self.config = config = parse_v4_config(raw_config)
-        self.hidden, self.heads = config.hidden_size, config.num_attention_heads
-        self.kv_heads, self.head_size = 1, config.head_dim
-        self.tied, self.max_positions = False, config.max_position_embeddings
-        self.layers = tuple(Layer(f"layers.{index}", (), None) for index in range(config.num_hidden_layers))
 
     def cache_bytes(self, length: int, requests: int, block: int, step_tokens: int) -> int:
         return cpu_state_bytes(self.config, length, requests, block, step_tokens)
@@ -55,6 +47,12 @@ class V4Architecture(Architecture):
                 f"{len(self.layers)} layers cannot fill {stages} pipeline stages{reason}. "
                 f"The sizes that fit: 1 to {most}."
             )
+
+    def _read_config(self) -> tuple[Family, Any]:
+        return Family(), parse_v4_config(self.raw_config)
+
+    def _layer(self, index: int) -> Layer:
+        return Layer(f"layers.{index}", (), None)
 
 
 class V4Checkpoint(Checkpoint):

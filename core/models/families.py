@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from kiln.core.choices import IncOption
 from kiln.core.errors import InputError
 
 
@@ -10,11 +9,11 @@ from kiln.core.errors import InputError
 class MoeNames:
     """Where a sparse block keeps its parts, relative to the decoder layer."""
 
-    block: str  # in the checkpoint and in vLLM
+    block: str  # in the checkpoint
     module: str  # the same block in transformers
     projections: tuple[str, str, str]  # gate, up and down of one expert
     width_key: str  # the config entry for one expert's inner width
-    router: str = "gate"  # in the checkpoint; vLLM always says `gate`
+    router: str = "gate"  # in the checkpoint
     router_module: str = "gate"  # in transformers
     stacked: tuple[str, str] | None = None  # [E, 2 * width, hidden] and [E, hidden, width], if stored that way
     shared_expert: bool = False  # Qwen's, behind a gate of its own
@@ -22,41 +21,29 @@ class MoeNames:
 
 @dataclass(frozen=True)
 class Family:
+    """What sets a family's decoder layers apart from Llama's."""
+
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
     moe: MoeNames | None = None
-    block_names: tuple[str, ...] = ()  # what Intel's script keeps in BF16
-    inc_options: tuple[IncOption, ...] = ()  # and what it adds to the QUANT_CONFIG
-    denominator_on_gaudi3: bool = False  # on Gaudi 2, every family sends the softmax denominator through FP8
-    latent: bool = (
-        False  # DeepSeek's layers: latent attention (MLA), dense ones first, and shared experts without a gate
-    )
+    latent: bool = False  # DeepSeek's: latent attention (MLA), dense layers first, and shared experts without a gate
 
 
 _QWEN_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _NUMBERED_PROJECTIONS = ("w1", "w3", "w2")
-_DEEPSEEK = Family(
-    moe=MoeNames("mlp", "mlp", _QWEN_PROJECTIONS, "moe_intermediate_size"),
-    block_names=("lm_head", r"mlp\.gate\b"),
-    denominator_on_gaudi3=True,  # as R1's recordings from that card show
-    latent=True,
-)
+_DEEPSEEK = Family(moe=MoeNames("mlp", "mlp", _QWEN_PROJECTIONS, "moe_intermediate_size"), latent=True)
 
 FAMILIES: dict[str, Family] = {
     "llama": Family(),
     "mistral": Family(),
     "granite": Family(),
-    "qwen2": Family(denominator_on_gaudi3=True),
+    "qwen2": Family(),
     "qwen3": Family(),
     "gemma": Family(),
     "gemma2": Family(),
     "gemma3_text": Family(),
     "phi3": Family(qkv=("qkv_proj",), gate_up=("gate_up_proj",)),
-    "mixtral": Family(
-        moe=MoeNames("block_sparse_moe", "mlp", _NUMBERED_PROJECTIONS, "intermediate_size"),
-        block_names=("self_attn", "lm_head"),
-        inc_options=("const_scales",),
-    ),
+    "mixtral": Family(moe=MoeNames("block_sparse_moe", "mlp", _NUMBERED_PROJECTIONS, "intermediate_size")),
     "qwen2_moe": Family(moe=MoeNames("mlp", "mlp", _QWEN_PROJECTIONS, "moe_intermediate_size", shared_expert=True)),
     "qwen3_moe": Family(moe=MoeNames("mlp", "mlp", _QWEN_PROJECTIONS, "moe_intermediate_size")),
     "granitemoe": Family(

@@ -1,4 +1,4 @@
-"""The linears of DeepSeek V2 and V3's attention, under the names that vLLM gives them on a Gaudi."""
+"""The linears of DeepSeek V2 and V3's attention."""
 
 from dataclasses import replace
 from typing import Any
@@ -19,10 +19,9 @@ def latent_widths(config: Any) -> Latent:
 def latent_linears(layer: str, config: Any, latent: Latent) -> tuple[Linear, ...]:
     hidden, heads, query_rank = config.hidden_size, config.num_attention_heads, config.q_lora_rank
 
-    def linear(node: str, vllm_class: str, kind: Any, inputs: int, **members: Span) -> Linear:
+    def linear(name: str, kind: Any, inputs: int, **members: Span) -> Linear:
         return Linear(
-            f"{layer}.self_attn.mla_attn.{node}",
-            vllm_class,
+            f"{layer}.self_attn.{name}",
             kind,
             tuple(f"{layer}.self_attn.{member}" for member in members),
             f"self_attn.{next(iter(members))}",
@@ -34,11 +33,11 @@ def latent_linears(layer: str, config: Any, latent: Latent) -> tuple[Linear, ...
     cached, expanded = Span(latent.rank + latent.rotary, 1), Span(heads * (latent.plain + latent.value), heads)
     if query_rank:
         members = {"q_a_proj": Span(query_rank, 1), "kv_a_proj_with_mqa": cached}
-        first = linear("fused_qkv_a_proj", "DeepSeekV2FusedQkvAProjLinear", "replicated", hidden, **members)
-        second = linear("q_b_proj", "ColumnParallelLinear", "column", query_rank, q_b_proj=queries)
+        first = linear("fused_qkv_a_proj", "replicated", hidden, **members)
+        second = linear("q_b_proj", "column", query_rank, q_b_proj=queries)
     else:
-        first = linear("q_proj", "ColumnParallelLinear", "column", hidden, q_proj=queries)
-        second = linear("kv_a_proj_with_mqa", "ReplicatedLinear", "replicated", hidden, kv_a_proj_with_mqa=cached)
-    expanding = linear("mla_attn.impl.kv_b_proj", "ColumnParallelLinear", "column", latent.rank, kv_b_proj=expanded)
-    output = linear("o_proj", "RowParallelLinear", "row", values.size, o_proj=values)
+        first = linear("q_proj", "column", hidden, q_proj=queries)
+        second = linear("kv_a_proj_with_mqa", "replicated", hidden, kv_a_proj_with_mqa=cached)
+    expanding = linear("kv_b_proj", "column", latent.rank, kv_b_proj=expanded)
+    output = linear("o_proj", "row", values.size, o_proj=values)
     return first, second, replace(expanding, is_absorbed=True), replace(output, shape=(hidden, values.size))

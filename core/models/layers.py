@@ -1,4 +1,4 @@
-"""The parts of a decoder layer, as vLLM names, fuses and shards them."""
+"""The parts of a decoder layer, under their names in the checkpoint, with how a server fuses and shards them."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -16,10 +16,9 @@ class Span:
 
 @dataclass(frozen=True)
 class Linear:
-    """One vLLM linear. It may fuse several checkpoint tensors, which then share their scales."""
+    """One matrix product. It may fuse several checkpoint tensors, which then share their scales."""
 
-    node: str
-    vllm_class: str
+    name: str  # its member's; if it has several, a name beside theirs, as in self_attn.qkv_proj
     kind: Literal["column", "row", "router", "replicated"]
     members: tuple[str, ...]  # checkpoint names, without ".weight"
     module: str  # the transformers module that receives the input, relative to the layer
@@ -30,23 +29,24 @@ class Linear:
 
 @dataclass(frozen=True)
 class Experts:
+    """The routed experts of one layer."""
+
     block: str  # full name, as in model.layers.0.mlp
     names: MoeNames
     count: int
     width: int
 
     @property
-    def node(self) -> str:
-        return f"{self.block}.experts.routed_experts.moe_op"
-
-    @property
-    def older_node(self) -> str:
-        """The name before vllm-gaudi 0.24."""
-        return f"{self.block}.experts.moe_op"
+    def name(self) -> str:
+        return f"{self.block}.experts"
 
     def members(self, expert: int) -> tuple[str, ...]:
         """Gate, up and down of one expert, as a bundle names them."""
-        return tuple(f"{self.block}.experts.{expert}.{projection}" for projection in self.names.projections)
+        return tuple(f"{self.name}.{expert}.{projection}" for projection in self.names.projections)
+
+    def matrices(self, expert: int) -> tuple[str, str]:
+        """The names of one expert's two products: gate and up fused, and down."""
+        return f"{self.name}.{expert}.gate_up_proj", self.members(expert)[2]
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,15 @@ class Latent:
     plain: int  # the rest of them
     value: int
 
+    def query_range(self, prefill: float, scaled_decode: float) -> float:
+        """What q's scale must hold. Decoding's query is known after the softmax's scaling, which YaRN only raises."""
+        return max(prefill, scaled_decode * float((self.plain + self.rotary) ** 0.5))
+
 
 @dataclass(frozen=True)
 class Layer:
+    """One decoder layer."""
+
     name: str
     linears: tuple[Linear, ...]
     experts: Experts | None
@@ -69,16 +75,6 @@ class Layer:
     @property
     def attention(self) -> str:
         return f"{self.name}.self_attn"
-
-    @property
-    def attention_node(self) -> str:
-        return f"{self.attention}.{'mla_attn.mla_attn' if self.latent else 'attn'}.impl"
-
-    @property
-    def cache_nodes(self) -> tuple[str, str]:
-        """Of the keys and of the values."""
-        keys, values = ("latent_cache_k",) * 2 if self.latent else ("k_cache", "v_cache")
-        return f"{self.attention_node}.{keys}", f"{self.attention_node}.{values}"
 
     def linear(self, module: str) -> Linear:
         return next(linear for linear in self.linears if linear.module == module)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from kiln.core.checkpoint.depth import stage_depths
 from kiln.core.checkpoint.tensors import TensorInfo
-from kiln.core.models.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture, Experts, Linear, Span
+from kiln.core.models.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
 from kiln.core.models.checkpoint import expert_tensors
+from kiln.core.models.layers import Experts, Linear, Span
 
 VOCABULARY_PADDING = 64  # vLLM pads the embedding and the head to a multiple of this before it splits the rows
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
@@ -74,7 +75,7 @@ def _runs(spans: tuple[Span, ...], tp: int, rank: int) -> tuple[tuple[int, int],
 
 
 def _by_rows(member: str, runs: tuple[tuple[int, int], ...], tensors: dict[str, TensorInfo]) -> dict[str, Share]:
-    """The weight, and whatever else has an entry for each of its rows."""
+    """The shares of a weight, and of whatever else has an entry for each of its rows."""
     rows = tensors[f"{member}.weight"].shape[:1]
     names = (f"{member}.{leaf}" for leaf in ("weight", "bias", "weight_scale"))
     return {name: Share(0, runs) for name in names if name in tensors and tensors[name].shape[:1] == rows}

@@ -17,12 +17,12 @@ class DeviceProfile:
 
     @property
     def aligned_scales(self) -> tuple[float, ...]:
-        """Smallest first."""
+        """The scales that cost the card nothing, smallest first."""
         return tuple(2.0**exponent for exponent in self.aligned_exponents)
 
     @property
     def aligned_limit(self) -> float:
-        """Values above this are clipped under every aligned scale."""
+        """The largest value that an aligned scale can hold."""
         return self.fp8_max * 2.0 ** self.aligned_exponents[-1]
 
 

@@ -25,7 +25,7 @@ class Interval:
 
 
 def mean_interval(sums: ArrayLike, counts: ArrayLike) -> Interval:
-    """Of sum(sums) / sum(counts), with one entry for each sample."""
+    """The interval of sum(sums) / sum(counts), with one entry for each sample."""
     totals, sizes = np.asarray(sums, float), np.asarray(counts, float)
     mean, units = float(totals.sum() / sizes.sum()), len(totals)
     if units < 2:
@@ -35,7 +35,7 @@ def mean_interval(sums: ArrayLike, counts: ArrayLike) -> Interval:
 
 
 def positive_interval(sums: ArrayLike, counts: ArrayLike) -> Interval:
-    """The same on a logarithmic scale, which suits a skewed quantity that cannot be negative."""
+    """`mean_interval` on a logarithmic scale, which suits a skewed quantity that cannot be negative."""
     mean = mean_interval(sums, counts)
     if mean.value <= 0:
         return Interval(0.0, 0.0, max(mean.high, 0.0))
@@ -44,7 +44,7 @@ def positive_interval(sums: ArrayLike, counts: ArrayLike) -> Interval:
 
 
 def share_interval(hits: int, trials: int) -> Interval:
-    """Wilson's, for independent trials. It stays honest when all of them hit."""
+    """Wilson's interval for a share of independent trials. It keeps a width when all of them hit."""
     share, z = hits / trials, _quantile(UNBOUNDED)
     centre = (share + z * z / (2 * trials)) / (1 + z * z / trials)
     half = z * math.sqrt(share * (1 - share) / trials + (z / (2 * trials)) ** 2) / (1 + z * z / trials)
@@ -52,7 +52,7 @@ def share_interval(hits: int, trials: int) -> Interval:
 
 
 def difference_interval(first: ArrayLike, second: ArrayLike) -> Interval:
-    """Welch's, of the first mean less the second, for two independent series of at least two values."""
+    """Welch's interval of the first mean less the second, for independent series of at least two values."""
     a, b = np.asarray(first, float), np.asarray(second, float)
     parts = a.var(ddof=1) / len(a), b.var(ddof=1) / len(b)
     if not (variance := float(sum(parts))):

@@ -7,14 +7,7 @@ from typing import TYPE_CHECKING
 
 from kiln.core.choices import ScaleMethodName
 from kiln.core.numerics.devices import DeviceProfile
-from kiln.core.numerics.scale_rules import (
-    ACTIVATION_BACKOFF,
-    FIXED_ROUNDINGS,
-    TOKEN_BACKOFF,
-    WEIGHT_BACKOFF,
-    Rounding,
-    scale_for,
-)
+from kiln.core.numerics.scale_rules import ACTIVATION_BACKOFF, FIXED_ROUNDINGS, WEIGHT_BACKOFF, Rounding, scale_for
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,12 +25,12 @@ class ScaleMethod:
 
     @property
     def fixed(self) -> bool:
-        """Every scale is the same constant."""
+        """Whether every scale is the same constant."""
         return self.weight in FIXED_ROUNDINGS
 
     @property
     def follows_from_measurements(self) -> bool:
-        """INC keeps a scale file for this method, and the recorded maxima are enough to write it."""
+        """Whether INC keeps a scale file for this method, and the recorded maxima are enough to write it."""
         return not (self.fixed or self.dynamic or self.per_row or self.search)
 
     def activation_scale(self, maxabs: float, device: DeviceProfile) -> float:
@@ -48,7 +41,7 @@ class ScaleMethod:
         return scale_for(maxabs, self.weight, WEIGHT_BACKOFF, device)
 
     def weight_scale(self, weight: Tensor, device: DeviceProfile) -> Tensor:
-        """[N, K] -> float32 [1], or [N, 1] when `per_row`. Pass a fused group as one tensor."""
+        """A weight's scale: [N, K] -> float32 [1], or [N, 1] when `per_row`. Pass a fused group as one tensor."""
         import torch
 
         from kiln.core.numerics import tensor_scales
@@ -57,7 +50,7 @@ class ScaleMethod:
         if self.per_row and self.search:
             return tensor_scales.search_row_scales(weight, device)
         if self.per_row:
-            return tensor_scales.row_scales(weight, WEIGHT_BACKOFF, device)
+            return tensor_scales.row_scales(weight, device)
         if self.search:
             # INC's order, which decides ties.
             candidates = device.aligned_scales[::-1] if self.weight == "hw_aligned" else _POW2_CANDIDATES
@@ -65,12 +58,6 @@ class ScaleMethod:
         else:
             scale = self.weight_scale_from_maxabs(tensor_scales.tensor_maxabs(weight), device)
         return torch.tensor([scale], dtype=torch.float32, device=weight.device)
-
-    def token_scales(self, tokens: Tensor, device: DeviceProfile) -> Tensor:
-        """[..., K] -> float32 [..., 1]: what INC computes at run time under a dynamic method."""
-        from kiln.core.numerics import tensor_scales
-
-        return tensor_scales.row_scales(tokens, TOKEN_BACKOFF, device)
 
 
 SCALE_METHODS: dict[ScaleMethodName, ScaleMethod] = {

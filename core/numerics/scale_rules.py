@@ -14,7 +14,6 @@ FIXED_ROUNDINGS = ("hw_aligned_fixed", "scale_unit")
 # The share of the FP8 range that the measured maximum may fill.
 ACTIVATION_BACKOFF = 0.25
 WEIGHT_BACKOFF = 0.5
-TOKEN_BACKOFF = 0.5
 
 # The smallest normal float32 and its reciprocal: between them, a scale and its inverse are both finite and not zero.
 SCALE_FLOOR = 2.0**-126
@@ -22,7 +21,7 @@ SCALE_CEILING = 2.0**126
 
 
 def range_factor(backoff: float, device: DeviceProfile) -> float:
-    """Cards multiply by this rounded reciprocal. Dividing instead gives other scales near powers of two."""
+    """The rounded reciprocal that cards multiply a range by. Dividing gives other scales near powers of two."""
     return round_to_bf16(1 / (device.fp8_max * backoff))
 
 

@@ -20,10 +20,10 @@ def tensor_maxabs(values: Tensor) -> float:
     return float(_finite(torch.maximum(-lowest, highest).bfloat16()).abs())
 
 
-def row_scales(values: Tensor, backoff: float, device: DeviceProfile) -> Tensor:
+def row_scales(values: Tensor, device: DeviceProfile) -> Tensor:
     """[..., K] -> float32 [..., 1]: for each row, the power of two that `scale_for` gives."""
     maxabs = torch.maximum(-values.amin(-1, keepdim=True), values.amax(-1, keepdim=True))
-    raw = (_finite(maxabs.bfloat16()) * range_factor(backoff, device)).clamp_min(SCALE_FLOOR)
+    raw = (_finite(maxabs.bfloat16()) * range_factor(WEIGHT_BACKOFF, device)).clamp_min(SCALE_FLOOR)
     return raw.log2().ceil().float().exp2()
 
 
@@ -54,7 +54,7 @@ def search_row_scales(weight: Tensor, device: DeviceProfile) -> Tensor:
     best = []
     for chunk in weight.split(_rows_per_chunk(weight)):
         rows = chunk.bfloat16()
-        candidates = (row_scales(rows, WEIGHT_BACKOFF, device) * factors).clamp_min(SCALE_FLOOR)  # [rows, 8]
+        candidates = (row_scales(rows, device) * factors).clamp_min(SCALE_FLOOR)  # [rows, 8]
         errors = [_rounding_error(rows, scale.bfloat16(), device).square().sum(-1) for scale in candidates.split(1, 1)]
         best.append(candidates.gather(1, torch.stack(errors, 1).argmin(1, keepdim=True)))
     return torch.cat(best)

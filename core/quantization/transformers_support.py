@@ -9,7 +9,7 @@ from transformers.core_model_loading import WeightConverter
 
 @contextmanager
 def granite_experts() -> Iterator[None]:
-    """Call `from_pretrained` inside this.
+    """Make `from_pretrained` load Granite's FP8 experts, within this block.
 
     transformers applies FP8 scales only to experts stored one by one, and for Granite knows only stacked ones.
     A bundle names them as Mixtral does, so Mixtral's converters serve. Left in place, they would change saving too.

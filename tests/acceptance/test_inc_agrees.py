@@ -10,12 +10,12 @@ from kiln.core.inc.file_names import FileName
 from kiln.core.inc.nodes import fill_idle_experts, leaf_name
 from kiln.core.inc.rank_nodes import rank_nodes
 from kiln.core.inc.reading import read_measurements
+from kiln.core.inc.selection import resolve_scheme
 from kiln.core.inc.writing import measurement_files
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS
 from kiln.core.numerics.scale_rules import SCALE_FLOOR
-from kiln.core.quantization.scheme import settle_scheme
 from kiln.core.recipe import Quantization
 from support.inc_acceptance import Start, needs_inc, run_inc
 from support.inc_acceptance_model import rank_modules
@@ -47,9 +47,9 @@ def write_files(models, tmp_path_factory):
         for family, checkpoint in checkpoints.items()
     }
 
-    def write(target, family, size=1, expert_parallel=False, **wishes):
+    def write(target, family, size=1, expert_parallel=False, **keys):
         folder, architecture = tmp_path_factory.mktemp("tree"), checkpoints[family].architecture
-        scheme = settle_scheme(Quantization(**wishes), target, architecture)
+        scheme = resolve_scheme(Quantization(**keys), target, architecture)
         ranks = fill_idle_experts(rank_nodes(architecture, statistics[family], target, size, expert_parallel))
         write_inc_files(folder, folder, architecture, scheme, [ranks], expert_parallel, len(samples), {})
         config = folder / f"maxabs_quant_{scheme.device.folder}.json"

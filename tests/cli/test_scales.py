@@ -14,7 +14,7 @@ from kiln.core.errors import InputError
 from kiln.core.inc.file_names import FileName
 from kiln.core.inc.nodes import Node, ScaleNode
 from kiln.core.inc.npz import read_npz
-from kiln.core.inc.reading import DataFile, read_measurements, read_scales
+from kiln.core.inc.reading import NodeFile, read_measurements, read_scales
 from kiln.core.inc.writing import measurement_files, scale_files
 from support.shared import GOLDEN, needs_golden
 
@@ -34,7 +34,7 @@ def name(rank, world_size, method="", prefix="inc_output"):
 
 
 def put(folder, file_name, nodes):
-    data = DataFile(nodes, file_name.rank)
+    data = NodeFile(nodes, file_name.rank)
     files = scale_files(file_name, data) if file_name.method else measurement_files(file_name, data, ["never.called"])
     folder.mkdir(parents=True, exist_ok=True)
     for file, content in files.items():

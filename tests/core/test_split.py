@@ -13,14 +13,13 @@ from kiln.core.calibration.measure import MeasureSettings, StopRule, measure_to_
 from kiln.core.calibration.split import measure_in_parts
 from kiln.core.calibration.statistics import load_statistics
 from kiln.core.checkpoint import shard_writer
-from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.disk.files import folder_sha256
+from kiln.core.disk.ledger import Ledger
 from kiln.core.errors import KilnError
-from kiln.core.inc.nodes import fill_idle_experts
-from kiln.core.inc.rank_nodes import rank_nodes
+from kiln.core.inc.selection import resolve_scheme
 from kiln.core.models.checkpoint import Checkpoint
+from kiln.core.quantization.ranges import measured_ranges
 from kiln.core.quantization.scales import compute_scales
-from kiln.core.quantization.scheme import settle_scheme
 from kiln.core.recipe import Quantization
 from support.bundles import measure_samples, random_samples
 from support.threads import one_thread
@@ -48,7 +47,7 @@ def measure_both_ways(source, settings, folder, spread, workers=3):
     measure_to_file(source, SAMPLES, settings, folder / "own-journal", folder / "whole")
     measure_in_parts(Checkpoint(source), SAMPLES, settings, folder / "journal", folder / "parts", spread, workers)
     assert (folder / "parts").read_bytes() == (folder / "whole").read_bytes()
-    return load_statistics(folder / "parts")[0]
+    return load_statistics(folder / "parts")
 
 
 @pytest.mark.parametrize(("family", "round_samples", "parts"), [("llama", 128, 3), ("qwen2_moe", 7, 4)])
@@ -95,9 +94,8 @@ def write(tiny_source, tmp_path, monkeypatch):
     for module in (shard_writer, split):
         monkeypatch.setattr(module, "SHARD_BYTES", 30_000)
     checkpoint = Checkpoint(tiny_source("granitemoe"))
-    scheme = settle_scheme(Quantization(preset="intel"), "gaudi2", checkpoint.architecture)
-    nodes = fill_idle_experts(rank_nodes(checkpoint.architecture, measure_samples(checkpoint), "gaudi2", 1, False))
-    scales = compute_scales(checkpoint, scheme, nodes[0])
+    scheme = resolve_scheme(Quantization(preset="intel"), "gaudi2", checkpoint.architecture)
+    scales = compute_scales(checkpoint, scheme, measured_ranges(checkpoint.architecture, measure_samples(checkpoint)))
 
     def write(name, workers=None, tuned=None):
         overrides = split.RoundedElsewhere(checkpoint, scheme, scales, tuned, workers) if workers else tuned or {}

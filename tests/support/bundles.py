@@ -15,6 +15,7 @@ from kiln.core.checkpoint import shard_writer
 from kiln.core.inc.nodes import fill_idle_experts
 from kiln.core.inc.rank_nodes import rank_nodes
 from kiln.core.models.checkpoint import Checkpoint
+from kiln.core.quantization.ranges import measured_ranges
 from kiln.core.quantization.scales import compute_scales
 from kiln.core.recipe import Quantization
 
@@ -47,10 +48,7 @@ def make_bundle(
     kind = kind_for(checkpoint.architecture, config)
     scheme = kind.scheme(config, target, checkpoint.architecture)
     statistics = measure_samples(checkpoint, samples)
-
-    def ranks(size):
-        return fill_idle_experts(rank_nodes(checkpoint.architecture, statistics, target, size, expert_parallel))
-
+    ranks = fill_idle_experts(rank_nodes(checkpoint.architecture, statistics, target, tp, expert_parallel))
     manifest = Manifest(
         kiln_version="0",
         build_key="key",
@@ -63,11 +61,11 @@ def make_bundle(
             kv_cache=scheme.kv_cache, tp=tp, pp=pp, expert_parallel=expert_parallel, rank_files=rank_files
         ),
     )
-    scales = compute_scales(checkpoint, scheme, ranks(1)[0])
+    scales = compute_scales(checkpoint, scheme, measured_ranges(checkpoint.architecture, statistics))
     write_bundle(
         folder,
         kind,
-        Contents(checkpoint, scheme, scales, ranks(tp)),
+        Contents(checkpoint, scheme, scales, ranks),
         manifest,
         progress or (lambda *_: None),
         address=address,

@@ -33,7 +33,7 @@ def update_tree(
     samples: int | None,
     provenance: dict[str, Any],
 ) -> Tree:
-    """Card counts add up over runs of one measurement. Any other earlier file moves to a backup, as with INC."""
+    """Write a calibration. Card counts add up over runs of one measurement; other files go to a backup, as with INC."""
     data_folder = folder / scheme.device.folder
     with tempfile.TemporaryDirectory() as temporary, atomic_folder(data_folder) as scratch:
         sizes = sorted({*sizes, *_earlier_sizes(provenance_path(folder, scheme.device), provenance)})

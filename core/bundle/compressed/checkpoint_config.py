@@ -3,12 +3,14 @@
 from typing import Any
 
 from kiln.core.bundle.compressed.loader_guards import guarded_cache_scheme
-from kiln.core.models.architecture import HEAD, Architecture, Experts, Linear
+from kiln.core.inc.module_names import linear_node
+from kiln.core.models.architecture import HEAD, Architecture
+from kiln.core.models.layers import Experts, Linear
 from kiln.core.quantization.scheme import Scheme
 
 
 def rounded_config(architecture: Architecture, scheme: Scheme) -> dict[str, Any]:
-    """For weights that Kiln rounds. It leaves draft layers alone."""
+    """The config for weights that Kiln rounds. It leaves draft layers alone."""
     weights = fp8_args("channel" if scheme.method.per_row else "tensor")
     inputs = fp8_args("token", dynamic=True) if scheme.method.dynamic else fp8_args("tensor")
     ignore = ignored_modules(architecture, scheme.linears(architecture), scheme.experts(architecture))
@@ -38,14 +40,14 @@ def fp8_args(strategy: str, dynamic: bool = False) -> dict[str, Any]:
 
 
 def ignored_modules(architecture: Architecture, linears: list[Linear], experts: list[Experts]) -> list[str]:
-    """All but these."""
-    quantized = {linear.node for linear in linears} | {some.node for some in experts}
+    """The `ignore` list that leaves all modules but these unquantized."""
+    quantized = {linear.name for linear in linears} | {some.name for some in experts}
     names = [HEAD]
     for layer in architecture.layers:
-        for linear in (linear for linear in layer.linears if linear.node not in quantized):
+        for linear in (linear for linear in layer.linears if linear.name not in quantized):
             # A router has another name in the checkpoint, in vLLM and in transformers.
-            aliases = (linear.node, f"{layer.name}.{linear.module}") if linear.kind == "router" else ()
+            aliases = (linear_node(layer, linear), f"{layer.name}.{linear.module}") if linear.kind == "router" else ()
             names += [*linear.members, *aliases]
-        if layer.experts and layer.experts.node not in quantized:
-            names.append("re:" + f"{layer.experts.block}.experts".replace(".", r"\.") + ".*")
+        if layer.experts and layer.experts.name not in quantized:
+            names.append("re:" + layer.experts.name.replace(".", r"\.") + ".*")
     return names

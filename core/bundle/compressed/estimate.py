@@ -1,10 +1,11 @@
 """What a compressed-tensors bundle will need, from the config alone."""
 
 from kiln.core.bundle.estimate import CARD_SHARE, LAYOUTS_SHOWN, LIBRARY_BYTES, SERVED_TOKENS, Estimate
-from kiln.core.calibration.lanes import MOST_LANES
 from kiln.core.calibration.measure import batch_tokens
+from kiln.core.calibration.threads import MOST_AT_ONCE
 from kiln.core.checkpoint.shard_writer import SHARD_BYTES
-from kiln.core.models.architecture import Architecture, Experts, Layer, Linear
+from kiln.core.models.architecture import Architecture
+from kiln.core.models.layers import Experts, Layer, Linear
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.recipe import Recipe
 
@@ -80,4 +81,4 @@ def _working_bytes(architecture: Architecture, layer_size: int, tuned: bool) -> 
     linears = architecture.layers[-1].linears
     widest = max(max(linear.shape) for linear in linears)
     moments = 3 * sum(linear.shape[1] ** 2 for linear in linears) if tuned else 0
-    return 4 * (layer_size + 3 * MOST_LANES * batch_tokens(architecture, "cpu") * widest + moments)
+    return 4 * (layer_size + 3 * MOST_AT_ONCE * batch_tokens(architecture, "cpu") * widest + moments)

@@ -12,16 +12,18 @@ from kiln.core.bundle.estimate import Estimate
 from kiln.core.bundle.kind import BundleKind, Contents
 from kiln.core.bundle.manifest import NO_DATA, Manifest
 from kiln.core.bundle.model_card import public_name, shown, write_card
-from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.checkpoint.source import read_json_object
 from kiln.core.choices import Target
+from kiln.core.disk.ledger import Ledger
 from kiln.core.errors import InputError
+from kiln.core.inc.selection import resolve_scheme
 from kiln.core.inc.tree import dump_stats_path, quant_config_path
-from kiln.core.models.architecture import Architecture, Experts, Linear
+from kiln.core.models.architecture import Architecture
+from kiln.core.models.layers import Experts, Linear
 from kiln.core.models.rank_shares import Layout
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.progress import Progress
-from kiln.core.quantization.scheme import Scheme, settle_scheme
+from kiln.core.quantization.scheme import Scheme
 from kiln.core.recipe import Quantization, Recipe, Serving
 
 
@@ -32,7 +34,7 @@ class CompressedTensors(BundleKind):
         return True
 
     def scheme(self, config: Quantization, target: Target, architecture: Architecture) -> Scheme:
-        return settle_scheme(config, target, architecture)
+        return resolve_scheme(config, target, architecture)
 
     def check_loads(self, scheme: Scheme, architecture: Architecture, serving: Serving) -> None:
         linears, experts = self._fp8_modules(scheme, architecture)

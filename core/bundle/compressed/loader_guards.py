@@ -29,5 +29,5 @@ def stock_vllm_obstacles(scheme: Scheme, architecture: Architecture) -> list[str
 
 
 def guarded_cache_scheme(cache_scheme: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
-    """Without `symmetric` it means the same. Only stock vLLM, which would drop a latent cache's scales, wants it."""
+    """Drop `symmetric` for a latent cache, so that stock vLLM refuses a bundle whose scales it would lose."""
     return {key: value for key, value in cache_scheme.items() if key != "symmetric" or not architecture.family.latent}

@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kiln.core.checkpoint.ledger import Ledger
-from kiln.core.checkpoint.shard_writer import Piece, write_shards
+from kiln.core.checkpoint.shard_writer import LazyTensors, write_shards
 from kiln.core.checkpoint.source import read_json_object
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.disk.files import write_json
 from kiln.core.disk.formats import check_format_version
+from kiln.core.disk.ledger import Ledger
 from kiln.core.errors import InputError
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.rank_shares import Layout, Share, rank_shares
@@ -34,20 +34,20 @@ def rank_folder(bundle: Path, stage: int, rank: int) -> Path:
 def write_rank_files(
     architecture: Architecture, layout: Layout, ledger: Ledger, progress: Progress = no_progress
 ) -> None:
-    """Cut from the checkpoint that already stands in the ledger's folder."""
+    """Cut each worker's files from the checkpoint that already stands in the ledger's folder."""
     whole = TensorFiles(ledger.folder)
     for done, (stage, rank) in enumerate(product(range(layout.pp), range(layout.tp))):
         progress(done, layout.pp * layout.tp, "ranks")
         shares = rank_shares(architecture, whole.info, layout, stage, rank)
-        pieces, described = [], {}
+        entries, described = [], {}
         for name, share in shares.items():
             info = whole.info[name]
             size = info.nbytes // info.shape[share.axis] * share.length if share else info.nbytes
-            pieces.append(Piece({name: size}, partial(_cut, whole, name, share)))
+            entries.append(LazyTensors({name: size}, partial(_cut, whole, name, share)))
             if share:
                 described[name] = {"size": info.shape[share.axis], **asdict(share)}
         folder = rank_folder(ledger.folder, stage, rank)
-        write_shards(pieces, folder, ledger)
+        write_shards(entries, folder, ledger)
         write_json(folder / SHARES_FILE, {"format_version": FORMAT_VERSION, **asdict(layout), "shares": described})
 
 

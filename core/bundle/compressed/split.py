@@ -35,9 +35,9 @@ class RoundedElsewhere(Mapping[str, Tensor]):
         for share in _cut_groups(checkpoint, groups):
             names = [f"{member}.weight_scale" for group in share for member in group.members]
             weight_scales = save({name: stored[name].clone() for name in names})
-            work = partial(_round, checkpoint.folder, scheme, {group.node for group in share}, weight_scales)
+            work = partial(_round, checkpoint.folder, scheme, {group.name for group in share}, weight_scales)
             self._places |= {name: len(self._parts) for group in share for name in self._untuned(group)}
-            self._parts.append(Part(share[0].node, work))
+            self._parts.append(Part(share[0].name, work))
         self._results: Generator[bytes, None, None] | None = None
         self._place = -1
         self._held: dict[str, Tensor] = {}
@@ -70,7 +70,7 @@ class RoundedElsewhere(Mapping[str, Tensor]):
 
 
 def _cut_groups(checkpoint: Checkpoint, groups: list[Group]) -> Iterator[list[Group]]:
-    """By layer. A layer larger than a shard is cut further: one with many experts can have gigabytes."""
+    """Cut the groups by layer, and a layer larger than a shard further: one with many experts can have gigabytes."""
     prefixes = [f"{layer.name}." for layer in checkpoint.architecture.layers]
     for _, in_layer in groupby(groups, lambda group: next(filter(group.members[0].startswith, prefixes), None)):
         share: list[Group] = []
@@ -82,11 +82,11 @@ def _cut_groups(checkpoint: Checkpoint, groups: list[Group]) -> Iterator[list[Gr
         yield share
 
 
-def _round(checkpoint: Path, scheme: Scheme, nodes: set[str], weight_scales: bytes, scratch: Path) -> bytes:
+def _round(checkpoint: Path, scheme: Scheme, matrices: set[str], weight_scales: bytes, scratch: Path) -> bytes:
     scales = load(weight_scales)
     weights: dict[str, Tensor] = {}
     for group in fused_groups(Checkpoint(checkpoint), scheme):
-        if group.node in nodes:
+        if group.name in matrices:
             names = [f"{member}.{leaf}" for member in group.members for leaf in ("weight_scale", "weight")]
             weights |= convert_group(group, names, scales, scheme.device.fp8_max)
     return save({name: tensor.contiguous() for name, tensor in weights.items() if name not in scales})

@@ -1,7 +1,7 @@
 """The scales that a bundle holds, read from its files, each beside the range that it must hold."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -12,18 +12,16 @@ from kiln.core.checkpoint.source import read_json_object
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.models.architecture import Architecture
 from kiln.core.numerics.devices import DEVICES
-from kiln.core.quantization.scales import ScaleRow, Scales
-
-ActivationRanges = Mapping[tuple[str, str], float]  # by module and quantity
-LARGEST_HEADROOM = 1e9
+from kiln.core.quantization.ranges import Peaks
+from kiln.core.quantization.scales import Scales
 
 
-def activation_ranges(scales: Scales) -> dict[tuple[str, str], float]:
+def activation_ranges(scales: Scales) -> Peaks:
     return {(row.module, row.quantity): row.maxabs for row in scales.rows if row.quantity != "weight"}
 
 
-def read_stored_scales(bundle: Path, manifest: Manifest, ranges: ActivationRanges) -> Scales:
-    """A weight's range is read too. An activation's is NaN unless `ranges` has it, and so is its headroom."""
+def read_stored_scales(bundle: Path, manifest: Manifest, ranges: Peaks) -> Scales:
+    """Read each scale, and each weight's range. An activation's range and headroom are NaN unless `ranges` has it."""
     config, stored, scales = read_json_object(bundle / "config.json"), TensorFiles(bundle), Scales()
     block = config.pop("quantization_config")["config_groups"]["group_0"]["weights"].get("block_structure")
     architecture, limit = Architecture(config), DEVICES[manifest.target].fp8_max
@@ -35,12 +33,11 @@ def read_stored_scales(bundle: Path, manifest: Manifest, ranges: ActivationRange
         scale, maxabs = max(float(part.max()) for part in found.values()), ranges.get((module, quantity), math.nan)
         if quantity == "weight":
             maxabs = max(_largest(stored.read(name.removesuffix("_scale")), found[name], block) for name in found)
-        headroom = min(scale * limit / maxabs, LARGEST_HEADROOM) if maxabs else LARGEST_HEADROOM
-        scales.rows.append(ScaleRow(module, quantity, maxabs, scale, headroom))
+        scales.add_row(module, quantity, maxabs, scale, limit)
 
-    for node, members in _matrices(architecture):
+    for matrix, members in _matrices(architecture):
         for quantity in ("weight", "input"):
-            note(node, quantity, [f"{member}.{quantity}_scale" for member in members])
+            note(matrix, quantity, [f"{member}.{quantity}_scale" for member in members])
     for layer in architecture.layers:
         for quantity in "qkv":
             note(layer.attention, quantity, [f"{layer.attention}.{quantity}_scale"])
@@ -48,15 +45,15 @@ def read_stored_scales(bundle: Path, manifest: Manifest, ranges: ActivationRange
 
 
 def _matrices(architecture: Architecture) -> Iterator[tuple[str, tuple[str, ...]]]:
-    yield from ((linear.node, linear.members) for layer in architecture.layers for linear in layer.linears)
+    yield from ((linear.name, linear.members) for layer in architecture.layers for linear in layer.linears)
     for experts in architecture.experts:
         for expert in range(experts.count):
-            yield f"{experts.node}.w13_list.{expert}", experts.members(expert)[:2]
-            yield f"{experts.node}.w2_list.{expert}", experts.members(expert)[2:]
+            members = experts.members(expert)
+            yield from zip(experts.matrices(expert), (members[:2], members[2:]), strict=True)
 
 
 def _largest(weight: Tensor, scale: Tensor, block: list[int] | None) -> float:
-    """Without its sign bit, a code's order is its magnitude's, so the matrix need not be widened."""
+    """An FP8 weight's largest magnitude. Codes without their sign are in the order of size, so none is dequantized."""
     codes = weight.view(torch.uint8) & 0x7F
     if block:
         codes = torch.stack([rows.amax(0) for rows in codes.split(block[0])])

@@ -12,9 +12,9 @@ from kiln.core.bundle.companions import copy_companions, without_paths
 from kiln.core.bundle.compressed.checkpoint_config import rounded_config
 from kiln.core.bundle.compressed.loader_guards import EXPERTS_GUARD
 from kiln.core.checkpoint.finite import finite
-from kiln.core.checkpoint.ledger import Ledger
-from kiln.core.checkpoint.shard_writer import Piece, write_shards
+from kiln.core.checkpoint.shard_writer import LazyTensors, write_shards
 from kiln.core.disk.files import write_json
+from kiln.core.disk.ledger import Ledger
 from kiln.core.models.architecture import EMBEDDING, HEAD
 from kiln.core.models.checkpoint import Checkpoint, expert_tensors
 from kiln.core.progress import Progress, no_progress
@@ -36,7 +36,7 @@ def write_checkpoint(
 ) -> None:
     """Write everything that vLLM loads, with the scheme's weights rounded to FP8."""
     stored = ChainMap(overrides, scales.tensors)  # type: ignore[arg-type]  # it is only read
-    pieces = []
+    entries = []
     for group in fused_groups(checkpoint, scheme):
         # Scales go beside their weight, for loaders that take one shard at a time.
         names = [f"{member}.{leaf}" for member in group.members for leaf in ("weight_scale", "input_scale")]
@@ -44,16 +44,16 @@ def write_checkpoint(
         sizes |= {
             f"{member}.weight": rows * group.columns for member, rows in zip(group.members, group.rows, strict=True)
         }
-        pieces.append(Piece(sizes, partial(convert_group, group, list(sizes), stored, scheme.device.fp8_max)))
+        entries.append(LazyTensors(sizes, partial(convert_group, group, list(sizes), stored, scheme.device.fp8_max)))
 
     config = rounded_config(checkpoint.architecture, scheme)
-    write_weights(checkpoint, scheme, pieces, scales, overrides, config, ledger, progress)
+    write_weights(checkpoint, scheme, entries, scales, overrides, config, ledger, progress)
 
 
 def write_weights(
     checkpoint: Checkpoint,
     scheme: Scheme,
-    fp8: list[Piece],
+    fp8: list[LazyTensors],
     scales: Scales,
     overrides: Overrides,
     config: dict[str, Any],
@@ -61,31 +61,31 @@ def write_weights(
     progress: Progress,
 ) -> None:
     """Write the FP8 tensors, the cache's scales, and a copy of every other tensor, known to the model or not."""
-    architecture, pieces = checkpoint.architecture, list(fp8)
+    architecture, entries = checkpoint.architecture, list(fp8)
     stored = ChainMap(overrides, scales.tensors)  # type: ignore[arg-type]  # it is only read
-    placed = {name for piece in pieces for name in piece.sizes}
+    placed = {name for entry in entries for name in entry.sizes}
     cache_scales = {name: scale.nbytes for name, scale in scales.tensors.items() if name not in placed}
-    pieces.append(Piece(cache_scales, lambda: {name: stored[name] for name in cache_scales}))
+    entries.append(LazyTensors(cache_scales, lambda: {name: stored[name] for name in cache_scales}))
     placed |= set(cache_scales)
     placed |= {name for experts in scheme.experts(architecture) for name in expert_tensors(experts)}
     if _head_is_duplicate(checkpoint):
         placed.add(f"{HEAD}.weight")
-    pieces += _copies(checkpoint, checkpoint.tensors.info.keys() - placed, overrides)
+    entries += _copies(checkpoint, checkpoint.tensors.info.keys() - placed, overrides)
     if scheme.unstacks_experts(architecture):
-        pieces.append(Piece({EXPERTS_GUARD: 4}, lambda: {EXPERTS_GUARD: torch.zeros(1, dtype=torch.float32)}))
-    _write_files(checkpoint, pieces, config, ledger, progress)
+        entries.append(LazyTensors({EXPERTS_GUARD: 4}, lambda: {EXPERTS_GUARD: torch.zeros(1, dtype=torch.float32)}))
+    _write_files(checkpoint, entries, config, ledger, progress)
 
 
-def write_widened(checkpoint: Checkpoint, ledger: Ledger, progress: Progress = no_progress) -> None:
-    """An FP8 source as a plain BF16 checkpoint."""
-    pieces = _copies(checkpoint, checkpoint.tensors.info, {})
-    _write_files(checkpoint, pieces, checkpoint.architecture.raw_config, ledger, progress)
+def write_dequantized(checkpoint: Checkpoint, ledger: Ledger, progress: Progress = no_progress) -> None:
+    """Write an FP8 source as a plain BF16 checkpoint."""
+    entries = _copies(checkpoint, checkpoint.tensors.info, {})
+    _write_files(checkpoint, entries, checkpoint.architecture.raw_config, ledger, progress)
 
 
 def _write_files(
-    checkpoint: Checkpoint, pieces: list[Piece], config: dict[str, Any], ledger: Ledger, progress: Progress
+    checkpoint: Checkpoint, entries: list[LazyTensors], config: dict[str, Any], ledger: Ledger, progress: Progress
 ) -> None:
-    write_shards(pieces, ledger.folder, ledger, progress)
+    write_shards(entries, ledger.folder, ledger, progress)
     write_json(ledger.folder / "config.json", without_paths(config))
     copy_companions(checkpoint.folder, checkpoint.companions, ledger.folder)
 
@@ -99,11 +99,11 @@ def convert_group(group: Group, names: list[str], stored: Overrides, limit: floa
     return tensors
 
 
-def _copies(checkpoint: Checkpoint, names: Iterable[str], overrides: Overrides) -> list[Piece]:
+def _copies(checkpoint: Checkpoint, names: Iterable[str], overrides: Overrides) -> list[LazyTensors]:
     def read(name: str) -> dict[str, Tensor]:
         return {name: finite(overrides[name] if name in overrides else checkpoint.tensors.read(name), name)}
 
-    return [Piece({name: checkpoint.tensors.info[name].nbytes}, partial(read, name)) for name in sorted(names)]
+    return [LazyTensors({name: checkpoint.tensors.info[name].nbytes}, partial(read, name)) for name in sorted(names)]
 
 
 def _head_is_duplicate(checkpoint: Checkpoint) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kiln.core.bundle.conversion import ConversionReport, Difference
-from kiln.core.bundle.deepseek_v4.sidecars import ROWS_AT_ONCE, sidecar_matrix, widened_rows
+from kiln.core.bundle.deepseek_v4.sidecars import ROWS_AT_ONCE, dequantized_rows, sidecar_matrix
 from kiln.core.checkpoint.deepseek.catalog import Catalog
 from kiln.core.checkpoint.deepseek.prepared import Prepared, RankFile, StoredTensors
 from kiln.core.checkpoint.deepseek.shares import SourceShare
@@ -41,9 +41,9 @@ def _compare(
     difference, spec = Difference(catalog.info[name].shape[1]), ranks[0].specs[name]
     for rank, file in enumerate(ranks if spec.tp_axis is not None else ranks[:1]):
         source = SourceShare(catalog, file.specs, catalog.config.weight_block_size, len(ranks), rank)
-        written = _sidecar_rows(sidecars[rank][name], name) if name in sidecars[rank] else widened_rows(file, name)
+        written = _sidecar_rows(sidecars[rank][name], name) if name in sidecars[rank] else dequantized_rows(file, name)
         row, column = (rank * size if axis == spec.tp_axis else 0 for axis, size in enumerate(spec.shape))
-        for piece, (before, after) in enumerate(zip(widened_rows(source, name), written, strict=True)):
+        for piece, (before, after) in enumerate(zip(dequantized_rows(source, name), written, strict=True)):
             difference.add(before, after, row + piece * ROWS_AT_ONCE, column)
     return difference
 
@@ -57,7 +57,7 @@ def _sidecar_rows(file: StoredTensors, name: str) -> Iterable[Tensor]:
 
 
 def _inexact_groups(rank: RankFile, name: str) -> int:
-    """MXFP4 is stored unchanged. These groups would lose weights if widened to FP8 with one scale for their row."""
+    """Count the MXFP4 groups that would lose weights in FP8 with one scale for their row. Kiln stores them as is."""
     shape = rank.specs[name].original_shape
     assert shape, "the plan gives packed experts their shape"
     count = 0

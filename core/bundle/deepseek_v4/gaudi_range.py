@@ -16,14 +16,14 @@ _POWERS = torch.tensor([2.0**exponent for exponent in range(-126, 128)])  # thos
 
 
 def blocks_beyond_range(codes: Tensor, block: Shape) -> Tensor:
-    """Bool, one for each block of an FP8 matrix."""
+    """Whether each block of an FP8 matrix holds a value above 240."""
     rows, columns = codes.shape
     sizes = pad(codes.view(torch.uint8) & 0x7F, (0, -columns % block[1], 0, -rows % block[0]))
     return sizes.unflatten(0, (-1, block[0])).amax(1).unflatten(1, (-1, block[1])).amax(2) > LARGEST_CODE
 
 
 def halve_codes(codes: Tensor, beyond: Tensor, block: Shape) -> Tensor:
-    """Exact, but for the odd codes below 2^-5, which go to the nearest even one."""
+    """Halve the blocks that are `beyond`: exactly, but for odd codes below 2^-5, which go to the nearest even one."""
     bits = codes.view(torch.uint8)
     sizes = bits & 0x7F
     # Below 16 a code is proportional to its value. From there on, halving takes one off the exponent.

@@ -16,7 +16,6 @@ from kiln.core.checkpoint.deepseek.sizes import lasting_values, weight_sizes
 from kiln.core.checkpoint.source import WEIGHTS_INDEX, read_weight_map
 from kiln.core.choices import Target
 from kiln.core.errors import InputError
-from kiln.core.inc.module_filter import ModuleFilter
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.deepseek_v4 import V4Checkpoint
 from kiln.core.progress import Progress
@@ -55,14 +54,14 @@ class RankFiles(BundleKind):
             check_index(read_weight_map(folder), architecture.config, folder)
 
     def scheme(self, config: Quantization, target: Target, architecture: Architecture) -> Scheme:
-        """The method stands for what these models do anyway: weights keep their scales, and each token gets its own."""
+        """A scheme that stands for what these models do anyway: weights keep their scales, and tokens get theirs."""
         others = {"inc_options": bool(config.inc_options), "kv_cache": config.kv_cache == "bf16"}
         if keys := keys_that_round_anew(config) + [key for key, is_set in others.items() if is_set]:
             raise InputError(
                 f"{architecture.config.label} comes quantized, and Kiln keeps its weights and caches so. "
                 f"Unset quantization.{keys[0]}."
             )
-        return Scheme(target, "maxabs_pcs_pow2", "fp8", ModuleFilter(), rounds_weights=False)
+        return Scheme(target, "maxabs_pcs_pow2", "fp8")
 
     def check_loads(self, scheme: Scheme, architecture: Architecture, serving: Serving) -> None:
         """The architecture has checked the parallel sizes, and nothing else can differ."""
@@ -71,7 +70,7 @@ class RankFiles(BundleKind):
         return False
 
     def estimate(self, recipe: Recipe, architecture: Architecture, scheme: Scheme, fp8_source: bool) -> Estimate:
-        """The weights keep their size. Every rank holds the whole cache, and the host any Engram tables."""
+        """Estimate with weights of unchanged size, a whole cache on every rank, and Engram tables on the host."""
         config, serving = architecture.config, recipe.serving
         sizes, per_token = weight_sizes(config), lasting_values(config)
 

@@ -1,4 +1,4 @@
-"""The fork finds V4.1's Engram tables by absolute path, so a bundle that has moved needs new small files."""
+"""Let a V4.1 bundle that has moved find its Engram tables, which the fork looks up by absolute path."""
 
 import os
 from pathlib import Path
@@ -28,7 +28,7 @@ def as_if_written_here(bundle: Path, views: Path) -> Path:
 
 
 def _point_at(tables: Path, prepared: Path) -> None:
-    """Each file that is written replaces its link. The manifest hashes the shards, and the sidecars the manifest."""
+    """Replace the links that name the tables' place. The manifest hashes the shards, and the sidecars the manifest."""
     manifest = read_json_object(prepared / MANIFEST)
     for record in manifest["engram_host_shards"].values():
         shard = read_json_object(path := prepared / Path(record["file"]).name)

@@ -12,7 +12,7 @@ from kiln.core.bundle.deepseek_v4.sidecars import sidecar_matrices
 from kiln.core.bundle.manifest import Manifest
 from kiln.core.checkpoint.deepseek.names import model_shapes
 from kiln.core.checkpoint.deepseek.prepared import PREPARED, Prepared, RankFile, StoredTensors
-from kiln.core.checkpoint.deepseek.shares import NAN_CODE, row_pieces, widen_scales
+from kiln.core.checkpoint.deepseek.shares import NAN_CODE, decode_scales, row_pieces
 from kiln.core.errors import KilnError
 from kiln.core.progress import Progress
 
@@ -91,6 +91,6 @@ def _check_codes(file: StoredTensors, name: str, largest: int) -> Iterator[str]:
 
 def _check_scales(file: StoredTensors, name: str) -> Iterator[str]:
     for rows in _pieces(file, name):
-        least, most = widen_scales(torch.stack(rows.aminmax())).tolist()
+        least, most = decode_scales(torch.stack(rows.aminmax())).tolist()
         if not 0 <= least <= most < torch.inf:
             yield f"{name} is not a finite scale"

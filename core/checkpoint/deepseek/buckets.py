@@ -8,7 +8,7 @@ from kiln.core.checkpoint.deepseek.config import V4Config
 
 
 def bucket_sizes(config: V4Config) -> dict[int, list[int]]:
-    """By layer, for each n-gram length and head in turn. They are successive primes, so that no two hashes agree."""
+    """The rows of each n-gram length and head in turn, by layer. They are successive primes, so no two agree."""
     primes, hashes = _primes_from(config.engram_vocab_size), (config.engram_max_ngram_size - 1) * config.engram_n_heads
     return {layer: list(islice(primes, hashes)) for layer in config.engram_layer_ids}
 

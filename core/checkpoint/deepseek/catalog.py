@@ -91,7 +91,7 @@ class Catalog:
             self._expect(name, bool(least >= 0 and most < count), f"a table of experts 0 to {count - 1}")
 
     def _check_scale(self, name: str) -> None:
-        """Of every quantized matrix, in draft layers too."""
+        """Check the scales of a quantized matrix, in draft layers too."""
         shape, dtypes = self.info[name].shape, EXPONENTS
         if self.is_mxfp4(name):
             check_names(self.info, [scale_of(name)], self.folder)
@@ -123,7 +123,7 @@ def check_names(found: Collection[str], needed: Collection[str], folder: Path) -
 
 
 def check_index(stored: Collection[str], config: V4Config, folder: Path) -> None:
-    """What an index can show before the weights arrive."""
+    """Check that an index names every tensor, before the weights arrive."""
     found = {published_name(name) for name in stored}
     stacked = any(map(_STACKED.fullmatch, found))
     check_names(

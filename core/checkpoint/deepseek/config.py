@@ -33,7 +33,7 @@ class Rope(BaseModel):
 
 
 class V4Config(BaseModel):
-    """Names are those of config.json, and defaults transformers'."""
+    """The config of V4 or V4.1. Names are those of config.json, and defaults transformers'."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -90,6 +90,10 @@ class V4Config(BaseModel):
     expert_dtype: str | None = None
 
     @property
+    def num_key_value_heads(self) -> int:
+        return 1
+
+    @property
     def is_v41(self) -> bool:
         return self.model_type == "deepseek_v41"
 
@@ -104,7 +108,7 @@ class V4Config(BaseModel):
         return [start for start in range(1, len(oldest)) if min(oldest[start:]) == start]
 
     def stage_layers(self, stages: int) -> list[range]:
-        """As vLLM shares them out if that is possible, or else as evenly as it is."""
+        """Each pipeline stage's layers: as vLLM shares them out if that is possible, or else as evenly as it is."""
         depth = self.num_hidden_layers
         depths = stage_depths(depth, stages)
         cuts = tuple(sum(depths[:stage]) for stage in range(1, stages))
@@ -184,7 +188,7 @@ def _v41_roles(flat: dict[str, Any]) -> list[LayerRole]:
 
 
 def _ropes(flat: dict[str, Any]) -> dict[str, Any]:
-    """Only layers with summaries stretch their positions."""
+    """The rotary settings of both kinds of layer. Only layers with summaries stretch their positions."""
     given = flat.get("rope_parameters") or flat.get("rope_scaling") or {}
     window = given.get("main") or {"rope_theta": flat.get("rope_theta", 10_000)}
     pooled = given.get("compress") or given | {"rope_theta": flat.get("compress_rope_theta", 160_000)}
@@ -202,5 +206,5 @@ def _check_consistent(config: V4Config) -> None:
         "each Engram layer needs a table size": len(config.engram_layer_ids) == len(config.engram_num_embeddings),
         "an Engram layer lies past the last": all(layer < len(config.roles) for layer in config.engram_layer_ids),
     }
-    for complaint in (complaint for complaint, holds in rules.items() if not holds):
-        raise ValueError(complaint)
+    if broken := [complaint for complaint, holds in rules.items() if not holds]:
+        raise ValueError(broken[0])

@@ -56,7 +56,7 @@ def scale_of(weight: str) -> str:
 
 
 def model_shapes(config: V4Config) -> dict[str, Shape]:
-    """Of every tensor that the text model computes with, however it is quantized. Scales are not listed."""
+    """The shape of every tensor that the text model computes with, however it is quantized, but for scales."""
     hidden, streams = config.hidden_size, config.hc_mult
     shapes: dict[str, Shape] = {f"{name}.weight": (config.vocab_size, hidden) for name in ("embed", "head")}
     shapes["norm.weight"] = (hidden,)

@@ -1,4 +1,4 @@
-"""Every tensor of every rank file, settled from headers alone. Names, splits and fields are the 1Cat fork's."""
+"""Plan every tensor of every rank file from headers alone. Names, splits and fields are the 1Cat fork's."""
 
 import math
 import re
@@ -23,6 +23,8 @@ _BY_COLUMNS = re.compile(r"(layers|mtp)\.\d+\..*\b(wo_b|w2)\.weight")
 
 @dataclass(frozen=True)
 class Spec:
+    """One tensor of a rank file, and where in the source it comes from."""
+
     dtype: str
     shape: Shape
     # For a tensor that is copied or sliced:

@@ -60,7 +60,10 @@ class RankFile(StoredTensors):
 
 
 class Prepared:
-    """Opening it checks the manifest against the plan and the config. Opening a file checks that file."""
+    """A `prepared/` folder.
+
+    Opening it checks the manifest against the plan and the config. Opening a file checks that file.
+    """
 
     def __init__(self, folder: Path, *, hash_files: bool = True) -> None:
         self.folder, self._hash_files = folder, hash_files
@@ -106,7 +109,7 @@ class Prepared:
                 yield StoredTensors(self._checked(folder, record))
 
     def engram_tables(self) -> StoredTensors | None:
-        """Checked by size alone, since every rank would hash hundreds of gigabytes. `kiln serve` hashes them once."""
+        """The Engram tables, checked by size alone: they have hundreds of gigabytes, which `kiln serve` hashes once."""
         if not (record := self.manifest["engram_file"]):
             return None
         return StoredTensors(self._checked(self.folder, record | {"sha256": None}))
@@ -148,10 +151,10 @@ def _joined_experts(name: str, shape: tuple[int, ...], parts: list[Tensor]) -> I
     projections, axis = (("w1", "w3"), 0) if leaf.startswith("w13") else (("w2",), 1)
     rows, is_codes = shape[1] // len(projections), leaf.endswith("q16")
 
-    def restored(lanes: Tensor) -> Tensor:
+    def restored(interleaved: Tensor) -> Tensor:
         if is_codes:
-            return deinterleave(lanes.view(torch.uint8).unflatten(1, (-1, BLOCK)))[:rows, : shape[2] // 2]
-        return scale_bytes(lanes.unflatten(1, (-1, BLOCK)))[:rows, : shape[2] // GROUP]
+            return deinterleave(interleaved.view(torch.uint8).unflatten(1, (-1, BLOCK)))[:rows, : shape[2] // 2]
+        return scale_bytes(interleaved.unflatten(1, (-1, BLOCK)))[:rows, : shape[2] // GROUP]
 
     for expert in range(shape[0]):
         for place, projection in enumerate(projections):

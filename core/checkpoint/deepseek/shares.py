@@ -39,7 +39,7 @@ class SourceShare:
         return torch.cat(pieces).view(TORCH_DTYPES[spec.dtype]).view(spec.shape)
 
     def pieces(self, name: str) -> Iterator[Tensor]:
-        """Its bytes in order. NaN and infinity are refused."""
+        """Yield a tensor's bytes in order. NaN and infinity are refused."""
         spec = self.specs[name]
         if spec.source is None:
             yield from self._experts(name, spec)
@@ -55,7 +55,7 @@ class SourceShare:
         if (axis := spec.tp_axis) is not None:
             cells = torch.arange(self._rank * spec.shape[axis], (self._rank + 1) * spec.shape[axis])
             grid = grid.index_select(axis, cells * block[axis] // self._block[axis])
-        if not (widen_scales(grid).isfinite() & (widen_scales(grid) >= 0)).all():
+        if not (decode_scales(grid).isfinite() & (decode_scales(grid) >= 0)).all():
             raise _damaged(source)
         return grid
 
@@ -80,22 +80,23 @@ def row_pieces(source: TensorSource, name: str, first: int, count: int) -> Itera
 
 
 def checked(values: Tensor, name: str) -> Tensor:
+    """Return `values`, unless they hold NaN or infinity."""
     if values.dtype == torch.float8_e4m3fn and values.numel() and (values.view(torch.uint8) & 0x7F).max() == NAN_CODE:
         raise _damaged(name)
     return finite(values, name)
 
 
-def widen_scales(grid: Tensor) -> Tensor:
+def decode_scales(grid: Tensor) -> Tensor:
     return decode_e8m0(grid) if grid.dtype == torch.uint8 else grid.float()
 
 
-def widen_blocks(codes: Tensor, grid: Tensor, block: Shape, first_row: int = 0) -> Tensor:
-    """Some rows of a block FP8 matrix in float32. Blocks at the edges may be ragged."""
-    by_row = widen_scales(grid)[torch.arange(first_row, first_row + len(codes)) // block[0]]
+def dequantize_blocks(codes: Tensor, grid: Tensor, block: Shape, first_row: int = 0) -> Tensor:
+    """Dequantize some rows of a block FP8 matrix to float32. Blocks at the edges may be ragged."""
+    by_row = decode_scales(grid)[torch.arange(first_row, first_row + len(codes)) // block[0]]
     # A lookup is faster than torch's cast.
     values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
-    wide = values.index_select(0, codes.view(torch.uint8).flatten().int()).view(codes.shape)
-    return wide.mul_(by_row.repeat_interleave(block[1], dim=1)[:, : codes.shape[1]])
+    decoded = values.index_select(0, codes.view(torch.uint8).flatten().int()).view(codes.shape)
+    return decoded.mul_(by_row.repeat_interleave(block[1], dim=1)[:, : codes.shape[1]])
 
 
 def _damaged(name: str) -> InputError:

@@ -13,7 +13,7 @@ SCALE_SHARE = 1 / 32  # bytes for each weight, in MXFP4 and in Engram tables
 
 @dataclass(frozen=True)
 class WeightSizes:
-    """Of the text model. Draft layers and a vision tower are not in its config."""
+    """The size of the text model. Draft layers and a vision tower are not in its config."""
 
     parameters: int
     card_bytes: int
@@ -33,7 +33,8 @@ def weight_sizes(config: V4Config) -> WeightSizes:
             on_cards += 4 * count
         else:
             on_cards += count * (1 if config.quant_method and any(part in name for part in _FP8) else 2)
-            copied += count * (config.is_v41 and any(part in name for part in _IN_SIDECARS))
+            if config.is_v41 and any(part in name for part in _IN_SIDECARS):
+                copied += count
     return WeightSizes(parameters, round(on_cards), round(on_host), copied)
 
 
@@ -41,13 +42,13 @@ def lasting_values(config: V4Config) -> int:
     """What a token leaves for the rest of its request: its share of every summary and index key."""
     pooling = [role for index, role in enumerate(config.roles) if role.pool_source == index]
     widths = (
-        (config.head_dim + config.index_head_dim * (role.index_source is not None), role.ratio) for role in pooling
+        (config.head_dim + (0 if role.index_source is None else config.index_head_dim), role.ratio) for role in pooling
     )
     return math.ceil(sum(width / ratio for width, ratio in widths))
 
 
 def page_tokens(config: V4Config, least: int) -> int:
-    """A page holds whole summaries, so a cached prefix ends where every pooling does."""
+    """The tokens in a page. It holds whole summaries, so a cached prefix ends where every pooling does."""
     return math.lcm(least, *(role.ratio for role in config.roles if role.ratio))
 
 
@@ -58,7 +59,7 @@ def recent_tokens(config: V4Config) -> int:
 
 
 def cpu_state_bytes(config: V4Config, length: int, requests: int, block_size: int, step_tokens: int) -> int:
-    """Enough for the CPU backend to run this many requests at once, in steps of `step_tokens`."""
+    """The bytes of state with which the CPU backend runs this many requests at once, in steps of `step_tokens`."""
     page, widest = page_tokens(config, block_size), 16 * config.head_dim  # a token's two gated halves, in float32
     block = max(2 * lasting_values(config), widest)  # for each token: every page is as large as the largest
     pooling = sum(role.pool_source == index for index, role in enumerate(config.roles))

@@ -19,14 +19,14 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from kiln.core.calibration.attention import AttentionTensors
-from kiln.core.calibration.layerwise import Batch, LayerwiseModel
+from kiln.core.calibration.layerwise import LayerwiseModel, PackedBatch
 from kiln.core.checkpoint.shard_writer import save_tensors
 from kiln.core.errors import KilnError
 from kiln.core.host.accelerators import DeviceName, open_device
 from kiln.core.host.allocator import reuse_freed_memory
 from kiln.core.host.isolation import run_for_device
-from kiln.core.models.architecture import Layer
 from kiln.core.models.checkpoint import Checkpoint
+from kiln.core.models.layers import Layer
 from kiln.core.progress import Progress, no_progress
 from kiln.core.quantization.grid import through_fp8
 from kiln.core.quantization.scales import Scales
@@ -49,7 +49,7 @@ def measure_sensitivity(
     scratch: Path,
     progress: Progress = no_progress,
 ) -> Sensitivity:
-    """Of weights rounded to nearest. Each layer's input waits under `scratch` for the way back, and is then removed."""
+    """Rank the groups, with weights rounded to nearest. Each layer's input waits under `scratch` for the way back."""
     tokens = min(max(int(TOKEN_SHARE * count_tokens(samples)), LEAST_TOKENS), MOST_TOKENS)
     texts = take_tokens(usable(samples), tokens)
     scratch.mkdir(parents=True, exist_ok=True)
@@ -98,15 +98,15 @@ def _measure(
             )
         cache_kl += probe.costs.pop(KV_CACHE, 0.0) / tokens
         groups += [
-            Damage(node, index, _weights(checkpoint, layer, node), cost / tokens) for node, cost in probe.costs.items()
+            Damage(name, index, _weights(checkpoint, layer, name), cost / tokens) for name, cost in probe.costs.items()
         ]
         del probe
-    groups.sort(key=lambda damage: (-damage.kl, damage.node))
+    groups.sort(key=lambda damage: (-damage.kl, damage.module))
     return Sensitivity(groups, cache_kl if scheme.kv_cache == "fp8" else None, tokens)
 
 
 def _logit_gradients(model: LayerwiseModel, hidden: Sequence[Tensor]) -> list[Tensor]:
-    """At the last layer's output.
+    """The gradients of a random function of the logits, at the last layer's output.
 
     With random signs s, sqrt(p) s - p (sqrt(p) . s) has the Fisher matrix as its covariance. So has the gradient for
     a sampled token, but that one is nearly zero most of the time and now and then huge.
@@ -137,7 +137,7 @@ class _LayerProbe:
         layer = model.checkpoint.architecture.layers[index]
         self.costs: dict[str, float] = defaultdict(float)
         self._index, self._module, self._limit = index, model.load_layer(index), scheme.device.fp8_max
-        self._sites: list[tuple[str, Tensor, Tensor]] = []  # node, an output in the graph, its error
+        self._sites: list[tuple[str, Tensor, Tensor]] = []  # name, an output in the graph, its error
         self._cache_scales = [
             float(scales.tensors[f"{layer.attention}.{name}_scale"]) for name in "qkv" if scheme.kv_cache == "fp8"
         ]
@@ -146,20 +146,20 @@ class _LayerProbe:
             self._module.get_submodule("self_attn.kv_b_proj").register_forward_pre_hook(
                 partial(_note_latent, self._sites, self._cache_scales[1], self._limit)
             )
-        for node, part, twin in fp8.twins(layer, self._module, model.device):
-            part.register_forward_hook(partial(_note_site, self._sites, node, twin))
+        for name, part, fp8_forward in fp8.forwards(layer, self._module, model.device):
+            part.register_forward_hook(partial(_note_site, self._sites, name, fp8_forward))
 
-    def go_back(self, batch: Batch, hidden: Tensor, gradient: Tensor) -> Tensor:
-        """From the gradient at the layer's output to that at its input."""
+    def go_back(self, batch: PackedBatch, hidden: Tensor, gradient: Tensor) -> Tensor:
+        """Take the gradient at the layer's output to its input, and add up each site's cost on the way."""
         with torch.enable_grad():
             observe = self._see_attention if self._cache_scales else None
             output = LayerwiseModel.run_layer(self._module, self._index, batch, hidden.requires_grad_(), observe)
         earlier, *at_sites = torch.autograd.grad(output, [hidden, *(site[1] for site in self._sites)], gradient)
         terms = defaultdict(list)
-        for (node, _, error), at_site in zip(self._sites, at_sites, strict=True):
-            terms[node].append((at_site.float() * error).movedim(-2, 0).flatten(1))
-        for node, parts in terms.items():
-            self.costs[node] += _square_of_sum(torch.cat(parts, 1), batch.lengths) / 2
+        for (name, _, error), at_site in zip(self._sites, at_sites, strict=True):
+            terms[name].append((at_site.float() * error).movedim(-2, 0).flatten(1))
+        for name, parts in terms.items():
+            self.costs[name] += _square_of_sum(torch.cat(parts, 1), batch.lengths) / 2
         self._sites.clear()
         return earlier
 
@@ -181,13 +181,13 @@ def _note_latent(
 @torch.no_grad()
 def _note_site(
     sites: list[tuple[str, Tensor, Tensor]],
-    node: str,
-    twin: Callable[..., Tensor],
+    name: str,
+    fp8_forward: Callable[..., Tensor],
     module: nn.Module,
     arguments: tuple[Any, ...],
     output: Tensor,
 ) -> None:
-    sites.append((node, output, twin(*arguments) - output.float()))
+    sites.append((name, output, fp8_forward(*arguments) - output.float()))
 
 
 def _square_of_sum(terms: Tensor, lengths: Sequence[int]) -> float:
@@ -200,7 +200,7 @@ def _square_of_sum(terms: Tensor, lengths: Sequence[int]) -> float:
     return float((same_token + same_output - terms.square().sum()).clamp_min(0))
 
 
-def _weights(checkpoint: Checkpoint, layer: Layer, node: str) -> int:
-    if layer.experts and node == layer.experts.node:
+def _weights(checkpoint: Checkpoint, layer: Layer, name: str) -> int:
+    if layer.experts and name == layer.experts.name:
         return 3 * layer.experts.count * layer.experts.width * checkpoint.architecture.hidden
-    return next(math.prod(linear.shape) for linear in layer.linears if linear.node == node)
+    return next(math.prod(linear.shape) for linear in layer.linears if linear.name == name)

@@ -1,8 +1,8 @@
 """Fused groups ranked by the damage that FP8 does there: the table, the plot, and what to keep in BF16."""
 
 import csv
-import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from kiln.core.disk.files import atomic_file, write_json
 from kiln.core.disk.formats import check_format_version
 from kiln.core.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SENSITIVITY_FILE = "sensitivity.json"
 TABLE_FILE = "sensitivity.csv"
 KV_CACHE = "kv_cache"
@@ -20,7 +20,9 @@ CACHE_WORTH = 0.25  # a BF16 cache halves the tokens that fit, and is deemed as 
 
 @dataclass(frozen=True)
 class Damage:
-    node: str  # vLLM's name of a fused linear, or of all the experts of a layer
+    """What FP8 costs in one group."""
+
+    module: str  # a fused linear, or all the experts of a layer
     layer: int
     weights: int
     kl: float  # nats per token, were only this group FP8
@@ -43,40 +45,51 @@ class Sensitivity:
     def by_damage_per_weight(self) -> list[Damage]:
         return sorted(self.groups, key=lambda group: -group.kl / group.weights)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, labels: Mapping[str, str] = {}) -> None:
+        """Write the figures, and a table for people that shows each module by its label."""
         write_json(folder / SENSITIVITY_FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
-        entries: list[tuple[str, int | None, int, float]] = [(g.node, g.layer, g.weights, g.kl) for g in self.groups]
+        entries: list[tuple[str, int | None, int, float]] = [(g.module, g.layer, g.weights, g.kl) for g in self.groups]
         if self.kv_cache_kl is not None:
             entries.append((KV_CACHE, None, 0, self.kv_cache_kl))
         total, weights = self.total_kl or 1, self.weights or 1
         with atomic_file(folder / TABLE_FILE) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
             table = csv.writer(file)
             table.writerow(["rank", "module", "layer", "kl", "share_of_kl", "share_of_weights"])
-            for rank, (node, layer, count, kl) in enumerate(sorted(entries, key=lambda entry: -entry[3]), 1):
-                table.writerow([rank, node, layer, f"{kl:.4g}", f"{kl / total:.4g}", f"{count / weights:.4g}"])
+            for rank, (module, layer, count, kl) in enumerate(sorted(entries, key=lambda entry: -entry[3]), 1):
+                table.writerow(
+                    [
+                        rank,
+                        labels.get(module, module),
+                        layer,
+                        f"{kl:.4g}",
+                        f"{kl / total:.4g}",
+                        f"{count / weights:.4g}",
+                    ]
+                )
 
 
-def load_sensitivity(folder: Path) -> Sensitivity:
+def load_sensitivity(folder: Path, version_1_names: Mapping[str, str] = {}) -> Sensitivity:
+    """Read what `save` wrote. Version 1 named modules as vLLM does, and `version_1_names` gives Kiln's for those."""
     path = folder / SENSITIVITY_FILE
     stored = read_json_object(path)
     check_format_version(stored.get("format_version"), FORMAT_VERSION, path)
     try:
+        if stored["format_version"] == 1:
+            for group in stored["groups"]:
+                group["module"] = version_1_names.get(node := group.pop("node"), node)
         return Sensitivity([Damage(**group) for group in stored["groups"]], stored["kv_cache_kl"], stored["tokens"])
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, AttributeError):
         raise InputError(f"{path} is damaged. Delete it and measure the sensitivity again.") from None
 
 
 @dataclass(frozen=True)
 class Kept:
-    nodes: tuple[str, ...]
+    """What stays in BF16."""
+
+    modules: tuple[str, ...]
     kv_cache: bool  # True: keep the cache in BF16
     share: float  # of the weights that would otherwise be FP8
     kl: float  # the estimate for what remains FP8
-
-    @property
-    def block_names(self) -> tuple[str, ...]:
-        """For a `ModuleFilter`. Each covers a node and those below it."""
-        return tuple(f"^{re.escape(node)}(\\.|$)" for node in self.nodes)
 
 
 def choose_kept(sensitivity: Sensitivity, max_share: float | None, max_kl: float | None) -> Kept:
@@ -100,7 +113,7 @@ def choose_kept(sensitivity: Sensitivity, max_share: float | None, max_kl: float
         with_cache = _keep_worst(sensitivity, share, max_kl, kv_cache=True)
         if kept.kl > max_kl or kept.share > with_cache.share + CACHE_WORTH:
             kept = with_cache
-    if len(kept.nodes) == len(sensitivity.groups) > 0:
+    if len(kept.modules) == len(sensitivity.groups) > 0:
         raise InputError(
             f"A KL limit of {max_kl:g} leaves no weight in FP8; with all of them, the estimate is "
             f"{sensitivity.total_kl:.3g}. Raise the limit."
@@ -109,16 +122,18 @@ def choose_kept(sensitivity: Sensitivity, max_share: float | None, max_kl: float
 
 
 def _keep_worst(sensitivity: Sensitivity, max_share: float, max_kl: float, *, kv_cache: bool) -> Kept:
-    left = sensitivity.total_kl - (sensitivity.kv_cache_kl or 0) * kv_cache
-    nodes, weights, every = [], 0, sensitivity.weights
+    left = sensitivity.total_kl
+    if kv_cache:
+        left -= sensitivity.kv_cache_kl or 0
+    modules, weights, every = [], 0, sensitivity.weights
     for group in sensitivity.by_damage_per_weight():
         if left <= max_kl:
             break
         if (weights + group.weights) / every <= max_share:
-            nodes.append(group.node)
+            modules.append(group.module)
             weights += group.weights
             left -= group.kl
-    return Kept(tuple(nodes), kv_cache, weights / (every or 1), max(left, 0))
+    return Kept(tuple(modules), kv_cache, weights / (every or 1), max(left, 0))
 
 
 def plot_sensitivity(sensitivity: Sensitivity, path: Path) -> None:
@@ -126,8 +141,8 @@ def plot_sensitivity(sensitivity: Sensitivity, path: Path) -> None:
     from matplotlib.ticker import MaxNLocator
 
     by_kind: dict[str, dict[int, float]] = defaultdict(dict)
-    for group in sorted(sensitivity.groups, key=lambda group: (group.layer, group.node)):
-        by_kind[group.node.split(".", 3)[-1]][group.layer] = group.kl
+    for group in sorted(sensitivity.groups, key=lambda group: (group.layer, group.module)):
+        by_kind[group.module.split(".", 3)[-1]][group.layer] = group.kl
     figure = Figure(figsize=(11, 7.5), layout="constrained")
     upper, lower = figure.subplots(2, height_ratios=(3, 2))
     for kind, by_layer in by_kind.items():

@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kiln.core.calibration.layerwise import Batch, LayerwiseModel
+from kiln.core.calibration.layerwise import LayerwiseModel, PackedBatch
 from kiln.core.errors import KilnError
-from kiln.core.models.architecture import Layer
+from kiln.core.models.layers import Layer
 
 # Every later token attends to a text's first, so an error there counts many times.
 FIRST_TOKEN_WEIGHT = 16.0
 
 
 @dataclass(frozen=True)
-class Seen:
+class Activations:
+    """The input of one matrix, with how much each token counts."""
+
     values: Tensor  # [tokens, K], in BF16 as when serving
     emphasis: Tensor  # [tokens]
 
@@ -31,19 +33,19 @@ class Seen:
 
 
 def token_weights(values: Tensor, emphasis: Tensor) -> Tensor:
-    """[tokens, 1]. Errors count relative to their token's size, or a few huge tokens would decide everything."""
+    """Each token's weight, [tokens, 1]. Errors count relative to its size, or a few huge tokens would decide all."""
     return (emphasis / (torch.linalg.vector_norm(values, dim=1).square() + 1e-12))[:, None]
 
 
 class LayerInputs:
-    """Runs the layer, and replaces each of `hidden` with its output."""
+    """The inputs of a layer's matrices. Making it runs the layer, and replaces each of `hidden` with its output."""
 
     def __init__(
         self,
         layer: Layer,
         index: int,
         module: nn.Module,
-        batches: Sequence[Batch],
+        batches: Sequence[PackedBatch],
         hidden: list[Tensor],
         dtype: torch.dtype,
     ) -> None:
@@ -51,7 +53,7 @@ class LayerInputs:
         with ExitStack() as hooks:
             for linear in (linear for linear in layer.linears if linear.kind != "router"):
                 target = module.get_submodule(linear.module)
-                hooks.enter_context(target.register_forward_pre_hook(partial(self._see_linear, linear.node)))
+                hooks.enter_context(target.register_forward_pre_hook(partial(self._see_linear, linear.name)))
             if layer.experts:
                 routed: Any = module.get_submodule(f"{layer.experts.names.module}.experts")
                 hooks.enter_context(routed.register_forward_pre_hook(self._see_routing))
@@ -67,22 +69,22 @@ class LayerInputs:
         first = torch.tensor([place == 0 for batch in batches for length in batch.lengths for place in range(length)])
         self._emphasis = torch.where(first, FIRST_TOKEN_WEIGHT, 1.0).to(hidden[0].device)
 
-    def of_linear(self, node: str) -> Seen:
-        return Seen(self._joined(node), self._emphasis)
+    def of_linear(self, name: str) -> Activations:
+        return Activations(self._joined(name), self._emphasis)
 
-    def of_all_experts(self) -> Seen:
+    def of_all_experts(self) -> Activations:
         return self.of_linear("experts")
 
-    def of_expert(self, expert: int) -> tuple[Seen, Seen] | None:
-        """The inputs of its gate and up, and of its down. None if no token chose it."""
+    def of_expert(self, expert: int) -> tuple[Activations, Activations] | None:
+        """The inputs of an expert's gate and up, and of its down. None if no token chose it."""
         if expert not in self._parts:
             return None
         tokens, choices = (self._joined("chosen").cpu() == expert).nonzero().to(self._emphasis.device).unbind(1)
         emphasis = self._emphasis[tokens] * self._joined("shares")[tokens, choices].square()
-        return Seen(self._joined("experts")[tokens], emphasis), Seen(self._joined(expert), emphasis)
+        return Activations(self._joined("experts")[tokens], emphasis), Activations(self._joined(expert), emphasis)
 
-    def _see_linear(self, node: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        self._keep(node, arguments[0].flatten(0, -2))
+    def _see_linear(self, name: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        self._keep(name, arguments[0].flatten(0, -2))
 
     def _see_routing(self, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         self._keep("experts", arguments[0])

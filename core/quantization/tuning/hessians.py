@@ -1,4 +1,4 @@
-"""Which errors of a matrix matter: the curvature of the model's loss over the matrix's inputs, and over its outputs."""
+"""Hessians of the model's loss over a matrix's inputs and over its outputs, which say what errors matter."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -7,21 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kiln.core.calibration.layerwise import Batch, LayerwiseModel
-from kiln.core.models.architecture import Layer
-from kiln.core.quantization.tuning.capture import Seen, token_weights
+from kiln.core.calibration.layerwise import LayerwiseModel, PackedBatch
+from kiln.core.models.layers import Layer
+from kiln.core.quantization.tuning.capture import Activations, token_weights
 from kiln.core.quantization.tuning.norms import norm_gain
 from kiln.core.quantization.tuning.texts import Text
 
 _BANDS = 4  # of the symmetric product, only the bands on and above the diagonal are computed
 
 
-def second_moment(seen: Seen) -> Tensor:
+def second_moment(activations: Activations) -> Tensor:
     """[K, K]: the sum of x x', each token weighted as `token_weights` says."""
-    width = seen.values.shape[1]
-    moment = torch.zeros(width, width, device=seen.values.device)
+    width = activations.values.shape[1]
+    moment = torch.zeros(width, width, device=activations.values.device)
     band = -(-width // _BANDS)
-    for values, emphasis in seen.chunks():
+    for values, emphasis in activations.chunks():
         values = values.float()
         values *= token_weights(values, emphasis).sqrt()
         for start in range(0, width, band):
@@ -29,14 +29,14 @@ def second_moment(seen: Seen) -> Tensor:
     return moment.triu() + moment.triu(1).T
 
 
-def input_curvature(seen: Seen, prior: Tensor | None = None) -> Tensor:
-    """The second moment, trusted less the fewer tokens there are for each channel.
+def input_hessian(activations: Activations, prior: Tensor | None = None) -> Tensor:
+    """The Hessian over the inputs: their second moment, trusted less the fewer tokens there are for each channel.
 
     The damping is what keeps errors out of directions that this text leaves silent and other text does not. It
     follows the median channel: outliers inflate the mean a hundredfold in one layer and not at all in the next.
     `prior` is a moment from more tokens, such as those of all experts, and counts as one token for each channel.
     """
-    moment, scarcity = _with_unit_trace(second_moment(seen)), seen.values.shape[1] / len(seen)
+    moment, scarcity = _with_unit_trace(second_moment(activations)), activations.values.shape[1] / len(activations)
     if prior is not None:
         scarcity /= 1 + scarcity
         moment = torch.lerp(moment, _with_unit_trace(prior), scarcity)
@@ -45,8 +45,8 @@ def input_curvature(seen: Seen, prior: Tensor | None = None) -> Tensor:
     return moment
 
 
-def attention_curvature(
-    model: LayerwiseModel, layer: Layer, index: int, module: nn.Module, batch: Batch, hidden: Tensor
+def attention_hessian(
+    model: LayerwiseModel, layer: Layer, index: int, module: nn.Module, batch: PackedBatch, hidden: Tensor
 ) -> Tensor:
     """[heads of q, k and v, head size, head size]: how an error in each head reaches attention's output.
 
@@ -81,7 +81,7 @@ def attention_curvature(
     return _damped(by_head.mT @ by_head, 0.05)
 
 
-def head_curvature(model: LayerwiseModel, texts: Sequence[Text]) -> Tensor:
+def head_hessian(model: LayerwiseModel, texts: Sequence[Text]) -> Tensor:
     """[1, hidden, hidden]: how an error in the last layer's output moves the logits of likely tokens apart."""
     tokens, counts = torch.tensor([token for text in texts for token in text]).unique(return_counts=True)
     rows = model.checkpoint.tensors.read(model.checkpoint.head_weight)[tokens].to(model.device, torch.float32)
@@ -92,7 +92,7 @@ def head_curvature(model: LayerwiseModel, texts: Sequence[Text]) -> Tensor:
 
 
 class _AttentionDone(Exception):
-    """Spares the rest of the layer."""
+    """Raised after attention, to spare the rest of the layer."""
 
 
 def _with_unit_trace(moment: Tensor) -> Tensor:

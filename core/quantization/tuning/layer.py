@@ -1,4 +1,4 @@
-"""Tune the matrices of one decoder layer, and fold their inputs' factors into the norms and up projections."""
+"""Tune the matrices of one decoder layer, and fold their smoothing scales into the norms and up projections."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -6,24 +6,30 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from kiln.core.inc.nodes import leaf_name
-from kiln.core.models.architecture import Experts, Layer
 from kiln.core.models.checkpoint import Checkpoint
+from kiln.core.models.layers import Experts, Layer
 from kiln.core.quantization.grid import SMALLEST_NORMAL, snap
 from kiln.core.quantization.groups import Group
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
-from kiln.core.quantization.tuning.capture import LayerInputs, Seen
+from kiln.core.quantization.tuning.capture import Activations, LayerInputs
 from kiln.core.quantization.tuning.hessians import second_moment
-from kiln.core.quantization.tuning.matrix import Evidence, Matrix, Producer, group_scales, rescaled, tune_matrix
+from kiln.core.quantization.tuning.matrix import (
+    Matrix,
+    SmoothingLimits,
+    TuningData,
+    group_scales,
+    rescaled,
+    tune_matrix,
+)
 from kiln.core.quantization.tuning.norms import NormFolding
 from kiln.core.quantization.tuning.report import MatrixReport
 from kiln.core.quantization.tuning.settings import Budget
 from kiln.kernels.fp8 import to_fp8
 from kiln.kernels.maxabs import column_maxabs
 
-LEAST_FACTOR = 2.0**-7  # Gemma stores a gain less one, and BF16 cannot come much nearer to -1
-# Attention's linears that are alone in reading a norm. Factors for o_proj would change what the KV cache holds.
+LEAST_SMOOTHING = 2.0**-7  # Gemma stores a gain less one, and BF16 cannot come much nearer to -1
+# Attention's linears that are alone in reading a norm. Smoothing o_proj would change what the KV cache holds.
 SOLE_READERS = {"qkv_proj": "input_layernorm", "q_b_proj": "self_attn.q_a_layernorm"}
 
 
@@ -34,8 +40,8 @@ class Job:
     checkpoint: Checkpoint
     scheme: Scheme
     scales: Scales
-    groups: dict[str, Group]  # by node: those that become FP8
-    maxima: Mapping[str, Tensor]  # as measured, by channel
+    groups: dict[str, Group]  # those that become FP8
+    channels: Mapping[str, Tensor]  # by group: the measured range of each input channel
     budget: Budget
     device: torch.device
 
@@ -47,7 +53,7 @@ class LayerTuner:
     module: nn.Module
     fit: LayerInputs
     held_out: dict[str, LayerInputs]
-    outputs: dict[str, Tensor]  # by node, where the curvature over the outputs is known
+    outputs: dict[str, Tensor]  # by group, where the Hessian over the outputs is known
     overrides: dict[str, Tensor] = field(default_factory=dict)
     reports: list[MatrixReport] = field(default_factory=list)
 
@@ -55,43 +61,34 @@ class LayerTuner:
         mlp = []
         for linear in (linear for linear in self.layer.linears if linear.kind != "router"):
             if linear.module.startswith("self_attn."):
-                self._tune(linear.node, self._evidence(linear.node), norm=SOLE_READERS.get(leaf_name(linear.node)))
+                self._tune(linear.name, self._data(linear.name), norm=SOLE_READERS.get(linear.name.rpartition(".")[2]))
             else:
-                mlp.append(linear.node)
+                mlp.append(linear.name)
         if mlp:
             gate_up, down = mlp
             sandwiched = hasattr(self.module, "pre_feedforward_layernorm")
             norm = "pre_feedforward_layernorm" if sandwiched else "post_attention_layernorm"
-            measured = self.job.maxima.get(f"{down}/input")
             # In a sparse layer the norm also feeds the router, whose choices must not move.
-            self._tune_mlp(
-                gate_up,
-                down,
-                self._evidence(gate_up),
-                self._evidence(down),
-                measured,
-                None if self.layer.experts else norm,
-            )
-        if (experts := self.layer.experts) and f"{experts.node}.w2_list.0" in self.job.groups:
+            outer, inner = self._data(gate_up), self._data(down)
+            self._tune_mlp(gate_up, down, outer, inner, None if self.layer.experts else norm)
+        if (experts := self.layer.experts) and experts.matrices(0)[0] in self.job.groups:
             self._tune_experts(experts)
 
     def _tune_experts(self, experts: Experts) -> None:
-        prior, measured = second_moment(self.fit.of_all_experts()), self.job.maxima.get(f"{experts.node}/inner")
+        prior = second_moment(self.fit.of_all_experts())
         for expert in range(experts.count):
-            gate_up, down = (f"{experts.node}.{matrices}.{expert}" for matrices in ("w13_list", "w2_list"))
+            gate_up, down = experts.matrices(expert)
             fit = self.fit.of_expert(expert)
-            held_out = {name: seen for name, inputs in self.held_out.items() if (seen := inputs.of_expert(expert))}
+            held_out = {text: pair for text, inputs in self.held_out.items() if (pair := inputs.of_expert(expert))}
             if not (fit and held_out):
-                self.reports += [MatrixReport(node, tuned=False, error_ratios={}) for node in (down, gate_up)]
+                self.reports += [MatrixReport(name, tuned=False, error_ratios={}) for name in (down, gate_up)]
                 continue
-            outer = Evidence(fit[0], {name: seen[0] for name, seen in held_out.items()}, prior=prior)
-            inner = Evidence(fit[1], {name: seen[1] for name, seen in held_out.items()})
-            self._tune_mlp(gate_up, down, outer, inner, None if measured is None else measured[expert], None)
+            outer = TuningData(fit[0], {text: pair[0] for text, pair in held_out.items()}, prior=prior)
+            inner = TuningData(fit[1], {text: pair[1] for text, pair in held_out.items()})
+            self._tune_mlp(gate_up, down, outer, inner, None)
 
-    def _tune_mlp(
-        self, gate_up: str, down: str, outer: Evidence, inner: Evidence, measured: Tensor | None, norm: str | None
-    ) -> None:
-        """Down goes first, because its factors change the rows of up."""
+    def _tune_mlp(self, gate_up: str, down: str, outer: TuningData, inner: TuningData, norm: str | None) -> None:
+        """Tune down, and then gate and up: down's smoothing scales change the rows of up."""
         group = self.job.groups.get(gate_up)
         if not group or down not in self.job.groups or f"{group.members[-1]}.bias" in self.job.checkpoint.tensors.info:
             self._tune(down, inner)
@@ -101,57 +98,60 @@ class LayerTuner:
         matrix = self._matrix(group)
         up_rows = matrix.weight.chunk(2)[1]
         floors = SMALLEST_NORMAL * matrix.weight_scale.max() / (up_rows.square().mean(1).sqrt() + 1e-30)
-        producer = Producer(self._ranges(down, inner, measured), floors.clamp(LEAST_FACTOR, 1))
-        factors = self._tune_group(self.job.groups[down], inner, producer)
-        if factors is not None:
-            weight = matrix.weight * torch.cat([torch.ones_like(factors), factors])[:, None]
+        limits = SmoothingLimits(self._ranges(down, inner), floors.clamp(LEAST_SMOOTHING, 1))
+        smoothing = self._tune_group(self.job.groups[down], inner, limits)
+        if smoothing is not None:
+            weight = matrix.weight * torch.cat([torch.ones_like(smoothing), smoothing])[:, None]
             matrix = replace(matrix, weight=weight, weight_scale=rescaled(weight, matrix.weight_scale, self.job.scheme))
-            # In case it falls back: the writer would round the source's rows, which lack the factors.
+            # In case it falls back: the writer would round the source's rows, which are not smoothed.
             nearest = snap(matrix.weight / matrix.weight_scale, self.job.scheme.device.fp8_max)
             self._store(group, nearest, matrix.weight_scale, matrix.input_scale)
         self._tune(gate_up, outer, norm=norm, matrix=matrix)
 
-    def _tune(self, node: str, evidence: Evidence, norm: str | None = None, matrix: Matrix | None = None) -> None:
-        if not (group := self.job.groups.get(node)):
+    def _tune(self, name: str, data: TuningData, norm: str | None = None, matrix: Matrix | None = None) -> None:
+        if not (group := self.job.groups.get(name)):
             return
         if norm is None:
-            self._tune_group(group, evidence, None, matrix)
+            self._tune_group(group, data, None, matrix)
             return
 
-        name = f"{self.layer.name}.{norm}.weight"
-        folding = NormFolding(self.job.checkpoint.tensors.read(name), self.module.get_submodule(norm))
-        ranges = self._ranges(node, evidence, self.job.maxima.get(f"{node}/input"))
-        producer = Producer(ranges, torch.full_like(ranges, LEAST_FACTOR), folding.nearest)
-        if (factors := self._tune_group(group, evidence, producer, matrix)) is not None:
-            self.overrides[name] = folding.weight_with(factors)
+        gain = f"{self.layer.name}.{norm}.weight"
+        folding = NormFolding(self.job.checkpoint.tensors.read(gain), self.module.get_submodule(norm))
+        ranges = self._ranges(name, data)
+        limits = SmoothingLimits(ranges, torch.full_like(ranges, LEAST_SMOOTHING), folding.nearest)
+        if (smoothing := self._tune_group(group, data, limits, matrix)) is not None:
+            self.overrides[gain] = folding.weight_with(smoothing)
 
     def _tune_group(
-        self, group: Group, evidence: Evidence, producer: Producer | None, matrix: Matrix | None = None
+        self, group: Group, data: TuningData, limits: SmoothingLimits | None, matrix: Matrix | None = None
     ) -> Tensor | None:
-        """The factors that the producer must now apply, if any."""
-        tuned = tune_matrix(matrix or self._matrix(group), evidence, producer, self.job.scheme, self.job.budget)
-        changed = int((tuned.form.factors != 1).sum()) if tuned.wins else 0
-        self.reports.append(MatrixReport(group.node, tuned.wins, tuned.error_ratios, changed))
+        """Tune and store one group. Returns the smoothing scales that must now be folded in before it, if any."""
+        tuned = tune_matrix(matrix or self._matrix(group), data, limits, self.job.scheme, self.job.budget)
+        changed = int((tuned.scaling.smoothing != 1).sum()) if tuned.wins else 0
+        self.reports.append(MatrixReport(group.name, tuned.wins, tuned.error_ratios, changed))
         if tuned.wins:
-            self._store(group, tuned.values, tuned.weight_scale, tuned.form.scale)
-        return tuned.form.factors if changed else None
+            self._store(group, tuned.values, tuned.weight_scale, tuned.scaling.scale)
+        return tuned.scaling.smoothing if changed else None
 
-    def _evidence(self, node: str) -> Evidence:
-        held_out = {name: inputs.of_linear(node) for name, inputs in self.held_out.items()}
-        return Evidence(self.fit.of_linear(node), held_out, self.outputs.get(node))
+    def _data(self, name: str) -> TuningData:
+        held_out = {text: inputs.of_linear(name) for text, inputs in self.held_out.items()}
+        return TuningData(self.fit.of_linear(name), held_out, self.outputs.get(name))
 
     def _matrix(self, group: Group) -> Matrix:
         weight_scale, input_scale = group_scales(group, self.job.scales.tensors)
         return Matrix(group.read().to(self.job.device).float(), weight_scale.to(self.job.device), input_scale)
 
-    def _ranges(self, node: str, evidence: Evidence, measured: Tensor | None) -> Tensor:
-        """Tuning sees only part of what was measured, and a smaller scale must hold all of it."""
-        every: list[Seen] = [evidence.fit, *evidence.held_out.values()]
-        ranges = torch.stack([column_maxabs(seen.values) for seen in every]).amax(0)
-        if measured is not None:
+    def _ranges(self, name: str, data: TuningData) -> Tensor:
+        """Each input channel's range on any text.
+
+        Tuning sees only part of what was measured, and a smaller scale must hold all of it.
+        """
+        every: list[Activations] = [data.fit, *data.held_out.values()]
+        ranges = torch.stack([column_maxabs(activations.values) for activations in every]).amax(0)
+        if (measured := self.job.channels.get(name)) is not None:
             return torch.maximum(ranges, measured.to(ranges.device))
         peak = max(
-            (row.maxabs for row in self.job.scales.rows if row.module == node and row.quantity == "input"), default=0
+            (row.maxabs for row in self.job.scales.rows if row.module == name and row.quantity == "input"), default=0
         )
         return ranges * max(1, peak / (float(ranges.max()) + 1e-30))
 

@@ -1,4 +1,4 @@
-"""The gain of an RMS norm, and per-channel factors folded into it."""
+"""The gain of an RMS norm, and smoothing scales folded into it."""
 
 from typing import Any
 
@@ -16,16 +16,16 @@ class NormFolding:
         self._offset = _offset(norm)
         self._gain = stored.float() + self._offset
 
-    def weight_with(self, factors: Tensor) -> Tensor:
-        factors = factors.cpu()
-        return torch.where(factors == 1, self._stored, (self._gain * factors - self._offset).to(self._stored.dtype))
+    def weight_with(self, smoothing: Tensor) -> Tensor:
+        smoothing = smoothing.cpu()
+        return torch.where(smoothing == 1, self._stored, (self._gain * smoothing - self._offset).to(self._stored.dtype))
 
-    def nearest(self, factors: Tensor) -> Tensor:
-        """The stored weight is rounded, and the columns must be divided by what it really applies."""
-        applied = (self.weight_with(factors).float() + self._offset) / self._gain
+    def nearest(self, smoothing: Tensor) -> Tensor:
+        """The smoothing scales that the norm really applies, once its stored weight is rounded."""
+        applied = (self.weight_with(smoothing).float() + self._offset) / self._gain
         return torch.where((applied > 0) & applied.isfinite(), applied, 1).to(self._device)
 
 
 def _offset(norm: Any) -> int:
-    """0 where the gain is the weight, and 1 in Gemma, whose gain is one more."""
+    """What a norm adds to its weight to get its gain: 1 in Gemma, and otherwise 0."""
     return round(float((norm(torch.ones_like(norm.weight)[None])[0].float() - norm.weight.float()).median()))

@@ -1,6 +1,7 @@
 """What tuning gained on held-out text, and where it fell back to rounding to nearest."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Self
 
@@ -9,15 +10,15 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class MatrixReport:
-    node: str
+    name: str
     tuned: bool  # False: rounded to nearest
     # By held-out text: the tuned matrix's squared output error over that of nearest. Empty if no token reached it.
     error_ratios: dict[str, float]
-    factored_channels: int = 0
+    smoothed_channels: int = 0
 
     @property
     def error_ratio(self) -> float:
-        """Of what is stored."""
+        """The mean ratio of the weights that are stored, so 1 after a fallback."""
         return fmean(self.error_ratios.values()) if self.tuned else 1.0
 
 
@@ -30,11 +31,8 @@ class LayerReport:
     def error_ratio(self) -> float:
         return _mean_ratio(self.matrices)
 
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {"error_ratio": self.error_ratio}
-
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
         return cls(stored["layer"], [MatrixReport(**matrix) for matrix in stored["matrices"]])
 
 
@@ -45,20 +43,29 @@ class TuneReport:
 
     @property
     def error_ratio(self) -> float:
-        """The mean over matrices. It is not a ratio of KL divergences, in which some matrices count far more."""
+        """The mean ratio over matrices. It is not one of KL divergences, in which some matrices count far more."""
         return _mean_ratio([matrix for layer in self.layers for matrix in layer.matrices])
 
     @property
     def fallbacks(self) -> list[str]:
-        return [matrix.node for layer in self.layers for matrix in layer.matrices if not matrix.tuned]
+        return [matrix.name for layer in self.layers for matrix in layer.matrices if not matrix.tuned]
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self, labels: Mapping[str, str] = {}) -> dict[str, Any]:
+        """The report as people read it, with each matrix under its label."""
+
+        def described(matrix: MatrixReport) -> dict[str, Any]:
+            outcome = {"node": labels.get(matrix.name, matrix.name), "tuned": matrix.tuned}
+            return outcome | {"error_ratios": matrix.error_ratios, "factored_channels": matrix.smoothed_channels}
+
         return {
             "format_version": FORMAT_VERSION,
             "error_ratio": self.error_ratio,
-            "fallbacks": self.fallbacks,
+            "fallbacks": [labels.get(name, name) for name in self.fallbacks],
             "tokens": self.tokens,
-            "layers": [layer.as_json() for layer in self.layers],
+            "layers": [
+                {"layer": one.layer, "matrices": [*map(described, one.matrices)], "error_ratio": one.error_ratio}
+                for one in self.layers
+            ],
         }
 
 

@@ -1,6 +1,6 @@
 """Round a matrix to FP8 so that later weights make up for the errors of earlier ones.
 
-The aim is the least tr(E' G E H) for the error E: H is the curvature over the inputs, G that over the outputs. Blocks
+The aim is the least tr(E' G E H) for the error E: H is the Hessian over the inputs, G that over the outputs. Blocks
 of columns follow one another as in GPTQ (Frantar et al., 2022), and slices of rows likewise where G is known. Within a
 block, the largest weights go first: FP8's step grows with the value, so small weights can absorb an error finely.
 Everything is a product or an elementwise operation on a whole block; nothing loops over single columns.
@@ -14,7 +14,7 @@ from torch import Tensor
 from kiln.core.quantization.grid import snap
 from kiln.core.quantization.tuning.settings import Budget
 
-# Douglas-Rachford splitting, on a curvature with a unit diagonal. The results change little round these values.
+# Douglas-Rachford splitting, on a Hessian with a unit diagonal. The results change little round these values.
 _PENALTY = 0.7
 _RELAXATION = 1.9
 
@@ -23,7 +23,7 @@ _RELAXATION = 1.9
 class _Block:
     place: slice
     feedback: Tensor  # [..., size, all before]: turns the errors so far into this block's correction
-    curvature: Tensor  # [..., size, size], given that later blocks will make up for what they can
+    hessian: Tensor  # [..., size, size], given that later blocks will make up for what they can
 
 
 def round_weight(
@@ -52,11 +52,11 @@ def round_weight(
 
 
 class _ColumnRounder:
-    def __init__(self, curvature: Tensor, energy: Tensor, limit: float, budget: Budget) -> None:
+    def __init__(self, hessian: Tensor, energy: Tensor, limit: float, budget: Budget) -> None:
         self._limit, self._stages = limit, budget.stages
-        self._order, self._blocks = _eliminate(curvature, energy, budget.block)
+        self._order, self._blocks = _eliminate(hessian, energy, budget.block)
         self._restore = self._order.argsort()
-        self._relaxers = [_relaxer(block.curvature) for block in self._blocks]
+        self._relaxers = [_relaxer(block.hessian) for block in self._blocks]
 
     def round(self, weight: Tensor) -> Tensor:
         wanted = weight.T[self._order].contiguous()  # [K, N], so that a block of columns is contiguous
@@ -69,7 +69,7 @@ class _ColumnRounder:
         return rounded[self._restore].T
 
     def _round_block(self, wanted: Tensor, cost: Tensor, relax: Tensor) -> Tensor:
-        """Each stage fixes more of the weights, and moves the free ones a step towards their best values."""
+        """Round in stages. Each fixes more of the weights, and moves the free ones towards their best values."""
         size = wanted.abs() * cost
         turn = size.div_(size.mean(0) + 1e-30).mul_(-0.5).exp_().mul_(self._stages)  # 0 for the largest
         rounded, shift = snap(wanted, self._limit), torch.zeros_like(wanted)
@@ -81,13 +81,13 @@ class _ColumnRounder:
         return rounded
 
 
-def _eliminate(curvature: Tensor, energy: Tensor, size: int) -> tuple[Tensor, list[_Block]]:
+def _eliminate(hessian: Tensor, energy: Tensor, size: int) -> tuple[Tensor, list[_Block]]:
     """The order of rounding, costliest first, and the block LDL' factors of [..., n, n] in that order."""
-    device, curvature, energy = curvature.device, _on_solver(curvature), _on_solver(energy)
-    backwards = (curvature.diagonal(0, -2, -1) * energy).argsort(stable=True)
-    curvature = curvature.gather(-2, backwards[..., :, None].expand_as(curvature))
-    curvature = curvature.gather(-1, backwards[..., None, :].expand_as(curvature))
-    root = torch.linalg.cholesky(curvature).flip(-2, -1)  # upper triangular, and root @ root' is the curvature
+    device, hessian, energy = hessian.device, _on_solver(hessian), _on_solver(energy)
+    backwards = (hessian.diagonal(0, -2, -1) * energy).argsort(stable=True)
+    hessian = hessian.gather(-2, backwards[..., :, None].expand_as(hessian))
+    hessian = hessian.gather(-1, backwards[..., None, :].expand_as(hessian))
+    root = torch.linalg.cholesky(hessian).flip(-2, -1)  # upper triangular, and root @ root' is the Hessian
     blocks = []
     for start in range(0, root.shape[-1], size):
         here = slice(start, start + size)
@@ -97,15 +97,15 @@ def _eliminate(curvature: Tensor, energy: Tensor, size: int) -> tuple[Tensor, li
     return backwards.flip(-1).to(device), blocks
 
 
-def _relaxer(curvature: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's cost per unit of error, and the proximal step of the quadratic form."""
-    device, curvature = curvature.device, _on_solver(curvature)
-    cost = curvature.diagonal().sqrt()[:, None]
-    penalised = curvature / cost / cost.T + _PENALTY * torch.eye(len(cost), device=cost.device)
+def _relaxer(hessian: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's cost per unit of error, and the proximal step of the quadratic scaling."""
+    device, hessian = hessian.device, _on_solver(hessian)
+    cost = hessian.diagonal().sqrt()[:, None]
+    penalised = hessian / cost / cost.T + _PENALTY * torch.eye(len(cost), device=cost.device)
     relax = _PENALTY * torch.cholesky_inverse(torch.linalg.cholesky(penalised)) / cost * cost.T
     return cost.to(device), relax.to(device)
 
 
 def _on_solver(matrix: Tensor) -> Tensor:
-    """Factorisations run on the host, except under CUDA: they are not among the operators to rely on elsewhere."""
+    """Move a matrix to where it is factorised: the host, since only CUDA's solvers can be relied on."""
     return matrix if matrix.is_cuda else matrix.cpu()

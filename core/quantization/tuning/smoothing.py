@@ -1,6 +1,6 @@
-"""Factors for a matrix's input channels that lessen the rounding of its activations.
+"""Smoothing scales for a matrix's input channels, which lessen the rounding of its activations.
 
-A channel is multiplied by its factor where it is produced, and the matrix's column is divided by it, so the
+A channel is multiplied by its smoothing scale where it is produced, and the matrix's column is divided by it, so the
 unrounded model does not change and serving does no more work.
 """
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from kiln.core.numerics.scale_rules import ACTIVATION_BACKOFF
 from kiln.core.quantization.grid import through_fp8
 from kiln.core.quantization.scheme import Scheme
-from kiln.core.quantization.tuning.capture import Seen, token_weights
+from kiln.core.quantization.tuning.capture import Activations, token_weights
 
 LEADING_CHANNELS = 16  # beyond these, no single channel causes enough of the error
 SEARCH_TOKENS = 4096
@@ -22,62 +22,69 @@ LEAST_HEADROOM = 2.0  # for a channel that cannot be shrunk to Intel's headroom 
 
 
 @dataclass(frozen=True)
-class InputForm:
-    factors: Tensor  # [K]
+class InputScaling:
+    """The smoothing scales and the FP8 scale of a matrix's input."""
+
+    smoothing: Tensor  # [K]
     scale: float | None  # None: each token gets its own
 
     def round(self, values: Tensor, limit: float) -> Tensor:
-        """In the original's units."""
-        return through_fp8(values * self.factors, self.scale, limit).div_(self.factors)
+        """Round smoothed values to FP8, and return them in the original's units."""
+        return through_fp8(values * self.smoothing, self.scale, limit).div_(self.smoothing)
 
 
-def static_form(seen: Seen, ranges: Tensor, cost: Tensor, floors: Tensor, scale: float, scheme: Scheme) -> InputForm:
-    """`ranges` holds each channel's largest value, `cost` that of its squared error, `floors` its least factor."""
-    values, weights = _sample(seen)
-    form = _fit_range(ranges, float(values.square().mean(0).median().sqrt()), floors, scale, scheme)
+def static_scaling(
+    activations: Activations, ranges: Tensor, cost: Tensor, floors: Tensor, scale: float, scheme: Scheme
+) -> InputScaling:
+    """Choose smoothing scales and one static scale.
+
+    `ranges` holds each channel's largest value, `cost` that of its squared error, `floors` its least smoothing.
+    """
+    values, weights = _sample(activations)
+    scaling = _fit_range(ranges, float(values.square().mean(0).median().sqrt()), floors, scale, scheme)
 
     # FP8's relative step halves from the foot of an octave to its top. A steady channel can be held near the top.
     leading = _leading(values, weights, cost)
     places = torch.exp2(-torch.arange(PLACES, device=values.device) / PLACES)[:, None, None]
-    channels = values[:, leading] * form.factors[leading]
-    errors = through_fp8(channels * places, form.scale, scheme.device.fp8_max).div_(places).sub_(channels)
-    choices = places[:, 0] * form.factors[leading]  # [places, leading]
+    channels = values[:, leading] * scaling.smoothing[leading]
+    errors = through_fp8(channels * places, scaling.scale, scheme.device.fp8_max).div_(places).sub_(channels)
+    choices = places[:, 0] * scaling.smoothing[leading]  # [places, leading]
     damage = errors.square_().mul_(weights).sum(1).masked_fill_(choices < floors[leading], torch.inf)
-    factors = form.factors.clone()
-    factors[leading] = choices.gather(0, damage.argmin(0, keepdim=True))[0]
-    return InputForm(factors, form.scale)
+    smoothing = scaling.smoothing.clone()
+    smoothing[leading] = choices.gather(0, damage.argmin(0, keepdim=True))[0]
+    return InputScaling(smoothing, scaling.scale)
 
 
-def dynamic_form(seen: Seen, cost: Tensor) -> InputForm:
-    """A token's largest value sets its scale, and so is exact. Let that be the one whose error would cost most."""
-    leading = _leading(*_sample(seen), cost)
-    factors = torch.ones_like(cost)
-    factors[leading] = (cost[leading] / (cost.median() + 1e-30)).sqrt().clamp(0.25, 4)
-    return InputForm(factors, None)
+def dynamic_scaling(activations: Activations, cost: Tensor) -> InputScaling:
+    """Smooth so that the costliest value is each token's largest, which sets its scale and so is exact."""
+    leading = _leading(*_sample(activations), cost)
+    smoothing = torch.ones_like(cost)
+    smoothing[leading] = (cost[leading] / (cost.median() + 1e-30)).sqrt().clamp(0.25, 4)
+    return InputScaling(smoothing, None)
 
 
-def _fit_range(ranges: Tensor, typical: float, floors: Tensor, scale: float, scheme: Scheme) -> InputForm:
+def _fit_range(ranges: Tensor, typical: float, floors: Tensor, scale: float, scheme: Scheme) -> InputScaling:
     """Shrink the few huge channels, which are clipped or force a scale under which ordinary values underflow."""
     limit, peak = scheme.device.fp8_max, float(ranges.max())
 
-    def factors_under(scale: float) -> Tensor:
+    def smoothing_under(scale: float) -> Tensor:
         return torch.maximum(ACTIVATION_BACKOFF * limit * scale / (ranges + 1e-30), floors).clamp_max(1)
 
     for smaller in (scheme.method.activation_scale(peak / 2**halvings, scheme.device) for halvings in range(1, 10)):
         if scale <= 4 * typical:  # from here on, underflow adds under 1% to the squared error
             break
-        factors = factors_under(smaller)
-        crowded = float((factors < 1).float().mean()) > MOST_SHRUNK
-        if crowded or float((factors * ranges).max()) * LEAST_HEADROOM > limit * smaller:
+        smoothing = smoothing_under(smaller)
+        crowded = float((smoothing < 1).float().mean()) > MOST_SHRUNK
+        if crowded or float((smoothing * ranges).max()) * LEAST_HEADROOM > limit * smaller:
             break
         scale = min(scale, smaller)
-    return InputForm(factors_under(scale), scale)
+    return InputScaling(smoothing_under(scale), scale)
 
 
-def _sample(seen: Seen) -> tuple[Tensor, Tensor]:
-    stride = -(-len(seen) // SEARCH_TOKENS) | 1  # odd, or texts of one length would all give their first token
-    values = seen.values[::stride].float()
-    return values, token_weights(values, seen.emphasis[::stride])
+def _sample(activations: Activations) -> tuple[Tensor, Tensor]:
+    stride = -(-len(activations) // SEARCH_TOKENS) | 1  # odd, or texts of one length would all give their first token
+    values = activations.values[::stride].float()
+    return values, token_weights(values, activations.emphasis[::stride])
 
 
 def _leading(values: Tensor, weights: Tensor, cost: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The text that tuning sees: the user's, widened by the packaged texts, with some of each held out."""
+"""The text that tuning sees: the user's and the packaged texts, with some of each held out."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,7 +14,7 @@ from kiln.core.models.checkpoint import Checkpoint
 Text = Sequence[int]
 
 BATCH_TOKENS = 2048  # also the longest text: a gradient through attention holds all of a text's scores
-FIRST_BATCH_TOKENS = 768  # attention's curvature is taken from the first batch, and needs no more
+FIRST_BATCH_TOKENS = 768  # attention's Hessian is taken from the first batch, and needs no more
 FEWEST_TEXTS = 16  # so that a few long samples do not take the whole budget
 OWN_HELD_OUT = slice(1, None, 10)
 PACKAGED_HELD_OUT = slice(3, None, 6)  # the file is sorted by kind, so this takes from every kind
@@ -27,19 +27,19 @@ class Texts:
 
 
 def choose_texts(checkpoint: Checkpoint, samples: Sequence[Text], tokens: int) -> Texts:
-    """About `tokens` in all. The packaged texts get half, and whatever the user's samples leave."""
+    """Choose about `tokens` in all. The packaged texts get half, and whatever the user's samples leave."""
     longest = min(BATCH_TOKENS, checkpoint.architecture.max_positions)
     packaged = list(_packaged_texts(checkpoint, longest))
     # A repeat would stand on both sides of the validation, and the samples may be the packaged texts themselves.
     distinct = dict.fromkeys(tuple(sample[:longest]) for sample in usable(samples))
     own: list[Text] = [text for text in distinct if not any(other[: len(text)] == text for other in packaged)]
-    widening = _cut_evenly(packaged, max(tokens // 2, tokens - count_tokens(own)))
-    own = take_tokens(own, tokens - count_tokens(widening))
+    added = _cut_evenly(packaged, max(tokens // 2, tokens - count_tokens(own)))
+    own = take_tokens(own, tokens - count_tokens(added))
 
-    held_out = {"own": own[OWN_HELD_OUT], "packaged": widening[PACKAGED_HELD_OUT]}
-    del own[OWN_HELD_OUT], widening[PACKAGED_HELD_OUT]
+    held_out = {"own": own[OWN_HELD_OUT], "packaged": added[PACKAGED_HELD_OUT]}
+    del own[OWN_HELD_OUT], added[PACKAGED_HELD_OUT]
     # In this order, any first few texts are a fair sample.
-    strided = [text for start in range(8) for text in widening[start::8]]
+    strided = [text for start in range(8) for text in added[start::8]]
     fit = [text for pair in zip_longest(strided, own) for text in pair if text]
     return Texts(fit, {name: texts for name, texts in held_out.items() if texts})
 

@@ -3,9 +3,9 @@ import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.masking_utils import AttentionMaskInterface, eager_mask
 
+from kiln.core.calibration.convergence import convergence_curve
 from kiln.core.calibration.layerwise import LayerwiseModel
 from kiln.core.calibration.measure import MeasureSettings, StopRule, measure
-from kiln.core.calibration.settling import settling_curve
 from kiln.core.calibration.statistics import load_statistics
 from kiln.core.errors import InputError
 from kiln.core.models.checkpoint import Checkpoint
@@ -43,7 +43,7 @@ def whole_model_maxima(checkpoint):
     watch(model.lm_head, "lm_head/input")
     for layer in architecture.layers:
         for linear in layer.linears:
-            watch(model.get_submodule(f"{layer.name}.{linear.module}"), f"{linear.node}/input")
+            watch(model.get_submodule(f"{layer.name}.{linear.module}"), f"{linear.name}/input")
     with torch.no_grad():
         for sample in SAMPLES:
             model(torch.tensor([sample]))
@@ -85,7 +85,7 @@ def test_every_routed_token_is_counted_once_for_each_of_its_experts(tiny_source)
 def test_statistics_survive_their_file(tiny_source, tmp_path):
     statistics = measure_samples(Checkpoint(tiny_source("qwen2_moe")))
     statistics.save(tmp_path / "statistics")
-    assert_same(load_statistics(tmp_path / "statistics")[0], statistics)
+    assert_same(load_statistics(tmp_path / "statistics"), statistics)
 
 
 class TestResuming:
@@ -111,7 +111,7 @@ class TestResuming:
         self.interrupted(checkpoint, tmp_path / "journal", at)
         assert self.resumed(checkpoint, tmp_path / "journal") == list(range(at, 4))
 
-    @pytest.mark.parametrize("file", ["step0-batch1.safetensors", "statistics.safetensors"])
+    @pytest.mark.parametrize("file", ["step0-batch1.safetensors", "step0-statistics.safetensors"])
     def test_starts_again_if_the_journal_is_damaged(self, tiny_source, tmp_path, file):
         checkpoint, path = Checkpoint(tiny_source()), tmp_path / "journal" / file
         self.interrupted(checkpoint, path.parent, 1)
@@ -128,7 +128,7 @@ def test_stops_after_a_round_that_moved_no_scale(tiny_source):
 def test_goes_on_while_scales_still_move(tiny_source):
     growing = [[0, 2], [0, 2, 3], *random_samples((200, 200))]
     statistics = measure_samples(Checkpoint(tiny_source()), growing, round_samples=1, stop=StopRule("gaudi3", 0))
-    curve = settling_curve(statistics, "gaudi3")
+    curve = convergence_curve(statistics, "gaudi3")
     assert statistics.samples > 2
     assert curve[0].final_share < curve[-1].final_share == 1
     assert curve[0].growth > curve[-1].growth == 1

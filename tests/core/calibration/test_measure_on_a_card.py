@@ -24,14 +24,14 @@ def test_a_stand_in_card_measures_what_the_cpu_does(tiny_source, tmp_path):
     sources = {family: tiny_source(family) for family in STAND_IN_FAMILIES}
     run_isolated(measure_on_stand_in, sources, tmp_path)
     for family, source in sources.items():
-        assert_close_to_cpu(load_statistics(tmp_path / family)[0], source)
+        assert_close_to_cpu(load_statistics(tmp_path / family), source)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_real_card_measures_what_the_cpu_does(real_card, tiny_source, tmp_path, family):
     source, output, settings = tiny_source(family), tmp_path / "statistics", measure.MeasureSettings(real_card)
     measure.measure_to_file(source, random_samples(), settings, tmp_path / "journal", output)
-    assert_close_to_cpu(load_statistics(output)[0], source)
+    assert_close_to_cpu(load_statistics(output), source)
 
 
 def test_a_real_card_resumes_to_the_same_file(real_card, tiny_source, tmp_path):

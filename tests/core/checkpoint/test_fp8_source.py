@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from kiln.core.bundle.compressed.weights import write_widened
+from kiln.core.bundle.compressed.weights import write_dequantized
 from kiln.core.bundle.verify import find_problems
-from kiln.core.checkpoint.fp8_source import WidenedTensors
-from kiln.core.checkpoint.ledger import Ledger
+from kiln.core.checkpoint.fp8_source import DequantizedTensors
+from kiln.core.disk.ledger import Ledger
 from kiln.core.errors import InputError
 from kiln.core.models.checkpoint import Checkpoint
 from support.bundles import make_bundle
@@ -55,7 +55,7 @@ def test_an_fp8_source_gives_the_bundle_of_the_values_it_stands_for(own_source, 
     folder, widened = own_source(), tmp_path / "widened"
     expected = make_fp8(folder, strategy, method)
     widened.mkdir()
-    write_widened(Checkpoint(folder), Ledger(widened, ""))
+    write_dequantized(Checkpoint(folder), Ledger(widened, ""))
     torch.testing.assert_close(all_tensors(widened), expected, rtol=0, atol=0)
 
     direct, roundabout = make_bundle(folder, tmp_path / "direct"), make_bundle(widened, tmp_path / "roundabout")
@@ -71,7 +71,7 @@ def test_any_rows_of_any_block_grid_are_widened_exactly(tmp_path_factory, shape,
     folder, start = tmp_path_factory.mktemp("grid"), start % shape[0]
     codes, grid, values = quantize(torch.randn(shape, generator=torch.Generator().manual_seed(0)), block)
     save_file({"a.weight": codes, "a.weight_scale_inv": grid}, folder / "model.safetensors")
-    tensors = WidenedTensors(folder, {"weight_block_size": list(block)})
+    tensors = DequantizedTensors(folder, {"weight_block_size": list(block)})
     assert torch.equal(tensors.read_rows("a.weight", start, start + count), values[start : start + count])
 
 

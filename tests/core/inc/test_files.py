@@ -13,13 +13,13 @@ from kiln.core.errors import InputError
 from kiln.core.inc.file_names import FileName, data_files
 from kiln.core.inc.nodes import Node, ScaleNode
 from kiln.core.inc.npz import npz_bytes, read_npz
-from kiln.core.inc.reading import DataFile, read_measurements, read_module_list, read_scales
+from kiln.core.inc.reading import NodeFile, read_measurements, read_module_list, read_scales
 from kiln.core.inc.writing import measurement_files, scale_files
 from kiln.core.numerics.bfloat16 import BF16_MAX
 from kiln.core.numerics.scale_rules import SCALE_FLOOR
 
 NAME, SCALES = FileName("run", 1, 0), FileName("run", 1, 0, "MAXABS_POW2")
-DATA = DataFile({"a.o_proj": Node((7.125,), (2.0, 3.0), 0.5), "a.matmul_qk": Node((0.75, 12.0))}, 0, samples=9)
+DATA = NodeFile({"a.o_proj": Node((7.125,), (2.0, 3.0), 0.5), "a.matmul_qk": Node((0.75, 12.0))}, 0, samples=9)
 FILES = measurement_files(NAME, DATA, ["a.softmax"])
 
 
@@ -66,7 +66,7 @@ scales = vectors | vectors.map(min)
 
 @given(st.dictionaries(names, st.builds(Node, vectors, vectors | st.just(()), st.none() | numbers), min_size=1))
 def test_measurements_come_back_exactly_from_either_file(new_folder, nodes):
-    data = DataFile(nodes, 0, 3)
+    data = NodeFile(nodes, 0, 3)
     files = measurement_files(NAME, data, [])
     for file_name in (NAME.json, NAME.npz):
         assert read_measurements(new_folder(file_name, files[file_name]), NAME) == data
@@ -74,14 +74,14 @@ def test_measurements_come_back_exactly_from_either_file(new_folder, nodes):
 
 @given(vectors, scales, st.none() | scales | st.fixed_dictionaries({0: vectors, 1: vectors}))
 def test_scales_come_back_exactly_from_either_file(new_folder, inputs, output, weight):
-    data = DataFile({"proj": ScaleNode(inputs, (output,), weight)}, 0)
+    data = NodeFile({"proj": ScaleNode(inputs, (output,), weight)}, 0)
     files = scale_files(SCALES, data)
     for file_name in (SCALES.json, SCALES.npz):
         assert read_scales(new_folder(file_name, files[file_name]), SCALES) == data
 
 
 def test_a_scale_of_zero_is_never_written():
-    files = scale_files(SCALES, DataFile({"proj": ScaleNode((0.0,), ((0.0, 2.0),), 0.0)}, 0))
+    files = scale_files(SCALES, NodeFile({"proj": ScaleNode((0.0,), ((0.0, 2.0),), 0.0)}, 0))
     assert json.loads(files[SCALES.json])["Nodes"]["proj"] == {
         "inputs": [SCALE_FLOOR],
         "outputs": [[SCALE_FLOOR, 2.0]],

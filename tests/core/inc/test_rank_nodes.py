@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kiln.core.calibration.report import clipped_modules, describe_clipping
 from kiln.core.inc.nodes import fill_idle_experts, idle_experts
 from kiln.core.inc.rank_nodes import rank_nodes
+from kiln.core.inc.report import clipped_modules, describe_clipping
 from kiln.core.inc.unify import unify
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.numerics.devices import DEVICES

@@ -40,7 +40,7 @@ def test_bf16_rounding_equals_torch(value):
 def test_row_scales_equal_the_scalar_rule_for_every_bf16_value():
     for device in DEVICES.values():
         expected = [scale_for(maxabs, "pow2", WEIGHT_BACKOFF, device) for maxabs in EVERY_BF16_MAGNITUDE.tolist()]
-        assert row_scales(-EVERY_BF16_MAGNITUDE[:, None], WEIGHT_BACKOFF, device).flatten().tolist() == expected
+        assert row_scales(-EVERY_BF16_MAGNITUDE[:, None], device).flatten().tolist() == expected
 
 
 @given(magnitudes, magnitudes, devices)

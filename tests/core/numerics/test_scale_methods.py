@@ -10,6 +10,7 @@ from kiln.core.errors import KilnError
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS
 from kiln.core.numerics.scale_rules import SCALE_FLOOR
+from kiln.core.numerics.tensor_scales import row_scales
 
 GAUDI2, GAUDI3 = DEVICES["gaudi2"], DEVICES["gaudi3"]
 # 40 is 1/3 of 120 and 1/5.6 of 224, the halves of the two ranges that weights may fill.
@@ -74,9 +75,9 @@ def test_shapes_broadcast_against_the_weight():
         assert (scales.shape, scales.dtype) == ((2, 1) if method.per_row else (1,), torch.float32)
 
 
-def test_each_token_gets_a_power_of_two():
+def test_each_row_gets_a_power_of_two():
     tokens = torch.tensor([[[1.0, -300.0], [3.0, 0.5], [0.0, 0.0]]])
-    assert SCALE_METHODS["maxabs_pcs_pow2"].token_scales(tokens, GAUDI3).tolist() == [[[2.0], [2**-6], [SCALE_FLOOR]]]
+    assert row_scales(tokens, GAUDI3).tolist() == [[[2.0], [2**-6], [SCALE_FLOOR]]]
 
 
 @pytest.mark.parametrize(

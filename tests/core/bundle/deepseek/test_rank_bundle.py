@@ -194,7 +194,7 @@ def test_verify_finds_a_value_out_of_range_though_the_bundle_was_resealed(deepse
 def test_a_killed_build_goes_on_within_its_file_and_gives_the_same_bundle(deepseek, tmp_path, monkeypatch):
     source, folder, pieces = deepseek.source("v4").folder, tmp_path / "bundle", shares.SourceShare.pieces
     read = []
-    monkeypatch.setattr(streamed_file, "NOTE_EVERY_BYTES", 1 << 16)
+    monkeypatch.setattr(streamed_file, "ENTER_EVERY_BYTES", 1 << 16)
     monkeypatch.setattr(shares.SourceShare, "pieces", lambda self, name: read.append(name) or pieces(self, name))
     if not (child := os.fork()):
         try:

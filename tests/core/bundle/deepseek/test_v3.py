@@ -15,10 +15,10 @@ from kiln.core.inc.expand import expand
 from kiln.core.inc.nodes import Node, is_moe_op
 from kiln.core.inc.rank_nodes import rank_nodes
 from kiln.core.inc.recorded import with_current_names
+from kiln.core.inc.selection import resolve_scheme, selected_nodes
 from kiln.core.inc.unify import unify
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.checkpoint import Checkpoint
-from kiln.core.quantization.scheme import settle_scheme
 from kiln.core.recipe import Quantization, Serving
 from support.bundles import make_bundle, measure_samples, random_samples
 from support.deepseek_models import FP8, reported_changes
@@ -86,7 +86,7 @@ def test_recordings_have_every_node_that_kiln_selects(tiny_source, family, recor
     nodes = with_current_names(
         dict.fromkeys(json.loads((GOLDEN / recording).read_text())["Nodes"], Node(())), architecture
     )
-    selected = settle_scheme(Quantization(), "gaudi3", architecture).selected_modules(architecture)
+    selected = selected_nodes(resolve_scheme(Quantization(), "gaudi3", architecture), architecture)
     own = [name for name in selected if name.startswith(f"model.layers.{layer}.")]
     assert len(own) > 20 and [name.rpartition(".")[2] for name in own if name not in nodes] == ["softmax"]
 

@@ -5,17 +5,18 @@ import pytest
 import torch
 
 from kiln.core.calibration.layerwise import LayerwiseModel
-from kiln.core.inc.nodes import fill_idle_experts
-from kiln.core.inc.rank_nodes import rank_nodes
+from kiln.core.inc.selection import resolve_scheme
 from kiln.core.models.checkpoint import Checkpoint
+from kiln.core.quantization.ranges import measured_ranges
 from kiln.core.quantization.scales import Scales, compute_scales
-from kiln.core.quantization.scheme import Scheme, settle_scheme
-from kiln.core.quantization.sensitivity.simulation import Fp8Model, last_hidden, token_divergences
+from kiln.core.quantization.scheme import Scheme
+from kiln.core.quantization.sensitivity.simulation import Fp8Model
 from kiln.core.quantization.tuning.overrides import Overrides
 from kiln.core.quantization.tuning.settings import BUDGETS, TuneSettings
 from kiln.core.quantization.tuning.tune import tune_weights
 from kiln.core.recipe import Quantization
 from support.bundles import measure_samples
+from support.simulation import last_hidden, token_divergences
 
 
 @dataclass
@@ -26,11 +27,11 @@ class Case:
     scheme: Scheme
     scales: Scales
     samples: list
-    maxima: dict
+    channels: dict
 
     def tune(self, folder, progress=lambda *_: None, **settings):
         arguments = (self.checkpoint, self.scheme, self.scales, self.samples, TuneSettings(**settings), folder)
-        return tune_weights(*arguments, progress, maxima=self.maxima)
+        return tune_weights(*arguments, progress, channels=self.channels)
 
     def kl(self, texts, folder=None):
         """Rounded to nearest, or as tuned in `folder`."""
@@ -64,12 +65,11 @@ def words():
 
 @pytest.fixture
 def make_case(words):
-    def make(source, target="gaudi2", samples=None, **wishes):
+    def make(source, target="gaudi2", samples=None, **keys):
         checkpoint, samples = Checkpoint(source), samples or words()
-        wish = Quantization(**({"preset": "intel", "kv_cache": "bf16", "block_names": ()} | wishes))
-        scheme = settle_scheme(wish, target, checkpoint.architecture)
-        statistics = measure_samples(checkpoint, samples)
-        nodes = fill_idle_experts(rank_nodes(checkpoint.architecture, statistics, target))[0]
-        return Case(checkpoint, scheme, compute_scales(checkpoint, scheme, nodes), samples, statistics.maxima)
+        config = Quantization(**({"preset": "intel", "kv_cache": "bf16", "block_names": ()} | keys))
+        scheme = resolve_scheme(config, target, checkpoint.architecture)
+        ranges = measured_ranges(checkpoint.architecture, measure_samples(checkpoint, samples))
+        return Case(checkpoint, scheme, compute_scales(checkpoint, scheme, ranges), samples, ranges.channels)
 
     return make

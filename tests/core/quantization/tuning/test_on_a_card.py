@@ -25,9 +25,9 @@ torch.set_num_threads(1)
 torch.autograd.set_multithreading_enabled(False)
 settings.BUDGETS["standard"] = dataclasses.replace(settings.BUDGETS["standard"], least_tokens=2048)
 tune.open_device = sensitivity.open_device = lambda name: CARD
-for inputs, maxima, folder in pickle.load(sys.stdin.buffer):
+for inputs, channels, folder in pickle.load(sys.stdin.buffer):
     with OnCard():
-        tune.tune_weights(*inputs, settings.TuneSettings(), folder, maxima=maxima)
+        tune.tune_weights(*inputs, settings.TuneSettings(), folder, channels=channels)
         sensitivity.measure_sensitivity(*inputs, "cpu", folder).save(folder)
 """
 
@@ -47,7 +47,7 @@ def test_on_a_stand_in_card(make_case, tiny_source, words, tmp_path):
         tmp_path / "dense": make_case(tiny_source("llama"), kv_cache="fp8"),
         tmp_path / "sparse": make_case(tiny_source("qwen2_moe"), scale_method="maxabs_pcs_pow2"),
     }
-    jobs = pickle.dumps([(inputs_of(case), case.maxima, folder) for folder, case in cases.items()])
+    jobs = pickle.dumps([(inputs_of(case), case.channels, folder) for folder, case in cases.items()])
     tests = Path(next(iter(support.__path__))).parent
     child = subprocess.run([sys.executable, "-c", ON_STAND_IN], input=jobs, cwd=tests, capture_output=True)
     assert child.returncode == 0, child.stderr.decode()
@@ -57,18 +57,18 @@ def test_on_a_stand_in_card(make_case, tiny_source, words, tmp_path):
 
 def test_work_for_a_card_is_done_in_another_process(make_case, tiny_source, tmp_path):
     case, visited = make_case(tiny_source()), []
-    arguments = (*inputs_of(case), TuneSettings("cpu"), tmp_path, case.maxima)
+    arguments = (*inputs_of(case), TuneSettings("cpu"), tmp_path, case.channels)
     report = run_for_device("cuda", tune._tune, arguments, lambda done, *_: visited.append(done))
     assert visited == [0, 1] and report.error_ratio < 0.9
     assert report.tokens["fit"] > 4096  # the child does not have this process's smaller budget
 
 
 @pytest.mark.parametrize(
-    ("family", "wishes"),
+    ("family", "keys"),
     [("llama", {"kv_cache": "fp8"}), ("gemma2", {}), ("qwen2_moe", {}), ("granitemoe", {}), ("deepseek_v3", {})],
 )
-def test_on_a_real_card(real_card, make_case, tiny_source, words, tmp_path, family, wishes):
-    case = make_case(tiny_source(family), **wishes)
+def test_on_a_real_card(real_card, make_case, tiny_source, words, tmp_path, family, keys):
+    case = make_case(tiny_source(family), **keys)
     case.tune(tmp_path, device=real_card)
     sensitivity = measure_sensitivity(*inputs_of(case), real_card, tmp_path)
     assert_as_good_as_on_the_cpu(case, tmp_path, sensitivity, words(seed=1))

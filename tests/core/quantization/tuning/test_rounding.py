@@ -57,7 +57,7 @@ def test_blocks_do_as_well_as_going_column_by_column(effort):
 
 
 @pytest.mark.parametrize("scale", [SCALE, torch.exp2(torch.arange(60.0) % 3 - 6)[:, None]], ids=["tensor", "row"])
-def test_rows_make_up_for_each_other_where_the_outputs_curvature_is_known(scale):
+def test_rows_make_up_for_each_other_where_the_outputs_Hessian_is_known(scale):
     weight, inputs = normal(60, 70), correlated(70, seed=1)
     outputs = torch.stack([correlated(20, seed) for seed in (2, 3, 4)])
     alone, together = (

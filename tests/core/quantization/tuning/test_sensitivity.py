@@ -8,6 +8,8 @@ from kiln.core.calibration import layerwise
 from kiln.core.calibration.attention import packed_attention
 from kiln.core.calibration.layerwise import LayerwiseModel
 from kiln.core.errors import InputError
+from kiln.core.inc.module_names import vllm_names
+from kiln.core.inc.selection import block_names_with, resolve_scheme, selected_nodes
 from kiln.core.quantization.grid import through_fp8
 from kiln.core.quantization.sensitivity.estimate import measure_sensitivity
 from kiln.core.quantization.sensitivity.ranking import (
@@ -17,8 +19,9 @@ from kiln.core.quantization.sensitivity.ranking import (
     load_sensitivity,
     plot_sensitivity,
 )
-from kiln.core.quantization.sensitivity.simulation import last_hidden, token_divergences
+from kiln.core.recipe import Quantization
 from support.bundles import random_samples
+from support.simulation import last_hidden, token_divergences
 from support.tiny_models import family_cases
 
 VARIED = random_samples((64,) * 32)
@@ -46,15 +49,15 @@ def test_each_estimate_is_near_the_kl_with_only_that_group_in_fp8(make_case, tin
     assert len(sensitivity.groups) == 8 and sensitivity.kv_cache_kl is None
     assert sensitivity.total_kl == pytest.approx(case.kl(VARIED), rel=0.2)
     for group in sensitivity.groups:
-        case.scheme = replace(scheme, modules=replace(scheme.modules, allow_names=(group.node,)))
-        assert group.kl == pytest.approx(case.kl(VARIED), rel=0.3), group.node
+        case.scheme = replace(scheme, modules=frozenset([group.module]))
+        assert group.kl == pytest.approx(case.kl(VARIED), rel=0.3), group.module
     assert not list(tmp_path.iterdir())
 
 
 def test_so_is_that_of_a_layers_experts(make_case, tiny_source, tmp_path):
     case = make_case(tiny_source("qwen2_moe"), samples=VARIED, allow_names=(r"layers\.1\..*moe_op",))
     (group,) = sensitivity_of(case, tmp_path).groups
-    assert (group.node, group.weights) == (case.checkpoint.architecture.experts[1].node, 4 * 3 * 32 * 64)
+    assert (group.module, group.weights) == (case.checkpoint.architecture.experts[1].name, 4 * 3 * 32 * 64)
     assert group.kl == pytest.approx(case.kl(VARIED), rel=0.3)
 
 
@@ -81,19 +84,17 @@ def test_every_family_is_ranked_and_what_is_kept_leaves_the_scheme_whole(
 ):
     case = make_case(tiny_source(family), samples=words(count=2), kv_cache="fp8")
     sensitivity, architecture = sensitivity_of(case, tmp_path), case.checkpoint.architecture
-
-    def nodes(scheme):
-        return {part.node for part in (*scheme.linears(architecture), *scheme.experts(architecture))}
-
     damages = [group.kl for group in sensitivity.groups]
-    assert {group.node for group in sensitivity.groups} == nodes(case.scheme)
+    assert {group.module for group in sensitivity.groups} == case.scheme.modules
     assert damages == sorted(damages, reverse=True) and damages[-1] > 0 and sensitivity.kv_cache_kl > 0
     assert sensitivity == sensitivity_of(case, tmp_path)
 
     kept = choose_kept(sensitivity, 0.7, None)
-    narrowed = replace(case.scheme, modules=replace(case.scheme.modules, block_names=kept.block_names))
-    assert kept.nodes and nodes(narrowed) == nodes(case.scheme) - set(kept.nodes)
-    assert not [name for name in narrowed.selected_modules(architecture) if name.startswith(kept.nodes)]
+    blocked = block_names_with(kept.modules, case.scheme, architecture)
+    narrowed = resolve_scheme(Quantization(block_names=blocked, kv_cache="fp8"), "gaudi2", architecture)
+    assert kept.modules and narrowed.modules == case.scheme.modules - set(kept.modules)
+    nodes = tuple(vllm_names(architecture)[name] for name in kept.modules)
+    assert not [name for name in selected_nodes(narrowed, architecture) if name.startswith(nodes)]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +112,7 @@ def test_every_family_is_ranked_and_what_is_kept_leaves_the_scheme_whole(
 )
 def test_choosing_what_to_keep(max_share, max_kl, groups, kv_cache, kl):
     kept = choose_kept(RANKED, max_share, max_kl)
-    assert kept.nodes == tuple(RANKED.groups[index].node for index in groups)
+    assert kept.modules == tuple(RANKED.groups[index].module for index in groups)
     assert (kept.kv_cache, kept.kl) == (kv_cache, pytest.approx(kl))
     assert kept.share == sum(RANKED.groups[index].weights for index in groups) / 1000
 
@@ -147,6 +148,6 @@ def test_the_table_ranks_the_cache_among_the_groups(tmp_path):
     assert load_sensitivity(tmp_path) == RANKED
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
-    (tmp_path / "sensitivity.json").write_text('{"format_version": 2}')
+    (tmp_path / "sensitivity.json").write_text('{"format_version": 3}')
     with pytest.raises(InputError, match="Upgrade Kiln"):
         load_sensitivity(tmp_path)

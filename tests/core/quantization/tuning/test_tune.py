@@ -6,18 +6,18 @@ from transformers import AutoModelForCausalLM
 
 from kiln.core.bundle.compressed.weights import write_checkpoint
 from kiln.core.calibration.layerwise import LayerwiseModel
-from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.disk.files import folder_sha256
+from kiln.core.disk.ledger import LEDGER, Ledger
 from kiln.core.errors import InputError, KilnError
 from kiln.core.quantization.groups import fused_groups
 from kiln.core.quantization.sensitivity.estimate import measure_sensitivity
 from kiln.core.quantization.sensitivity.logits import Head
-from kiln.core.quantization.sensitivity.simulation import last_hidden
 from kiln.core.quantization.tuning import layer
 from kiln.core.quantization.tuning.matrix import tune_matrix
 from kiln.core.quantization.tuning.overrides import Overrides
 from support.edits import editing_tensors
 from support.resident_layers import resident_layers
+from support.simulation import last_hidden
 from support.tiny_models import family_cases, save_tiny_model
 
 DYNAMIC = {"scale_method": "maxabs_pcs_pow2"}
@@ -34,7 +34,7 @@ def with_huge_neuron(source):
 
 
 @pytest.mark.parametrize(
-    ("family", "target", "wishes"),
+    ("family", "target", "keys"),
     [
         *family_cases("gaudi2", {}),
         ("llama", "gaudi3", {}),
@@ -43,21 +43,21 @@ def with_huge_neuron(source):
     ],
 )
 def test_every_family_comes_closer_in_the_schemes_own_form(
-    make_case, tiny_source, words, tmp_path, family, target, wishes
+    make_case, tiny_source, words, tmp_path, family, target, keys
 ):
-    case = make_case(tiny_source(family), target, **wishes)
+    case = make_case(tiny_source(family), target, **keys)
     report, overrides, device = case.tune(tmp_path), Overrides(tmp_path), case.scheme.device
     groups = fused_groups(case.checkpoint, case.scheme)
-    assert {matrix.node for layer in report.layers for matrix in layer.matrices} == {group.node for group in groups}
+    assert {matrix.name for layer in report.layers for matrix in layer.matrices} == {group.name for group in groups}
     assert len(report.fallbacks) < len(groups) / 2
     assert json.loads((tmp_path / "report.json").read_text()) == report.as_json()
 
-    for group in (group for group in groups if group.node not in report.fallbacks):
+    for group in (group for group in groups if group.name not in report.fallbacks):
         for member, rows in zip(group.members, group.rows, strict=True):
             weight = overrides[f"{member}.weight"]
             assert (weight.dtype, weight.shape) == (torch.float8_e4m3fn, (rows, group.columns))
             assert weight.float().abs().max() <= device.fp8_max
-        for leaf in () if wishes else ("weight_scale", "input_scale"):
+        for leaf in () if keys else ("weight_scale", "input_scale"):
             (shared,) = {float(overrides[f"{member}.{leaf}"]) for member in group.members}
             assert shared in device.aligned_scales
     for name in (name for name in overrides if name.endswith("_scale")):
@@ -99,7 +99,7 @@ def test_the_written_checkpoint_is_closer_in_transformers_too(make_case, own_sou
     assert errors[1] < 0.8 * errors[0]
 
 
-def test_up_keeps_downs_factors_when_it_falls_back(make_case, own_source, words, tmp_path, monkeypatch):
+def test_up_keeps_downs_smoothing_when_it_falls_back(make_case, own_source, words, tmp_path, monkeypatch):
     def only_down_wins(matrix, *arguments):
         tuned = tune_matrix(matrix, *arguments)
         if matrix.weight.shape != (64, 128):
@@ -109,7 +109,7 @@ def test_up_keeps_downs_factors_when_it_falls_back(make_case, own_source, words,
     monkeypatch.setattr(layer, "tune_matrix", only_down_wins)
     case = make_case(with_huge_neuron(own_source()))
     report = case.tune(tmp_path / "tuning")
-    assert len(report.fallbacks) == 6 and not any("down" in node for node in report.fallbacks)
+    assert len(report.fallbacks) == 6 and not any("down" in name for name in report.fallbacks)
     assert not any("self_attn" in name or "norm" in name for name in Overrides(tmp_path / "tuning"))
     assert case.kl(words(seed=1), tmp_path / "tuning") < case.kl(words(seed=1))
 
@@ -123,22 +123,22 @@ def test_nothing_is_folded_into_a_group_that_stays_bf16(make_case, own_source, w
     assert case.kl(words(seed=1), tmp_path / "tuning") < case.kl(words(seed=1))
 
 
-def test_up_with_a_bias_takes_no_factors(make_case, words, tmp_path):
+def test_up_with_a_bias_is_not_smoothed(make_case, words, tmp_path):
     source = save_tiny_model(tmp_path / "source", mlp_bias=True, dtype=torch.float16)
     with editing_tensors(source) as tensors:
         tensors["model.layers.0.mlp.up_proj.bias"] += 1
     case = make_case(source)
     report = case.tune(tmp_path / "tuning")
-    assert [m.factored_channels for layer in report.layers for m in layer.matrices if "down" in m.node] == [0, 0]
+    assert [m.smoothed_channels for layer in report.layers for m in layer.matrices if "down" in m.name] == [0, 0]
     assert Overrides(tmp_path / "tuning")["model.layers.0.input_layernorm.weight"].dtype == torch.float16
     assert case.kl(words(seed=1), tmp_path / "tuning") < case.kl(words(seed=1))
 
 
 def test_a_smaller_scale_holds_what_was_measured_beyond_tunings_own_text(make_case, own_source, tmp_path):
-    case, node = make_case(with_huge_neuron(own_source())), "model.layers.0.mlp.down_proj"
-    case.maxima[f"{node}/input"][40:80] = case.maxima[f"{node}/input"].max()
+    case, name = make_case(with_huge_neuron(own_source())), "model.layers.0.mlp.down_proj"
+    case.channels[name][40:80] = case.channels[name].max()
     case.tune(tmp_path / "tuning")
-    assert Overrides(tmp_path / "tuning")[f"{node}.input_scale"] == case.scales.tensors[f"{node}.input_scale"]
+    assert Overrides(tmp_path / "tuning")[f"{name}.input_scale"] == case.scales.tensors[f"{name}.input_scale"]
 
 
 def test_an_expert_that_no_token_chose_falls_back(make_case, own_source, tmp_path):
@@ -147,7 +147,7 @@ def test_an_expert_that_no_token_chose_falls_back(make_case, own_source, tmp_pat
         tensors["model.layers.0.block_sparse_moe.gate.weight"].zero_()  # every token makes the same two choices
     report = make_case(source).tune(tmp_path / "tuning")
     idle = [matrix for matrix in report.layers[0].matrices if not matrix.error_ratios]
-    assert len(idle) == 4 and {matrix.node for matrix in idle} <= set(report.fallbacks)
+    assert len(idle) == 4 and {matrix.name for matrix in idle} <= set(report.fallbacks)
 
 
 class Stop(Exception):
@@ -162,6 +162,7 @@ def test_it_resumes_after_the_last_finished_layer_with_the_same_bytes(make_case,
     )
     report = case.tune(whole)
     assert sorted(path.name for path in whole.iterdir()) == [
+        LEDGER,
         *(f"layer-000{i}.safetensors" for i in range(3)),
         "report.json",
     ]

@@ -1,0 +1,46 @@
+"""Run a whole model with a bundle's arithmetic, to see how far FP8 moves its output."""
+
+from functools import partial
+
+import torch
+
+from kiln.core.quantization.sensitivity.logits import HEAD_TOKENS, Head
+from kiln.core.quantization.tuning.texts import in_batches
+
+
+@torch.no_grad()
+def last_hidden(model, texts, fp8=None):
+    """[tokens, hidden], of the original or of an `Fp8Model`."""
+    embedded = [model.embed(batch) for batch in in_batches(texts)]
+    for index, layer in enumerate(model.checkpoint.architecture.layers):
+        module = model.load_layer(index)
+        if fp8:
+            _convert(fp8, layer, module, model.device)
+        embedded = [(batch, model.run_layer(module, index, batch, hidden)) for batch, hidden in embedded]
+    return torch.cat([hidden[0] for _, hidden in embedded])
+
+
+@torch.no_grad()
+def token_divergences(model, original, candidates):
+    """[candidates, tokens]: KL(original || candidate) in nats, from the results of `last_hidden`."""
+    head, columns = Head(model), []
+    for start in range(0, len(original), HEAD_TOKENS):
+        here = slice(start, start + HEAD_TOKENS)
+        expected = head.logits(original[here]).log_softmax(-1)
+        likelihood = expected.exp()
+        gaps = (expected - head.logits(candidate[here]).log_softmax(-1) for candidate in candidates)
+        columns.append(torch.stack([gap.mul_(likelihood).sum(-1) for gap in gaps]))
+    return torch.cat(columns, 1).cpu()
+
+
+def _convert(fp8, layer, module, device):
+    """Turn a loaded layer of the original into the bundle's."""
+    for name, parameter in module.named_parameters():
+        if parameter.ndim == 1 and f"{layer.name}.{name}" in fp8.tensors:
+            parameter.data = fp8.tensors[f"{layer.name}.{name}"].to(device, parameter.dtype)
+    for _, part, forward in fp8.forwards(layer, module, device):
+        part.forward = partial(_in_type_of_input, forward)
+
+
+def _in_type_of_input(forward, *arguments):
+    return forward(*arguments).to(arguments[0].dtype)
