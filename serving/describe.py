@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from kiln.core.bundle.kinds import kind_of
 from kiln.core.bundle.manifest import Manifest, damaged_files, describe_problems, is_bundle, read_manifest
@@ -33,8 +34,8 @@ def describe_model(folder: Path, name: str, tp: int | None, extra_flags: list[st
 
 def describe_bundle(folder: Path, manifest: Manifest, name: str, extra_flags: list[str]) -> Deployment:
     """As its manifest says, and up to the recipe's own limit or else as far as the gate judged."""
-    settings = manifest.launch.model_dump() | {"extra_flags": extra_flags, "loader": kind_of(manifest).loader}
-    deployment = Deployment(folder, name, manifest.target, prepared=True, **settings)
+    settings: dict[str, Any] = manifest.launch.model_dump() | {"loader": kind_of(manifest).loader}
+    deployment = Deployment(folder, name, manifest.target, prepared=True, extra_flags=extra_flags, **settings)
     if deployment.max_model_len or not (judged := manifest.verification):
         return deployment
     limit = judged.max_model_len or min(FIRST_JUDGED_CONTEXT, _architecture_of(deployment).max_positions)
