@@ -14,10 +14,11 @@ from kiln.core.drift.traffic import Traffic
 from kiln.core.models.pinned import Model
 from kiln.core.planning.plan import Plan
 from kiln.core.recipe import Recipe
+from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.champion import Champion, find_champion
 from kiln.tasks.registry.holds import standing_rollback
 from kiln.tasks.registry.stored_bundle import is_stored_whole
-from kiln.tasks.registry.versions import BASE_DATA_TAG, RECIPE_TAG, Release
+from kiln.tasks.registry.versions import Release
 from kiln.tasks.retest import retest_reasons
 from kiln.tasks.runtime.run import stage
 from kiln.tasks.runtime.tracked_run import TrackedRun
@@ -46,8 +47,8 @@ def review_champion(run: TrackedRun, plan: Plan, model: Model, recipe: Recipe) -
     if champion.manifest.source.files != model.digests:
         commit = plan.model.source.commit
         release_for.append("the checkpoint has changed" + (f", to revision {commit}" if commit else ""))
-    keys = _changed_keys(run.home, champion.manifest, plan, tags.get(BASE_DATA_TAG))
-    if keys and tags.get(RECIPE_TAG) != _recipe_key(plan):
+    keys = _changed_keys(run.home, champion.manifest, plan, tags.get(version_tags.BASE_DATA))
+    if keys and tags.get(version_tags.RECIPE) != _recipe_key(plan):
         release_for.append(f"the recipe has changed: {', '.join(keys)}")
     retest_for = [] if recipe.hand_over else retest_reasons(plan, tags)
     undone = standing_rollback(run.tracker.client, plan.name)
@@ -77,7 +78,7 @@ def remember_release(
     run: TrackedRun, plan: Plan, bundle: Path, version: Release | None, traffic: Traffic | None
 ) -> None:
     """Note the recipe and the traffic, so that they are no reason next time."""
-    for tag, value in ((BASE_DATA_TAG, plan.recipe.data.source), (RECIPE_TAG, _recipe_key(plan))):
+    for tag, value in ((version_tags.BASE_DATA, plan.recipe.data.source), (version_tags.RECIPE, _recipe_key(plan))):
         if version:
             run.tracker.client.set_model_version_tag(plan.name, str(version.version), tag, value)
     remember_fit(run.home, bundle, traffic.rows if traffic else None, plan.recipe, plan.quant.device, run.progress)
