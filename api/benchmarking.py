@@ -17,7 +17,7 @@ from kiln.core.planning.recipe_file import load_recipe
 from kiln.core.privacy import operator_allows_text
 from kiln.core.progress import Progress, no_progress
 from kiln.core.recipe import DEMO, PACKAGED_HELD_OUT, Gate, Recipe, changed, is_packaged
-from kiln.serving.environment import set_library_defaults
+from kiln.serving.environment import log_only_where_asked, set_library_defaults
 from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
 
 if TYPE_CHECKING:
@@ -70,6 +70,7 @@ def bench(
     that key of the recipe's `benchmark`, as in `samples=32`. A key for the servers goes in VLLM_API_KEY.
     """
     set_library_defaults()
+    log_only_where_asked()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from kiln.core.data.sources import resolve_source

@@ -15,6 +15,7 @@ from kiln.core.choices import Backend, BackendChoice, KvCache, Route, Target
 from kiln.core.disk.home import Home
 from kiln.core.disk.in_use import held_in_use
 from kiln.core.errors import InputError
+from kiln.serving.environment import log_only_where_asked
 from kiln.serving.flags import count_cards
 from kiln.serving.options import ServeOptions, parse_options
 from kiln.serving.process.ports import claim_port, release_port
@@ -54,6 +55,7 @@ def serve(
 
     The options are the flags of `kiln serve`, but the port is by default any that is free. `extra_flags` go to vLLM.
     """
+    log_only_where_asked()
     with plan_server(parse_options(locals())) as planned:
         for note in (*planned.standing.notes, *planned.check_host()):
             log.warning("%s", note)

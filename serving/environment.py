@@ -1,5 +1,6 @@
 """Defaults for the libraries that Kiln uses. What the user has set stays."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,12 +17,18 @@ TELEMETRY_OFF = {
 }
 # OpenMP's threads spin for milliseconds at every barrier. Beside a booting server, that slows measuring tenfold.
 SHARED_CORES = {"GOMP_SPINCOUNT": "10000"}
+_DISCARD = logging.NullHandler()
 
 
 def set_library_defaults() -> None:
     """Turn telemetry off and share cores, here and in child processes. Call it before the libraries are imported."""
     for name, value in (TELEMETRY_OFF | SHARED_CORES).items():
         os.environ.setdefault(name, value)
+
+
+def log_only_where_asked() -> None:
+    """Keep Python from printing Kiln's warnings in a program that has not set up logging."""
+    logging.getLogger("kiln").addHandler(_DISCARD)
 
 
 @contextmanager

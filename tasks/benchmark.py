@@ -4,11 +4,11 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from kiln.core.bundle.compressed.weights import write_widened
+from kiln.core.bundle.compressed.weights import write_dequantized
 from kiln.core.bundle.manifest import Bundle
-from kiln.core.checkpoint.ledger import Ledger
 from kiln.core.data.sources import Source
 from kiln.core.disk.cache import input_key
+from kiln.core.disk.ledger import Ledger
 from kiln.core.disk.stored import save_results
 from kiln.core.evaluation.datasets import Datasets
 from kiln.core.evaluation.driver import run_benchmark
@@ -80,7 +80,7 @@ def _dequantized_copy(run: TrackedRun, model: Model) -> Path:
 
     def build(folder: Path) -> None:
         ledger = Ledger(folder, "")
-        write_widened(model.checkpoint, ledger, run.progress)
+        write_dequantized(model.checkpoint, ledger, run.progress)
         ledger.close()
 
     entry = run.entry("dequantized", input_key("dequantize", model.digests))

@@ -59,6 +59,7 @@ def test_a_server_that_hangs_and_ignores_sigterm_is_ended_with_its_workers(tmp_p
 def test_nothing_outlives_a_kiln_that_is_killed(tmp_path):
     owner_script = (
         "import sys, time, pathlib; from kiln.serving.process.server import *\n"
+        "from kiln.serving.process.ports import claim_port\n"
         "launch = Launch([sys.executable, '-c', sys.argv[1]], {}, claim_port(), grace_s=0.3)\n"
         "server = Server('', launch, pathlib.Path(sys.argv[2]))\n"
         "time.sleep(300)"
