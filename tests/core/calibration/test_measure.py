@@ -25,7 +25,7 @@ def whole_model_maxima(checkpoint):
         found[key] = torch.maximum(found.get(key, values), values)
 
     def attention(module, q, k, v, mask, scaling, softcap=None, **_):
-        prefix = architecture.layers[module.layer_idx].attention_node
+        prefix = architecture.layers[module.layer_idx].attention
         for name, tensor in (("q", q), ("k", k), ("v", v)):
             note(f"{prefix}/{name}", tensor[0].abs().amax((1, 2)))
         k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
