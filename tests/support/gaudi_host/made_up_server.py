@@ -35,9 +35,10 @@ def logprobs(previous, noise):
     true, blur = random.Random(previous), random.Random(-1 - previous)
     logits = [true.gauss(0, 3) + blur.gauss(0, 1) * noise for _ in range(VOCABULARY)]
     total = math.log(sum(map(math.exp, logits)))
-    return [logit - total for logit in logits]
+    return tuple(logit - total for logit in logits)
 
 
+@cache
 def likeliest(table, count):
     return {token: table[token] for token in sorted(range(VOCABULARY), key=table.__getitem__)[::-1][:count]}
 
