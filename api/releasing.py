@@ -1,16 +1,20 @@
 """Make, verify and release bundles."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from contextlib import ExitStack
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kiln.api.session import begin, callers_mlflow, check, session
 from kiln.api.settings import RecipeLike, load_recipe
-from kiln.core.bundle.manifest import Manifest, read_manifest
 from kiln.core.errors import InputError
 from kiln.flows.outcome import Outcome, begin_outcome
+
+if TYPE_CHECKING:
+    from kiln.core.bundle.manifest import Manifest
 
 StrPath = str | PathLike[str]
 
@@ -111,6 +115,8 @@ def promote(bundle: StrPath, recipe: StrPath | None = None, overrides: Mapping[s
 
 def verify(bundle: StrPath) -> Manifest:
     """Check a bundle's hashes, completeness and scales. Return its manifest, or raise `UnsoundBundle`."""
+    from kiln.core.bundle.manifest import read_manifest
+
     read_manifest(folder := Path(bundle).expanduser())  # before torch is loaded
     from kiln.core.bundle.verify import verify_bundle
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from kiln.core.disk.home import Home, open_home
 from kiln.core.recipe import Recipe
-from kiln.serving.environment import set_library_defaults, temporary_environment
+from kiln.serving.environment import temporary_environment
 from kiln.tasks.runtime.listener import LISTENER
 from kiln.tasks.servers.addresses import MLFLOW_VARIABLE, bypass_proxy_for_loopback
 from kiln.tasks.servers.prefect_server import prefect_api
@@ -27,8 +27,7 @@ STAGE_IMPORTS = ("transformers.modeling_utils", "transformers.modeling_layers", 
 
 
 def begin() -> Home:
-    """What every entry point does before it imports a library."""
-    set_library_defaults()
+    """Open KILN_HOME, and keep requests to its servers off any proxy."""
     bypass_proxy_for_loopback()
     return open_home()
 

@@ -45,7 +45,7 @@ def arm(terminal, name, started=Terminal.stage_started):
     started(terminal, name)
     if name == sys.argv[1]:
         from mlflow import MlflowClient
-        from kiln.core.checkpoint.ledger import Ledger
+        from kiln.core.disk.ledger import Ledger
 
         die = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
         if name == "register":  # with the new version made, and the registry's lock held

@@ -85,7 +85,9 @@ class Measuring(Section):
 
     device: DeviceChoice = Field("auto", description="Where the model runs; auto tries hpu, cuda, then cpu.")
     batch_size: int = Field(32, ge=1, le=4096, description="The most samples in one forward pass.")
-    round_samples: int = Field(128, ge=1, le=MAX_SAMPLES, description="Samples per trip through the layers.")
+    round_samples: int = Field(
+        128, ge=1, le=MAX_SAMPLES, description="How many samples pass through all layers in one round."
+    )
     stop_when_settled: bool = Field(False, description="Stop after a round that left the scales as they were.")
     settle_tolerance: float = Field(0.01, ge=0, le=1, description="The share of scales that such a round may move.")
     recordings: Text | None = Field(
@@ -103,7 +105,9 @@ class Quantization(Section):
         None, description="One of Intel Neural Compressor's. Unset: maxabs_pcs_pow2 for dynamic, otherwise maxabs_hw."
     )
     effort: Effort = Field("standard", description="thorough tunes on more text, and takes several times as long.")
-    sensitivity: bool = Field(False, description="Rank layers by the damage that FP8 does. A budget below implies it.")
+    sensitivity: bool = Field(
+        False, description="Rank layers by the damage that FP8 does. keep_share and max_kl imply it."
+    )
     keep_share: float | None = Field(None, ge=0, lt=1, description="Keep the worst weights in BF16, up to this share.")
     max_kl: float | None = Field(None, gt=0, description="Keep the worst in BF16 until the estimated KL is this low.")
     kv_cache: Literal["auto", KvCache] = Field(
@@ -180,9 +184,11 @@ class Benchmark(Section):
     samples: int = Field(64, ge=1, le=MAX_SAMPLES, description="How many rows to score.")
     max_tokens: int = Field(1024, ge=2, le=MAX_TOKENS, description="Longer samples are cut to this many tokens.")
     fresh_source: Text | None = Field(None, description="A second held-out set, such as new traffic, judged apart.")
-    long_samples: int = Field(4, ge=0, le=256, description="Samples joined to fill the served limit.")
+    long_samples: int = Field(
+        4, ge=0, le=256, description="How many long texts, joined from samples, fill the served limit."
+    )
     long_tokens: int = Field(
-        4096, ge=16, le=1 << 20, description="The least such limit, if serving.max_model_len is unset."
+        4096, ge=16, le=1 << 20, description="The least served limit, if serving.max_model_len is unset."
     )
     continuations: int = Field(64, ge=1, le=MAX_SAMPLES, description="How many samples are continued greedily.")
     continuation_tokens: int = Field(64, ge=2, le=4096, description="The length of each continuation.")
@@ -195,7 +201,9 @@ class Benchmark(Section):
     profile: Profile = Field("full", description="Speed: full has three workloads, quick the mixed one alone.")
     prompt_tokens: int = Field(512, ge=1, le=MAX_TOKENS, description="Speed: tokens in each mixed prompt.")
     output_tokens: int = Field(128, ge=2, le=MAX_TOKENS, description="Speed: tokens generated for each of those.")
-    requests: int = Field(32, ge=1, le=MAX_SAMPLES, description="Speed: prompts a repeat, at the top concurrency.")
+    requests: int = Field(
+        32, ge=1, le=MAX_SAMPLES, description="Speed: prompts in each repeat, at the top concurrency."
+    )
     concurrency: Concurrency = Field(8, description="Speed: the most requests in flight at once.")
     lower_concurrencies: tuple[Concurrency, ...] | None = Field(
         None, description="Speed: other levels. Unset: 1 and half the top in the full profile, none in the quick."
@@ -218,17 +226,20 @@ class Gate(Section):
         None, gt=0, description="The same in each band of context lengths, and while decoding. Unset: twice max_kl."
     )
     min_greedy_agreement: float | None = Field(
-        None, ge=0, le=1, description="Share of decoding steps that stay on the original's path. Unset: as top-1."
+        None,
+        ge=0,
+        le=1,
+        description="Share of decoding steps that stay on the original's path. Unset: min_top1_agreement.",
     )
     max_task_drop: float = Field(0.03, ge=0, le=1, description="The fall in a task's score, from 0 to 1.")
     max_champion_perplexity_ratio: float | None = Field(
         None,
         gt=0,
-        description="Candidate's perplexity over the champion's. Unset: half of max_perplexity_ratio's room.",
+        description="Candidate's perplexity over the champion's. Unset: halfway from 1 to max_perplexity_ratio.",
     )
     max_champion_kl_ratio: float = Field(1.5, gt=0, description="Candidate's KL over the champion's.")
     max_scale_overshoot: float = Field(
-        1.5, gt=0, description="Where a scale is below what calibration called for: largest value over what it holds."
+        1.5, gt=0, description="For a scale that looks too small: the largest value seen, over the largest that fits."
     )
     max_slowdown: float = Field(1.10, gt=0, description="Time for the same requests, over the champion's.")
     hold_to_earlier_engine: bool = Field(
@@ -244,7 +255,7 @@ class Gate(Section):
 class Schedule(Section):
     """For the flow `recalibrate` alone: when it runs, on what, and how much drift calls for a release."""
 
-    cron: Text | None = Field(None, description="As in `0 3 * * 1`: Mondays at three.")
+    cron: Text | None = Field(None, description="When to run. `0 3 * * 1` is Mondays at three.")
     timezone: Text = Field("UTC", description="An IANA name, such as Europe/Berlin.")
     traffic: Text | None = Field(None, description="A folder, or an s3:// prefix, of request logs.")
     window_hours: float = Field(168, gt=0, le=1e6, description="How far back requests count as fresh.")
@@ -269,7 +280,9 @@ class Recipe(Section):
     name: Name | None = Field(
         None, description="The name in the model registry: letters, digits, - and _. Unset: model and target."
     )
-    target: Target | None = Field(None, description="Unset: the card that is found, otherwise gaudi2.")
+    target: Target | None = Field(
+        None, description="The Gaudi generation. Unset: the card that is found, otherwise gaudi2."
+    )
     output: Text | None = Field(None, description="The bundle's folder. Unset: under KILN_HOME.")
     until: Until | None = Field(None, description="Stop after this stage.")
     workers: int = Field(1, ge=1, le=1024, description="Above 1, measuring and preparing are split over Ray.")

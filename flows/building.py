@@ -1,11 +1,11 @@
 """The stages between a checkpoint and its scales, which `release` shares with `api.quantize`. No Prefect is needed."""
 
+from kiln.core.bundle.ranges import Ranges
 from kiln.core.data.samples import Samples
 from kiln.core.models.pinned import Model
 from kiln.core.planning.quantization import QuantPlan
 from kiln.tasks.measure import UNMEASURED, measure_ranges
 from kiln.tasks.recordings import expand_recordings, postprocess_recordings, unify_recordings
-from kiln.tasks.reporting.ranges import Ranges
 from kiln.tasks.runtime.run import Run
 from kiln.tasks.scales import ChosenScales, choose_scales, no_scales
 from kiln.tasks.sensitivity import spare_sensitive_layers

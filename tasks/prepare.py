@@ -24,6 +24,7 @@ from kiln.core.bundle.manifest import (
 )
 from kiln.core.bundle.origins import Origin, absolute_source, remember_origin
 from kiln.core.bundle.output_folder import candidate_folder, holds_release
+from kiln.core.bundle.ranges import Ranges
 from kiln.core.bundle.verify import verify_bundle
 from kiln.core.bundle.writing import holds_build, write_bundle
 from kiln.core.checkpoint.source import read_json_object
@@ -35,7 +36,6 @@ from kiln.core.planning.plan import Plan
 from kiln.core.planning.quantization import QuantPlan
 from kiln.core.recipe import Recipe, is_packaged
 from kiln.tasks.reporting.bundle_scales import log_bundle_scales
-from kiln.tasks.reporting.ranges import Ranges
 from kiln.tasks.runtime.run import Run, stage
 from kiln.tasks.scales import ChosenScales
 

@@ -4,10 +4,12 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from types import ModuleType
 from typing import Any, TypeVar
 
 from kiln.core.errors import KilnError
@@ -33,7 +35,12 @@ def run_isolated(function: Callable[..., Result], *args: Any, progress: Progress
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     child = context.Process(target=_serve, args=(theirs, function, args, progress is not None))
-    child.start()
+    # Or the child would import the caller's script, and one without a `__main__` guard would start all over.
+    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        child.start()
+    finally:
+        sys.modules["__main__"] = script
     theirs.close()
     try:
         while True:

@@ -12,10 +12,10 @@ from kiln.cli.main import main
 TEXTS = [f"Pot {number} was fired for {number * 7} hours." for number in range(6)]
 CHATS = [[{"role": "user", "content": text}, {"role": "assistant", "content": "Well done."}] for text in TEXTS]
 QUICK = {"preset": "intel", "samples": 4, "max_tokens": 32}
-HEAVY = ("torch", "transformers", "prefect", "mlflow", "numpy", "scipy", "pyarrow")
+HEAVY = ("torch", "transformers", "prefect", "mlflow", "numpy", "scipy", "pyarrow", "huggingface_hub")
 SCRIPT = f"""
 import sys
-import kiln.api
+import kiln.api, kiln.cli.main
 print([name for name in {HEAVY} if name in sys.modules])
 kiln.api.quantize(sys.argv[1], data={TEXTS}, output=sys.argv[2], samples=4, max_tokens=32, sensitivity=True)
 print([name for name in ("prefect", "mlflow") if name in sys.modules])

@@ -6,17 +6,19 @@ from pathlib import Path
 
 import pytest
 
+from support.gaudi import gaudi_host
+
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def seen(tiny_source, tmp_path_factory):
     scratch, program = tmp_path_factory.mktemp("user"), Path(__file__).with_name("users_program.py")
-    env = {name: value for name, value in os.environ.items() if name not in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI")}
     command = [sys.executable, "-P", program, tiny_source(), f"sqlite:///{scratch}/theirs.db"]
-    done = subprocess.run(
-        command, env=env | {"KILN_HOME": f"{scratch}/home"}, cwd=scratch, capture_output=True, text=True
-    )
+    with gaudi_host(scratch, busy=[]):  # its server boots at once, and tests/flows has the real one
+        env = {name: os.environ[name] for name in os.environ.keys() - {"PREFECT_API_URL", "MLFLOW_TRACKING_URI"}}
+        env["KILN_HOME"] = f"{scratch}/home"
+        done = subprocess.run(command, env=env, cwd=scratch, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     assert "never awaited" not in done.stderr
     return json.loads(done.stdout)

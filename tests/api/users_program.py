@@ -21,7 +21,7 @@ QUICK = {
     "benchmark.concurrency": 2,
     "gate.max_kl": 1e-9,
 }
-recipe, seen = load_recipe(None, QUICK, model=model, preset="intel", samples=4, max_tokens=32), {}
+recipe, seen = load_recipe(None, QUICK, model=model, preset="intel", device="cpu", samples=4, max_tokens=32), {}
 
 
 async def notebook_cell():

@@ -7,10 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from kiln.api import quantize, verify
-from kiln.core.bundle.compressed.weights import write_widened
-from kiln.core.checkpoint.ledger import Ledger
+from kiln.core.bundle.compressed.weights import write_dequantized
 from kiln.core.disk.cache import input_key
 from kiln.core.disk.files import fingerprint, folder_sha256
+from kiln.core.disk.ledger import Ledger
 from kiln.core.drift.fit import measure_fit
 from kiln.core.evaluation.suite import ask, make_suite
 from kiln.core.models.checkpoint import Checkpoint
@@ -72,7 +72,7 @@ def outputs(scratch):
     suite = make_suite(samples, Benchmark(), 128)
     yield "benchmark", input_key("benchmark", suite.fingerprint()), fingerprint(asdict(ask(Answering(), suite)))
     (plain := scratch / "dequantized").mkdir()
-    write_widened(Checkpoint(bundle), ledger := Ledger(plain, ""))
+    write_dequantized(Checkpoint(bundle), ledger := Ledger(plain, ""))
     ledger.close()
     yield "dequantize", input_key("dequantize", weights), digest(plain)
 

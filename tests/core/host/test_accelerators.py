@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -34,3 +36,14 @@ def test_isolated_work_runs_in_another_process_whose_death_is_reported():
     assert run_isolated(os.getpid) != os.getpid()
     with pytest.raises(KilnError, match="status -9"):
         run_isolated(signal.raise_signal, signal.SIGKILL)
+
+
+def test_the_child_does_not_run_the_callers_script_again(tmp_path):
+    lines = [
+        "import os",
+        "from kiln.core.host.isolation import run_isolated",
+        "print('began')",
+        "run_isolated(os.getpid)",
+    ]
+    (script := tmp_path / "unguarded.py").write_text("\n".join(lines))
+    assert subprocess.run([sys.executable, script], capture_output=True, check=True).stdout == b"began\n"
