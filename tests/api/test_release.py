@@ -26,7 +26,7 @@ def seen(tiny_source, tmp_path_factory):
 
 def test_under_a_running_event_loop_a_refusal_is_a_result(seen):
     found = seen["notebook"]
-    assert (found["passed"], found["verdict"]) == (False, "fail") and "KL" in " ".join(found["reasons"])
+    assert (found["passed"], found["verdict"]) == (False, "fail") and "perplexity" in " ".join(found["reasons"])
 
 
 def test_afterwards_the_callers_prefect_and_mlflow_are_as_they_were(seen):

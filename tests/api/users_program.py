@@ -19,7 +19,7 @@ QUICK = {
     "benchmark.output_tokens": 4,
     "benchmark.requests": 2,
     "benchmark.concurrency": 2,
-    "gate.max_kl": 1e-9,
+    "gate.max_perplexity_ratio": 0.5,
 }
 recipe, seen = load_recipe(None, QUICK, model=model, preset="intel", device="cpu", samples=4, max_tokens=32), {}
 
