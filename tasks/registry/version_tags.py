@@ -1,8 +1,9 @@
 """The tags that say what a version in the registry is, how it was judged, and what became of it."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mlflow import MlflowClient
+if TYPE_CHECKING:  # serving a folder reads these names, and needs no MLflow
+    from mlflow import MlflowClient
 
 BUILD = "kiln.build_key"  # of the inputs and methods; the run that made the bundle has it too
 FINGERPRINT = "kiln.fingerprint"  # of the files that vLLM loads
@@ -26,6 +27,6 @@ ROLLED_BACK = "kiln.rolled_back"
 ROLLED_BACK_BY, ROLLBACK_REASON, ROLLED_BACK_AT = "kiln.rolled_back_by", "kiln.rollback_reason", "kiln.rolled_back_at"
 
 
-def set_tags(client: MlflowClient, version: Any, tags: dict[str, str]) -> None:
+def set_tags(client: "MlflowClient", version: Any, tags: dict[str, str]) -> None:
     for key, value in tags.items():
         client.set_model_version_tag(version.name, version.version, key, value)

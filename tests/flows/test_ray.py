@@ -57,11 +57,11 @@ def kill_a_worker_in_mid_part(nodes, over):
         for home, raylet in nodes.items():
             for scratch in home.glob("cache/journal/[!.]*"):
                 (worker,) = (child for child in raylet.children() if child.cmdline()[:1] == ["ray::part"])
-                journal = scratch / "journal" / "statistics.safetensors"
-                while not (journal.exists() or over.wait(0.002)):
+                state = "journal/step*-statistics.safetensors"
+                while not (any(scratch.glob(state)) or over.wait(0.002)):
                     pass
                 worker.kill()
-                return not survivors([worker]) and journal.exists()
+                return not survivors([worker]) and any(scratch.glob(state))
     return False
 
 

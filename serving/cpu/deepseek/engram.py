@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kiln.core.checkpoint.deepseek.buckets import bucket_sizes
-from kiln.core.checkpoint.deepseek.shares import widen_blocks
+from kiln.core.checkpoint.deepseek.shares import dequantize_blocks
 from kiln.core.errors import InputError
 from kiln.kernels.mxfp4 import GROUP
 from kiln.serving.cpu.deepseek.state import Rows, Step
@@ -71,7 +71,7 @@ class Engram:
 
     def __call__(self, streams: Tensor, step: Step) -> Tensor:
         rows, epsilon = self.table_rows(step).flatten(), self._config.rms_norm_eps
-        fetched = widen_blocks(self._table.view(torch.uint8)[rows], self._scales[rows], (1, GROUP))
+        fetched = dequantize_blocks(self._table.view(torch.uint8)[rows], self._scales[rows], (1, GROUP))
         projected = self._project(fetched.view(len(streams), -1).to(streams.dtype)).unflatten(1, (-1, streams.shape[2]))
         keys, value = projected[:, :-1], projected[:, -1:]
         match = (unit_rms(streams, epsilon) * unit_rms(keys, epsilon) * self._match_weight).sum(2, keepdim=True)

@@ -13,7 +13,7 @@ from kiln.core.checkpoint.deepseek.catalog import TensorSource
 from kiln.core.checkpoint.deepseek.names import scale_of
 from kiln.core.checkpoint.deepseek.plan import plan_stages
 from kiln.core.checkpoint.deepseek.prepared import PREPARED, Prepared, StoredTensors
-from kiln.core.checkpoint.deepseek.shares import RankWeights, SourceShare, widen_blocks, widen_scales
+from kiln.core.checkpoint.deepseek.shares import RankWeights, SourceShare, decode_scales, dequantize_blocks
 from kiln.core.errors import InputError
 from kiln.core.models.deepseek_v4 import V4Checkpoint
 from kiln.kernels import mxfp4
@@ -93,9 +93,9 @@ class Weights:
             grid, block = self.stored(scale_of(name)), self._share.specs[scale_of(name)].block
             assert block, "the plan gives every FP8 matrix its block"
             if block == (BLOCK, BLOCK) and not (groups and len(values) // groups % BLOCK):
-                scale = widen_scales(grid)
+                scale = decode_scales(grid)
             else:  # the kernel has no other block; under E8M0 scales, BF16 holds the values exactly
-                values = widen_blocks(values, grid, block)
+                values = dequantize_blocks(values, grid, block)
         if values.dtype != FP8:
             narrow = values.bfloat16()
             values = narrow if self.dtype == torch.bfloat16 or (narrow == values).all() else values.float()

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kiln.core.bundle.compressed.weights import write_widened
-from kiln.core.checkpoint.ledger import Ledger
+from kiln.core.bundle.compressed.weights import write_dequantized
+from kiln.core.disk.ledger import Ledger
 from kiln.core.models.checkpoint import Checkpoint
 from support.bundles import make_bundle, random_samples
 from support.deepseek_models import COMMON
@@ -65,7 +65,7 @@ def test_v3_is_served_from_its_own_blocks_with_an_fp8_latent_cache(serve, deepse
     published = deepseek.v3()
     bundle = make_bundle(published.folder, tmp_path / "bundle", preset="dynamic", kv_cache="fp8")
     (tmp_path / "wide").mkdir()
-    write_widened(Checkpoint(published.folder), Ledger(tmp_path / "wide", ""))
+    write_dequantized(Checkpoint(published.folder), Ledger(tmp_path / "wide", ""))
     reference = AutoModelForCausalLM.from_pretrained(tmp_path / "wide", dtype=torch.float32)
     served = serve(bundle)
     assert 0.02 < served.error_against(reference) < 0.2 and served.replayed
