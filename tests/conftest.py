@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import sqlite3
 from functools import cache
 from pathlib import Path
 
@@ -20,7 +21,10 @@ settings.load_profile("quick")
 
 
 # Each shares servers or engines, and so stays in one worker. The longest go first, lest one worker end far behind.
-LONG_GROUPS = ("flows", "cli/test_up.py", "serving/cpu", "cli/test_commands.py", "infra", "serving", "acceptance")
+LONG_GROUPS = (
+    *("flows", "cli/test_up.py", "cli/test_commands.py", "serving/cpu", "infra"),
+    *("manual", "api", "acceptance", "tasks/test_registry.py", "serving"),
+)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -44,6 +48,18 @@ def tiny_source(tmp_path_factory):
     from support.tiny_models import save_tiny_model
 
     return cache(lambda family="llama": save_tiny_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def unsynced_sqlite():
+    """This process's commits to MLflow's database do not wait for the disk."""
+    from sqlalchemy import event
+    from sqlalchemy.engine import Engine
+
+    @event.listens_for(Engine, "connect")
+    def do_not_sync(connection, _):
+        if isinstance(connection, sqlite3.Connection):
+            connection.execute("PRAGMA synchronous = OFF")
 
 
 @pytest.fixture

@@ -17,7 +17,6 @@ from kiln.tasks.runtime.tracking import mlflow_client
 CHAMPION = "champion"
 CANDIDATE = "candidate"  # a bundle on its way to the hosts that will judge it
 CHALLENGER = "challenger"  # faithful to its own source, and waiting for a person's approval
-BASE_DATA_TAG, RECIPE_TAG = "kiln.base_data", "kiln.recipe_key"
 _URI = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[\w-]+)|/(?P<version>\d+))")
 # A missing alias is reported as an invalid parameter.
 _NOT_FOUND = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")

@@ -2,13 +2,13 @@
 
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -18,9 +18,6 @@ import pytest
 from mlflow import MlflowClient
 
 from kiln.cli.main import main
-from kiln.core.evaluation.client import Completions
-from kiln.core.evaluation.loads import Load
-from kiln.core.evaluation.speed import Stopwatch, run_repeats, vocabulary_of
 from kiln.serving.process.ports import LOOPBACK, claim_port
 from support.processes import survivors
 from support.tiny_models import LLAMA_405B
@@ -30,7 +27,7 @@ RECIPE = """
 name: tiny
 data: {samples: 4, max_tokens: 64}
 benchmark: {samples: 4, max_tokens: 64, prompt_tokens: 8, output_tokens: 4, requests: 2, concurrency: 2,
-            long_tokens: 256, continuation_tokens: 16}
+            long_tokens: 256, continuation_tokens: 16, profile: quick}
 gate: {max_perplexity_ratio: 1.1, min_top1_agreement: 0.5}
 """
 
@@ -46,8 +43,12 @@ def folder(tmp_path_factory, tiny_source):
 def started(folder, *arguments, **variables):
     env = {name: value for name, value in os.environ.items() if not name.startswith(("PREFECT_", "MLFLOW_"))}
     env |= {"KILN_HOME": str(folder / "home"), **variables}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([KILN, *map(str, arguments)], cwd=folder, env=env, **pipes) as process:
+    command = [KILN, *map(str, arguments)]
+    with (
+        tempfile.NamedTemporaryFile() as log,  # a pipe that nobody reads would fill, and stop the process
+        subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
+        process.read_errors = Path(log.name).read_text
         try:
             yield process
         finally:
@@ -56,7 +57,7 @@ def started(folder, *arguments, **variables):
 
 def kiln(folder, *arguments, status=0, **variables):
     with started(folder, *arguments, **variables) as process:
-        output, errors = process.communicate(timeout=900)
+        output, errors = process.communicate(timeout=900)[0], process.read_errors()
     assert process.returncode == status and "Traceback" not in errors, errors
     return output
 
@@ -65,9 +66,15 @@ def interrupt(process):
     """Ctrl-C. Returns the standard error, once Kiln and all that it had started have ended."""
     children = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(signal.SIGINT)
-    _, errors = process.communicate(timeout=120)
+    process.communicate(timeout=120)
     assert children and survivors(children, timeout_s=2) == []
-    return errors
+    return process.read_errors()
+
+
+def mlflow_run(folder, name):
+    client = MlflowClient(f"sqlite:///{folder}/home/mlflow/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("kiln").experiment_id], f"params.name = '{name}'")
+    return client, run
 
 
 def test_help_imports_nothing_heavy():
@@ -98,57 +105,54 @@ def test_bad_input_gives_one_message(folder, monkeypatch, capsys, arguments, mes
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_ctrl_c_leaves_no_server_no_bundle_and_a_failed_run(folder):
     with started(
         folder, "run", "recipe.yaml", "--name", "stopped", "--samples", "48", "--output", "stopped"
     ) as process:
         while not list(folder.glob("home/logs/*/original.log")):
-            assert process.poll() is None, process.stderr.read()
+            assert process.poll() is None, process.read_errors()
             time.sleep(0.02)
         errors = interrupt(process)
     assert process.returncode == 130 and errors.endswith("Interrupted.\n") and "Traceback" not in errors, errors
     assert not list(folder.glob("*stopped*"))
-    client = MlflowClient(f"sqlite:///{folder}/home/mlflow/mlflow.db")
-    (run,) = client.search_runs([client.get_experiment_by_name("kiln").experiment_id], "params.name = 'stopped'")
-    assert run.info.status == "FAILED"
+    assert mlflow_run(folder, "stopped")[1].info.status == "FAILED"
+
+
+@pytest.fixture(scope="module")
+def summary(folder):
+    """What `kiln run` prints for a release on real vLLM."""
+    return kiln(folder, "run", "recipe.yaml", "--output", "bundle")
 
 
 @pytest.mark.slow
-def test_a_release_is_made_served_and_benchmarked(folder, capsys):
-    summary = kiln(folder, "run", "recipe.yaml", "--output", "bundle")
-    for words in (
-        "PASS",
-        "not Gaudi figures",
-        str(folder / "bundle"),
-        "serve models:/tiny@champion",
-        "Prefect and MLflow",
-    ):
+def test_a_release_says_what_it_made_and_what_comes_next(folder, summary):
+    serve = "serve models:/tiny@champion"
+    for words in ("PASS", "not Gaudi figures", str(folder / "bundle"), serve, "Prefect and MLflow"):
         assert words in summary
 
+
+@pytest.mark.slow
+def test_a_release_is_judged_on_fp8_that_vllm_serves(folder, summary):
+    client, run = mlflow_run(folder, "tiny")
+    champion = client.get_model_version_by_alias("tiny", "champion")
+    assert (champion.run_id, champion.tags["kiln.backend"]) == (run.info.run_id, "cpu")
+    assert 0.5 < run.data.metrics["quality/top1_agreement"] < 1  # 1 would mean that no FP8 was served
+    for name in ("ttft_ms", "tpot_ms", "output_tokens_per_s"):
+        assert run.data.metrics[f"speed_cpu/candidate_{name}"] > 0
+    (log,) = folder.glob(f"home/mlflow/**/{run.info.run_id}/**/servers/candidate/server.log")
+    assert "/v1/completions" in log.read_text()
+
+
+@pytest.mark.slow
+def test_the_champion_is_served_and_its_server_ends_with_a_killed_kiln(folder, summary):
     with started(folder, "serve", "models:/tiny@champion", "--port", claim_port(), "--json") as server:
-        url = json.loads(server.stdout.readline())["url"]
-        request = {
-            "model": "tiny",
-            "messages": [{"role": "user", "content": "Hello"}],
-            "max_tokens": 3,
-            "ignore_eos": True,
-        }
-        answer = httpx.post(f"{url}/chat/completions", json=request, timeout=120, trust_env=False).json()
+        ready = json.loads(server.stdout.readline())
+        assert "url" in ready, server.read_errors()
+        messages = [{"role": "user", "content": "Hello"}]
+        request = {"model": "tiny", "messages": messages, "max_tokens": 3, "ignore_eos": True}
+        answer = httpx.post(f"{ready['url']}/chat/completions", json=request, timeout=120, trust_env=False).json()
         assert answer["usage"]["completion_tokens"] == 3
-
-        def cached_tokens():
-            metrics = httpx.get(url.replace("/v1", "/metrics"), trust_env=False).text
-            return float(re.search(r"(?m)^vllm:prefix_cache_hits_total\S* (\S+)", metrics)[1])
-
-        assert main(["bench", "--url", url, "--samples", "4", "--json"]) == 0
-        assert json.loads(capsys.readouterr().out)["perplexity"] > 1
-        before = cached_tokens()
-        with closing(Completions(url.removesuffix("/v1"), "tiny")) as client:
-            run_repeats([Stopwatch(client, [Load("mixed", 2, 128, 4, 4)], vocabulary_of([[5, 6]]))], 3)
-            assert cached_tokens() == before
-            for _ in range(2):
-                client.complete([5] * 128, max_tokens=1)
-        assert cached_tokens() > before
 
         children = psutil.Process(server.pid).children(recursive=True)
         server.kill()

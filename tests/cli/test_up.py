@@ -1,4 +1,4 @@
-"""`kiln up` as people use it: through Chromium, with real Prefect, MLflow and vLLM. The tests follow one another."""
+"""`kiln up` as people use it, with real Prefect, MLflow and vLLM, and in Chromium. The tests follow one another."""
 
 import json
 import os
@@ -120,13 +120,14 @@ def form_of(up, name="release/release"):
     return f"{up.prefect}/deployments/deployment/{deployment(up, name)['id']}/run"
 
 
+@pytest.mark.extended
 @in_chromium
 @pytest.mark.parametrize("name", ["release/release", "sweep/sweep", "release/demo"])
 def test_what_a_form_shows_is_what_it_sends(up, page, name):
     page.goto(form_of(up, name))
     model = field(page, "A Hugging Face model id").locator("textarea")
     opened = DEMO if name == "release/demo" else Recipe(model="org/typed")
-    assert model.input_value() == DEMO.model * (name == "release/demo")
+    assert model.input_value() == (DEMO.model if name == "release/demo" else "")
     model.fill(opened.model)
     field(page, "Above 1, measuring and preparing").locator("input").fill("3")
     page.route("**/create_flow_run", lambda route: route.abort(), times=1)
@@ -135,6 +136,7 @@ def test_what_a_form_shows_is_what_it_sends(up, page, name):
     assert Recipe.model_validate(sent.value.post_data_json["parameters"]["recipe"]) == changed(opened, {"workers": 3})
 
 
+@pytest.mark.extended
 @in_chromium
 def test_a_run_is_started_from_the_form_cancelled_and_retried(up, page):
     page.goto(form := form_of(up))
@@ -184,6 +186,7 @@ def test_a_run_is_started_from_the_form_cancelled_and_retried(up, page):
     assert (refusal := ends(up, approval["id"]))["type"] == "FAILED" and "nobody" in refusal["message"]
 
 
+@pytest.mark.extended
 @in_chromium
 def test_the_runs_page_shows_stages_progress_and_verdict_and_mlflow_links_back(up, page):
     flow_run = runs_of(up)[0]["id"]
@@ -208,6 +211,7 @@ def test_the_runs_page_shows_stages_progress_and_verdict_and_mlflow_links_back(u
     assert page.get_by_role("link", name="This run in Prefect").get_attribute("href").endswith(flow_run)
 
 
+@pytest.mark.extended
 @in_chromium
 def test_a_run_beside_it_shares_its_servers_and_mlflow_compares_the_two(up, page):
     (up.folder / "strict.yaml").write_text(
@@ -231,11 +235,23 @@ def test_a_run_beside_it_shares_its_servers_and_mlflow_compares_the_two(up, page
     page.get_by_text("calibration/samples_used", exact=True).last.wait_for()
 
 
-def test_other_pages_are_turned_away_and_the_form_cannot_run_code(up):
-    body = {"parameters": {"recipe": up.recipe | {"serving": {"extra_flags": ["--trust-remote-code"]}}}}
+def test_other_pages_are_turned_away(up):
     create = f"/deployments/{deployment(up)['id']}/create_flow_run"
     for foreign in ({"Origin": "http://other.example"}, {"Host": "other.example"}):
-        assert up.api.post(create, json=body, headers=foreign).status_code == 403
+        assert up.api.post(create, json={"parameters": {"recipe": up.recipe}}, headers=foreign).status_code == 403
+
+
+def test_a_deployment_runs_and_mlflow_shows_the_run(up):
+    body = {"parameters": {"recipe": up.recipe | {"until": "plan"}}}
+    flow_run = up.api.post(f"/deployments/{deployment(up)['id']}/create_flow_run", json=body).json()["id"]
+    assert ends(up, flow_run)["name"] == "Completed"
+    assert [(run.info.status, run.data.params["name"]) for run in mlflow_runs(up, flow_run)] == [("FINISHED", "tiny")]
+
+
+@pytest.mark.extended
+def test_the_form_cannot_run_code(up):
+    body = {"parameters": {"recipe": up.recipe | {"serving": {"extra_flags": ["--trust-remote-code"]}}}}
+    create = f"/deployments/{deployment(up)['id']}/create_flow_run"
     ended = ends(up, up.api.post(create, json=body, headers={"Origin": up.prefect}).json()["id"])
     assert ended["type"] == "FAILED" and "--allow-code" in ended["message"]
     until(lambda: [post for post in up.posts if post["event"] == "kiln.release.failed"])
@@ -259,20 +275,32 @@ def fire_schedule(up):
     return fired["id"]
 
 
+@pytest.mark.extended
 def test_a_schedule_fires(up):
     assert deployment(up, "recalibrate/tiny")["schedules"][0]["schedule"]["timezone"] == "Europe/Berlin"
     fire_schedule(up)
 
 
-def test_sigterm_ends_everything_and_the_state_survives_under_a_login(up):
-    client = MlflowClient(up.mlflow)  # and what a killed run leaves
-    killed = client.create_run(client.get_experiment_by_name("kiln").experiment_id).info.run_id
-    (up.folder / "home" / "running" / killed).touch()
-    children, runs = psutil.Process(up.process.pid).children(recursive=True), len(runs_of(up))
-    up.process.send_signal(signal.SIGTERM)
-    assert up.process.wait(120) == 0 and survivors(children, timeout_s=30) == []
+def terminate(up):
+    """Sends SIGTERM, unless an earlier test has. `kiln up` must end with all that it started."""
+    if up.process.poll() is None:
+        up.children, up.runs = psutil.Process(up.process.pid).children(recursive=True), len(runs_of(up))
+        up.process.send_signal(signal.SIGTERM)
+    assert up.process.wait(120) == 0 and survivors(up.children, timeout_s=30) == []
     log = (up.folder / "up.log").read_text()
     assert "RuntimeWarning" not in log and "secret-path" not in log
+
+
+def test_sigterm_ends_everything(up):
+    terminate(up)
+
+
+@pytest.mark.extended
+def test_the_state_survives_a_restart_under_a_login(up):
+    terminate(up)
+    client = MlflowClient(f"sqlite:///{up.folder}/home/mlflow/mlflow.db")  # and what a killed run leaves
+    killed = client.create_run(client.get_experiment_by_name("kiln").experiment_id).info.run_id
+    (up.folder / "home" / "running" / killed).touch()
 
     logins = {"PREFECT_SERVER_API_AUTH_STRING": "me:one", "MLFLOW_AUTH_ADMIN_PASSWORD": "twelve letters"}
     with kiln_up(up.folder, MLFLOW_FLASK_SERVER_SECRET_KEY="key", **logins) as again:
@@ -280,7 +308,7 @@ def test_sigterm_ends_everything_and_the_state_survives_under_a_login(up):
         assert again.api.post("/flows/filter").status_code == httpx.get(champion, trust_env=False).status_code == 401
         again.api.auth = ("me", "one")
         assert runs_of(again, "recalibrate/tiny")[0]["state_type"] in ("CANCELLED", "CRASHED")
-        assert len(runs_of(again)) == runs and deployment(again, "recalibrate/tiny")["paused"]
+        assert len(runs_of(again)) == up.runs and deployment(again, "recalibrate/tiny")["paused"]
         assert httpx.get(champion, auth=("admin", "twelve letters"), trust_env=False).is_success
         assert again.paused == ["recalibrate/tiny"]
         run = f"{again.mlflow}/api/2.0/mlflow/runs/get?run_id={killed}"

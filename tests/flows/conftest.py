@@ -3,10 +3,14 @@
 import json
 import os
 import random
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
+from kiln.api import quantize
+from kiln.cli.main import main
+from kiln.core.disk.files import fingerprint
 from kiln.core.disk.home import open_home
 from kiln.core.planning.recipe_file import load_recipe
 from kiln.serving.environment import set_library_defaults
@@ -35,7 +39,7 @@ QUICK = {
 
 
 @pytest.fixture(scope="package")
-def home(tmp_path_factory):
+def home(tmp_path_factory, unsynced_sqlite):
     with mock.patch.dict(os.environ, KILN_HOME=str(tmp_path_factory.mktemp("home"))):
         for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
             os.environ.pop(name, None)
@@ -71,6 +75,40 @@ def recipe_for(tiny_source):
     return recipe_for
 
 
+@pytest.fixture(scope="module")
+def plain_stages(home):
+    """Stages are plain calls, not Prefect tasks, whose events would keep its server busy. test_release has tasks."""
+    from kiln.tasks.runtime.run import Run
+    from kiln.tasks.runtime.tracked_run import TrackedRun
+
+    with mock.patch.object(TrackedRun, "execute", Run.execute):
+        yield
+
+
+@pytest.fixture(scope="module")
+def blank_plots():
+    """Plots are set up but not drawn, which would take a fifth of a tiny release. test_release draws them."""
+
+    def save_nothing(figure, file, **_):
+        if isinstance(file, Path):
+            file.touch()
+
+    with mock.patch("matplotlib.figure.Figure.savefig", save_nothing):
+        yield
+
+
+@pytest.fixture(scope="package")
+def prepare(home, recipe_for, tmp_path_factory):
+    """Runs a release's stages up to the bundle, with no flow and no record. The same call gives the same folder."""
+    bundles = tmp_path_factory.mktemp("bundles")
+
+    def prepare(model=None, **keys):
+        recipe = recipe_for(model, **keys)
+        return quantize(recipe.model, output=recipe.output or bundles / fingerprint(recipe.flat()), recipe=recipe)
+
+    return prepare
+
+
 @pytest.fixture(scope="package")
 def run_release(home, recipe_for):
     from kiln.flows.release import release
@@ -88,6 +126,20 @@ def release_on_gaudi(run_release, tmp_path_factory):
             return run_release(measure__device="cpu", **keys)
 
     return release_on_gaudi
+
+
+@pytest.fixture
+def kiln(capsys, home):
+    """Runs a command in this process, and gives its JSON."""
+
+    def kiln(*arguments, status=0):
+        capsys.readouterr()
+        found = main([*map(str, arguments), "--json"])
+        captured = capsys.readouterr()
+        assert found == status, captured.err
+        return json.loads(captured.out)
+
+    return kiln
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from kiln.tasks.registry.comparison import compare_runs
 from support.edits import all_tensors, editing_tensors
 from support.gaudi import gaudi_host
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain_stages", "blank_plots")]
 
 QKV, SCALE = "model.layers.0.self_attn.qkv_proj", "model.layers.0.self_attn.q_proj.input_scale"
 

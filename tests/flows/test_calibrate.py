@@ -9,7 +9,7 @@ from kiln.core.bundle.manifest import read_manifest
 from kiln.core.errors import InputError
 from support.edits import all_tensors, editing_tensors
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain_stages", "blank_plots")]
 
 
 @pytest.fixture
@@ -47,16 +47,15 @@ def test_files_of_another_calibration_move_to_a_backup(run_calibrate, tiny_sourc
     assert [path.read_bytes() for path in tree.glob("g2/backup_*/*maxabs_1_2.json")] == [earlier]
 
 
-@pytest.mark.parametrize(("family", "expert_parallel"), [("llama", False), ("qwen2_moe", False), ("granitemoe", True)])
-def test_recordings_give_the_weights_that_measuring_gives(
-    run_calibrate, run_release, tiny_source, family, expert_parallel
-):
+@pytest.mark.parametrize(
+    ("family", "expert_parallel"),
+    [("llama", False), pytest.param("qwen2_moe", False, marks=pytest.mark.extended), ("granitemoe", True)],
+)
+def test_recordings_give_the_weights_that_measuring_gives(run_calibrate, prepare, tiny_source, family, expert_parallel):
     model = tiny_source(family)
     tree = run_calibrate(model, serving__tp=2, serving__expert_parallel=expert_parallel).tree
-    measured = run_release(model, until="prepare")
-    recorded = run_release(
-        model, until="prepare", measure__recordings=str(tree / "g2"), serving__tp=4, quantization__preset="tuned"
-    )
+    measured = prepare(model)
+    recorded = prepare(model, measure__recordings=str(tree / "g2"), serving__tp=4, quantization__preset="tuned")
     assert list(recorded.stages)[3:6] == ["postprocess", "unify", "expand"] and "measure" not in recorded.stages
     as_bytes = [
         {name: t.flatten().view(torch.uint8) for name, t in all_tensors(run.bundle).items()}
@@ -67,21 +66,21 @@ def test_recordings_give_the_weights_that_measuring_gives(
     assert "3_4.npz" in measurement_files(recorded.bundle / "inc")
 
 
-def test_recordings_of_another_model_or_generation_are_refused(run_calibrate, run_release, tiny_source):
+def test_recordings_of_another_model_or_generation_are_refused(run_calibrate, prepare, tiny_source):
     recordings = str(run_calibrate(tiny_source()).tree / "g2")
     with pytest.raises(InputError, match="Give the recordings of this model"):
-        run_release(tiny_source("qwen3_moe"), until="prepare", measure__recordings=recordings)
+        prepare(tiny_source("qwen3_moe"), measure__recordings=recordings)
     with pytest.raises(InputError, match="recordings are from gaudi2"):
-        run_release(until="plan", target="gaudi3", measure__recordings=recordings)
+        prepare(target="gaudi3", measure__recordings=recordings)
 
 
-def test_recordings_of_other_weights_are_refused(run_calibrate, run_release, own_source):
+def test_recordings_of_other_weights_are_refused(run_calibrate, prepare, own_source):
     model = own_source()
     recordings = str(run_calibrate(model).tree / "g2")
     with editing_tensors(model) as tensors:
         tensors["model.layers.1.self_attn.o_proj.weight"] *= 1.25
     with pytest.raises(InputError, match=r"other weights: the largest in model\.layers\.1\.self_attn\.o_proj"):
-        run_release(model, until="prepare", measure__recordings=recordings)
+        prepare(model, measure__recordings=recordings)
 
 
 def test_no_files_are_written_that_would_clip(run_calibrate, own_source, tmp_path):

@@ -17,7 +17,7 @@ from kiln.serving.process.ports import claim_port
 from support.edits import editing_tensors
 from support.gaudi import gaudi_host
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain_stages", "blank_plots")]
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def serve_as(monkeypatch):
 
 @pytest.fixture(scope="module")
 def first(release_on_gaudi):
-    return release_on_gaudi(name="rival", serving__buckets="derive")
+    return release_on_gaudi(name="judged", serving__buckets="derive")
 
 
 def champion(mlflow, name):
@@ -50,25 +50,33 @@ def test_the_first_release_has_no_baseline_and_a_full_record(first, mlflow):
     assert "PASS" in Path(mlflow.download_artifacts(first.mlflow_run_id, "report.html")).read_text()
 
 
-@pytest.mark.parametrize(("cards", "how"), [(8, "the champion's server, in turns"), (1, "the champion's server, over")])
+@pytest.mark.parametrize(
+    ("cards", "how"),
+    [
+        (8, "the champion's server, in turns"),
+        pytest.param(1, "the champion's server, over", marks=pytest.mark.extended),
+    ],
+)
 def test_a_slower_server_is_timed_again_beside_the_champions(first, release_on_gaudi, serve_as, mlflow, cards, how):
     serve_as(candidate={"token_s": 0.08})
-    outcome = release_on_gaudi(cards, name="rival", serving__buckets="derive", benchmark__reuse=False)
-    assert (outcome.verdict, champion(mlflow, "rival")) == ("fail", first.release.version)
+    outcome = release_on_gaudi(cards, name="judged", serving__buckets="derive", benchmark__reuse=False)
+    assert (outcome.verdict, champion(mlflow, "judged")) == ("fail", first.release.version)
     assert "The server is slower" in outcome.causes[0] and how in notes(outcome)
 
 
+@pytest.mark.extended
 def test_a_new_engine_reruns_the_evaluation_and_answers_for_its_speed(first, release_on_gaudi, serve_as):
     serve_as(candidate={"token_s": 0.08}, champion={"token_s": 0.08})
-    outcome = release_on_gaudi(versions={"vllm-gaudi": "0.27.0"}, name="rival", serving__buckets="derive")
+    outcome = release_on_gaudi(versions={"vllm-gaudi": "0.27.0"}, name="judged", serving__buckets="derive")
     assert outcome.stages["prepare"].cached and not outcome.stages["benchmark"].cached
     assert outcome.verdict == "fail" and "The engine changed" in outcome.causes[0]
 
 
+@pytest.mark.extended
 def test_a_fault_that_hits_the_original_too_is_found_against_its_earlier_answers(first, release_on_gaudi, serve_as):
     fault = {"long_noise": 1, "long_from": 128}
     serve_as(original=fault, champion=fault, candidate=fault)
-    keys = {"name": "rival", "serving__extra_flags": ["--enforce-eager"], "until": "gate"}
+    keys = {"name": "judged", "serving__extra_flags": ["--enforce-eager"], "until": "gate"}
     outcome = release_on_gaudi(**keys)
     assert outcome.verdict == "fail" and all("on the champion's engine" in line for line in outcome.reasons)
     assert "only on long prompts" in outcome.causes[0] and "the new engine or its settings" in outcome.causes[1]
@@ -77,22 +85,23 @@ def test_a_fault_that_hits_the_original_too_is_found_against_its_earlier_answers
 
 def test_quality_must_keep_up_with_the_champions(first, release_on_gaudi, serve_as):
     serve_as(candidate={"noise": 0.25})
-    outcome = release_on_gaudi(name="rival", quantization__kv_cache="fp8", serving__buckets="derive")
+    outcome = release_on_gaudi(name="judged", quantization__kv_cache="fp8", serving__buckets="derive")
     assert outcome.verdict == "fail" and [line.partition(" is ")[0] for line in outcome.reasons] == [
         "KL over the champion's"
     ]
 
 
+@pytest.mark.extended
 def test_under_other_settings_the_champion_is_timed_under_them_too(first, release_on_gaudi, serve_as):
     serve_as(candidate={"token_s": 0.08})
-    outcome = release_on_gaudi(name="rival", quantization__scale_method="maxabs_arbitrary", serving__max_num_seqs=3)
+    outcome = release_on_gaudi(name="judged", quantization__scale_method="maxabs_arbitrary", serving__max_num_seqs=3)
     assert outcome.verdict == "fail" and "slowdown" in outcome.reasons[0] and "in turns" in notes(outcome)
 
 
-def test_a_bundle_prepared_without_a_card_is_promoted_on_one(run_release, recipe_for, own_source, mlflow, tmp_path):
+def test_a_bundle_prepared_without_a_card_is_promoted_on_one(prepare, recipe_for, own_source, mlflow, tmp_path):
     from kiln.flows.promote import promote
 
-    bundle = run_release(until="prepare", output=str(tmp_path / "made")).bundle.rename(tmp_path / "moved")
+    bundle = prepare(output=str(tmp_path / "made")).bundle.rename(tmp_path / "moved")
     files, keys = read_manifest(bundle).files, {"name": "later", "gate__require_backend": "hpu", "until": "prepare"}
     with gaudi_host(tmp_path, busy=[]):
         with pytest.raises(InputError, match="was not made from"):
@@ -125,24 +134,25 @@ def test_another_checkpoint_is_not_served_as_a_bundles_original(first, tiny_sour
     assert main(["serve", str(first.bundle), *flags]) == 2 and "was not made from" in capsys.readouterr().err
 
 
+@pytest.mark.extended
 def test_a_candidate_that_is_overtaken_meets_the_new_champion(first, release_on_gaudi, mlflow, home, monkeypatch):
     from kiln.flows import judging
     from kiln.tasks.registry.promotion import promote_over
     from kiln.tasks.runtime.tracking import Tracker
 
-    rivals, register_over = [], judging.register_over
+    baselines, register_over = [], judging.register_over
 
-    def overtaken_once(plan, bundle, rival):
-        if not rivals:
+    def overtaken_once(*arguments):
+        if not baselines:
             promote_over(
                 Tracker(home, "the other run", {}), "raced", first.bundle, {"kiln.judged_on": "packaged"}, None
             )
-        rivals.append(rival)
-        return register_over(plan, bundle, rival)
+        baselines.append(arguments[-1])
+        return register_over(*arguments)
 
     monkeypatch.setattr(judging, "register_over", overtaken_once)
     outcome = release_on_gaudi(name="raced", data__seed=1, data__samples=3)
-    assert (rivals, outcome.release.version) == ([None, 1], 2)
+    assert (baselines, outcome.release.version) == ([None, 1], 2)
     assert any("over the champion's" in reason for reason in outcome.reasons)
 
 
@@ -170,8 +180,8 @@ def test_rollback_and_pruning_follow_the_line_of_champions(first, home, mlflow, 
     from kiln.tasks.runtime.tracking import Tracker
 
     def add(key=None):
-        tags, rival = {"kiln.build_key": key or uuid4().hex}, champion_number(mlflow, "line")
-        return promote_over(Tracker(home, "maker", {}), "line", first.bundle, tags, rival).version
+        tags, baseline = {"kiln.build_key": key or uuid4().hex}, champion_number(mlflow, "line")
+        return promote_over(Tracker(home, "maker", {}), "line", first.bundle, tags, baseline).version
 
     monkeypatch.setattr(registry_lock, "STALE_S", 0.3)
     mlflow.create_registered_model("line.lock")  # as a killed run leaves it
@@ -207,6 +217,7 @@ def test_pruning_keeps_what_is_young_and_the_champions_bundle(first, home):
         prune(home, 0, [], dry_run=False)
 
 
+@pytest.mark.extended
 def test_a_timeout_leaves_no_server_and_no_card_held(home, recipe_for, serve_as, tmp_path, texts):
     import psutil
 

@@ -10,13 +10,14 @@ from kiln.core.bundle.verify import find_problems
 from kiln.core.errors import InputError
 from support.edits import editing_json
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain_stages", "blank_plots")]
 
 JUDGING = ["prepare", "verify", "benchmark", "gate", "register"]
 # A random model's routers and index are all near ties, so FP8 moves it much further than it does a trained one.
 LOOSE = {"gate__max_kl": 0.2, "gate__min_top1_agreement": 0.3}
 
 
+@pytest.mark.extended
 def test_v4_is_released_without_calibration(run_release, deepseek, mlflow, home):
     from kiln.tasks.registry.versions import fetch_bundle
 
@@ -43,10 +44,10 @@ def test_latent_attention_is_calibrated_and_released(run_release, deepseek, tiny
 
 
 @pytest.mark.parametrize("version", ["v3", "v41"])
-def test_published_weights_are_kept_and_a_second_run_reuses_them(run_release, deepseek, version):
+def test_published_weights_are_kept_and_a_second_run_reuses_them(prepare, deepseek, version):
     source, tp = (deepseek.v3(), 1) if version == "v3" else (deepseek.source(version), 4)
-    keys = {"until": "prepare", "quantization__preset": "dynamic", "serving__tp": tp}
-    first, second = (run_release(source.folder, **keys) for _ in range(2))
+    keys = {"quantization__preset": "dynamic", "serving__tp": tp}
+    first, second = (prepare(source.folder, **keys) for _ in range(2))
     assert list(first.stages) == ["plan", "checkpoint", "dataset", "prepare", "verify"]
     assert (first.stages["prepare"].cached, second.stages["prepare"].cached) == (False, True)
 

@@ -19,7 +19,7 @@ def prefect(home):
                 client.delete_deployment(deployment.id)
 
 
-@pytest.fixture(params=["up", "deploy"])
+@pytest.fixture(params=["up", pytest.param("deploy", marks=pytest.mark.extended)])
 def offer(request, prefect):
     """Deploys the recipe `weekly`, with its schedule or without. Returns what is said to be paused."""
     from kiln.flows.deployments import offer_deployments

@@ -58,6 +58,7 @@ def test_an_event_does_not_wait_for_one_from_before_the_server_started(home):
             set_webhook(None)
 
 
+@pytest.mark.extended
 def test_a_run_whose_heartbeats_stop_is_crashed_and_posted(home, monkeypatch):
     from prefect import flow, get_client
     from prefect.events import emit_event

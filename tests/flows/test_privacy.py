@@ -10,7 +10,7 @@ import pytest
 from kiln.core.errors import InputError, KilnError
 from support.records import files_holding
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("blank_plots")]
 
 
 @pytest.fixture

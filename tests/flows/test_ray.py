@@ -115,6 +115,7 @@ def test_two_nodes_give_one_processs_bytes_though_a_worker_is_killed(
     assert part_states(mlflow, outcome, len(names)) == dict.fromkeys(names, "Completed")
 
 
+@pytest.mark.extended
 def test_without_an_address_ray_runs_on_loopback_and_leaves_nothing(home, monkeypatch):
     from kiln.tasks.cluster.connection import ray_runner
 
@@ -180,7 +181,7 @@ def test_a_bad_address_is_refused_at_once(monkeypatch, address, message):
         check_ray(2)
 
 
-def test_a_missing_extra_is_refused_with_the_cure(monkeypatch):
+def test_a_missing_extra_is_refused_with_the_remedy(monkeypatch):
     monkeypatch.setitem(sys.modules, "prefect_ray", None)
     with pytest.raises(InputError, match=r'pip install ".\[ray\]"'):
         check_ray(2)

@@ -13,7 +13,7 @@ from kiln.core.recipe import changed
 from support.edits import editing_tensors
 from support.gaudi import gaudi_host
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("blank_plots")]
 
 SECRET = "Zq7Xw"
 
@@ -142,6 +142,7 @@ def test_the_pool_that_serves_retests_when_its_engine_changes(home, mlflow, reci
     assert (held.action, held.outcome) == ("held", None) and "gate has changed" in held.reasons[-1]
 
 
+@pytest.mark.extended
 def test_traffic_sets_the_context_and_must_be_judged_on(home, mlflow, recipe_for, tmp_path):
     """This process stands in for both pools' workers."""
     from prefect import get_client
@@ -169,8 +170,8 @@ def test_traffic_sets_the_context_and_must_be_judged_on(home, mlflow, recipe_for
     )
 
 
-def test_without_a_baseline_drift_is_not_ruled_out(run_release, texts, tmp_path, capsys):
-    bundle = run_release(until="prepare", data__source=str(texts)).bundle
+def test_without_a_baseline_drift_is_not_ruled_out(prepare, texts, tmp_path, capsys):
+    bundle = prepare(data__source=str(texts)).bundle
     write_log(log := tmp_path / "like.log", "abcd ")
     moved = texts.rename(tmp_path / "moved.jsonl")
     assert main(["drift", str(bundle), "--traffic", str(log)]) == 1

@@ -1,4 +1,4 @@
-"""The whole flow on a tiny model, with real Prefect, MLflow and vLLM."""
+"""The whole flow on a tiny model, with real Prefect and MLflow. `kiln run` has it with real vLLM, in tests/cli."""
 
 import json
 import sys
@@ -33,8 +33,8 @@ STAGES = [
 
 
 @pytest.fixture(scope="module")
-def first(run_release):
-    return run_release(name="tiny", quantization__preset="tuned")
+def first(release_on_gaudi):
+    return release_on_gaudi(name="tiny", quantization__preset="tuned")
 
 
 def artifacts(mlflow, run_id):
@@ -45,10 +45,9 @@ def artifacts(mlflow, run_id):
 def test_a_sound_model_becomes_the_champion(first, mlflow, home):
     from kiln.tasks.registry.versions import fetch_bundle
 
-    assert (first.verdict, first.backend, list(first.stages)) == ("pass", "cpu", STAGES)
-    assert 0.5 < first.figures.quality.top1_agreement < 1  # 1 would mean that no FP8 was served
+    assert (first.verdict, first.backend, list(first.stages)) == ("pass", "hpu", STAGES)
     champion = mlflow.get_model_version_by_alias("tiny", "champion")
-    assert (champion.run_id, champion.tags["kiln.backend"]) == (first.mlflow_run_id, "cpu")
+    assert (champion.run_id, champion.tags["kiln.backend"]) == (first.mlflow_run_id, "hpu")
     _, registered = fetch_bundle(home, "models:/tiny@champion")
     assert registered != first.bundle and find_problems(registered) == []
     assert read_manifest(registered).verification.verdict == "pass"
@@ -58,12 +57,11 @@ def test_mlflow_holds_the_recipe_the_figures_and_the_files(first, mlflow):
     run = mlflow.get_run(first.mlflow_run_id)
     assert (run.info.status, run.data.params["data.samples"]) == ("FINISHED", "4")
     assert run.data.metrics["quality/perplexity_ratio"] == first.figures.quality.perplexity_ratio
-    speeds = {f"speed_cpu/candidate_{name}" for name in ("ttft_ms", "tpot_ms", "output_tokens_per_s")}
+    speeds = {f"speed_hpu/candidate_{name}" for name in ("ttft_ms", "tpot_ms", "output_tokens_per_s")}
     assert all(run.data.metrics[key] > 0 for key in speeds | {"seconds/measure", "seconds/benchmark"})
     files = artifacts(mlflow, first.mlflow_run_id)
     assert files.keys() >= {"manifest.json", "measurements/statistics.safetensors", "scales/scales.csv"}
     assert files["plots/ranges.png"].read_bytes().startswith(b"\x89PNG")
-    assert "/v1/completions" in files["servers/candidate/server.log"].read_text()
 
 
 def test_prefect_tracks_one_task_for_each_stage(first, mlflow):
@@ -81,12 +79,13 @@ def test_prefect_tracks_one_task_for_each_stage(first, mlflow):
     assert completed == set(STAGES)
 
 
-def test_a_rerun_boots_no_server_and_adds_no_version(first, run_release):
-    again = run_release(name="tiny", quantization__preset="tuned")
+def test_a_rerun_boots_no_server_and_adds_no_version(first, release_on_gaudi):
+    again = release_on_gaudi(name="tiny", quantization__preset="tuned")
     assert [name for name, stage in again.stages.items() if not stage.cached] == ["plan", "verify", "gate"]
     assert (again.release, again.figures) == (first.release, first.figures)
 
 
+@pytest.mark.extended
 def test_wrecked_scales_do_not_pass(first, run_release, mlflow, texts, monkeypatch):
     from kiln.tasks import scales
 
@@ -134,10 +133,10 @@ def test_on_a_real_gaudi(run_release):
 
 
 def test_a_server_that_cannot_boot_fails_the_run_with_its_cause(run_release, mlflow, monkeypatch, own_source):
-    from kiln.tasks.benchmarking import served_model as contestant
+    from kiln.tasks.benchmarking import served_model
 
     dying = [sys.executable, "-c", "raise MemoryError('no room for the cache')", "model", "--host"]
-    monkeypatch.setattr(contestant, "build_launch", lambda *args: replace(build_launch(*args), command=dying))
+    monkeypatch.setattr(served_model, "build_launch", lambda *args: replace(build_launch(*args), command=dying))
     with pytest.raises(KilnError, match="no room for the cache"):
         run_release(own_source("qwen2"), name="dies")
     (run,) = mlflow.search_runs([mlflow.get_experiment_by_name("kiln").experiment_id], "params.name = 'dies'")

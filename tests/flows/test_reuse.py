@@ -5,17 +5,17 @@ import pytest
 from kiln.core.disk.files import folder_sha256
 from support.edits import editing_tensors
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain_stages", "blank_plots")]
 
 
 @pytest.fixture
-def rerun(run_release, own_source, texts, tmp_path):
+def rerun(prepare, own_source, texts, tmp_path):
     """Has run once. Each call gives the stages that worked again."""
     source = own_source()
 
     def rerun(**keys):
-        base = {"until": "prepare", "data__source": str(texts), "output": str(tmp_path / "bundle")}
-        stages = run_release(source, **base | keys).stages
+        base = {"data__source": str(texts), "output": str(tmp_path / "bundle")}
+        stages = prepare(source, **base | keys).stages
         return [name for name, stage in stages.items() if not stage.cached and name not in ("plan", "verify")]
 
     assert rerun() == ["checkpoint", "dataset", "measure", "scales", "prepare"]

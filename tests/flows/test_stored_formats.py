@@ -5,7 +5,6 @@ a bundle, saved benchmark results, and a home in which version 2 of `shop` was r
 as SQL, so that its paths can follow the test's folder.
 """
 
-import json
 import os
 import sqlite3
 import tarfile
@@ -24,7 +23,7 @@ from kiln.core.planning.recipe_file import load_recipe
 from kiln.core.recipe import changed
 from support.gaudi import gaudi_host
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain_stages", "blank_plots")]
 
 ARCHIVE, MADE_IN = Path(__file__).with_name("data") / "formats-1.tar.xz", "/srv/released"
 
@@ -45,11 +44,7 @@ def stored(home, mlflow, tmp_path, monkeypatch):
     os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 
-def test_its_files_and_its_registry_open(stored, capsys):
-    def kiln(*arguments):
-        assert main([*map(str, arguments), "--json"]) == 0
-        return json.loads(capsys.readouterr().out)
-
+def test_its_files_and_its_registry_open(stored, kiln):
     assert kiln("verify", stored / "bundle")["verification"]["verdict"] == "pass"
     assert len(load_results(stored / "results.json", Results).suite.samples) == 4
     assert kiln("compare", "shop/1", "shop/2")["scales_moved"]
@@ -59,7 +54,7 @@ def test_its_files_and_its_registry_open(stored, capsys):
     assert kiln("rollback", "shop")["version"] == 1
 
 
-def test_its_champion_its_rollback_and_its_evidence_still_count(stored, capsys):
+def test_its_champion_its_rollback_and_its_own_data_still_count(stored, capsys):
     from kiln.flows.promote import promote
     from kiln.flows.release import release
 

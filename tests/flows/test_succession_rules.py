@@ -14,8 +14,9 @@ from kiln.core.evaluation.quality import Quality
 from kiln.core.evaluation.suite import Comparison
 from support.edits import editing_tensors
 from support.gaudi import gaudi_host
-from support.records import aliases, events, waits_for
+from support.records import events
 from support.tiny_models import tiny_tokenizer
+from support.verdicts import aliases, waits_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain_stages")]
 

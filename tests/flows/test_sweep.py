@@ -5,7 +5,7 @@ import pytest
 from kiln.cli.main import main
 from support.gaudi import gaudi_host
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain_stages", "blank_plots")]
 
 
 @pytest.fixture(scope="module")

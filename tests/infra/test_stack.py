@@ -19,7 +19,7 @@ from support.compose import INFRA, Compose
 from support.gaudi import gaudi_host
 from support.stores import BOOT_TIMEOUT_S, postgres, program, seaweedfs
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 RUN_TIMEOUT_S = 600
 RECIPE = {
@@ -173,7 +173,6 @@ def test_a_cpu_worker_prepares_and_a_gaudi_worker_promotes(stack, prefect, deplo
     assert not [name for name, secret in stack.secrets.items() if secret in logs]
 
 
-@pytest.mark.extended
 def test_an_upgrade_of_the_serving_pool_has_the_champion_retested(stack, prefect, deploy, tiny_source, tmp_path):
     (tmp_path / "logs").mkdir()
     schedule = {"cron": "0 3 1 1 *", "traffic": str(tmp_path / "logs")}

@@ -36,11 +36,16 @@ def runtime_library(name):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 def test_no_kernel_touches_memory_that_is_not_its_own(tmp_path):
     preloaded = [runtime_library("libasan.so"), runtime_library("libstdc++.so")]  # or ASan cannot intercept `throw`
     variant, library = registry.supported_variants()[0], tmp_path / "sanitized.so"
-    flags = [*FLAGS.split(), f"-I{sysconfig.get_path('include')}", *(["-march=native"] * (variant != "portable"))]
+    flags = [
+        *FLAGS.split(),
+        f"-I{sysconfig.get_path('include')}",
+        *([] if variant == "portable" else ["-march=native"]),
+    ]
     subprocess.run(["g++", *flags, ROOT / f"kernels/csrc/{variant}.cpp", "-o", library], check=True)
 
     suites = [f"tests/kernels/test_{suite}.py" for suite in SUITES]

@@ -63,7 +63,7 @@ def using(root, **variables):
 
 
 @pytest.fixture(scope="module")
-def empty_database(tmp_path_factory):
+def empty_database(tmp_path_factory, unsynced_sqlite):
     with using(tmp_path_factory.mktemp("empty")) as home:
         mlflow_client(home)
     return home.mlflow

@@ -49,13 +49,17 @@ class Served:
         rows = [row for answer in self.rounds[0] for row in answer["prompt_logprobs"] + answer["logprobs"]]
         return torch.tensor([[row[token] for token in range(VOCABULARY)] for row in rows])
 
-    def error_against(self, model):
-        """The distance from a transformers model's logprobs on the same text, relative to how much those vary."""
+    def logprobs_of(self, model):
+        """A transformers model's, on the same text."""
         with torch.no_grad():
             texts = [torch.tensor([answer["prompt"] + answer["tokens"][:-1]]) for answer in self.rounds[0]]
-            expected = torch.cat([model(text).logits[0] for text in texts]).float().log_softmax(dim=-1)
+            return torch.cat([model(text).logits[0] for text in texts]).float().log_softmax(dim=-1)
+
+    def error_against(self, model, other=None):
+        """How far the served logprobs, or `other`'s, are from a transformers model's, relative to how those vary."""
+        found, expected = self.logprobs() if other is None else self.logprobs_of(other), self.logprobs_of(model)
         # Not the worst position, because a near tie in a router sends the odd token to other experts.
-        return ((self.logprobs() - expected).norm(dim=1) / expected.std(dim=1) / VOCABULARY**0.5).quantile(0.8).item()
+        return ((found - expected).norm(dim=1) / expected.std(dim=1) / VOCABULARY**0.5).quantile(0.8).item()
 
 
 def scored_requests():

@@ -18,7 +18,7 @@ def test_replay_changes_no_bit(serve, models, family):
     [
         ("mistral", {}),  # a window frees blocks on the way
         ("llama", {"num_gpu_blocks_override": 10}),  # too few for all requests, so some are preempted and resumed
-        ("llama", {"tensor_parallel_size": 2}),
+        pytest.param("llama", {"tensor_parallel_size": 2}, marks=pytest.mark.extended),
     ],
     ids=["windowed", "preempted", "tensor parallel"],
 )

@@ -46,7 +46,7 @@ def differences(served, logits):
     return (ours - torch.cat(cold).log_softmax(-1)).abs().amax(1)
 
 
-@pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 2)])
+@pytest.mark.parametrize(("tp", "pp"), [(1, 1), pytest.param(2, 2, marks=pytest.mark.extended)])
 def test_v4_matches_transformers_in_mixed_batches_and_from_a_cached_prefix(serve, deepseek, tp, pp):
     folder = deepseek.source("v4").folder if tp == 1 else deepseek.bundle("v4", "gaudi3", tp, pp)
     served = serve(folder, *ROUNDS, **FLOAT32, tensor_parallel_size=tp, pipeline_parallel_size=pp)
@@ -64,8 +64,8 @@ def test_v41_in_two_stages_and_from_a_cached_prefix_equals_one_cold_pass(serve, 
 def test_v3_is_served_from_its_own_blocks_with_an_fp8_latent_cache(serve, deepseek, tmp_path):
     published = deepseek.v3()
     bundle = make_bundle(published.folder, tmp_path / "bundle", preset="dynamic", kv_cache="fp8")
-    (tmp_path / "wide").mkdir()
-    write_dequantized(Checkpoint(published.folder), Ledger(tmp_path / "wide", ""))
-    reference = AutoModelForCausalLM.from_pretrained(tmp_path / "wide", dtype=torch.float32)
+    (tmp_path / "bf16").mkdir()
+    write_dequantized(Checkpoint(published.folder), Ledger(tmp_path / "bf16", ""))
+    reference = AutoModelForCausalLM.from_pretrained(tmp_path / "bf16", dtype=torch.float32)
     served = serve(bundle)
     assert 0.02 < served.error_against(reference) < 0.2 and served.replayed

@@ -1,13 +1,21 @@
-"""Kiln's V4 against transformers', in float32. V4.1 has no such reference, so it is only checked against itself."""
+"""Kiln's V4 against transformers', in float32.
+
+V4.1 has no such reference, so nothing here shows that it computes what DeepSeek's code does. Its tests show that it
+uses every weight, that each limit acts where it should, and that batching, chunking and sharding change nothing.
+"""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
 
+from kiln.core.checkpoint.deepseek.plan import plan_stages
 from kiln.core.errors import InputError
+from kiln.core.models.deepseek_v4 import V4Checkpoint
 from kiln.serving.cpu.deepseek.engram import token_classes
+from kiln.serving.cpu.deepseek.weights import Weights
 from support.bundles import random_samples
 from support.deepseek_models import make_rank_bundle, save_published, transformers_reference
 from support.deepseek_runs import run_network
@@ -31,6 +39,10 @@ SHAPES = {
 
 def assert_close(ours, theirs):
     torch.testing.assert_close(torch.cat(ours), torch.cat(theirs), rtol=0, atol=2e-4)  # logits vary by about 1
+
+
+def kind_of(name):
+    return re.sub(r"\.\d+\.", ".N.", name)
 
 
 def logits_of(model):
@@ -69,12 +81,39 @@ def v41_logits(deepseek):
     return [run_network(deepseek.source("v41").folder, [text])[0] for text in TEXTS]
 
 
-def test_v41_in_steps_equals_one_pass(deepseek, v41_logits):
+def test_batching_and_chunking_do_not_change_v41(deepseek, v41_logits):
     assert_close(run_network(deepseek.source("v41").folder, TEXTS, UNEVEN), v41_logits)
 
 
+@pytest.mark.extended
+def test_every_kind_of_v41s_weights_reaches_its_logits(deepseek, v41_logits, monkeypatch):
+    folder, stored = deepseek.source("v41").folder, Weights.stored
+    specs = plan_stages(V4Checkpoint(folder).catalog, 1, 1)[0]
+    kinds = {kind_of(name) for name in specs if not name.endswith(".scale")}  # a scale goes with its matrix
+
+    def has_effect(kind):
+        def rolled(weights, name):
+            tensor = stored(weights, name)
+            if kind_of(name) != kind:
+                return tensor
+            return (
+                tensor.contiguous()
+                .view(torch.uint8)
+                .flatten()
+                .roll(tensor.itemsize)
+                .view(tensor.dtype)
+                .view(tensor.shape)
+            )
+
+        monkeypatch.setattr(Weights, "stored", rolled)
+        return (run_network(folder, [TEXTS[0][:40]])[0] - v41_logits[0][:40]).abs().max() > 1e-3
+
+    assert len(kinds) > 30 and not has_effect("none")
+    assert [kind for kind in sorted(kinds) if not has_effect(kind)] == []
+
+
 @pytest.mark.parametrize(("tp", "pp"), [(4, 1), (2, 2), (1, 3)])
-def test_v41_in_rank_files_equals_the_unsharded_source(deepseek, v41_logits, tp, pp):
+def test_sharding_does_not_change_v41(deepseek, v41_logits, tp, pp):
     assert_close(run_network(deepseek.bundle("v41", "gaudi3", tp, pp), TEXTS, tp=tp, pp=pp), v41_logits)
 
 

@@ -1,6 +1,8 @@
 """One real server, started as `kiln serve` starts it."""
 
+import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -8,7 +10,10 @@ import httpx
 import psutil
 import pytest
 
+from kiln.cli.main import main
 from kiln.core.evaluation.client import Completions
+from kiln.core.evaluation.loads import Load
+from kiln.core.evaluation.speed import Stopwatch, run_repeats, vocabulary_of
 from kiln.kernels.registry import variant
 from kiln.serving.cpu.placement import plan_placement
 from kiln.serving.describe import describe_model
@@ -61,6 +66,25 @@ def test_a_cached_prefix_is_used_and_changes_no_bit(server):
     )
     assert [answer["usage"]["prompt_tokens_details"]["cached_tokens"] for answer in (first, second)] == [0, 96]
     assert first["choices"] == second["choices"]
+
+
+def test_a_timing_gains_nothing_from_the_prefix_cache(server, client):
+    def cached_tokens():
+        metrics = httpx.get(f"{server.launch.url}/metrics", trust_env=False).text
+        return float(re.search(r"(?m)^vllm:prefix_cache_hits_total\S* (\S+)", metrics)[1])
+
+    before = cached_tokens()
+    run_repeats([Stopwatch(client, [Load("mixed", 2, 128, 4, 4)], vocabulary_of([[5, 6]]))], 3)
+    assert cached_tokens() == before
+    for _ in range(2):
+        client.complete([5] * 128, max_tokens=1)
+    assert cached_tokens() > before
+
+
+def test_kiln_bench_measures_it(server, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("KILN_HOME", str(tmp_path))
+    assert main(["bench", "--url", f"{server.launch.url}/v1", "--samples", "4", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["perplexity"] > 1
 
 
 def test_an_answer_does_not_depend_on_its_batch(client):

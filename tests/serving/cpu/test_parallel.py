@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
     ("family", "options"),
     [
         ("llama", {"tensor_parallel_size": 2}),
-        ("qwen2_moe", {"tensor_parallel_size": 2}),
+        pytest.param("qwen2_moe", {"tensor_parallel_size": 2}, marks=pytest.mark.extended),
         ("granitemoe", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "enable_expert_parallel": True}),
     ],
     ids=["tensor", "tensor within experts", "tensor, pipeline and expert"],
@@ -20,7 +20,7 @@ def test_a_split_original_matches_transformers(serve, models, family, options):
     assert served.replayed
 
 
-@pytest.mark.parametrize("expert_parallel", [False, True])
+@pytest.mark.parametrize("expert_parallel", [pytest.param(False, marks=pytest.mark.extended), True])
 def test_a_split_bundle_differs_by_fp8_rounding_alone(serve, models, expert_parallel):
     bundle = models.bundle("qwen3_moe", tp=2, expert_parallel=expert_parallel)
     served = serve(bundle, tensor_parallel_size=2, enable_expert_parallel=expert_parallel)
@@ -34,6 +34,7 @@ def test_a_pipeline_changes_no_bit(serve, models):
     assert split.replayed
 
 
+@pytest.mark.extended
 def test_workers_that_read_only_their_share_change_no_bit(serve, models):
     bundle = models.bundle("qwen2_moe", tp=2, rank_files=True)
     whole = serve(bundle, tensor_parallel_size=2)

@@ -1,14 +1,14 @@
-"""The real Granite MoE in FP8. It is 2.7 GB, so this runs only where the hub's cache already holds it."""
+"""The real Granite MoE in FP8. The test downloads its 2.7 GB from the hub, once."""
 
 from pathlib import Path
 
 import pytest
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from support.bundles import make_bundle
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CALIBRATION = (
     "Rivers carry sand to the sea, where waves pile it into long beaches.\n\ndef area(r):\n    return 3.14 * r**2"
@@ -21,10 +21,10 @@ ANSWERS = {
 
 
 def test_it_still_knows_its_facts(serve, tmp_path):
-    weights = try_to_load_from_cache(MODEL, "model.safetensors")
-    if not isinstance(weights, str):
-        pytest.skip(f"run `hf download {MODEL}` first")
-    source = Path(weights).parent
+    try:
+        source = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
+    except OSError as error:
+        pytest.skip(f"the hub does not give {MODEL}: {type(error).__name__}")
     tokenizer = AutoTokenizer.from_pretrained(source)
     bundle = make_bundle(source, tmp_path / "bundle", samples=[tokenizer.encode(CALIBRATION)])
     served = serve(bundle, [{"prompt": tokenizer.encode(text), "max_tokens": 14, "temperature": 0} for text in ANSWERS])

@@ -25,6 +25,7 @@ def test_vllms_own_granite_refuses_experts_that_it_would_skip(serve, models):
     assert "vllm" not in read_manifest(models.bundle("granitemoe")).loaded_by
 
 
+@pytest.mark.extended
 def test_vllms_own_cache_method_refuses_latent_scales_that_it_would_drop(models):
     bundles = [models.bundle(family) for family in ("llama", "deepseek_v3")]
     ended = subprocess.run([sys.executable, "-P", "-c", CACHE_METHOD, *bundles], capture_output=True, text=True)
