@@ -33,7 +33,7 @@ def plan(folder: Path) -> bool:
     print(f"V4.1: {tensors:,} tensors, {size / 1e9:.0f} GB")
     start = time.perf_counter()
     plan_stages(V4Checkpoint(source).catalog, 2, 2)
-    met = report("every header checked, every rank's tensors settled", time.perf_counter() - start, "s", at_most=10)
+    met = report("every header checked, every rank's tensors planned", time.perf_counter() - start, "s", at_most=10)
     for name in ("with its headers", "from the index alone"):
         run = run_kiln(folder / "home", "--model", source, "--until", "plan", *LAYOUT)
         met &= report(f"the stage plan, {name}", stage_seconds(run)["plan"], "s", at_most=10)

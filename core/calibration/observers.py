@@ -26,10 +26,10 @@ def expanding_weight(layer: Layer, module: nn.Module) -> Tensor:
     return module.get_parameter(f"{layer.linear(EXPANDING).module}.weight")
 
 
-def latent_queries(seen: AttentionTensors, latent: Latent, expanding: Tensor) -> Iterator[Tensor]:
+def latent_queries(attention: AttentionTensors, latent: Latent, expanding: Tensor) -> Iterator[Tensor]:
     """Yield each head's queries as decoding multiplies them with the cache: [tokens, rank + rotary]."""
-    to_keys = expanding.view(len(seen.q), -1, latent.rank)
-    for queries, keys in zip(seen.q, to_keys, strict=True):
+    to_keys = expanding.view(len(attention.q), -1, latent.rank)
+    for queries, keys in zip(attention.q, to_keys, strict=True):
         yield torch.cat([queries[:, : latent.plain] @ keys[: latent.plain], queries[:, latent.plain :]], dim=1)
 
 
@@ -55,26 +55,26 @@ class LayerObserver:
             self._inner = torch.zeros(experts.count, experts.width, device=target.weight.device)
             routed.observe = self._see_expert
 
-    def see_attention(self, seen: AttentionTensors) -> None:
-        q = maxabs(seen.q, (1, 2))
+    def see_attention(self, attention: AttentionTensors) -> None:
+        q = maxabs(attention.q, (1, 2))
         by_head = {
             "q": q,
-            "scaled_q": q * seen.scaling,
-            "k": maxabs(seen.k, (1, 2)),
-            "v": maxabs(seen.v, (1, 2)),
-            "denominator": seen.denominator,
+            "scaled_q": q * attention.scaling,
+            "k": maxabs(attention.k, (1, 2)),
+            "v": maxabs(attention.v, (1, 2)),
+            "denominator": attention.denominator,
         }
         if latent := self._layer.latent:
-            by_head |= self._latent_ranges(seen, latent)
+            by_head |= self._latent_ranges(attention, latent)
         for quantity, values in by_head.items():
             self._statistics.raise_to(f"{self._layer.attention}/{quantity}", values)
 
-    def _latent_ranges(self, seen: AttentionTensors, latent: Latent) -> dict[str, Tensor]:
+    def _latent_ranges(self, attention: AttentionTensors, latent: Latent) -> dict[str, Tensor]:
         """The ranges of what decoding multiplies: the cache's entries, and the queries in the cache's space."""
-        q = torch.stack([maxabs(queries, (0, 1)) for queries in latent_queries(seen, latent, self._expanding)])
+        q = torch.stack([maxabs(queries, (0, 1)) for queries in latent_queries(attention, latent, self._expanding)])
         normed = self._statistics.maxima[f"{self._layer.linear(EXPANDING).name}/input"].max()
-        cached = torch.maximum(normed, maxabs(seen.k[0, :, latent.plain :], (0, 1)))
-        return {"latent_q": q, "scaled_q": q * seen.scaling, "latent": cached[None]}
+        cached = torch.maximum(normed, maxabs(attention.k[0, :, latent.plain :], (0, 1)))
+        return {"latent_q": q, "scaled_q": q * attention.scaling, "latent": cached[None]}
 
     def _see_input(self, name: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         self._statistics.raise_to(f"{name}/input", column_maxabs(arguments[0].flatten(0, -2)))

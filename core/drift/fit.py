@@ -133,13 +133,13 @@ class _Counter:
             down = f"{experts.name}.down"
             routed.observe = lambda at, inner: self._see(index, down, f"{experts.members(at)[2]}.input_scale", inner)
 
-    def see_attention(self, index: int, layer: Layer, module: nn.Module, seen: AttentionTensors) -> None:
+    def see_attention(self, index: int, layer: Layer, module: nn.Module, attention: AttentionTensors) -> None:
         if layer.latent:  # the rest of a cache entry is counted where it is expanded
-            self._see_cached(index, layer, "k", seen.k[0, :, layer.latent.plain :])
-            for queries in latent_queries(seen, layer.latent, expanding_weight(layer, module)):
+            self._see_cached(index, layer, "k", attention.k[0, :, layer.latent.plain :])
+            for queries in latent_queries(attention, layer.latent, expanding_weight(layer, module)):
                 self._see_cached(index, layer, "q", queries)
         for part in "" if layer.latent else "qkv":
-            self._see_cached(index, layer, part, getattr(seen, part))
+            self._see_cached(index, layer, part, getattr(attention, part))
 
     def _see_cached(self, index: int, layer: Layer, part: str, values: Tensor) -> None:
         self._see(index, f"{layer.attention}.{part}", f"{layer.attention}.{part}_scale", values)

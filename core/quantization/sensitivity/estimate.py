@@ -163,11 +163,11 @@ class _LayerProbe:
         self._sites.clear()
         return earlier
 
-    def _see_attention(self, seen: AttentionTensors) -> None:
-        for values, scale in zip((seen.q, seen.k, seen.v), self._cache_scales, strict=True):
+    def _see_attention(self, attention: AttentionTensors) -> None:
+        for values, scale in zip((attention.q, attention.k, attention.v), self._cache_scales, strict=True):
             error = through_fp8(values.detach(), scale, self._limit) - values.detach()
-            if self._latent and values is not seen.q:  # of these, a latent cache holds only the keys' rotary part
-                error[..., : self._latent.plain if values is seen.k else None] = 0
+            if self._latent and values is not attention.q:  # of these, a latent cache holds only the keys' rotary part
+                error[..., : self._latent.plain if values is attention.k else None] = 0
             self._sites.append((KV_CACHE, values, error))
 
 

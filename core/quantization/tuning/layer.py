@@ -68,8 +68,8 @@ class LayerTuner:
             gate_up, down = mlp
             sandwiched = hasattr(self.module, "pre_feedforward_layernorm")
             norm = "pre_feedforward_layernorm" if sandwiched else "post_attention_layernorm"
-            # In a sparse layer the norm also feeds the router, whose choices must not move.
             outer, inner = self._data(gate_up), self._data(down)
+            # In a sparse layer the norm also feeds the router, whose choices must not move.
             self._tune_mlp(gate_up, down, outer, inner, None if self.layer.experts else norm)
         if (experts := self.layer.experts) and experts.matrices(0)[0] in self.job.groups:
             self._tune_experts(experts)

@@ -28,7 +28,9 @@ def test_a_bundle_fits_its_own_calibration_with_the_headroom_it_was_given(tiny_s
         make_bundle(tiny_source(family), tmp_path / "bundle", scale_method="maxabs_arbitrary"), random_samples()
     )
     assert len(fit.modules) == 2 * 7 and all(3 < tally.headroom < 5.5 for tally in fit.modules.values())
-    assert [sum(counts) for counts in fit.expert_tokens.values()] == [2 * fit.tokens] * 2 * (family == "granitemoe")
+    assert [sum(counts) for counts in fit.expert_tokens.values()] == (
+        [2 * fit.tokens] * 2 if family == "granitemoe" else []
+    )
     assert judge_drift(fit, fit, Schedule()).reasons == []
 
 
