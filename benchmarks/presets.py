@@ -1,6 +1,6 @@
 """KL divergence from the original of each preset, as a share of preset `intel`'s, and the time that each takes.
 
-    .venv/bin/python benchmarks/fidelity.py --data CALIBRATION --like TEXT --unlike TEXT [--model ID] [--work DIR]
+    .venv/bin/python benchmarks/presets.py --data CALIBRATION --like TEXT --unlike TEXT [--model ID] [--work DIR]
 
 The target is Gaudi 2, with every linear but the head in FP8 and the KV cache in BF16. Each preset's checkpoint is
 written, read back and simulated in float32 on the CPU. `--like` is held-out text of the calibration data's kind, and
