@@ -1,4 +1,4 @@
-"""The MXFP4 expert operator at one token, beside widening the chosen experts and multiplying in torch.
+"""The MXFP4 expert operator at one token, beside dequantizing the chosen experts and multiplying in torch.
 
     .venv/bin/python benchmarks/deepseek_experts.py
 
@@ -31,7 +31,7 @@ def random_matrix(rows: int, columns: int) -> Matrix:
     return codes, torch.randint(118, 122, (rows, columns // mxfp4.GROUP), dtype=torch.uint8)
 
 
-def widened_product(dtype: torch.dtype, rows_at_once: int, x: Tensor, matrix: Matrix) -> Tensor:
+def dequantized_product(dtype: torch.dtype, rows_at_once: int, x: Tensor, matrix: Matrix) -> Tensor:
     """A byte's two values are looked up as one wider word, which is the fastest lookup that torch has."""
     table = PAIRS.to(dtype).view(torch.int32 if dtype == torch.bfloat16 else torch.int64)[:, 0].contiguous()
     parts = []
@@ -74,9 +74,9 @@ def main() -> int:
         return out
 
     ways = {
-        "whole matrices in float32": partial(widened_product, torch.float32, HIDDEN),
-        "256 rows at a time in float32": partial(widened_product, torch.float32, 256),
-        "256 rows at a time in BF16": partial(widened_product, torch.bfloat16, 256),
+        "whole matrices in float32": partial(dequantized_product, torch.float32, HIDDEN),
+        "256 rows at a time in float32": partial(dequantized_product, torch.float32, 256),
+        "256 rows at a time in BF16": partial(dequantized_product, torch.bfloat16, 256),
     }
     first, peers = torch.arange(CHOSEN, dtype=torch.int32)[None], []
     print(f"{torch.get_num_threads()} threads")
