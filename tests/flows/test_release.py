@@ -17,6 +17,7 @@ from support.gaudi import gaudi_host
 
 pytestmark = pytest.mark.slow
 
+FIRST = {"name": "tiny", "quantization__preset": "tuned", "data__seed": 5}  # samples whose plots are in no cache
 STAGES = [
     "plan",
     "checkpoint",
@@ -34,7 +35,7 @@ STAGES = [
 
 @pytest.fixture(scope="module")
 def first(release_on_gaudi):
-    return release_on_gaudi(name="tiny", quantization__preset="tuned")
+    return release_on_gaudi(**FIRST)
 
 
 def artifacts(mlflow, run_id):
@@ -80,7 +81,7 @@ def test_prefect_tracks_one_task_for_each_stage(first, mlflow):
 
 
 def test_a_rerun_boots_no_server_and_adds_no_version(first, release_on_gaudi):
-    again = release_on_gaudi(name="tiny", quantization__preset="tuned")
+    again = release_on_gaudi(**FIRST)
     assert [name for name, stage in again.stages.items() if not stage.cached] == ["plan", "verify", "gate"]
     assert (again.release, again.figures) == (first.release, first.figures)
 

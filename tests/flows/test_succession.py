@@ -27,7 +27,10 @@ def fine_tune(own_source):
 def test_own_data_is_held_out_and_sets_the_context(release_on_gaudi, texts, mlflow, kiln, home):
     with texts.open("a") as file:
         file.write(json.dumps({"text": "a long request " * 40}) + "\n")
-    first = release_on_gaudi(name="own", data__source=str(texts), data__samples=100, serving__max_model_len=None)
+    wide = {"gate__max_perplexity_ratio": 2}  # two samples give a wide interval
+    first = release_on_gaudi(
+        name="own", data__source=str(texts), data__samples=100, serving__max_model_len=None, **wide
+    )
     metrics = mlflow.get_run(first.mlflow_run_id).data.metrics
     assert (first.verdict, metrics["calibration/samples_used"], metrics["evaluation/samples_used"]) == ("pass", 7, 2)
     assert first.figures.findings.comparisons["fixed"].bands[-1].longest > 600

@@ -45,6 +45,9 @@ def import_plugin(folder, target):
 
     driver.synDeviceType = MagicMock(synDeviceGaudi2="gaudi2", synDeviceGaudi3="gaudi3")
     driver._get_device_type = lambda: target
+    import vllm.model_executor.custom_op as custom_op
+
+    custom_op.CustomOp = MagicMock(register_oot=lambda name: lambda cls: cls)
     from vllm_gaudi.ops import hpu_compressed_tensors as plugin
 
     def parameter(data, weight_loader, **_):

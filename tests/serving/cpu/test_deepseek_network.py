@@ -89,7 +89,8 @@ def test_batching_and_chunking_do_not_change_v41(deepseek, v41_logits):
 def test_every_kind_of_v41s_weights_reaches_its_logits(deepseek, v41_logits, monkeypatch):
     folder, stored = deepseek.source("v41").folder, Weights.stored
     specs = plan_stages(V4Checkpoint(folder).catalog, 1, 1)[0]
-    kinds = {kind_of(name) for name in specs if not name.endswith(".scale")}  # a scale goes with its matrix
+    # A scale goes with its matrix. Images and draft layers are not served here.
+    kinds = {kind_of(name) for name in specs if not re.search(r"\.scale$|^(vision|image|mtp)|_vl$", name)}
 
     def has_effect(kind):
         def rolled(weights, name):
