@@ -20,6 +20,7 @@ from support.recipe_page import recipe_page
 SOURCE_FOLDERS = ("cli", "api", "flows", "tasks", "serving", "core", "kernels")
 SOURCE_PATH = re.compile(rf"(?<![\w/.-])(?:{'|'.join(SOURCE_FOLDERS)}|tests|benchmarks|infra|\.ci)/[\w./*-]*")
 NOT_SOURCE = {"tasks/*", "infra/.env"}  # a family of metrics, and a file that the user makes
+PARSER = build_parser()
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -58,14 +59,14 @@ def test_source_paths_exist(page):
 def test_command_lines_parse(page):
     lines = [line for block in blocks(page) if block.language == "sh" for line in block.code.splitlines()]
     for command in filter(None, (re.match(r"(?:\w+=\S+ )*kiln (.*?)(?: -- .*| > .*)?$", line) for line in lines)):
-        assert build_parser().parse_args(shlex.split(command[1], comments=True)).handler, command[0]
+        assert PARSER.parse_args(shlex.split(command[1], comments=True)).handler, command[0]
 
 
 @every_page
 def test_commands_in_sentences_have_the_flags_that_they_are_given(page):
     """These may leave out required arguments, and so cannot be parsed."""
     for words in (span.split()[1:] for span in spans(page) if span.startswith("kiln ")):
-        parser = build_parser()
+        parser = PARSER
         while words and subcommands(parser):
             parser = subcommands(parser)[words.pop(0)]
         assert {word for word in words if word.startswith("-")} <= set(parser._option_string_actions), words
@@ -102,7 +103,7 @@ def test_every_page_command_and_api_name_is_listed():
     docs = ROOT / "docs"
     assert {page.name for page in PAGES[1:]} == set(re.findall(r"^\|.*\(docs/(\S+\.md)\)", prose(PAGES[0]), re.M))
     commands = " ".join(row["Command"] for row in table_rows(docs / "running.md", "Command"))
-    assert set(re.findall(r"kiln (\w+)", commands)) == set(subcommands(build_parser()))
+    assert set(re.findall(r"kiln (\w+)", commands)) == set(subcommands(PARSER))
     assert set(kiln.api.__all__) <= {span.partition("(")[0] for span in spans(docs / "python.md")}
     assert {row["Preset"] for row in table_rows(docs / "presets.md", "Preset")} == set(PRESETS)
 
@@ -117,6 +118,6 @@ def test_the_table_of_models_has_the_products_families():
 
 
 def test_the_recipe_reference_is_what_the_model_gives():
-    is_fresh = RECIPE_PAGE.read_text() == recipe_page()
+    is_fresh = RECIPE_PAGE.read_text() == (page := recipe_page())
     assert is_fresh, "docs/recipe.md is stale. Rewrite it with: .venv/bin/python tests/support/recipe_page.py"
-    assert all(f"| `{key.rpartition('.')[2]}` |" in recipe_page() for key in DEMO.flat())
+    assert all(f"| `{key.rpartition('.')[2]}` |" in page for key in DEMO.flat())

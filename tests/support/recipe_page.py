@@ -11,8 +11,9 @@ OPENING = """\
 <!-- Generated from core/recipe.py. To rewrite it: .venv/bin/python tests/support/recipe_page.py -->
 # Recipe reference
 
-These are all the keys of [a recipe](running.md#the-recipe). Each heading after the first is a section of the YAML file, under which its
-keys are indented. A flag of `kiln run` overrides its key. `kiln recipe --model MODEL` prints a whole recipe to start from.
+These are all the keys of [a recipe](running.md#the-recipe). Each heading after the first is a section of the YAML
+file, under which its keys are indented. A flag of `kiln run` overrides its key. `kiln recipe --model MODEL` prints a
+whole recipe to start from.
 
 ## Top level
 """
@@ -45,7 +46,11 @@ def table(section, prefix):
 def flags_by_key():
     commands = next(action for action in build_parser()._actions if action.dest == "command")
     actions = commands.choices["run"]._actions
-    return {action.dest.removeprefix("recipe:"): f"`{action.option_strings[0]}`" for action in actions if action.option_strings}
+    return {
+        action.dest.removeprefix("recipe:"): f"`{action.option_strings[0]}`"
+        for action in actions
+        if action.option_strings
+    }
 
 
 def default(field):
@@ -61,7 +66,7 @@ def values(schema):
         return values(next(one for one in schema["anyOf"] if one["type"] != "null"))
     if schema["type"] == "array":
         item = values(schema["items"])
-        return f"A list. Each: {item[0].lower()}{item[1:]}"
+        return "A list of texts" if item == "Text" else f"A list; each is {item.replace('A ', 'a ')}"
     if choices := schema.get("enum") or ([schema["const"]] if "const" in schema else []):
         is_method = "maxabs_hw" in choices
         return "[A method](scales.md#methods)" if is_method else ", ".join(f"`{choice}`" for choice in choices)
