@@ -81,8 +81,8 @@ def test_a_bundle_names_no_folder_and_its_host_still_finds_them(run_release, tin
     bundle = run_release(model, data__source=data, until="prepare").bundle
     assert files_holding(marker, bundle) == files_holding(str(home.root), bundle) == []
     prepared = find_prepared(str(bundle))
-    settled = prepared.settle(prepared.recipe_from(None, {}))
-    assert (settled.model, settled.held_out[0], settled.name) == (str(model), data, f"{marker}-model-gaudi2")
+    resolved = prepared.resolve(prepared.recipe_from(None, {}))
+    assert (resolved.model, resolved.held_out[0], resolved.name) == (str(model), data, f"{marker}-model-gaudi2")
     shutil.rmtree(home.root / "origins")
     with pytest.raises(InputError, match="Give --model"):
         find_prepared(str(bundle)).recipe_from(None, {})
