@@ -41,7 +41,6 @@ from kiln.core.quantization.scales import Scales, compute_scales
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.quantization.sensitivity.estimate import measure_sensitivity
 from kiln.core.quantization.sensitivity.ranking import choose_kept, load_sensitivity, plot_sensitivity
-from kiln.core.quantization.sensitivity.simulation import Fp8Model
 from kiln.core.quantization.tuning.overrides import REPORT_FILE, Overrides
 from kiln.core.quantization.tuning.settings import TuneSettings
 from kiln.core.quantization.tuning.tune import tune_weights
@@ -105,7 +104,7 @@ class Bench:
     def divergences(self, schemes: dict[str, Scheme]) -> Tensor:
         """[schemes, test samples]: each sample's summed KL, without its first positions."""
         sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-        from support.simulation import last_hidden, token_divergences
+        from support.simulation import StoredModel, last_hidden, token_divergences
 
         model = LayerwiseModel(self.checkpoint, torch.device("cpu"))
         texts = [text for test in self.tests for text in test.tokens]
@@ -116,7 +115,7 @@ class Bench:
             if name in schemes:
                 files = sorted((self.work / name).glob("*.safetensors"))
                 written = {key: tensor for file in files for key, tensor in load_file(file).items()}
-                fp8 = Fp8Model(self.checkpoint, schemes[name], Scales(), written)
+                fp8 = StoredModel(self.checkpoint, schemes[name], written)
             save_file({"hidden": last_hidden(model, texts, fp8)[scored]}, folder / "hidden")
 
         hidden = []

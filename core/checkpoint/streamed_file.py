@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,12 +38,21 @@ def write_streamed(
     # Wide dtypes go first, which aligns every tensor without a gap.
     names = sorted(entries, key=lambda name: (-TORCH_DTYPES[entries[name][0]].itemsize, name))
     path.parent.mkdir(parents=True, exist_ok=True)
+    header, digest = _header(names, entries, metadata), ledger.running_digest(path)
+
+    def append(data: Any) -> None:
+        start = file.tell()
+        file.write(data)
+        digest.update(data)
+        if file.tell() // ENTER_EVERY_BYTES > start // ENTER_EVERY_BYTES:
+            file.flush()
+            ledger.add(path, digest=digest)
+
     try:
         with path.open("ab" if ledger.has(path) else "wb") as file, ThreadPoolExecutor(1) as disk:
-            stream, header = _Stream(file, path, ledger), _header(names, entries, metadata)
             kept, position = file.tell(), len(header)
             # One piece is stored while the next is made.
-            storing = disk.submit(stream.append, b"" if kept else header)
+            storing = disk.submit(append, b"" if kept else header)
             for name in names:
                 end = position + entry_bytes(*entries[name])
                 if end <= kept:
@@ -55,34 +64,15 @@ def write_streamed(
                     if position > kept:
                         data = piece.contiguous().view(-1).view(torch.uint8).numpy()
                         storing.result()
-                        storing = disk.submit(stream.append, data)
+                        storing = disk.submit(append, data)
                     advance(piece.nbytes)
                 if position != end:
                     raise KilnError(f"{name} came to {position - end:+d} bytes against its planned size in {path}.")
             storing.result()
-            stream.enter()
+        ledger.add(path, digest=digest)
     except OSError as error:
         raise WriteError(f"Cannot write {path}: {error.strerror}. Make room on the disk and run again.") from None
-    return str(stream.digest.hexdigest())
-
-
-class _Stream:
-    """Appends to a file, and enters it in the ledger now and then."""
-
-    def __init__(self, file: BinaryIO, path: Path, ledger: Ledger) -> None:
-        self._file, self._path, self._ledger = file, path, ledger
-        self.digest, self._entered = ledger.running_digest(path), file.tell()
-
-    def append(self, data: Any) -> None:
-        self._file.write(data)
-        self.digest.update(data)
-        if self._file.tell() - self._entered >= ENTER_EVERY_BYTES:
-            self.enter()
-
-    def enter(self) -> None:
-        self._file.flush()
-        self._ledger.add(self._path, digest=self.digest)
-        self._entered = self._file.tell()
+    return str(digest.hexdigest())
 
 
 def _header(names: list[str], entries: Entries, metadata: dict[str, str]) -> bytes:

@@ -81,16 +81,6 @@ class _BundleCheckpoint(Checkpoint):
     def _check_shapes(self) -> None:
         """A bundle was checked when it was written, and may store one by one the experts that its source stacks."""
 
-    def expert_gate_up(self, experts: Experts, expert: int) -> Tensor:
-        names = [f"{member}.weight" for member in experts.members(expert)[:2]]
-        if names[0] not in self.tensors.info:
-            return super().expert_gate_up(experts, expert)
-        return torch.cat([self.tensors.read(name) for name in names])
-
-    def expert_down(self, experts: Experts, expert: int) -> Tensor:
-        name = f"{experts.members(expert)[2]}.weight"
-        return self.tensors.read(name) if name in self.tensors.info else super().expert_down(experts, expert)
-
 
 @torch.no_grad()
 def _measure(bundle: Path, samples: Sequence[list[int]], device: DeviceName, progress: Progress) -> Fit:

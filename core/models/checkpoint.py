@@ -61,18 +61,22 @@ class Checkpoint:
 
     def expert_gate_up(self, experts: Experts, expert: int) -> Tensor:
         """One expert's gate weight over its up weight: [2 * width, hidden]."""
-        if experts.names.stacked:
+        if self._stacks(experts):
             return self.tensors.read_rows(expert_tensors(experts)[0], expert, expert + 1)[0]
         return torch.cat([self.tensors.read(f"{member}.weight") for member in experts.members(expert)[:2]])
 
     def expert_down(self, experts: Experts, expert: int) -> Tensor:
         """One expert's down weight: [hidden, width]."""
-        if experts.names.stacked:
+        if self._stacks(experts):
             return self.tensors.read_rows(expert_tensors(experts)[1], expert, expert + 1)[0]
         return self.tensors.read(f"{experts.members(expert)[2]}.weight")
 
     def load_tokenizer(self) -> Any:
         return read_tokenizer(self.folder, str(self.folder))
+
+    def _stacks(self, experts: Experts) -> bool:
+        """Whether the experts lie in two tensors. A bundle may store one by one those that its source stacks."""
+        return bool(experts.names.stacked) and expert_tensors(experts)[0] in self.tensors.info
 
     def _check_shapes(self) -> None:
         hidden = self.architecture.hidden

@@ -5,7 +5,21 @@ from functools import partial
 import torch
 
 from kiln.core.quantization.sensitivity.logits import HEAD_TOKENS, Head
+from kiln.core.quantization.sensitivity.simulation import Fp8Matrix, Fp8Model
+from kiln.core.quantization.tuning.matrix import group_scales
 from kiln.core.quantization.tuning.texts import in_batches
+
+
+class StoredModel(Fp8Model):
+    """Takes the FP8 weights that are among its tensors, such as tuned ones, in place of rounding to nearest."""
+
+    def _matrix(self, name, device):
+        group = self._groups[name]
+        if f"{group.members[0]}.weight" not in self.tensors:
+            return super()._matrix(name, device)
+        scale, input_scale = group_scales(group, self.tensors)
+        stored = torch.cat([self.tensors[f"{member}.weight"].float() for member in group.members])
+        return Fp8Matrix((stored * scale).to(device), input_scale, self._limit)
 
 
 @torch.no_grad()

@@ -70,7 +70,7 @@ def _measure(
     progress: Progress,
 ) -> Sensitivity:
     reuse_freed_memory()
-    model, fp8 = LayerwiseModel(checkpoint, open_device(device)), Fp8Model(checkpoint, scheme, scales)
+    model, fp8 = LayerwiseModel(checkpoint, open_device(device)), Fp8Model(checkpoint, scheme, scales.tensors)
     layers, tokens = checkpoint.architecture.layers, count_tokens(texts)
     batches, hidden = zip(*map(model.embed, in_batches(texts)), strict=True)
     for index in range(len(layers)):

@@ -1,6 +1,5 @@
 """A bundle's arithmetic in plain torch: what its FP8 matrices compute."""
 
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +12,6 @@ from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.models.layers import Layer
 from kiln.core.quantization.grid import through_fp8
 from kiln.core.quantization.groups import fused_groups
-from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.quantization.tuning.matrix import group_scales
 
@@ -33,14 +31,12 @@ class Fp8Matrix:
 
 
 class Fp8Model:
-    """The weights and activations of a bundle. Its KV cache is left as it is."""
+    """A bundle's weights, rounded to nearest, and its activations. Its KV cache is left as it is."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, scheme: Scheme, scales: Scales, overrides: Mapping[str, Tensor] | None = None
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, scheme: Scheme, tensors: Mapping[str, Tensor]) -> None:
+        """`tensors` are the bundle's scales, by their names in it."""
         self._groups = {group.name: group for group in fused_groups(checkpoint, scheme)}
-        self._limit = scheme.device.fp8_max
-        self.tensors = ChainMap(overrides or {}, scales.tensors)  # type: ignore[arg-type]  # it is only read
+        self._limit, self.tensors = scheme.device.fp8_max, tensors
 
     def forwards(
         self, layer: Layer, module: nn.Module, device: torch.device
@@ -62,12 +58,7 @@ class Fp8Model:
     def _matrix(self, name: str, device: torch.device) -> Fp8Matrix:
         group = self._groups[name]
         scale, input_scale = group_scales(group, self.tensors)
-        if f"{group.members[0]}.weight" in self.tensors:
-            stored = [self.tensors[f"{member}.weight"].float() for member in group.members]
-            weight = (torch.cat(stored) * scale).to(device)
-        else:
-            weight = through_fp8(group.read().to(device), scale.to(device), self._limit)
-        return Fp8Matrix(weight, input_scale, self._limit)
+        return Fp8Matrix(through_fp8(group.read().to(device), scale.to(device), self._limit), input_scale, self._limit)
 
 
 def _mix_experts(

@@ -10,13 +10,12 @@ from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.quantization.ranges import measured_ranges
 from kiln.core.quantization.scales import Scales, compute_scales
 from kiln.core.quantization.scheme import Scheme
-from kiln.core.quantization.sensitivity.simulation import Fp8Model
 from kiln.core.quantization.tuning.overrides import Overrides
 from kiln.core.quantization.tuning.settings import BUDGETS, TuneSettings
 from kiln.core.quantization.tuning.tune import tune_weights
 from kiln.core.recipe import Quantization
 from support.bundles import measure_samples
-from support.simulation import last_hidden, token_divergences
+from support.simulation import StoredModel, last_hidden, token_divergences
 
 
 @dataclass
@@ -36,7 +35,9 @@ class Case:
     def kl(self, texts, folder=None):
         """Rounded to nearest, or as tuned in `folder`."""
         model = LayerwiseModel(self.checkpoint, torch.device("cpu"))
-        fp8 = Fp8Model(self.checkpoint, self.scheme, self.scales, Overrides(folder) if folder else None)
+        fp8 = StoredModel(
+            self.checkpoint, self.scheme, {**self.scales.tensors, **(Overrides(folder) if folder else {})}
+        )
         return float(token_divergences(model, last_hidden(model, texts), [last_hidden(model, texts, fp8)]).mean())
 
 
