@@ -1,53 +1,19 @@
-"""Recipes from Python: the short names that flags and keyword arguments share, and data that is held in memory."""
+"""Make a recipe from a file, keyword arguments, and data that is held in memory."""
 
 from collections.abc import Mapping
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from kiln.core import choices
 from kiln.core.data.in_memory import save_rows
 from kiln.core.disk.home import open_home
 from kiln.core.errors import InputError
 from kiln.core.planning import recipe_file
-from kiln.core.presets import PresetName
 from kiln.core.recipe import Recipe
+from kiln.core.short_names import SETTINGS
 
 RecipeLike = Recipe | str | PathLike[str]
 
-# Name -> the recipe's key; its choices, `bool`, or a word for its value; and what it does.
-SETTINGS: dict[str, tuple[str, Any, str]] = {
-    "model": ("model", "MODEL", "a Hugging Face model id, or a checkpoint folder"),
-    "revision": ("revision", "REV", "the hub model's branch, tag or commit"),
-    "name": ("name", "NAME", "the name in the model registry"),
-    "data": ("data.source", "DATA", "calibration text: a file, a folder or a dataset id"),
-    "measurements": ("measure.recordings", "DIR", "measurements from cards, used in place of measuring"),
-    "target": ("target", choices.Target, "default: the card that is found, otherwise gaudi2"),
-    "preset": ("quantization.preset", PresetName, "how weights are rounded; default: tuned"),
-    "effort": ("quantization.effort", choices.Effort, "how long tuning may take"),
-    "sensitivity": ("quantization.sensitivity", bool, "rank layers by the damage that FP8 does"),
-    "keep_share": ("quantization.keep_share", "SHARE", "keep the worst weights in BF16, up to this share"),
-    "max_kl": ("quantization.max_kl", "KL", "keep the worst in BF16 until the estimated KL is this low"),
-    "scale_method": ("quantization.scale_method", choices.ScaleMethodName, "one of INC's; default: maxabs_hw"),
-    "kv_cache": ("quantization.kv_cache", choices.KvCache, "the KV cache's type"),
-    "samples": ("data.samples", "N", "how many calibration samples"),
-    "max_tokens": ("data.max_tokens", "N", "the length at which a calibration sample is cut"),
-    "batch_size": ("measure.batch_size", "N", "the most samples in one forward pass"),
-    "device": ("measure.device", choices.DeviceChoice, "where to measure"),
-    "tp": ("serving.tp", "N", "tensor parallel size"),
-    "pp": ("serving.pp", "N", "pipeline parallel size"),
-    "dp": ("serving.dp", "N", "data parallel size"),
-    "workers": ("workers", "N", "split measuring and preparing over this many Ray workers"),
-    "rank_files": ("serving.rank_files", bool, "also write each worker's share of the weights"),
-    "expert_parallel": ("serving.expert_parallel", bool, "give each rank whole experts"),
-    "backend": ("serving.backend", choices.BackendChoice, "where to serve"),
-    "port": ("serving.port", "N", "the candidate's port while it is benchmarked; default: any free one"),
-    "max_model_len": ("serving.max_model_len", "N", "the served limit, up to which quality is judged"),
-    "buckets": ("serving.buckets", "FILE", "on Gaudi: a bucket file, or `derive`"),
-    "require_backend": ("gate.require_backend", choices.Backend, "promote only what passed there"),
-    "output": ("output", "DIR", "the bundle's folder; default: under KILN_HOME"),
-    "until": ("until", choices.Until, "stop after this stage"),
-}
 _KEYS = {name: key for name, (key, _, _) in SETTINGS.items()} | {
     "eval_data": "benchmark.source",
     **{name: f"benchmark.{name}" for name in ("profile", "tasks", "task_data", "task_examples", "task_limit")},

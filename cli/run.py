@@ -2,9 +2,9 @@
 
 import argparse
 
-from kiln.api.settings import SETTINGS
 from kiln.cli.arguments import Subparsers, add_command, add_override, add_vllm_python, names, overrides, path
 from kiln.core import choices
+from kiln.core.short_names import SETTINGS
 
 GATE_NOT_PASSED = 3
 
