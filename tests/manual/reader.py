@@ -79,5 +79,5 @@ def follow(step):
 
 if __name__ == "__main__":
     steps, results = map(Path, sys.argv[1:])
-    with session(runs_stages=False), servers:  # one Prefect server for all steps
+    with session(), servers:  # one Prefect server for all steps
         results.write_text(json.dumps([follow(step) for step in json.loads(steps.read_text())]))

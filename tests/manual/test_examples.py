@@ -19,6 +19,8 @@ pytestmark = pytest.mark.slow
 
 WALKTHROUGH, PYTHON = (blocks(ROOT / "docs" / name) for name in ("walkthrough.md", "python.md"))
 NEXT_VERSION, BRANCHING = "8. Release the next version", "Releasing, and branching on a refusal"
+SERVING = ("4. Serve it", "Serving and benchmarking")
+EXTENDED = (*SERVING, NEXT_VERSION)  # each boots more servers
 # A tiny model's random logits lie close together, so FP8 changes the top one often.
 QUICK = {
     "data.samples": 4,
@@ -35,6 +37,7 @@ QUICK = {
     "benchmark.concurrency": 2,
     "gate.max_perplexity_ratio": 1.1,
     "gate.min_top1_agreement": 0.5,
+    "gate.min_greedy_agreement": 0.1,
     "gate.max_slowdown": 3,  # tests run on a busy machine
 }
 
@@ -54,7 +57,7 @@ def steps_of(block, settings=None):
     return [step | {"code": command} for command in commands]
 
 
-STEPS = [step for block in (*WALKTHROUGH, *PYTHON) if block.heading != NEXT_VERSION for step in steps_of(block)]
+STEPS = [step for block in (*WALKTHROUGH, *PYTHON) if block.heading not in EXTENDED for step in steps_of(block)]
 
 
 def follow(folder, steps):
@@ -105,13 +108,20 @@ def test_the_output_on_the_page_has_the_stages_and_labels_of_a_real_run(shown, b
 
 
 def test_the_examples_do_what_the_pages_say(shown):
-    assert json.loads(shown["4. Serve it"])["usage"]["completion_tokens"] > 0
     assert "support-bot, version 1, is the champion" in shown["6. Release it"]
     assert "PASS" in shown["7. Judge it on a Gaudi"]
     assert "The champion is models:/support-bot@champion" in shown[BRANCHING]
     assert re.search(r"^pass .*report\.html$", shown["In a notebook"], re.MULTILINE)
     assert "Released: True" in shown["After training, in your own flow"]
-    assert float(shown["Serving and benchmarking"].rpartition("Perplexity:")[2]) > 1
+
+
+@pytest.mark.extended
+def test_what_was_made_is_served(folder, results):
+    steps = [step for block in (*WALKTHROUGH, *PYTHON) if block.heading in SERVING for step in steps_of(block)]
+    _, answer, script = found = follow(folder, steps)
+    assert [one["status"] for one in found] == [0, 0, 0], found
+    assert json.loads(answer["shown"])["usage"]["completion_tokens"] > 0
+    assert float(script["shown"].rpartition("Perplexity:")[2]) > 1
 
 
 @pytest.mark.extended
