@@ -11,7 +11,7 @@ from kiln.core.bundle.manifest import Manifest
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.evaluation.findings import EARLIER, Findings
 from kiln.core.evaluation.gate import OPENINGS, Decision, kl_limits
-from kiln.core.inc.module_names import attention_node, experts_node, linear_node, vllm_names
+from kiln.core.inc.module_names import attention_node, cache_nodes, experts_node, linear_node, vllm_names
 from kiln.core.inc.nodes import FUSED_ATTENTION
 from kiln.core.inc.recordings import read_recording
 from kiln.core.models.checkpoint import Checkpoint
@@ -128,9 +128,9 @@ def _activation_scales(source: Checkpoint) -> Iterator[tuple[str, str, str, str]
             yield "input", linear.name, f"{linear.members[0]}.input_scale", linear_node(layer, linear)
         if experts := layer.experts:
             yield "input", f"{experts.name}.gate_up", f"{experts.members(0)[0]}.input_scale", experts_node(experts)
-        for part, node in (("q", FUSED_ATTENTION), ("k", "k_cache"), ("v", "v_cache")):
-            module = f"{layer.attention}.{part}"
-            yield "cache", module, f"{module}_scale", f"{attention_node(layer)}.{node}"
+        nodes = (f"{attention_node(layer)}.{FUSED_ATTENTION}", *cache_nodes(layer))
+        for part, node in zip("qk" if layer.latent else "qkv", nodes, strict=False):  # a latent cache has one scale
+            yield "cache", f"{layer.attention}.{part}", f"{layer.attention}.{part}_scale", node
 
 
 def _weight_faults(stored: TensorFiles, source: Checkpoint) -> Iterator[str]:

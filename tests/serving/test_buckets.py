@@ -22,7 +22,7 @@ COUNTS = {  # limits -> prompt and decode buckets, from vllm-gaudi 0.26's genera
     (32768, 64, 8192): (120, 82),
     (1000, 7, 512): (20, 23),
 }
-PLUGIN_VARIABLE = "KILN_TEST_GAUDI_SOURCE"  # a checkout of vllm-gaudi; generating buckets needs no card
+PLUGIN_VARIABLE = "KILN_TEST_VLLM_GAUDI"  # a checkout of vllm-gaudi; generating buckets needs no card
 GENERATE = """
 import json, sys
 from vllm_gaudi.extension.bucketing.common import HPUBucketingManager

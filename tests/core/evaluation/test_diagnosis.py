@@ -44,3 +44,13 @@ def test_the_files_name_the_cause(sound, tiny_source, tmp_path, fault, cause):
         fault(tensors)
     causes = inspect_bundle(bundle, read_manifest(bundle), Checkpoint(tiny_source()))
     assert [line.startswith(cause) for line in causes] == ([True] if cause else [])
+
+
+def test_a_latent_caches_scale_is_checked_too(tiny_source, tmp_path):
+    source = Checkpoint(tiny_source("deepseek_v3"))
+    bundle = make_bundle(source.folder, tmp_path / "bundle", "gaudi3")
+    assert inspect_bundle(bundle, read_manifest(bundle), source) == []
+    with editing_tensors(bundle) as tensors:
+        clipping_cache(tensors)
+    (cause,) = inspect_bundle(bundle, read_manifest(bundle), source)
+    assert cause.startswith(f"The KV cache scale {LAYER}.self_attn.k_scale is 64 times too small and clips")
