@@ -121,3 +121,13 @@ def test_the_recipe_reference_is_what_the_model_gives():
     is_fresh = RECIPE_PAGE.read_text() == (page := recipe_page())
     assert is_fresh, "docs/recipe.md is stale. Rewrite it with: .venv/bin/python tests/support/recipe_page.py"
     assert all(f"| `{key.rpartition('.')[2]}` |" in page for key in DEMO.flat())
+
+
+def test_the_table_of_stored_formats_has_each_ones_version():
+    listed = {row["Defined in"]: row["Version"] for row in table_rows(ROOT / "docs" / "architecture.md", "Format")}
+    declared = {
+        str(path.relative_to(ROOT)): found[1]
+        for path in (ROOT / "core").rglob("*.py")
+        if (found := re.search(r"^FORMAT_VERSION = (\d+)", path.read_text(), re.MULTILINE))
+    }
+    assert listed == declared | {"core/recipe.py": str(DEMO.format_version)}
