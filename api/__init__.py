@@ -7,9 +7,9 @@ from kiln.api.settings import load_recipe
 from kiln.core.errors import InputError, KilnError, UnsoundBundle, WriteError
 from kiln.core.recipe import Recipe
 from kiln.flows.outcome import Outcome
-from kiln.serving.environment import set_library_defaults
+from kiln.serving.environment import switch_telemetry_off
 
-set_library_defaults()  # now, since those libraries read them once, whoever imports them first
+switch_telemetry_off()  # now, since those libraries read them once, whoever imports them first
 
 __all__ = [
     "BenchResult",

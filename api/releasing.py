@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kiln.api.session import begin, callers_mlflow, check, session
-from kiln.api.settings import RecipeLike, load_recipe
+from kiln.api.settings import RecipeLike, load_recipe, recipe_keys
 from kiln.core.errors import InputError
+from kiln.core.recipe import Recipe
 from kiln.flows.outcome import Outcome, begin_outcome
 
 if TYPE_CHECKING:
@@ -31,9 +31,12 @@ def quantize(
     loaded, home = load_recipe(recipe, settings | given), begin()
     if loaded.workers > 1:
         raise InputError("Several workers need Prefect. Set workers to 1, or call `release` with until='prepare'.")
+    from kiln.core.bundle.output_folder import holds_release
     from kiln.core.planning.inputs import find_inputs
 
     inputs = find_inputs(loaded)
+    if inputs.output and holds_release(inputs.output):
+        raise InputError(f"{output} holds a bundle that has passed the gate. Choose another folder, or use `release`.")
     from kiln.flows.building import find_ranges, find_scales
     from kiln.tasks.checkpoint import fetch_checkpoint
     from kiln.tasks.dataset import draw_datasets
@@ -94,17 +97,21 @@ def calibrate(
         return calibrate(loaded, folder, unified_size)
 
 
-def promote(bundle: StrPath, recipe: StrPath | None = None, overrides: Mapping[str, Any] | None = None) -> Outcome:
+def promote(bundle: StrPath, recipe: RecipeLike | None = None, **settings: Any) -> Outcome:
     """Judge a prepared bundle, given as a folder or a `models:/` address, and register it if it passes.
 
-    The recipe's file and the dotted `overrides` say how it is served and judged.
+    The recipe and the settings say how it is served and judged. What made the bundle comes from its manifest.
     """
     begin()
     with callers_mlflow():
         from kiln.tasks.bundle import find_prepared, inputs_to_judge
 
         prepared = find_prepared(fspath(bundle))
-        loaded = prepared.recipe_from(Path(recipe) if recipe else None, overrides or {})
+        if isinstance(recipe, Recipe):
+            loaded = load_recipe(recipe, settings)
+        else:  # which may leave the model to the bundle
+            keys = recipe_keys(settings, Recipe(model=fspath(bundle)))
+            loaded = prepared.recipe_from(Path(recipe).expanduser() if recipe else None, keys)
         inputs = inputs_to_judge(prepared.resolve(loaded))
     check(inputs.recipe, inputs)
     with session():

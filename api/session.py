@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 
 from kiln.core.disk.home import Home, open_home
 from kiln.core.recipe import Recipe
-from kiln.serving.environment import temporary_environment
+from kiln.serving.environment import set_library_defaults
+from kiln.serving.process.ports import release_port
 from kiln.tasks.runtime.listener import LISTENER
 from kiln.tasks.servers.addresses import MLFLOW_VARIABLE, bypass_proxy_for_loopback
 from kiln.tasks.servers.prefect_server import prefect_api
@@ -27,7 +28,8 @@ STAGE_IMPORTS = ("transformers.modeling_utils", "transformers.modeling_layers", 
 
 
 def begin() -> Home:
-    """Open KILN_HOME, and keep requests to its servers off any proxy."""
+    """Set the libraries' defaults, keep requests to Kiln's servers off any proxy, and open KILN_HOME."""
+    set_library_defaults()
     bypass_proxy_for_loopback()
     return open_home()
 
@@ -41,7 +43,11 @@ def check(recipe: Recipe, inputs: Inputs | None = None) -> Plan:
     inputs = inputs or find_inputs(recipe)
     from kiln.tasks.plan import make_plan  # only now, since it loads torch
 
-    return make_plan(inputs)[0]
+    try:
+        return make_plan(inputs)[0]
+    finally:
+        if recipe.serving.port:  # the run claims it again
+            release_port(recipe.serving.port)
 
 
 @contextmanager
@@ -70,22 +76,19 @@ def session(*, runs_stages: bool = True) -> Iterator[Home]:
 @contextmanager
 def callers_mlflow() -> Iterator[None]:
     """Use the store and the experiment of the caller's active run, and leave MLflow's global address as it was."""
-    mlflow, values = sys.modules.get("mlflow"), {}
+    mlflow = sys.modules.get("mlflow")
     address = mlflow.get_tracking_uri() if mlflow and mlflow.is_tracking_uri_set() else None
-    if mlflow and (run := mlflow.active_run()):
-        values[MLFLOW_VARIABLE] = mlflow.get_tracking_uri()
-        experiment = mlflow.get_experiment(run.info.experiment_id).name
-        values["MLFLOW_EXPERIMENT_NAME"] = os.environ.get("MLFLOW_EXPERIMENT_NAME") or experiment
-    _forget_mlflow_client()
-    was_named = MLFLOW_VARIABLE in os.environ
-    try:
-        with temporary_environment(values):
-            yield
-    finally:
+    with _environment_restored("MLFLOW_"):
+        if mlflow and (run := mlflow.active_run()):
+            os.environ[MLFLOW_VARIABLE] = mlflow.get_tracking_uri()
+            os.environ.setdefault("MLFLOW_EXPERIMENT_NAME", mlflow.get_experiment(run.info.experiment_id).name)
         _forget_mlflow_client()
-        if not was_named and (mlflow := sys.modules.get("mlflow")):
-            mlflow.set_tracking_uri(address)
-            os.environ.pop(MLFLOW_VARIABLE, None)  # which that call exports
+        try:
+            yield
+        finally:
+            _forget_mlflow_client()
+            if mlflow := sys.modules.get("mlflow"):
+                mlflow.set_tracking_uri(address)
 
 
 def _forget_mlflow_client() -> None:
@@ -100,14 +103,22 @@ def _has_prefect() -> bool:
 
 
 @contextmanager
-def _prefect_settings_restored() -> Iterator[None]:
-    before = {name: value for name, value in os.environ.items() if name.startswith("PREFECT_")}
+def _environment_restored(prefix: str) -> Iterator[None]:
+    before = {name: value for name, value in os.environ.items() if name.startswith(prefix)}
     try:
         yield
     finally:
-        for name in [name for name in os.environ if name.startswith("PREFECT_")]:
+        for name in [name for name in os.environ if name.startswith(prefix)]:
             del os.environ[name]
         os.environ.update(before)
+
+
+@contextmanager
+def _prefect_settings_restored() -> Iterator[None]:
+    try:
+        with _environment_restored("PREFECT_"):
+            yield
+    finally:
         if context := sys.modules.get("prefect.context"):
             # Prefect's own refresh would also create ~/.prefect.
             profile = context.GLOBAL_SETTINGS_CONTEXT.profile

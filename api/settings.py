@@ -9,7 +9,7 @@ from kiln.core.data.in_memory import save_rows
 from kiln.core.disk.home import open_home
 from kiln.core.errors import InputError
 from kiln.core.planning import recipe_file
-from kiln.core.recipe import Recipe
+from kiln.core.recipe import DEMO, DEMO_SUBJECT, Recipe
 from kiln.core.short_names import SETTINGS
 
 RecipeLike = Recipe | str | PathLike[str]
@@ -30,15 +30,29 @@ def load_recipe(
     `data` and `eval_data` may be a list of strings or chats, or a `datasets.Dataset`.
     With nothing named, the recipe is the demo.
     """
-    values = {_KEYS.get(name, name): value for name, value in {**(overrides or {}), **settings}.items()}
-    for key, value in values.items():
-        if isinstance(value, PathLike):
-            values[key] = fspath(value)
-        elif key in _TEXT_KEYS and not isinstance(value, str | None):
-            values[key] = str(save_rows(value, open_home().cache / "given"))
-    if isinstance(recipe, Recipe):
-        replaces_model = values.get("model", recipe.model) != recipe.model
-        return recipe_file.load_recipe(None, recipe.flat() | ({"revision": None} if replaces_model else {}) | values)
-    if not isinstance(recipe, str | PathLike | None):
+    return _load(recipe, recipe_keys({**(overrides or {}), **settings}, recipe))
+
+
+def recipe_keys(settings: Mapping[str, Any], recipe: RecipeLike | None) -> dict[str, Any]:
+    """Settings under their dotted keys, with paths as text, and rows saved to a file once `recipe` takes the rest."""
+    values = {_KEYS.get(name, name): value for name, value in settings.items()}
+    values |= {key: fspath(value) for key, value in values.items() if isinstance(value, PathLike)}
+    if rows := {key: values[key] for key in _TEXT_KEYS if not isinstance(values.get(key), str | None)}:
+        _load(recipe, values | dict.fromkeys(rows, "rows"))  # a mistake must not wait for the rows to be written
+        values |= {key: str(save_rows(some, open_home().cache / "given")) for key, some in rows.items()}
+    return values
+
+
+def _load(recipe: RecipeLike | None, values: dict[str, Any]) -> Recipe:
+    if isinstance(recipe, str | PathLike | None):
+        return recipe_file.load_recipe(None if recipe is None else Path(recipe).expanduser(), values)
+    if not isinstance(recipe, Recipe):
         raise InputError(f"A recipe is a Recipe or a file's path, not a {type(recipe).__name__}. Use `load_recipe`.")
-    return recipe_file.load_recipe(None if recipe is None else Path(recipe).expanduser(), values)
+    before = recipe.flat()
+    changes = [key for key in DEMO_SUBJECT if values.get(key, before[key]) != before[key]]
+    if changes and recipe.model == DEMO.model and recipe.gate.max_perplexity_ratio == DEMO.gate.max_perplexity_ratio:
+        raise InputError(
+            f"That recipe is the demo's, whose limits suit nothing else, and {changes[0]} was changed. "
+            "Start from `load_recipe(model=...)`."
+        )
+    return recipe_file.load_recipe(None, before | ({"revision": None} if "model" in changes else {}) | values)

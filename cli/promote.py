@@ -48,7 +48,7 @@ def _promote(args: argparse.Namespace) -> int:
     from kiln.cli.terminal import Terminal
 
     with Terminal():
-        outcome = promote(args.bundle, args.recipe, overrides(args))
+        outcome = promote(args.bundle, args.recipe, **overrides(args))
     show_outcome(outcome, as_json=args.json)
     return exit_status(outcome.verdict)
 

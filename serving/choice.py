@@ -90,7 +90,7 @@ def _by_inc(deployment: Deployment, options: ServeOptions, home: Home, dry_run: 
         if not (config or any(name.startswith("inc/") for name in manifest.files)):
             raise InputError(f"{options.model} was made without calibration, so it has no route inc. Leave that out.")
         preset = manifest.recipe.get("quantization", {}).get("preset")
-        if preset != "intel" and not options.allow_untuned:
+        if manifest.is_tuned and not options.allow_untuned:
             raise InputError(
                 f"{options.model} has the preset {preset}, whose tuning the route inc would drop: INC rounds the "
                 "original to nearest. Serve the bundle's own weights, or insist with --allow-untuned."

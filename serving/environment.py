@@ -20,6 +20,11 @@ SHARED_CORES = {"GOMP_SPINCOUNT": "10000"}
 _DISCARD = logging.NullHandler()
 
 
+def switch_telemetry_off() -> None:
+    for name, value in TELEMETRY_OFF.items():
+        os.environ.setdefault(name, value)
+
+
 def set_library_defaults() -> None:
     """Turn telemetry off and share cores, here and in child processes. Call it before the libraries are imported."""
     for name, value in (TELEMETRY_OFF | SHARED_CORES).items():

@@ -22,8 +22,7 @@ from kiln.serving.plan import ServePlan
 from kiln.tasks.dataset import describe_texts
 from kiln.tasks.registry.stored_bundle import fetch_version
 from kiln.tasks.registry.versions import resolve_version
-from kiln.tasks.runtime.run import stage
-from kiln.tasks.runtime.tracked_run import TrackedRun
+from kiln.tasks.runtime.run import Run, stage
 from kiln.tasks.runtime.tracking import mlflow_client
 
 UNKNOWN = "(not known on this host)"
@@ -104,7 +103,7 @@ def inputs_to_judge(recipe: Recipe) -> Inputs:
 
 
 @stage("bundle")
-def take_bundle(run: TrackedRun, prepared: GivenBundle, model: Model, given: Recipe) -> tuple[Path, TextRecord | None]:
+def take_bundle(run: Run, prepared: GivenBundle, model: Model, given: Recipe) -> tuple[Path, TextRecord | None]:
     """Check that it was made from this model. Returns its folder, and what is known of its calibration text.
 
     The gate writes its verdict into the manifest, so a version in the registry is judged as a copy.

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Collection
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,7 @@ class _Sampler:
     def __init__(self, run: Run, recipe: Recipe, model: Model) -> None:
         self._run, self._recipe, self._model = run, recipe, model
         self._tokenizer = cache(model.checkpoint.load_tokenizer)
+        self._tokenizer_key = [model.tokenizer_key, *map(version, ("transformers", "tokenizers"))]
         self._fingerprints: dict[str, str] = {}
 
     def calibration_count(self, source: Source) -> int:
@@ -107,7 +109,7 @@ class _Sampler:
             return 0
         most = self._model.checkpoint.architecture.max_positions
         column = self._column_of(source, column)
-        asked = ["longest", self._model.tokenizer_key, column, most]
+        asked = ["longest", self._tokenizer_key, column, most]
         return self._count(source, asked, lambda: longest_row_tokens(source, self._tokenizer(), column, most))
 
     def held_out(
@@ -128,9 +130,7 @@ class _Sampler:
         run = self._run
         request: dict[str, Any] = {"count": config.samples, "max_tokens": config.max_tokens, "seed": seed}
         request |= {"column": config.column, "exclude_rows": rows}
-        key = input_key(
-            "dataset", self._hash(source), self._model.tokenizer_key, request, exclude and exclude.fingerprint()
-        )
+        key = input_key("dataset", self._hash(source), self._tokenizer_key, request, exclude and exclude.fingerprint())
 
         def draw(folder: Path) -> None:
             drawn = draw_samples(source, self._tokenizer(), **request, exclude=exclude, progress=run.progress)

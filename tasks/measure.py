@@ -38,7 +38,7 @@ def measure_ranges(run: Run, plan: QuantPlan, model: Model, samples: Samples) ->
     settings = MeasureSettings(plan.device, config.batch_size, config.round_samples, stop)
     # How samples are batched changes no range, and the target matters only in deciding when to stop.
     key = input_key(
-        "measure", model.weights_key, samples.fingerprint(), plan.device, stop and [asdict(stop), config.round_samples]
+        "measure", model.values_key, samples.fingerprint(), plan.device, stop and [asdict(stop), config.round_samples]
     )
     journal = run.entry("journal", fingerprint(key, asdict(settings))).folder
 

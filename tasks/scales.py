@@ -27,7 +27,7 @@ def no_scales(plan: QuantPlan) -> ChosenScales:
 
 @stage("scales")
 def choose_scales(run: Run, plan: QuantPlan, model: Model, ranges: Ranges) -> ChosenScales:
-    key = input_key("scales", model.weights_key, ranges.key, plan.scheme.as_json())
+    key = input_key("scales", model.values_key, ranges.key, plan.scheme.as_json())
     entry = run.entry("scales", key)
     run.cached = entry.ensure(
         lambda folder: compute_scales(model.checkpoint, plan.scheme, ranges.activations, run.progress).save(folder)

@@ -36,7 +36,12 @@ def spare_sensitive_layers(run: Run, plan: QuantPlan, model: Model, samples: Sam
         plot_sensitivity(found, folder / "sensitivity.png")
 
     key = input_key(
-        "sensitivity", model.weights_key, ranges.key, samples.fingerprint(), plan.scheme.as_json(), plan.device
+        "sensitivity",
+        input_key("scales", model.values_key),
+        ranges.key,
+        samples.fingerprint(),
+        plan.scheme.as_json(),
+        plan.device,
     )
     entry = run.entry("sensitivity", key)
     run.cached = entry.ensure(build)

@@ -22,8 +22,11 @@ class Journal:
     def resume(self) -> tuple[Statistics, int]:
         """The statistics so far and the next step; empty and 0 if nothing whole was left."""
         for step, batches in sorted(filter(None, self._ledger.notes.values()), reverse=True):
-            if all(self._ledger.has(self._file(step, f"batch{batch}")) for batch in range(batches)):
+            files = {self._file(step, name) for name in ("statistics", *(f"batch{n}" for n in range(batches)))}
+            if files <= self._ledger.notes.keys():
+                self._ledger.remove(*self._ledger.notes.keys() - files)
                 return load_statistics(self._file(step, "statistics")), step + 1
+        self._ledger.remove(*self._ledger.notes)  # or a commit would delete them after they have been written anew
         return Statistics(), 0
 
     def read(self, step: int, batch: int) -> Tensor:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kiln.core.checkpoint.source import TOKENIZER_FILES
+from kiln.core.disk.cache import input_key
 from kiln.core.disk.files import fingerprint
 from kiln.core.models.checkpoint import Checkpoint
 
@@ -15,6 +16,11 @@ class Model:
     @property
     def weights_key(self) -> str:
         return fingerprint([self.digests[name] for name in ("config.json", *self.checkpoint.tensors.files)])
+
+    @property
+    def values_key(self) -> str:
+        """A hash of the weights as they are read, which for an FP8 source depends on how it is dequantized."""
+        return input_key("dequantize", self.weights_key) if self.checkpoint.is_fp8 else self.weights_key
 
     @property
     def tokenizer_key(self) -> str:

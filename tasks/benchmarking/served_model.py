@@ -28,6 +28,7 @@ from kiln.serving.backends import BACKENDS
 from kiln.serving.boot import boot_vllm
 from kiln.serving.deployment import Deployment
 from kiln.serving.describe import cache_bytes_for, describe_bundle, resized
+from kiln.serving.engine_python import installed_version
 from kiln.serving.gaudi.buckets.bucket_file import DERIVE
 from kiln.serving.launch import build_launch, with_sound_cache
 from kiln.serving.plan import ServePlan
@@ -108,7 +109,7 @@ class ServedModel(BenchmarkedModel):
                 self._progress(0, 0, f"running {', '.join(tasks.names)}")
                 return score_tasks(client, tasks, self.deployment.folder, limit, concurrency)
 
-        return self._cached("tasks", tasks.fingerprint(), TaskScores, measure)
+        return self._cached("tasks", [tasks.fingerprint(), installed_version("lm-eval")], TaskScores, measure)
 
     def time(self) -> SpeedRecord:
         repeats = self.plan.recipe.benchmark.repeats
@@ -192,7 +193,11 @@ class ServedModel(BenchmarkedModel):
         """The cache entry of a result. The engine is in its key, so a new one is evaluated anew."""
         deployment = self.deployment
         form = deployment.prepared and [deployment.target, deployment.kv_cache, deployment.rank_files]
-        key = input_key("benchmark", kind, asked, self.fingerprint, form, self.settings, asdict(self.engine))
+        spec = BACKENDS[self.plan.backend]
+        # Kiln's version is part of its own engine's name. Intel's plugin depends on how Kiln launches it.
+        launch = spec.gaudi_plugin and [spec.flags(deployment), spec.environment(deployment)]
+        weights = self.fingerprint if deployment.prepared else input_key("dequantize", self.fingerprint)
+        key = input_key("benchmark", kind, asked, weights, form, self.settings, asdict(self.engine), launch)
         return self.run.entry("benchmark", key)
 
     def _deploy(self, folder: Path) -> Deployment:

@@ -14,7 +14,7 @@ from kiln.tasks.registry.holds import find_holds
 def succession_gaps(plan: ServePlan, candidate: Manifest, champion: Champion) -> Iterator[Gap]:
     if (difference := champion.other_source(candidate)) and plan.recipe.gate.new_model == "wait":
         reason = f"it has {difference} than the champion, so perplexity cannot say which is better"
-        yield Gap("the same source as the champion's", f"{reason}; it waits for approval")
+        yield Gap("the same source as the champion's", f"{reason}; only an approval can promote it")
     theirs = champion.version.tags.get(version_tags.BACKEND)
     if backend_rank(theirs) > backend_rank(plan.backend):
         reason = f"the champion passed on {theirs}, and this was judged on {plan.backend}"

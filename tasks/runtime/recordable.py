@@ -51,12 +51,14 @@ def _recordable(error: Exception) -> Exception:
 @contextmanager
 def logs_sent_to_prefect() -> Iterator[None]:
     logger, handler = logging.getLogger("kiln"), _MaskingHandler()
+    level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
         yield
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 class _MaskingHandler(APILogHandler):

@@ -97,7 +97,7 @@ def tracked_run(recipe: Recipe) -> Iterator[TrackedRun]:
     set_library_defaults()
     home, parent, name = open_home(), _ENCLOSING.get(), recipe.name or model_slug(model_label(recipe.model))
     addresses = lasting_addresses(home)
-    if not parent and is_from_a_deployment():
+    if is_from_a_deployment() and not flow_run.parent_flow_run_id:  # the process is Kiln's own
         die_with_parent()  # a run must not outlive `kiln up`
         outlast_restarts()
     tags = {

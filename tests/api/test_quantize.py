@@ -8,6 +8,7 @@ import pytest
 import kiln.api
 from kiln.api import InputError, Recipe, UnsoundBundle, calibrate, load_recipe, promote, quantize, release, verify
 from kiln.cli.main import main
+from kiln.core.bundle.manifest import Verification
 
 TEXTS = [f"Pot {number} was fired for {number * 7} hours." for number in range(6)]
 CHATS = [[{"role": "user", "content": text}, {"role": "assistant", "content": "Well done."}] for text in TEXTS]
@@ -19,6 +20,8 @@ import kiln.api, kiln.cli.main
 print([name for name in {HEAVY} if name in sys.modules])
 kiln.api.quantize(sys.argv[1], data={TEXTS}, output=sys.argv[2], samples=4, max_tokens=32, sensitivity=True)
 print([name for name in ("prefect", "mlflow") if name in sys.modules])
+import kiln.tasks.bundle  # which `promote` does before it has told Prefect where its home is
+assert "prefect" not in sys.modules
 """
 
 
@@ -30,7 +33,7 @@ def home(tmp_path, monkeypatch):
 
 def test_a_script_imports_nothing_heavy_and_quantizes_without_prefect_or_mlflow(tiny_source, tmp_path):
     done = subprocess.run([sys.executable, "-P", "-c", SCRIPT, tiny_source(), tmp_path / "out"], capture_output=True)
-    assert done.stdout.split() == [b"[]", b"[]"], done.stderr.decode()
+    assert (done.returncode, done.stdout.split()) == (0, [b"[]", b"[]"]), done.stderr.decode()
     assert verify(tmp_path / "out").is_tuned
 
 
@@ -113,3 +116,37 @@ def test_a_mistyped_command_gives_one_json_object(capsys, line):
     shown = capsys.readouterr()
     answer = json.loads(shown.out)
     assert answer["exit_status"] == 2 and answer["error"] in shown.err
+
+
+@pytest.mark.parametrize("change", [{"model": "org/mine"}, {"data": "requests.jsonl"}, {"name": "production"}])
+def test_the_demos_limits_pass_to_nothing_else(change):
+    demo = load_recipe(preset="dynamic")
+    assert load_recipe(demo, model=demo.model, target="gaudi3").gate == demo.gate
+    with pytest.raises(InputError, match="the demo's, whose limits"):
+        load_recipe(demo, **change)
+
+
+def test_a_bundle_that_has_passed_is_not_quantized_over(tiny_source, tmp_path):
+    bundle = quantize(tiny_source(), output=tmp_path / "out", **QUICK).bundle
+    passed = Verification(backend="cpu", engine="vllm", verdict="pass")
+    verify(bundle).model_copy(update={"verification": passed}).write(bundle)
+    with pytest.raises(InputError, match="has passed the gate"):
+        quantize(tiny_source(), output=bundle, **QUICK | {"samples": 2})
+    assert [path.name for path in tmp_path.glob("out*")] == ["out"] and verify(bundle).verification == passed
+
+
+def test_a_mistake_is_found_before_the_rows_are_read():
+    with pytest.raises(InputError, match="preset cannot be 'typo'"):
+        load_recipe(model="some/model", data=(1 / 0 for _ in range(1)), preset="typo")
+
+
+def test_a_login_in_mlflows_address_does_not_stay_in_the_environment(monkeypatch):
+    from kiln.api.session import callers_mlflow
+    from kiln.tasks.runtime.tracking import _move_login_out_of_addresses
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "https://user:word@mlflow.invalid")
+    before = dict(os.environ)
+    with callers_mlflow():
+        _move_login_out_of_addresses()
+        assert os.environ["MLFLOW_TRACKING_PASSWORD"] == "word"
+    assert dict(os.environ) == before

@@ -52,13 +52,13 @@ def make_fp8(folder, strategy, method):
 @pytest.mark.parametrize("method", ["fp8", "compressed-tensors"])
 @pytest.mark.parametrize("strategy", BLOCKS)
 def test_an_fp8_source_gives_the_bundle_of_the_values_it_stands_for(own_source, tmp_path, strategy, method):
-    folder, widened = own_source(), tmp_path / "widened"
+    folder, dequantized = own_source(), tmp_path / "dequantized"
     expected = make_fp8(folder, strategy, method)
-    widened.mkdir()
-    write_dequantized(Checkpoint(folder), Ledger(widened, ""))
-    torch.testing.assert_close(all_tensors(widened), expected, rtol=0, atol=0)
+    dequantized.mkdir()
+    write_dequantized(Checkpoint(folder), Ledger(dequantized, ""))
+    torch.testing.assert_close(all_tensors(dequantized), expected, rtol=0, atol=0)
 
-    direct, roundabout = make_bundle(folder, tmp_path / "direct"), make_bundle(widened, tmp_path / "roundabout")
+    direct, roundabout = make_bundle(folder, tmp_path / "direct"), make_bundle(dequantized, tmp_path / "roundabout")
     for name in ("model.safetensors", "config.json"):
         assert (direct / name).read_bytes() == (roundabout / name).read_bytes()
     assert find_problems(direct) == []
@@ -67,7 +67,7 @@ def test_an_fp8_source_gives_the_bundle_of_the_values_it_stands_for(own_source, 
 @given(
     st.tuples(*[st.integers(1, 20)] * 2), st.tuples(*[st.integers(1, 9)] * 2), st.integers(0, 19), st.integers(1, 20)
 )
-def test_any_rows_of_any_block_grid_are_widened_exactly(tmp_path_factory, shape, block, start, count):
+def test_any_rows_of_any_block_grid_are_dequantized_exactly(tmp_path_factory, shape, block, start, count):
     folder, start = tmp_path_factory.mktemp("grid"), start % shape[0]
     codes, grid, values = quantize(torch.randn(shape, generator=torch.Generator().manual_seed(0)), block)
     save_file({"a.weight": codes, "a.weight_scale_inv": grid}, folder / "model.safetensors")

@@ -117,8 +117,8 @@ def test_data_beside_the_recipe_is_found_from_any_folder(load, tmp_path):
 
 def test_a_quant_config_is_a_recipe(load):
     config = {"method": "HOOKS", "mode": "QUANTIZE", "scale_method": "MAXABS_POW2", "blocklist": {"names": ["lm_head"]}}
-    wish = load(json.dumps(config), {"model": "m"}).quantization
-    assert (wish.preset, wish.scale_method, wish.block_names) == ("intel", "maxabs_pow2", ("lm_head",))
+    config = load(json.dumps(config), {"model": "m"}).quantization
+    assert (config.preset, config.scale_method, config.block_names) == ("intel", "maxabs_pow2", ("lm_head",))
 
 
 def test_the_printed_recipe_reads_back_the_same(load, capsys):

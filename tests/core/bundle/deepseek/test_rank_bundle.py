@@ -31,7 +31,7 @@ def as_bytes(tensors):
     return {name: (len(tensor), tensor.contiguous().view(torch.uint8).numpy().tobytes()) for name, tensor in tensors}
 
 
-def widened(codes, exponents, side):
+def dequantized(codes, exponents, side):
     scales = torch.kron(exponents.view(E8M0).float(), torch.ones(side, side))
     return codes.float() * scales[: len(codes), : codes.shape[1]]
 
@@ -83,7 +83,7 @@ def test_for_gaudi2_the_report_lists_exactly_the_values_that_changed(deepseek, t
     joined, changes = dict(Prepared(bundle / "prepared").joined()), reported_changes(bundle)
     matrices = [name for name, tensor in published.stored.items() if tensor.dtype == FP8]
     for name in matrices:
-        before, after = published.values[name], widened(joined[name], joined[name[:-6] + "scale"], 128)
+        before, after = published.values[name], dequantized(joined[name], joined[name[:-6] + "scale"], 128)
         assert joined[name].float().abs().max() <= 240
         assert changes.check(name, before, after)
     assert 0 < changes.report["changed"] < changes.report["values"] / 500
