@@ -73,7 +73,6 @@ def test_a_new_engine_needs_the_earlier_ones_answers(release_on_gaudi, fine_tune
 
 
 @pytest.mark.parametrize(("roles", "verdict"), [(["candidate"], "fail"), (["candidate", "original"], "inconclusive")])
-@pytest.mark.extended
 def test_no_pass_without_logprobs(release_on_gaudi, texts, monkeypatch, roles, verdict):
     refusing = {role: {"refuses": ["logprobs", "prompt_logprobs"]} for role in roles}
     keys = {"name": f"mute-{verdict}", "benchmark__source": str(texts), "until": "gate"}
@@ -84,7 +83,6 @@ def test_no_pass_without_logprobs(release_on_gaudi, texts, monkeypatch, roles, v
     assert release_on_gaudi(**keys).verdict == "pass"  # the refusal was not cached
 
 
-@pytest.mark.extended
 def test_a_release_keeps_its_folder_until_another_has_passed(release_on_gaudi, tmp_path, kiln):
     output, impossible = tmp_path / "live", {"gate__max_kl": 1e-9}
     keys = {"name": "kept", "output": str(output)}
