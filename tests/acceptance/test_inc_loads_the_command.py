@@ -44,6 +44,7 @@ def test_a_dense_model_on_gaudi2(models, dense_tree, tmp_path):
     check_every_rank("gaudi2", models["llama"], [*worlds, (config_for(four), 4, None)], expert_parallel=False)
 
 
+@pytest.mark.extended
 def test_experts_in_parallel_on_gaudi3(models, moe_tree, tmp_path):
     one, four = tmp_path / "one", tmp_path / "four"
     with pytest.raises(InputError, match="Add -u"):

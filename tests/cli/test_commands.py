@@ -145,6 +145,7 @@ def test_a_release_is_judged_on_fp8_that_vllm_serves(folder, summary):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_champion_is_served_and_its_server_ends_with_a_killed_kiln(folder, summary):
     with started(folder, "serve", "models:/tiny@champion", "--port", claim_port(), "--json") as server:
         ready = json.loads(server.stdout.readline())

@@ -43,6 +43,7 @@ def switches(prefect):
     return not found.paused, found.schedules[0].active
 
 
+@pytest.mark.extended
 def test_a_persons_pause_stays_and_kilns_own_ends(prefect, offer):
     paused = ["recalibrate/weekly"]
     assert offer() == [] and switches(prefect) == (True, True)

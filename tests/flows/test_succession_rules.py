@@ -73,18 +73,18 @@ def submit(home, recipe_for, bundle_of, tmp_path, monkeypatch):
 
 
 def test_other_weights_wait_and_are_approved(submit, kiln, mlflow):
-    submit("shop")
-    assert "other weights" in waits_for(submit("shop", "fine-tune"))
-    assert aliases(mlflow, "shop") == {"champion": 1, "challenger": 2}
-    assert "kiln approve shop --version 2" in events("waiting", "shop")[0]
-    assert "never the champion" in kiln("rollback", "shop", "--to", 2, status=2)["error"]
-    assert "1 to 2,000 characters" in kiln("approve", "shop", "--reason", " ", status=2)["error"]
+    submit("kiosk")
+    assert "other weights" in waits_for(submit("kiosk", "fine-tune"))
+    assert aliases(mlflow, "kiosk") == {"champion": 1, "challenger": 2}
+    assert "kiln approve kiosk --version 2" in events("waiting", "kiosk")[0]
+    assert "never the champion" in kiln("rollback", "kiosk", "--to", 2, status=2)["error"]
+    assert "1 to 2,000 characters" in kiln("approve", "kiosk", "--reason", " ", status=2)["error"]
 
-    assert kiln("approve", "shop", "--reason", "It won our test.", "--by", "release team")["replaced"] == 1
-    tags = mlflow.get_model_version("shop", "2").tags
+    assert kiln("approve", "kiosk", "--reason", "It won our test.", "--by", "release team")["replaced"] == 1
+    tags = mlflow.get_model_version("kiosk", "2").tags
     assert (tags["kiln.approved_by"], tags["kiln.approval_reason"]) == ("release team", "It won our test.")
-    assert aliases(mlflow, "shop") == {"champion": 2} and "It won our test." in events("approved", "shop")[0]
-    assert "No challenger" in kiln("approve", "shop", "--reason", "again", status=2)["error"]
+    assert aliases(mlflow, "kiosk") == {"champion": 2} and "It won our test." in events("approved", "kiosk")[0]
+    assert "No challenger" in kiln("approve", "kiosk", "--reason", "again", status=2)["error"]
 
 
 def test_weights_stay_out_after_a_rollback_even_when_their_version_is_gone(submit, kiln, mlflow):

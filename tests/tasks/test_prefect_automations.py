@@ -36,6 +36,7 @@ with TestClient(app, base_url="http://127.0.0.1") as client:
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_automations_change_while_prefect_checks_them(tmp_path):
     env = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
     env |= {

@@ -166,6 +166,7 @@ def test_the_report_is_one_file_in_which_model_output_stays_text(bench, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_gsm8k_is_scored_by_lm_eval_from_a_local_file(tiny_source, tmp_path):
     from contextlib import closing
 

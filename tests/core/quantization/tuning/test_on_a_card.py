@@ -42,6 +42,7 @@ def assert_as_good_as_on_the_cpu(case, folder, sensitivity, unseen):
     assert sensitivity.total_kl == pytest.approx(expected.total_kl, rel=0.25)
 
 
+@pytest.mark.extended
 def test_on_a_stand_in_card(make_case, tiny_source, words, tmp_path):
     cases = {
         tmp_path / "dense": make_case(tiny_source("llama"), kv_cache="fp8"),
