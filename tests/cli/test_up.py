@@ -341,7 +341,9 @@ def test_a_schedule_outlives_a_killed_kiln_up_and_its_run_a_killed_prefect(tmp_p
             server.kill()
             until(lambda: "Starting it again" in (tmp_path / "up.log").read_text() and answers(up), 120)
             assert ends(up, flow_run)["name"] == "Completed"
-            assert until(lambda: posts[1:], STALL_S)[0]["event"] == "kiln.release.promoted"
+            # Prefect repeats a post when its database was locked meanwhile.
+            later = until(lambda: [post for post in posts if post["event"] != "prefect.flow-run.Crashed"], STALL_S)
+            assert later[0]["event"] == "kiln.release.promoted"
 
 
 def answers(up):
