@@ -111,7 +111,7 @@ def plan_server(options: ServeOptions, *, dry_run: bool = False) -> Iterator[Pla
             held.callback(release_port, claim_port(port))
         backend = choose_backend(options.backend)
         if (options.uses_inc or options.buckets) and not BACKENDS[backend].gaudi_plugin:
-            raise InputError("INC and buckets need the backend hpu. Leave them out, or add --backend hpu --dry-run.")
+            raise InputError("INC and buckets need vllm-gaudi. Leave them out, or add --backend hpu or emulated.")
         name, folder, tags = _locate(options, home)
         held.enter_context(held_in_use(folder))
         standing = Standing()

@@ -83,7 +83,9 @@ class Data(Section):
 class Measuring(Section):
     """How activation ranges are measured."""
 
-    device: DeviceChoice = Field("auto", description="Where the model runs; auto tries hpu, cuda, then cpu.")
+    device: DeviceChoice = Field(
+        "auto", description="Where the model runs; auto is cuda where there is one, otherwise cpu."
+    )
     batch_size: int = Field(32, ge=1, le=4096, description="The most samples in one forward pass.")
     round_samples: int = Field(
         128, ge=1, le=MAX_SAMPLES, description="How many samples pass through all layers in one round."
@@ -240,6 +242,12 @@ class Gate(Section):
     max_champion_kl_ratio: float = Field(1.5, gt=0, description="Candidate's KL over the champion's.")
     max_scale_overshoot: float = Field(
         1.5, gt=0, description="For a scale that looks too small: the largest value seen, over the largest that fits."
+    )
+    max_engine_error: float = Field(
+        4.0,
+        ge=0,
+        description="How far the served original may be from Kiln's own float32 pass, in multiples of what BF16's "
+        "rounding explains. 0 skips this check.",
     )
     max_slowdown: float = Field(1.10, gt=0, description="Time for the same requests, over the champion's.")
     hold_to_earlier_engine: bool = Field(

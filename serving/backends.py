@@ -7,6 +7,7 @@ from kiln.core.choices import Backend, BackendChoice, Target
 from kiln.core.host.accelerators import find_cards
 from kiln.serving.cpu import engine as cpu
 from kiln.serving.deployment import Deployment
+from kiln.serving.emulated import engine as emulated
 from kiln.serving.gaudi import engine as gaudi
 from kiln.serving.gaudi import launch as gaudi_launch
 
@@ -25,6 +26,8 @@ class BackendSpec:
     flags: Callable[[Deployment], list[str]]  # beyond those that every backend gets
     environment: Callable[[Deployment], dict[str, str | None]]  # None removes a variable
     warnings: Callable[[], list[str]] = list  # about what is installed
+    site: Callable[[], dict[str, str]] = dict  # files that only its server may import, by their paths
+    is_timed: bool = True  # if not, its speed means nothing, and is neither recorded nor judged
 
 
 BACKENDS: dict[Backend, BackendSpec] = {
@@ -36,14 +39,25 @@ BACKENDS: dict[Backend, BackendSpec] = {
         flags=cpu.flags,
         environment=cpu.environment,
     ),
-    "hpu": BackendSpec(
+    "emulated": BackendSpec(
         rank=1,
+        on_cards=False,
+        gaudi_plugin=True,
+        describe=emulated.describe,
+        flags=gaudi_launch.flags,
+        environment=emulated.environment,
+        site=emulated.site,
+        is_timed=False,
+    ),
+    "hpu": BackendSpec(
+        rank=2,
         on_cards=True,
         gaudi_plugin=True,
         describe=gaudi.describe,
         flags=gaudi_launch.flags,
         environment=gaudi_launch.environment,
         warnings=gaudi.warnings,
+        site=gaudi_launch.site,
     ),
 }
 

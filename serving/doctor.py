@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from kiln.core.choices import Backend
 from kiln.core.errors import InputError
 from kiln.core.host.accelerators import find_cards
 from kiln.core.host.card_locks import card_use
@@ -46,11 +47,21 @@ def examine_host() -> dict[str, Any]:
         "cards": asdict(cards) if cards else None,
         "modules": asdict(use) if use else None,
         "backend": backend,
+        "backends": {name: _obstacle(name) for name in BACKENDS},
         "cpu": _cpu(),
         "kernels": kernels,
         "problems": list(dict.fromkeys(problems)),
         "warnings": warnings,
     }
+
+
+def _obstacle(backend: Backend) -> str | None:
+    """Why this host cannot serve on it. None if it can."""
+    try:
+        find_engine(backend, None, 1)
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def _cpu() -> dict[str, Any]:

@@ -2,8 +2,6 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 TELEMETRY_OFF = {
     "DO_NOT_TRACK": "1",
@@ -34,15 +32,3 @@ def set_library_defaults() -> None:
 def log_only_where_asked() -> None:
     """Keep Python from printing Kiln's warnings in a program that has not set up logging."""
     logging.getLogger("kiln").addHandler(_DISCARD)
-
-
-@contextmanager
-def temporary_environment(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            os.environ.pop(name, None)
-        os.environ.update(before)

@@ -6,14 +6,15 @@ import sys
 from dataclasses import asdict, replace
 
 from kiln.core.choices import Backend
+from kiln.core.errors import InputError
 from kiln.core.host.accelerators import find_cards
 from kiln.serving.backends import BACKENDS
 from kiln.serving.deployment import Deployment, declares_fp8_cache
 from kiln.serving.engine_python import engine_versions, vllm_python
 from kiln.serving.flags import CACHE_FLAG, flag_value
-from kiln.serving.gaudi.buckets.bucket_file import read_buckets
-from kiln.serving.gaudi.compatibility import corrupts_fp8_cache
+from kiln.serving.gaudi.buckets.bucket_file import check_within, read_buckets
 from kiln.serving.gaudi.fork import fork_launch
+from kiln.serving.gaudi.quirks import has_quirk
 from kiln.serving.process.ports import LOOPBACK
 from kiln.serving.process.server import Launch
 from kiln.serving.ranks.entry import LOAD_FORMAT, SWITCH_VARIABLE
@@ -29,6 +30,8 @@ def uses_fork(deployment: Deployment, backend: Backend) -> bool:
 
 def build_launch(deployment: Deployment, backend: Backend, port: int) -> Launch:
     if uses_fork(deployment, backend):
+        if not BACKENDS[backend].on_cards:
+            raise InputError("The fork that serves this model has kernels that only a card runs. Use --backend cpu.")
         launch = fork_launch(deployment, port)
     else:
         launch = _stock_launch(deployment, backend, port)
@@ -48,7 +51,8 @@ def with_sound_cache(deployment: Deployment, backend: Backend, *, insists: bool)
         return deployment
     # A plain checkpoint runs on whatever cards there are. A dry run without any must suit both generations.
     generation = deployment.target if deployment.prepared else cards.generation if (cards := find_cards()) else "gaudi2"
-    if not corrupts_fp8_cache(generation, plugin := engine_versions()["vllm-gaudi"]):
+    plugin = engine_versions()["vllm-gaudi"]
+    if generation != "gaudi2" or not has_quirk("fp8_cache", plugin):
         return deployment
     log.warning(
         "%s gets a BF16 KV cache in place of its FP8 one: on Gaudi 2, Intel reports corrupt batches with an FP8 cache "
@@ -80,7 +84,7 @@ def _stock_launch(deployment: Deployment, backend: Backend, port: int) -> Launch
         env |= {SWITCH_VARIABLE: "1", "VLLM_PP_LAYER_PARTITION": None}  # the files follow vLLM's own partition
         if allowed := env.get("VLLM_PLUGINS") or os.environ.get("VLLM_PLUGINS"):
             env["VLLM_PLUGINS"] = f"{allowed},{LOAD_FORMAT}"
-    launch = Launch(command + deployment.extra_flags, env, port)
+    launch = Launch(command + deployment.extra_flags, env, port, site=spec.site())
     return replace(launch, grace_s=CARDS_STOP_GRACE_S) if spec.on_cards else launch
 
 
@@ -95,5 +99,7 @@ def _limit_flags(deployment: Deployment, backend: Backend) -> list[str]:
     stated = read_buckets(deployment.buckets)[1] if deployment.buckets and BACKENDS[backend].gaudi_plugin else None
     limits = asdict(stated) if stated else {}
     limits |= {name: value for name in ("max_model_len", "max_num_seqs") if (value := getattr(deployment, name))}
+    if stated:
+        check_within(stated, deployment.max_model_len, deployment.max_num_seqs, deployment.extra_flags)
     flags = {f"--{name.replace('_', '-')}": str(value) for name, value in limits.items()}
     return [word for pair in flags.items() if not flag_value(deployment.extra_flags, pair[0]) for word in pair]

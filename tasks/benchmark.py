@@ -18,11 +18,11 @@ from kiln.core.evaluation.report import pick_examples
 from kiln.core.evaluation.slowdown import SpeedRecord
 from kiln.core.models.pinned import Model
 from kiln.core.privacy import may_record
-from kiln.serving.backends import BACKENDS
 from kiln.serving.plan import ServePlan
 from kiln.tasks.benchmarking.buckets import resolve_buckets
 from kiln.tasks.benchmarking.challenge import Challenge
 from kiln.tasks.benchmarking.earlier_original import remember_answers
+from kiln.tasks.benchmarking.engine_check import engine_errors
 from kiln.tasks.benchmarking.figures import Figures
 from kiln.tasks.benchmarking.served_model import ServedModel
 from kiln.tasks.registry import version_tags
@@ -65,7 +65,7 @@ def start_original(
     """The original, whose server boots now, to load while other stages work, if that takes nothing they need."""
     assert datasets.evaluation, "a plan that serves has held-out text"
     plan, folder = _fit_to_data(run, plan, datasets), model.checkpoint.folder
-    if model.checkpoint.is_fp8 and not BACKENDS[plan.backend].gaudi_plugin:
+    if plan.dequantizes:
         folder = _dequantized_copy(run, model)
     buckets = resolve_buckets(run, plan, model, data)
     original = ServedModel(run, "original", plan, datasets.evaluation, folder, model.weights_key, buckets)
@@ -76,7 +76,7 @@ def start_original(
 
 
 def _dequantized_copy(run: TrackedRun, model: Model) -> Path:
-    """An FP8 source in BF16, for a backend that serves only Kiln's own FP8 format."""
+    """An FP8 source in BF16, which every engine loads as it is."""
 
     def build(folder: Path) -> None:
         ledger = Ledger(folder, "")
@@ -112,6 +112,7 @@ def serve_and_benchmark(run: TrackedRun, datasets: Datasets, original: ServedMod
     models = list(filter(None, (original, candidate, challenge.served_champion if challenge else None)))
     for model in models:
         model.stop()
+    findings.engine_errors = engine_errors(original, suites[FIXED], before)
     run.cached = not any(model.worked for model in models)
     _record(run, findings)
     return Figures(

@@ -38,7 +38,7 @@ def apply_gate(
         source = Checkpoint(plan.model.source.fetch())
         checks, faults = check_scales(run, plan, bundle, source, datasets)
         decision = replace(decision, checks=(*decision.checks, *checks))
-        if any(check.subject != "speed" and not check.passed for check in decision.checks):
+        if any(check.subject not in ("speed", "engine") and not check.passed for check in decision.checks):
             causes = inspect_bundle(bundle.folder, bundle.manifest, source, faults)
     causes += read_symptoms(figures.findings, decision, limits)
     decision = replace(decision, causes=tuple(causes))

@@ -50,7 +50,7 @@ class Trial:
     ) -> None:
         self.mlflow_run_id, self.verdict, self.waits = mlflow_run_id, verdict, waits
         run.tracker.client.update_run(mlflow_run_id, name=self.label)
-        if figures:
+        if figures and figures.candidate:
             self.output_tokens_per_s = figures.candidate.output_tokens_per_s
         if figures and figures.quality:
             self.kl, self.perplexity_ratio = figures.quality.kl, figures.quality.perplexity_ratio

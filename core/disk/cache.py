@@ -30,6 +30,7 @@ METHOD_VERSIONS = {
     "prepare": 1,
     "dequantize": 1,
     "benchmark": 1,
+    "reference": 1,
     "drift": 1,
 }
 

@@ -128,7 +128,9 @@ def run_benchmark(
     elif reference and scores:
         findings.gaps.append(OTHER_TASKS)
     findings.speeds["candidate"] = candidate.time()
-    if baseline:
+    if not findings.speeds["candidate"].timed:
+        findings.notes.append("Speed was not judged: on this backend it says nothing about a Gaudi's.")
+    elif baseline:
         baseline.compare_speed(findings)
     else:
         findings.notes.append("Speed has no baseline: there is no champion yet.")

@@ -35,3 +35,9 @@ class Findings:
     slowdowns: dict[str, Interval] = field(default_factory=dict)  # by workload
     notes: list[str] = field(default_factory=list)  # how things were compared. What was not compared is a gap
     gaps: list[Gap] = field(default_factory=list)
+    engine_errors: dict[str, float] = field(default_factory=dict)  # by part, in multiples of BF16's own rounding
+
+    @property
+    def timed(self) -> dict[str, SpeedRecord]:
+        """The speeds that have figures."""
+        return {role: record for role, record in self.speeds.items() if record.timed}

@@ -13,8 +13,9 @@ from kiln.core.numerics.intervals import UNBOUNDED, Interval
 from kiln.core.recipe import Gate
 
 Bound = Literal["at most", "at least"]
-Subject = Literal["prompts", "length", "decoding", "task", "champion", "speed", "scales"]
+Subject = Literal["prompts", "length", "decoding", "task", "champion", "speed", "scales", "engine"]
 SEVERITY: dict[Verdict, int] = {"pass": 0, "inconclusive": 1, "fail": 2}
+WRONG_ENGINE = "this engine computes this model wrongly"
 LEAST_KL_LIMIT = 1e-3
 OPENINGS = {FRESH: "on fresh text, ", EARLIER: "against the original on the champion's engine, "}
 
@@ -57,7 +58,8 @@ class Check:
     def reason(self) -> str:
         wording = {"pass": "and had to be", "fail": "but must be", "inconclusive": "which does not show it to be"}
         figure = f"{self.figure:.4g} ({self.interval_text})" if self.interval else f"{self.figure:.4g}"
-        return f"{self.name} is {figure}, {wording[self.verdict]} {self.bound} {self.limit:.4g}"
+        reason = f"{self.name} is {figure}, {wording[self.verdict]} {self.bound} {self.limit:.4g}"
+        return f"{WRONG_ENGINE}: {reason}" if self.subject == "engine" and not self.passed else reason
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,11 @@ def judge(findings: Findings, limits: Gate, backend: str | None = None) -> Decis
         _check(f"drop in {task.name}", task.drop, "at most", limits.max_task_drop, "task") for task in findings.tasks
     ]
     checks += speed_checks(findings.slowdowns, limits)
+    if most := limits.max_engine_error:
+        checks += [
+            Check(f"the engine's error on the original's {part}", ratio, "at most", most, subject="engine")
+            for part, ratio in findings.engine_errors.items()
+        ]
     gaps = list(findings.gaps)
     if findings.comparisons and not any(one.quality or one.greedy for one in findings.comparisons.values()):
         gaps.append(Gap("answers", "the servers gave neither logprobs nor tokens to compare", "faithful"))

@@ -20,10 +20,11 @@ def flat_metrics(findings: Findings) -> dict[str, float]:
             metrics |= _values(prefix, figures)
     for name, found in findings.against_champion.items():
         metrics |= _values(_prefix(name), {f"champion_{key}": value for key, value in vars(found).items()})
+    metrics |= {f"quality/engine_error_{part}": ratio for part, ratio in findings.engine_errors.items()}
     for task in findings.tasks:
         key = re.sub(r"[^\w/.-]", "_", task.name)  # MLflow refuses lm-eval's commas and brackets
         metrics |= {f"tasks/{key}/original": task.original, f"tasks/{key}/candidate": task.candidate}
-    for role, record in findings.speeds.items():
+    for role, record in findings.timed.items():
         # The backend is in the name, so that no chart can show a CPU's figure as a Gaudi's.
         metrics |= {f"speed_{record.backend}/{role}_{key}": value for key, value in _speeds(record, role).items()}
         metrics |= _values(f"speed_{record.backend}", {f"slowdown_{k}": v for k, v in findings.slowdowns.items()})

@@ -54,7 +54,7 @@ class Report:
         plots = {"The checks": plot_checks(self.decision.checks)} if self.decision and self.decision.checks else {}
         if any(comparison.bands for comparison in self.findings.comparisons.values()):
             plots["KL by context length"] = plot_by_length(self.findings, kl_limits(self.limits)[1])
-        if "candidate" in self.findings.speeds:
+        if "candidate" in self.findings.timed:
             plots["Throughput"] = plot_speed(self.findings)
         return plots
 

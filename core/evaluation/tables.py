@@ -48,12 +48,12 @@ def detail_tables(findings: Findings) -> list[Table]:
             *map(_latency, (timed.ttft_ms, timed.tpot_ms, timed.itl_ms)),
             f"{timed.output_tokens_per_s:.1f}",
         ]
-        for role, record in findings.speeds.items()
+        for role, record in findings.timed.items()
         for timed in record.timed
     ]
     starts = [
         [role, *("" if s is None else f"{s:.1f}" for s in (record.boot_s, record.engine_warm_up_s, record.warm_up_s))]
-        for role, record in findings.speeds.items()
+        for role, record in findings.timed.items()
     ]
     tables = (
         Table("By context length", ["Text", "Context", "Tokens", "KL", "Perplexity ratio", "Top-1 agreement"], lengths),

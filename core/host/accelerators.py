@@ -50,7 +50,8 @@ def _ask_driver() -> tuple[str, int]:
 
 
 def choose_device(choice: DeviceChoice) -> DeviceName:
-    if choice in ("auto", "hpu") and find_spec("habana_frameworks") and find_cards():
+    """`auto` never takes a Gaudi: it compiles each new shape, and measuring has many. No card has run it."""
+    if choice == "hpu" and find_spec("habana_frameworks") and find_cards():
         return "hpu"
     if choice in ("auto", "cuda"):
         import torch

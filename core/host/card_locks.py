@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from kiln.core.errors import InputError
+from kiln.core.errors import InputError, KilnError
 from kiln.core.host.accelerators import find_cards
+from kiln.core.host.environment import temporary_environment
 from kiln.core.host.hl_smi import VISIBLE_VARIABLE, list_modules, visible_ids
 
 log = logging.getLogger(__name__)
 
+MODULE_VARIABLE = "HLS_MODULE_ID"
 FOLDER_VARIABLE = "KILN_CARD_LOCKS"
 DEFAULT_FOLDER = "/tmp/kiln-card-locks"  # not TMPDIR, which differs between users of one host
 POLL_S = 1.0
@@ -105,15 +107,21 @@ def hold_device(device: str) -> Iterator[None]:
     if device != "hpu":
         yield
         return
-    before = os.environ.get(VISIBLE_VARIABLE)
     with lease_cards(1) as lease:
-        os.environ[VISIBLE_VARIABLE] = str(lease.modules[0])
-        try:
+        module = str(lease.modules[0])
+        # In lazy mode, nothing would run until a result is read.
+        with temporary_environment({VISIBLE_VARIABLE: module, MODULE_VARIABLE: module, "PT_HPU_LAZY_MODE": "0"}):
             yield
-        finally:
-            del os.environ[VISIBLE_VARIABLE]
-            if before is not None:
-                os.environ[VISIBLE_VARIABLE] = before
+
+
+def check_taken(leased: tuple[int, ...]) -> None:
+    """Refuse a server that has booted on other cards than its own. Only hl-smi can tell."""
+    if idle := [module.id for module in list_modules() or () if module.id in leased and not module.is_busy]:
+        raise KilnError(
+            f"The server was given module(s) {_listed(list(leased))}, but left {_listed(idle)} idle, so it runs on "
+            f"cards that Kiln did not lock. Make sure that nothing else sets {MODULE_VARIABLE} for it, such as "
+            "a wrapper round its python."
+        )
 
 
 def _survey() -> tuple[CardUse, Lease]:

@@ -46,7 +46,7 @@ def plan_release(inputs: Inputs, engine: EngineFacts) -> Plan:
     quant = plan_quantization(recipe, architecture, inputs.data, inputs.recording, engine.corrupts_cache)
     recipe = fit_lengths(recipe, architecture.max_positions)
     estimate = kind.estimate(recipe, architecture, quant.scheme, model.is_fp8)
-    if model.is_fp8 and inputs.held_out and not engine.is_gaudi_plugin:
+    if model.is_fp8 and inputs.held_out:
         estimate = replace(estimate, scratch_bytes=estimate.scratch_bytes + kind.dequantized_bytes(estimate))
     name = recipe.name or default_name(model.source.label, quant.scheme.target)
     return Plan(recipe, name, engine.backend, model, quant, inputs.held_out, inputs.output, estimate)

@@ -1,11 +1,8 @@
 """Which releases of vllm-gaudi, vLLM, the Gaudi software and torch belong together."""
 
-import re
 from dataclasses import dataclass
 
-from kiln.core.choices import Target
-
-Version = tuple[int, ...]
+from kiln.serving.gaudi.quirks import Version, version_numbers
 
 
 @dataclass(frozen=True)
@@ -26,17 +23,9 @@ class Mismatch:
 
 
 # From vllm-gaudi's compatibility matrix and release notes. Plugin and vLLM share one version number.
+# Earlier releases lack prompt logprobs or a loader for cache scales, or come with a torch that Kiln cannot use.
 # plugin -> the Gaudi software, and torch where it is stated
 MATRIX: dict[Version, tuple[tuple[Version, ...], Version | None]] = {
-    (0, 11, 2): (((1, 22, 2), (1, 23, 0)), None),
-    (0, 13, 0): (((1, 23, 0),), None),
-    (0, 14, 1): (((1, 23, 0),), None),
-    (0, 15, 1): (((1, 23, 0),), None),
-    (0, 16, 0): (((1, 23, 0),), None),
-    (0, 17, 1): (((1, 23, 0), (1, 24, 0)), None),
-    (0, 19, 0): (((1, 24, 0),), (2, 10)),
-    (0, 19, 1): (((1, 24, 0),), (2, 10)),
-    (0, 21, 0): (((1, 24, 0),), (2, 10)),
     (0, 24, 0): (((1, 24, 1),), (2, 11)),
     (0, 26, 0): (((1, 24, 1),), (2, 11)),
     (0, 30, 0): (((1, 24, 2),), (2, 13)),
@@ -44,30 +33,17 @@ MATRIX: dict[Version, tuple[tuple[Version, ...], Version | None]] = {
 }
 # The rows after this one rest on release notes alone, so nothing is refused on their word.
 NEWEST_CERTAIN: Version = (0, 26, 0)
-# Before this release, Intel reports corrupt batched decoding with an FP8 KV cache on Gaudi 2 (its pull request 1931).
-SOUND_FP8_CACHE: Version = (0, 33, 0)
-# Since this release's vLLM at the latest, Granite MoE's experts are not read under the names w1, w2 and w3.
-RENAMED_EXPERTS: Version = (0, 30, 0)
-
-
-def corrupts_fp8_cache(target: Target, plugin: str | None) -> bool:
-    """Whether that version of vllm-gaudi corrupts an FP8 KV cache there. None counts as old."""
-    return target == "gaudi2" and _numbers(plugin or "") < SOUND_FP8_CACHE
-
-
-def skips_numbered_experts(plugin: str | None) -> bool:
-    return _numbers(plugin or "") >= RENAMED_EXPERTS
 
 
 def check_stack(stack: Stack) -> list[Mismatch]:
     """Find mismatched versions. Among known releases they are fatal; beyond NEWEST_CERTAIN they only warn."""
-    plugin, newest = _numbers(stack.plugin), max(MATRIX)
+    plugin, newest = version_numbers(stack.plugin), max(MATRIX)
     advice = (
         f"The newest known set is vllm-gaudi and vLLM {_text(newest)} on Gaudi software {_text(MATRIX[newest][0][-1])}."
     )
     if plugin not in MATRIX:
         if plugin < min(MATRIX):
-            return [Mismatch(f"vllm-gaudi {stack.plugin} is older than any that Kiln knows. {advice}", True)]
+            return [Mismatch(f"vllm-gaudi {stack.plugin} is too old for the gate. {advice}", True)]
         return [Mismatch(f"Kiln does not know vllm-gaudi {stack.plugin}, and will try it. {advice}", False)]
 
     software, torch = MATRIX[plugin]
@@ -78,7 +54,7 @@ def check_stack(stack: Stack) -> list[Mismatch]:
     )
     mismatches = []
     for name, found, allowed, newest_known in parts:
-        if not (found and allowed) or (numbers := _numbers(found)[: len(newest_known)]) in allowed:
+        if not (found and allowed) or (numbers := version_numbers(found)[: len(newest_known)]) in allowed:
             continue
         needs = (
             f"vllm-gaudi {stack.plugin} goes with {name} {' or '.join(map(_text, allowed))}, and {found} is installed"
@@ -89,17 +65,11 @@ def check_stack(stack: Stack) -> list[Mismatch]:
             )
         else:
             mismatches.append(Mismatch(f"{needs}. Use Intel's vLLM container for that release.", True))
-    if stack.driver and stack.gaudi_software and _numbers(stack.driver) != _numbers(stack.gaudi_software):
+    if stack.driver and stack.gaudi_software and version_numbers(stack.driver) != version_numbers(stack.gaudi_software):
         mismatches.append(
             Mismatch(f"The host's driver is {stack.driver}, beside software {stack.gaudi_software}.", False)
         )
     return mismatches
-
-
-def _numbers(version: str) -> Version:
-    """A version's first three numbers. Builds append more, as in 1.24.1.482, 1.24.1-1ef9e1a and 2.11.0a0+git."""
-    release = re.match(r"v?(\d+(?:\.\d+){0,2})", version)
-    return (*map(int, release[1].split(".")), 0, 0)[:3] if release else (0, 0, 0)
 
 
 def _text(version: Version) -> str:

@@ -24,7 +24,8 @@ def with_compile_cache(launch: Launch, root: Path, weights: str) -> Launch:
     folder = root / _key(launch, weights)[:32]
     # Until one warm-up has finished, the folder may hold a file that a killed server left half written.
     marker = folder.with_suffix(".warm")
-    setting = f"{folder},{not marker.exists()},{LIMIT_MEGABYTES}"
+    # In some modes the bridge appends the rank to the path, hence the slash.
+    setting = f"{folder}/,{not marker.exists()},{LIMIT_MEGABYTES}"
     return replace(launch, env={**launch.env, CACHE_VARIABLE: setting}, ready_marker=marker)
 
 

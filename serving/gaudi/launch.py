@@ -1,16 +1,17 @@
 """The flags and environment that vllm-gaudi needs to serve a model."""
 
 import os
+from pathlib import Path
 
-from kiln.core.bundle.manifest import read_manifest
-from kiln.core.errors import InputError
+from kiln.core.models.architecture import Architecture
 from kiln.core.models.families import FAMILIES
 from kiln.serving.cpu.settings import TARGET_VARIABLE
-from kiln.serving.deployment import Deployment, family_in
+from kiln.serving.deployment import Deployment, config_in, family_in
 from kiln.serving.engine_python import engine_versions
-from kiln.serving.flags import CACHE_FLAG, flag_value
+from kiln.serving.flags import CACHE_FLAG, LENGTH_FLAG, flag_value
+from kiln.serving.gaudi import add_on, limits
 from kiln.serving.gaudi.buckets.shapes import BLOCK
-from kiln.serving.gaudi.compatibility import skips_numbered_experts
+from kiln.serving.gaudi.quirks import has_quirk
 
 WEEK_S = 7 * 86_400
 # vllm-gaudi's own classes for these are used only when they are asked for. It finds FP8 and MXFP4 by itself.
@@ -18,8 +19,7 @@ METHODS = {"awq": "awq_hpu", "gptq": "gptq_hpu"}
 
 
 def flags(deployment: Deployment) -> list[str]:
-    _check_experts_load(deployment)
-    words = ["--dtype", "bfloat16", "--block-size", str(BLOCK)]
+    words = ["--dtype", "bfloat16", "--block-size", str(BLOCK), *_limit_flags(deployment)]
     if method := "inc" if deployment.inc else METHODS.get(deployment.quantized_by or ""):
         words += ["--quantization", method]
     if deployment.kv_cache == "fp8" and not flag_value(deployment.extra_flags, CACHE_FLAG):
@@ -33,6 +33,9 @@ def environment(deployment: Deployment) -> dict[str, str | None]:
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # forked workers can hang at exit
         # With data parallelism, vLLM's own wait ends after ten minutes of warm-up. Kiln's goes by progress.
         "VLLM_ENGINE_READY_TIMEOUT_S": os.environ.get("VLLM_ENGINE_READY_TIMEOUT_S", str(WEEK_S)),
+        # Or block FP8 is rounded again as it loads, by row, and a linear with a bias breaks.
+        "VLLM_HPU_FORCE_CHANNEL_FP8": "0",
+        add_on.FLAT_STATES_VARIABLE: "1" if has_quirk("flat_states", engine_versions()["vllm-gaudi"]) else None,
     }
     if deployment.prepared:
         # Left on, Gaudi 2 halves weights that already fit. Turned off, Gaudi 3 shrinks the KV scales and clips.
@@ -40,26 +43,43 @@ def environment(deployment: Deployment) -> dict[str, str | None]:
         env["HPU_ALIGNED_SCALE"] = None  # would round an aligned scale up to the next one
     elif deployment.quantized_by:
         env["VLLM_SCALE_ADJUSTMENT"] = None  # FP8 from elsewhere reaches 448, which a Gaudi 2 must halve
-    if (family := FAMILIES.get(family_in(deployment.folder))) and family.latent:
-        env["VLLM_HPU_FORCE_CHANNEL_FP8"] = "0"  # or block FP8 is rounded again, by row, as it loads
+    if allowed := os.environ.get("VLLM_PLUGINS"):
+        env["VLLM_PLUGINS"] = f"{allowed},{add_on.NAME}"
     if deployment.inc:
         env["QUANT_CONFIG"] = str(deployment.inc.quant_config)
         if deployment.inc.static_per_row:
             env["RUNTIME_SCALE_PATCHING"] = "0"  # the plugin turns it on, and INC then refuses these methods
     if deployment.buckets:
         env["VLLM_BUCKETING_FROM_FILE"] = str(deployment.buckets)
-    if deployment.tp * deployment.pp * deployment.dp > 1:
+    if deployment.tp * deployment.dp > 1:
         env["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"  # lazy mode needs it; other modes ignore it
     return env
 
 
-def _check_experts_load(deployment: Deployment) -> None:
-    """Refuse a bundle whose experts vLLM would skip. Nothing in a bundle of format 1 would stop the boot."""
-    if not (deployment.prepared and family_in(deployment.folder) == "granitemoe"):
-        return
-    plugin = engine_versions()["vllm-gaudi"]
-    if skips_numbered_experts(plugin) and "vllm" not in read_manifest(deployment.folder).loaded_by:
-        raise InputError(
-            f"vllm-gaudi {plugin} cannot load Granite's FP8 experts from a bundle. Use vllm-gaudi 0.26, or prepare "
-            "one with `experts` among quantization.block_names, which keeps them in BF16."
-        )
+def site() -> dict[str, str]:
+    """Kiln's add-on, as a distribution whose entry point vLLM finds."""
+    info = f"{add_on.NAME}-0.dist-info"
+    return {
+        f"{add_on.NAME}.py": Path(add_on.__file__).read_text(encoding="utf-8"),
+        f"{info}/METADATA": f"Name: {add_on.NAME}\nVersion: 0\n",
+        f"{info}/entry_points.txt": f"[vllm.general_plugins]\n{add_on.NAME} = {add_on.NAME}:register\n",
+    }
+
+
+def _limit_flags(deployment: Deployment) -> list[str]:
+    """Refuse what the plugin cannot serve, and return the flags that keep it right."""
+    limits.check_pipeline(deployment.pp)
+    config = config_in(deployment.folder)
+    if not deployment.prepared:
+        limits.check_format(config)
+    if (family := family_in(deployment.folder)) not in FAMILIES:
+        return []
+    quantization = config.pop("quantization_config", None) or {}
+    architecture = Architecture(config)
+    passed_on = flag_value(deployment.extra_flags, LENGTH_FLAG) or ""
+    limits.check_model(architecture, int(passed_on) if passed_on.isdecimal() else deployment.max_model_len)
+    if deployment.prepared:
+        in_bf16 = [pattern for pattern in quantization.get("ignore", ()) if pattern.endswith("experts.*")]
+        limits.check_bundle(family, len(in_bf16) < len(architecture.experts), deployment.dp)
+    # With this flag, vLLM serves no further than the window.
+    return ["--disable-sliding-window"] if limits.ignored_window(architecture) else []

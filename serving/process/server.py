@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -36,6 +36,8 @@ class Launch:
     ready_marker: Path | None = None  # created once the server answers
     host: str = LOOPBACK
     reads: tuple[Path, ...] = ()  # folders that pruning must leave while it runs
+    site: Mapping[str, str] = field(default_factory=dict)  # files that `site.with_site` puts on its path
+    check_boot: Callable[[], None] | None = None  # raises if the server that answers must not be used
 
     @property
     def url(self) -> str:
@@ -100,6 +102,8 @@ class Server:
                 time.sleep(POLL_S)
         if waited:
             self.boot_s = time.monotonic() - self._started_at
+        if self.launch.check_boot:
+            self.launch.check_boot()
         if self.launch.ready_marker:
             self.launch.ready_marker.touch()
 

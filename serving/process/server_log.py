@@ -30,6 +30,7 @@ class ServerLog:
         self.progressed_at = time.monotonic()
         self.last_step = ""
         self.warm_up_s: float | None = None  # as the engine states it
+        self.unwarmed = 0  # shapes that vllm-gaudi compiled in the middle of a request
         self._tail: deque[str] = deque(maxlen=TAIL_LINES)
         self._recent_steps: deque[str] = deque(maxlen=64)
         self._reader = threading.Thread(target=self._follow, args=(pipe, copy), daemon=True)
@@ -66,6 +67,7 @@ class ServerLog:
 
     def _read(self, line: str) -> None:
         self._tail.append(line)
+        self.unwarmed += "was not warmed-up" in line
         if self.warm_up_s is None and (match := _WARM_UP.search(line)):
             self.warm_up_s = float(match[1] or match[2])
         step = _CLOCK.sub("", line)

@@ -7,7 +7,8 @@ from pathlib import Path
 from kiln.core.data.sources import Source
 from kiln.core.disk.files import write_json
 from kiln.core.models.pinned import Model
-from kiln.serving.gaudi.buckets.bucket_file import DERIVE, clean_copy, write_buckets
+from kiln.serving.backends import BACKENDS
+from kiln.serving.gaudi.buckets.bucket_file import DERIVE, check_within, clean_copy, write_buckets
 from kiln.serving.gaudi.buckets.derive import plan_buckets, prompt_lengths
 from kiln.serving.gaudi.buckets.shapes import Limits
 from kiln.serving.plan import ServePlan
@@ -25,7 +26,10 @@ def resolve_buckets(run: TrackedRun, plan: ServePlan, model: Model, data: Source
     if recipe.serving.buckets is None:
         return None
     if recipe.serving.buckets != DERIVE:
-        return clean_copy(Path(recipe.serving.buckets).expanduser(), run.home.cache)[0]
+        copy, stated = clean_copy(Path(recipe.serving.buckets).expanduser(), run.home.cache)
+        if stated and BACKENDS[plan.backend].gaudi_plugin:  # now, and not when the first server boots
+            check_within(stated, plan.served_limit, recipe.serving.max_num_seqs, recipe.serving.extra_flags)
+        return copy
     source, column = (data, recipe.data.column) if data else (plan.held_out.source, recipe.benchmark.column)
     limits = Limits(plan.served_limit, recipe.serving.max_num_seqs or DEFAULT_SEQUENCES, CHUNK_TOKENS)
     lengths = prompt_lengths(source, model.checkpoint.load_tokenizer(), ROWS, limits.max_model_len, column)

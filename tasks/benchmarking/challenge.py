@@ -7,6 +7,7 @@ from kiln.core.evaluation.findings import Findings, Gap
 from kiln.core.evaluation.gate import judge
 from kiln.core.evaluation.slowdown import why_not_comparable
 from kiln.core.recipe import Serving
+from kiln.serving.backends import BACKENDS
 from kiln.tasks.benchmarking.earlier_original import earlier_answers
 from kiln.tasks.benchmarking.served_model import ServedModel
 from kiln.tasks.benchmarking.speed_trial import compare_speed
@@ -75,7 +76,7 @@ class Challenge:
         theirs, ours = self._champion.manifest, self._manifest
         if theirs is None:
             return "its copy in the registry is damaged"
-        if self._candidate.on_cards and theirs.target != ours.target:
+        if BACKENDS[self._candidate.plan.backend].gaudi_plugin and theirs.target != ours.target:
             return f"it is made for {theirs.target}"
         shapes = [(one.source.files["config.json"], one.source.tokenizer) for one in (theirs, ours)]
         if shapes[0] != shapes[1]:

@@ -1,5 +1,6 @@
 """A model that Kiln serves for a benchmark. Its server starts only when a result is not in the cache."""
 
+import logging
 import re
 import shutil
 from collections.abc import Callable, Iterator
@@ -35,6 +36,8 @@ from kiln.serving.plan import ServePlan
 from kiln.serving.process.ports import claim_port
 from kiln.serving.process.server import Server
 from kiln.tasks.runtime.tracked_run import TrackedRun
+
+log = logging.getLogger(__name__)
 
 RESULTS_FILE = "results.json"
 LOG_FILE = "server.log"
@@ -112,13 +115,22 @@ class ServedModel(BenchmarkedModel):
         return self._cached("tasks", [tasks.fingerprint(), installed_version("lm-eval")], TaskScores, measure)
 
     def time(self) -> SpeedRecord:
+        """On a backend that is not timed, the record has no figure, and says that concurrent requests were served."""
         repeats = self.plan.recipe.benchmark.repeats
         asked = [[asdict(load) for load in self.loads], repeats, self.buckets and self.buckets.name]
-        return self._cached("speed", asked, SpeedRecord, lambda: time_together([self], repeats)[0])
+        return self._cached("speed", asked, SpeedRecord, lambda: self._time(repeats))
 
-    def headline(self, record: SpeedRecord) -> Speed:
+    def _time(self, repeats: int) -> SpeedRecord:
+        if BACKENDS[self.plan.backend].is_timed:
+            return time_together([self], repeats)[0]
         load = headline_load(self.plan.recipe.benchmark, self.plan.served_limit)
-        return next(timed.speed for timed in record.timed if timed.load == load)
+        with self.serving() as client:
+            Stopwatch(client, [load], vocabulary_of(self.samples.tokens)).time(replace(load, requests=load.concurrency))
+        return SpeedRecord(self.engine.backend, self.engine.software, self.engine.hardware, self.settings, [])
+
+    def headline(self, record: SpeedRecord) -> Speed | None:
+        load = headline_load(self.plan.recipe.benchmark, self.plan.served_limit)
+        return next((timed.speed for timed in record.timed if timed.load == load), None)
 
     def has_room(self) -> bool:
         cards = self.plan.recipe.serving.cards
@@ -136,8 +148,8 @@ class ServedModel(BenchmarkedModel):
             run, port = self.run, self.plan.recipe.serving.port if self.role == "candidate" else None
             launch = build_launch(self.deployment, self.plan.backend, claim_port(port))
             launch = replace(launch, env={**launch.env, "VLLM_API_KEY": None})  # that is for the user's own servers
-            name, log = f"vLLM with the {self.role}", run.logs / f"{self.label}.log"
-            server = boot_vllm(name, launch, self.plan.backend, run.home.cache, self.fingerprint, log)
+            name, log_file = f"vLLM with the {self.role}", run.logs / f"{self.label}.log"
+            server = boot_vllm(name, launch, self.plan.backend, run.home.cache, self.fingerprint, log_file)
             self._server = run.resources.enter_context(server)
         return self._server
 
@@ -149,6 +161,10 @@ class ServedModel(BenchmarkedModel):
             self._client = None
         if server and server.log:
             server.stop()
+            if self.buckets and server.output.unwarmed:
+                log.warning(
+                    "%s met %d shape(s) that its buckets had not warmed up.", server.name, server.output.unwarmed
+                )
             (folder := server.log.with_suffix("")).mkdir(exist_ok=True)
             self.run.tracker.artifact(Path(shutil.copyfile(server.log, folder / LOG_FILE)), f"servers/{self.label}")
 

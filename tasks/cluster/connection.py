@@ -15,8 +15,8 @@ from urllib.parse import urlsplit
 from prefect.settings import get_current_settings
 
 from kiln.core.errors import InputError, KilnError
+from kiln.core.host.environment import temporary_environment
 from kiln.kernels.cores import thread_budget
-from kiln.serving.environment import temporary_environment
 from kiln.serving.process.ports import LOOPBACK
 from kiln.tasks.cluster.address import RAY_VARIABLE, cluster_address
 from kiln.tasks.servers.addresses import PREFECT_VARIABLE

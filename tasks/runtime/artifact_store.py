@@ -14,8 +14,8 @@ from mlflow import MlflowClient
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from kiln.core.errors import KilnError, WriteError
+from kiln.core.host.environment import temporary_environment
 from kiln.core.secrets import without_secrets
-from kiln.serving.environment import temporary_environment
 
 ATTEMPTS, PAUSE_S = 3, 5
 # A server spools a whole file, and answers only when its own store has it.

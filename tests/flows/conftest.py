@@ -34,6 +34,7 @@ QUICK = {
     "benchmark.concurrency": 2,
     "gate.max_perplexity_ratio": 1.1,
     "gate.min_top1_agreement": 0.5,
+    "gate.max_engine_error": 0,  # the stand-in for a card makes its answers up
     "gate.max_slowdown": 3,  # tests run on a busy machine
 }
 

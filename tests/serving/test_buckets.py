@@ -108,3 +108,17 @@ def test_a_file_that_would_crash_the_plugin_is_refused(tmp_path, text, message):
     (tmp_path / "file").write_text(text)
     with pytest.raises(InputError, match=message):
         read_buckets(tmp_path / "file")
+
+
+@pytest.mark.parametrize("longest", [128, 300, 384, 500, 1024, 4096, 9000])
+def test_warm_up_reaches_every_prompt_bucket_and_those_cover_every_prompt(longest):
+    limits = Limits(longest, 4, 2048)
+    buckets = sorted(plan_buckets([40, 200, 290, longest - 1] * 8, 16, limits).buckets.prompt)
+
+    def bucket_of(query, context):
+        return next((bucket for bucket in buckets if bucket[1] >= query and bucket[2] >= context), None)
+
+    # vllm-gaudi 0.26 warms a bucket up with as much of its context as fits beside its query.
+    assert [bucket_of(query, min(context, (longest - query) // 128)) for _, query, context in buckets] == buckets
+    for context in range((longest - 1) // 128 + 1):
+        assert bucket_of(min(2048, longest - 128 * context), context)

@@ -10,7 +10,9 @@ import time
 import pytest
 
 from kiln.cli.main import main
-from kiln.core.errors import InputError
+from kiln.core.errors import InputError, KilnError
+from kiln.serving.gaudi import add_on
+from types import SimpleNamespace
 from kiln.core.host import card_locks
 from kiln.core.host.card_locks import card_use, hold_device, lease_cards, try_lease
 from kiln.serving.backends import find_engine
@@ -29,9 +31,10 @@ CACHE = "PT_HPU_RECIPE_CACHE_CONFIG"
     ("stack", "fatal"),
     [
         (Stack("0.26.0", "0.26.0", "1.24.1.482", "2.11.0a0", "1.24.1-abc"), []),
-        (Stack("0.17.1", "0.17.1", "1.23.0", "2.9.0"), []),
+        (Stack("0.24.0", "0.24.0", "1.24.1", "2.11.0"), []),
         (Stack("0.26.0", "0.24.0", "1.24.1", "2.11.0"), [True]),
-        (Stack("0.21.0", "0.21.0", "1.24.1", "2.11.0"), [True, True]),
+        (Stack("0.24.0", "0.24.0", "1.24.0", "2.10.0"), [True, True]),
+        (Stack("0.21.0", "0.21.0", "1.24.0", "2.10.0"), [True]),
         (Stack("0.10.1", "0.10.1", "1.21.0", "2.6.0"), [True]),
         (Stack("0.30.0", "0.30.0", "1.24.2", "2.13.0"), []),
         (Stack("0.33.0", "0.33.0", "1.24.3", "2.14.1"), []),
@@ -88,6 +91,7 @@ def test_runs_take_different_cards_and_wait_for_each_other(tmp_path, monkeypatch
         threading.Timer(0.3, first.release).start()
         with lease_cards(4) as third, hold_device("hpu"):
             assert (third.modules, os.environ["HABANA_VISIBLE_MODULES"]) == ((4, 5, 6, 7), "0")
+            assert (os.environ["HLS_MODULE_ID"], os.environ["PT_HPU_LAZY_MODE"]) == ("0", "0")
         monkeypatch.setenv("HABANA_VISIBLE_MODULES", "3, 6")
         assert (card_use().free, card_use().locked) == ([6], [3])
 
@@ -140,3 +144,28 @@ def test_the_compile_cache_is_kept_but_never_stale(tiny_source, tmp_path, monkey
         with gaudi_host(tmp_path, card, versions=versions, busy=[]):
             others.append(setting())
     assert len({folder, *(other[0] for other in others)}) == 1 + len(others)
+
+
+@pytest.mark.parametrize(("tp", "named"), [(1, "2"), (2, None)])
+def test_a_server_is_bound_to_its_cards_and_refused_on_others(tiny_source, tmp_path, monkeypatch, tp, named):
+    def boot():
+        launch = build_launch(Deployment(tiny_source(), "m", "gaudi2", False, tp=tp), "hpu", claim_port())
+        with boot_vllm("vLLM", launch, "hpu", tmp_path, "w", tmp_path / "log") as server:
+            server.wait_until_ready(60)
+            return server.launch.env
+
+    with gaudi_host(tmp_path, versions=KNOWN, busy=[0, 1]):
+        assert boot()["HLS_MODULE_ID"] == named
+        monkeypatch.setenv("STAND_IN_TAKES", "7")
+        with pytest.raises(KilnError, match=r"left 2(, 3)? idle, so it runs on cards that Kiln did not lock"):
+            boot()
+
+
+def test_each_worker_names_its_own_card(monkeypatch):
+    monkeypatch.setenv("KILN_MODULES", "4,5,6,7")
+    monkeypatch.setenv("HLS_MODULE_ID", "")
+    named = []
+    for copy, rank in ((0, 0), (0, 1), (1, 0), (1, 1)):
+        add_on.take_module(rank, SimpleNamespace(data_parallel_index=copy, world_size=2))
+        named.append(os.environ["HLS_MODULE_ID"])
+    assert named == ["4", "5", "6", "7"]

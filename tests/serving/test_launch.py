@@ -53,11 +53,11 @@ def test_cards_that_do_not_suit_are_refused_before_booting(tmp_path):
 
 
 def test_every_parallel_size_reaches_the_command_and_the_modules(tiny_source, tmp_path, dry_run, monkeypatch):
-    bundle = make_bundle(tiny_source("mixtral"), tmp_path / "bundle", tp=2, expert_parallel=True)
-    command, env = dry_run(bundle, "--backend", "hpu", "--pp", "2", "--dp", "2")
-    assert (
-        "--tensor-parallel-size 2 --pipeline-parallel-size 2 --data-parallel-size 2 --enable-expert-parallel" in command
-    )
+    bundle = make_bundle(tiny_source("mixtral"), tmp_path / "bundle", tp=2, expert_parallel=True, block_names=("experts",))
+    sizes = "--tensor-parallel-size 2 --pipeline-parallel-size 2 --data-parallel-size 2 --enable-expert-parallel"
+    assert sizes in dry_run(bundle, "--backend", "cpu", "--pp", "2", "--dp", "2")[0]
+    command, env = dry_run(bundle, "--backend", "hpu", "--dp", "4")
+    assert "--tensor-parallel-size 2 --data-parallel-size 4 --enable-expert-parallel" in command
     assert env["HABANA_VISIBLE_MODULES"] == "0,1,2,3,4,5,6,7"
     monkeypatch.setenv("HABANA_VISIBLE_MODULES", "4,5,6,7")
     assert dry_run(bundle, "--backend", "hpu")[1]["HABANA_VISIBLE_MODULES"] == "4,5"
@@ -66,7 +66,7 @@ def test_every_parallel_size_reaches_the_command_and_the_modules(tiny_source, tm
 
 @pytest.mark.parametrize(("method", "flag"), [("awq", "awq_hpu"), ("gptq", "gptq_hpu"), ("fp8", None), ("mxfp4", None)])
 def test_checkpoints_made_elsewhere_launch_as_they_are(tmp_path, dry_run, method, flag):
-    config = {"model_type": "unknown_to_kiln", "quantization_config": {"quant_method": method}}
+    config = {"model_type": "gpt_oss", "quantization_config": {"quant_method": method}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     command, env = dry_run(tmp_path, "--backend", "hpu", "--tp", "2")
     assert f"--quantization {flag}" in command if flag else "--quantization" not in command

@@ -12,7 +12,11 @@ from kiln.core.host.accelerators import find_cards
 STAND_INS = Path(__file__).with_name("gaudi_host")
 # Answers a query, and fails on a flag, a field or a format that it does not know.
 HL_SMI = """
-import sys
+import os, sys
+for module in MODULES:  # the stand-in for vLLM notes its process beside the locks, for each card that it takes
+    note = f"{os.environ['KILN_CARD_LOCKS']}/taken-{module['module_id']}"
+    if os.path.exists(note) and os.path.exists(f"/proc/{open(note).read()}/fd/1"):
+        module["memory.used"] = 98304
 LONG = {"--query-aip": "-Q", "--format": "-f"}
 words = [part for word in sys.argv[1:] for part in word.split("=")]
 flags = {LONG.get(flag, flag): value.split(",") for flag, value in zip(words[::2], words[1::2], strict=True)}

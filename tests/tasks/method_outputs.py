@@ -12,6 +12,7 @@ from kiln.core.disk.cache import input_key
 from kiln.core.disk.files import fingerprint, folder_sha256
 from kiln.core.disk.ledger import Ledger
 from kiln.core.drift.fit import measure_fit
+from kiln.core.evaluation.reference import Probe, measure_engine
 from kiln.core.evaluation.suite import ask, make_suite
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.recipe import Benchmark
@@ -71,6 +72,9 @@ def outputs(scratch):
     yield "drift", input_key("drift", weights), fingerprint(asdict(measure_fit(bundle, samples)))
     suite = make_suite(samples, Benchmark(), 128)
     yield "benchmark", input_key("benchmark", suite.fingerprint()), fingerprint(asdict(ask(Answering(), suite)))
+    probes = [Probe("prompts", tokens, [-5.0] * (len(tokens) - 1)) for tokens in samples]
+    errors = measure_engine(scratch / "moe", probes)
+    yield "reference", input_key("reference", "moe"), fingerprint(asdict(errors["prompts"]))
     (plain := scratch / "dequantized").mkdir()
     write_dequantized(Checkpoint(bundle), ledger := Ledger(plain, ""))
     ledger.close()

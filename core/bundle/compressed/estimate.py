@@ -40,11 +40,7 @@ def estimate_release(
 
     served = converted + 2 * unconverted
     sizes = architecture.parallel_sizes(serving.expert_parallel)
-    # Pipeline stages come last: tensor parallelism is the faster of the two.
-    depths = {
-        tp: next((pp for pp in range(1, len(by_layer) + 1) if holds(served, kv_bytes, tp, pp)), 0) for tp in sizes
-    }
-    layouts = sorted(((tp, pp) for tp, pp in depths.items() if pp), key=lambda both: (both[1] > 1, both[0] * both[1]))
+    layouts = [(tp, 1) for tp in sizes if holds(served, kv_bytes, tp, 1)]  # vllm-gaudi has no pipeline stages
 
     round_tokens = min(recipe.data.samples, recipe.measure.round_samples) * recipe.data.max_tokens
     journal = 2 * round_tokens * architecture.hidden * 4  # one layer's input and output

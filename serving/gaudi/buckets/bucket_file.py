@@ -3,12 +3,14 @@
 import ast
 import itertools
 import re
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 from kiln.core.disk.files import atomic_file, fingerprint
 from kiln.core.disk.text import read_text
 from kiln.core.errors import InputError
+from kiln.serving.flags import flag_value
 from kiln.serving.gaudi.buckets.shapes import Limits, Shape, Shapes
 
 DERIVE = "derive"  # in a recipe, in place of a file
@@ -85,3 +87,15 @@ def _values(node: ast.expr) -> list[int]:
     if not all(type(item) is int for item in values):
         raise ValueError
     return values
+
+
+def check_within(stated: Limits, length: int | None, sequences: int | None, flags: Sequence[str]) -> None:
+    """Refuse limits above a bucket file's. Beyond its buckets the plugin pads nothing, so each new size compiles."""
+    for name, asked in {"max_model_len": length, "max_num_seqs": sequences, "max_num_batched_tokens": None}.items():
+        flag, most = f"--{name.replace('_', '-')}", getattr(stated, name)
+        passed_on = flag_value(flags, flag) or ""
+        if (limit := int(passed_on) if passed_on.isdecimal() else asked or 0) > most:
+            raise InputError(
+                f"The bucket file goes up to {flag} {most}, and {limit} is needed. "
+                "Lower that limit, or make a file for it with `kiln buckets`."
+            )

@@ -15,7 +15,7 @@ from kiln.core.errors import InputError
 from kiln.core.evaluation.tokenizer import load_tokenizer
 from kiln.serving.gaudi.buckets.bucket_file import is_bucket_file, write_buckets
 from kiln.serving.gaudi.buckets.default import default_buckets
-from kiln.serving.gaudi.buckets.shapes import BLOCK, Cost, Limits, Shapes, cost_of, traffic_shapes
+from kiln.serving.gaudi.buckets.shapes import BLOCK, Cost, Limits, Shape, Shapes, cost_of, traffic_shapes
 
 # A further size must save this share of the work, to be worth its graphs.
 LEAST_SAVING = 0.03
@@ -60,12 +60,7 @@ def plan_buckets(lengths: Sequence[int], output_tokens: int, limits: Limits) -> 
     traffic = traffic_shapes(lengths, output_tokens, limits)
     longest_query = min(limits.max_num_batched_tokens, limits.max_model_len)
     queries = best_sizes([query for _, query, _ in traffic.prompt], BLOCK, longest_query)
-    # Any prompt may find its opening in the prefix cache, so every query size gets a ladder of contexts.
-    most_context = math.ceil((limits.max_model_len - 1) / BLOCK)
-    ladder = (CONTEXT_GROWTH**power for power in range(1, 16))
-    contexts = sorted({0, most_context, *(rung for rung in ladder if 2 * rung <= most_context)})
-    prompt = [(1, query, context) for query in queries for context in contexts]
-
+    prompt = _prompt_buckets(queries, limits.max_model_len)
     decode, below = [], 0
     for batch in sorted({min(1 << power, limits.max_num_seqs) for power in range(16)}):
         blocks = [total for size, _, total in traffic.decode if below < size <= batch]
@@ -73,6 +68,21 @@ def plan_buckets(lengths: Sequence[int], output_tokens: int, limits: Limits) -> 
         below = batch
     buckets = Shapes(prompt, decode)
     return BucketPlan(lengths, limits, buckets, cost_of(buckets, traffic), cost_of(default_buckets(limits), traffic))
+
+
+def _prompt_buckets(queries: list[int], longest: int) -> list[Shape]:
+    """Give each query size a ladder of contexts, since any prompt may find its opening in the prefix cache.
+
+    Warm-up cuts a context to what fits beside its query, and warms the bucket that this lands in. So the top context
+    is warmed only if no rung lies between, and only beside a query that leaves room for a block.
+    """
+    top, roomy = math.ceil((longest - 1) / BLOCK), longest - BLOCK
+    buckets = []
+    for query in sorted({*queries, *([roomy] if 0 < roomy < queries[-1] else [])}):
+        room = (longest - query) // BLOCK
+        rungs = [rung for rung in (CONTEXT_GROWTH**power for power in range(1, 16)) if 2 * rung <= top and rung < room]
+        buckets += [(1, query, context) for context in ([0, *rungs, top] if room else [0])]
+    return buckets
 
 
 def best_sizes(values: Sequence[int], step: int, top: int) -> list[int]:

@@ -21,6 +21,9 @@ env, host = ({name: os.environ.get(name) for name in some} for some in (names, h
 print(json.dumps({"arguments": sys.argv[1:], "env": env, "host": host}), flush=True)
 print("Warmup finished in 7 secs, allocated 1 GiB of device memory", flush=True)
 
+for module in (os.environ.get("STAND_IN_TAKES") or os.environ["KILN_MODULES"]).split(","):
+    Path(os.environ["KILN_CARD_LOCKS"], f"taken-{module}").write_text(str(os.getpid()))
+
 config = (Path(sys.argv[2]) / "config.json").read_text()
 noise = 0 if "quantization_config" not in config else 0.1 if "fp8_inc" in sys.argv else 0.09
 faults = json.loads(os.environ.get("STAND_IN_BEHAVIOUR", "{}")).get(flag("--served-model-name"), {})

@@ -1,0 +1,99 @@
+"""Check the engine itself: set the served original beside Kiln's own layer-by-layer pass.
+
+An engine that computes a model wrongly does so for the original and the candidate alike, so comparing those two
+cannot show it. Any engine differs from float32 by BF16's rounding, and by how much depends on the model. So the pass
+is made twice, exactly and with that rounding, and the engine's error is counted in multiples of the second's.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kiln.core.calibration.layerwise import LayerwiseModel
+from kiln.core.evaluation.suite import Answers, Suite
+from kiln.core.models.checkpoint import Checkpoint
+from kiln.core.progress import Progress, no_progress
+from kiln.core.quantization.sensitivity.logits import HEAD_TOKENS, Head
+
+SAMPLES, SAMPLE_TOKENS = 4, 256
+LEAST_NOISE = 1e-3  # nats. Below this a ratio means nothing
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A text, and the logprobs that the engine gave for its last tokens."""
+
+    part: str  # prompts, or decoding
+    tokens: list[int]
+    served: list[float]
+
+
+@dataclass(frozen=True)
+class EngineError:
+    """Mean absolute differences from float32, in nats."""
+
+    served: float
+    rounding: float
+
+    @property
+    def ratio(self) -> float:
+        return self.served / max(self.rounding, LEAST_NOISE)
+
+
+def choose_probes(suite: Suite, answers: Answers) -> list[Probe]:
+    """The openings of the first samples, and the first continuations. None where the engine gave no logprobs."""
+    probes, at = [], 0
+    for tokens in suite.samples[:SAMPLES] if answers.scores else ():
+        assert answers.scores
+        opening = tokens[:SAMPLE_TOKENS]
+        probes.append(Probe("prompts", opening, answers.scores.logprobs[at : at + len(opening) - 1]))
+        at += len(tokens) - 1
+    for prompt, one in zip(suite.prompts[: min(SAMPLES, len(suite.samples))], answers.continuations, strict=False):
+        steps = list(zip(one.tokens, one.likeliest, strict=False))
+        if steps and all(token in likeliest for token, likeliest in steps):
+            tokens = [*prompt, *(int(token) for token, _ in steps)]
+            probes.append(Probe("decoding", tokens, [likeliest[token] for token, likeliest in steps]))
+    return probes
+
+
+@torch.no_grad()
+def measure_engine(folder: Path, probes: Sequence[Probe], progress: Progress = no_progress) -> dict[str, EngineError]:
+    """The engine's error by part. It runs on the CPU, with one layer in memory."""
+    model = LayerwiseModel(Checkpoint(folder), torch.device("cpu"))
+    batch, exact = model.embed([probe.tokens for probe in probes])
+    rounded, layers = _in_bf16(exact), len(model.checkpoint.architecture.layers)
+    for index in range(layers):
+        progress(index, layers, "layers of the engine's check")
+        layer = model.load_layer(index)
+        exact = model.run_layer(layer, index, batch, exact)
+        for part in layer.modules():
+            part.register_forward_pre_hook(lambda _, inputs: _in_bf16(inputs))
+            part.register_forward_hook(lambda _, inputs, output: _in_bf16(output))
+        rounded = model.run_layer(layer, index, batch, rounded)
+
+    head, errors = Head(model), dict[str, list[Any]]()
+    for probe, *states in zip(probes, exact[0].split(batch.lengths), rounded[0].split(batch.lengths), strict=True):
+        count = len(probe.served)
+        targets = torch.tensor(probe.tokens[-count:])
+        true = _logprobs(head, nn.Identity(), states[0][-count - 1 : -1], targets)
+        noisy = _logprobs(head, _in_bf16, states[1][-count - 1 : -1], targets)
+        errors.setdefault(probe.part, []).append(np.abs(np.array([probe.served, noisy]) - true))
+    return {part: EngineError(*np.hstack(found).mean(1).tolist()) for part, found in errors.items()}
+
+
+def _logprobs(head: Head, rounding: Any, states: Tensor, targets: Tensor) -> list[float]:
+    chunks = zip(states.split(HEAD_TOKENS), targets.split(HEAD_TOKENS), strict=True)
+    found = [rounding(head.logits(some)).log_softmax(-1).gather(1, wanted[:, None]) for some, wanted in chunks]
+    return torch.cat(found)[:, 0].tolist()
+
+
+def _in_bf16(value: Any) -> Any:
+    """Round the floats in what a module takes or gives."""
+    if isinstance(value, tuple):
+        return tuple(map(_in_bf16, value))
+    return value.bfloat16().float() if isinstance(value, Tensor) and value.dtype == torch.float32 else value

@@ -1,0 +1,1 @@
+"""The backend `emulated`: Intel's own vllm-gaudi, on this CPU."""

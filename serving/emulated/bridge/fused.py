@@ -1,0 +1,93 @@
+"""Intel's fused kernels, `hpex`: attention, rotary embedding and the RMS norm. Each computes in float32."""
+
+import enum
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .card import decode, lacks
+
+NO_WINDOW = (-1, -1)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float | None, window: tuple[int, int]
+) -> Tensor:
+    """[batch, heads, tokens, size] each. Padding is on the right, so no real token attends to it."""
+    tokens = q.shape[-2]
+    if (causal or window != NO_WINDOW) and (bias is not None or tokens != k.shape[-2]):
+        lacks("causal attention over an earlier context without a mask, whose padding only the card's kernel knows")
+    if window != NO_WINDOW:
+        bias, causal = torch.ones(tokens, tokens, dtype=torch.bool).tril().triu(-window[0]), False
+    elif bias is not None:
+        bias = bias.float()
+    return functional.scaled_dot_product_attention(
+        q, k, v, bias, is_causal=causal, scale=scale, enable_gqa=True
+    ).bfloat16()
+
+
+class FusedSDPA:
+    @staticmethod
+    def apply(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None = None,
+        dropout: float = 0.0,
+        causal: bool = False,
+        scale: float | None = None,
+        softmax_mode: str | None = None,
+        recompute: bool | None = None,
+        lengths: Tensor | None = None,
+        padding_side: str = "left",
+        returns_dropout: bool = False,
+        returns_weights: bool = False,
+        window: tuple[int, int] = NO_WINDOW,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        if dropout or returns_dropout or returns_weights or sinks is not None:
+            lacks("attention with sinks or dropout")
+        if lengths is not None and not (causal and padding_side == "right"):
+            lacks("attention whose padding is given by lengths alone")
+        return _attend(q.float(), k.float(), v.float(), bias, causal, scale, window)
+
+
+def fp8_fused_sdpa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    attn_mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    d_scale_q: Tensor,
+    d_scale_k: Tensor,
+    d_scale_v: Tensor,
+    **_: Any,
+) -> tuple[Tensor, None, None]:
+    """The softmax's weights stay in float32: how the card rounds them is not published."""
+    inputs = (decode(codes) * factor for codes, factor in ((q, d_scale_q), (k, d_scale_k), (v, d_scale_v)))
+    return _attend(next(inputs), next(inputs), next(inputs), attn_mask, is_causal, scale, NO_WINDOW), None, None
+
+
+class RotaryPosEmbeddingMode(enum.Enum):
+    BLOCKWISE = 0  # a channel turns with the one half a head away
+    PAIRWISE = 1  # with its neighbour
+
+
+def apply_rotary_pos_emb(
+    x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, offset: int, mode: RotaryPosEmbeddingMode
+) -> Tensor:
+    if positions is not None or offset:
+        lacks("a rotary embedding that looks its angles up")
+    shape, axis = ((2, -1), -2) if mode is RotaryPosEmbeddingMode.BLOCKWISE else ((-1, 2), -1)
+    first, second = x.float().unflatten(-1, shape).unbind(axis)
+    return (x.float() * cos + torch.stack([-second, first], axis).flatten(-2) * sin).to(x.dtype)
+
+
+class FusedRMSNorm:
+    @staticmethod
+    def apply(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        return functional.rms_norm(x.float(), gain.shape, gain.float(), eps).to(x.dtype)

@@ -1,0 +1,62 @@
+"""Whole releases on Intel's own plugin."""
+
+from pathlib import Path
+
+import pytest
+
+from kiln.core.bundle.manifest import read_manifest
+from kiln.serving.gaudi import limits
+from support.plugin import PLUGIN_PYTHON, needs_plugin
+from support.tiny_models import FAMILIES, save_tiny_model
+
+pytestmark = [pytest.mark.slow, pytest.mark.extended, needs_plugin]
+
+# As published models have them. The tiny shapes have windows that are shorter than one of the plugin's blocks.
+AS_PUBLISHED = {
+    "mistral": {"sliding_window": 256},
+    "gemma2": {"sliding_window": 512, "attn_logit_softcapping": 50.0},
+    "gemma3_text": {"sliding_window": 512},
+    "qwen2_moe": {"norm_topk_prob": True},
+    "qwen3_moe": {"norm_topk_prob": True},
+    "deepseek_v3": {"topk_method": "noaux_tc"},
+}
+
+
+@pytest.fixture
+def emulated(run_release, tmp_path, monkeypatch, request):
+    monkeypatch.setenv("KILN_VLLM_PYTHON", PLUGIN_PYTHON)
+
+    def emulated(family, config=None, **keys):
+        model = save_tiny_model(tmp_path / family, family, **AS_PUBLISHED.get(family, {}) | (config or {}))
+        keys |= {"serving__backend": "emulated", "gate__max_engine_error": 4, "name": tmp_path.name}
+        return run_release(model, **keys)
+
+    return emulated
+
+
+@pytest.mark.parametrize("target", ["gaudi2", "gaudi3"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_passes(emulated, mlflow, family, target):
+    outcome = emulated(family, target=target, quantization__kv_cache="auto" if family == "mixtral" else "fp8")
+    assert outcome.passed and outcome.release, outcome.reasons
+    assert set(outcome.figures.findings.engine_errors) == {"prompts", "decoding"}
+    assert outcome.backend == read_manifest(outcome.bundle).verification.backend == "emulated"
+    record = mlflow.get_run(outcome.mlflow_run_id).data
+    assert record.tags["kiln.backend"] == "emulated" and not [key for key in record.metrics if "speed" in key]
+    assert outcome.figures.candidate is None and "Tokens/s" not in outcome.report.read_text()
+
+
+def test_experts_in_parallel_from_rank_files_with_derived_buckets_and_never_as_a_gaudi(emulated):
+    sizes = {"serving__tp": 2, "serving__expert_parallel": True, "serving__rank_files": True}
+    buckets = {"serving__buckets": "derive", "serving__max_num_seqs": 2, "serving__max_model_len": 500}
+    outcome = emulated("qwen3_moe", target="gaudi3", gate__require_backend="hpu", **sizes, **buckets)
+    assert outcome.reasons == ["the backend is emulated, but must be hpu; run `kiln promote` there"]
+    log = Path(outcome.report).with_name("candidate.log").read_text()
+    assert "Loading weights from" in log and "Warmup finished" in log and "not warmed-up" not in log
+
+
+def test_an_engine_that_computes_the_model_wrongly_fails(emulated, monkeypatch):
+    monkeypatch.setattr(limits, "check_model", lambda *_: None)
+    outcome = emulated("qwen2_moe", {"norm_topk_prob": False})
+    assert outcome.verdict == "fail"
+    assert all(reason.startswith("this engine computes this model wrongly") for reason in outcome.reasons)
