@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kiln.core.bundle.deepseek_v4.relocation import as_if_written_here
+from kiln.core.bundle.deepseek_v4.view import view_of
 from kiln.core.bundle.manifest import Manifest, is_bundle, read_manifest
 from kiln.core.bundle.origins import find_origin
 from kiln.core.checkpoint.digests import hash_files
@@ -19,7 +19,7 @@ from kiln.serving.deployment import Deployment, family_in
 from kiln.serving.describe import describe_model, resized
 from kiln.serving.flags import LENGTH_FLAG, flag_name, flag_value
 from kiln.serving.gaudi.buckets.bucket_file import clean_copy
-from kiln.serving.gaudi.fork import LAUNCHERS
+from kiln.serving.gaudi.fork import LAUNCHERS, check_servable, missing_part
 from kiln.serving.gaudi.inc_route import through_inc
 from kiln.serving.launch import with_sound_cache
 from kiln.serving.options import ServeOptions
@@ -54,16 +54,29 @@ def choose(options: ServeOptions, backend: Backend, name: str, folder: Path, hom
         tp = tp or launcher.layouts[0][0]
         if manifest:
             folder, original_served = _find_original(options, folder, manifest, home, dry_run), "by the fork"
-    deployment = describe_model(folder, name, None, options.extra_flags, check_files=not (dry_run or options.uses_inc))
+    is_checked_here = not (dry_run or options.uses_inc or launcher)  # those two routes check what they load
+    deployment = describe_model(folder, name, None, options.extra_flags, check_files=is_checked_here)
     deployment = resized(deployment, tp, options.pp, options.dp, options.expert_parallel)
     target = "gaudi2" if launcher else deployment.target if deployment.prepared else None
     if options.uses_inc:
         deployment = _by_inc(deployment, options, home, dry_run)
         original_served = "quantized by INC" if manifest else None
-    elif launcher and deployment.prepared:
-        deployment = replace(deployment, folder=as_if_written_here(folder, home.cache / "moved"))
     deployment = _with_cache(_with_limits(deployment, options, home.cache, notes), options, backend)
+    if launcher and BACKENDS[backend].on_cards:
+        check_servable(deployment, launcher)
+        deployment = _by_fork(deployment, home, notes, dry_run)
     return Choice(deployment, target, notes, original_served)
+
+
+def _by_fork(deployment: Deployment, home: Home, notes: list[str], dry_run: bool) -> Deployment:
+    """Refuse a host that cannot start the fork, and only then hash a bundle, which can take many minutes."""
+    if missing := missing_part(deployment):
+        if not dry_run:
+            raise InputError(missing)
+        notes.append(missing)
+    if not deployment.prepared:
+        return deployment
+    return replace(deployment, folder=view_of(deployment.folder, home.cache, check_files=not dry_run))
 
 
 def _compare_with_gate(manifest: Manifest | None, options: ServeOptions, backend: Backend) -> list[str]:

@@ -7,13 +7,15 @@ import subprocess
 import sys
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from kiln.core.errors import InputError
 
 PYTHON_VARIABLE = "KILN_VLLM_PYTHON"
 DISTRIBUTIONS = ("vllm", "vllm-gaudi", "torch", "habana-torch-plugin", "gaudi-kiln")
-_ASK = """
+_VERSIONS = """
 import json, sys
 from importlib import metadata
 def version(name):
@@ -22,6 +24,12 @@ def version(name):
     except metadata.PackageNotFoundError:
         return None
 print(json.dumps({name: version(name) for name in sys.argv[1:]}))
+"""
+_FOLDERS = """
+import importlib.util, json, sys
+sys.path = [folder for folder in sys.path if folder]  # not the working folder
+spec = importlib.util.find_spec(sys.argv[1])
+print(json.dumps(list(spec and spec.submodule_search_locations or ())))
 """
 
 
@@ -37,8 +45,17 @@ def vllm_python() -> str:
 
 def engine_versions() -> dict[str, str | None]:
     """The versions of DISTRIBUTIONS where vLLM runs."""
-    python = vllm_python()
-    return {name: installed_version(name) for name in DISTRIBUTIONS} if python == sys.executable else _ask(python)
+    if (python := vllm_python()) != sys.executable:
+        return dict(_ask(python, _VERSIONS, *DISTRIBUTIONS))
+    return {name: installed_version(name) for name in DISTRIBUTIONS}
+
+
+def package_folders(package: str) -> list[Path]:
+    """Where a top-level package lies where vLLM runs. It is not imported."""
+    if (python := vllm_python()) != sys.executable:
+        return list(map(Path, _ask(python, _FOLDERS, package)))
+    spec = find_spec(package)
+    return list(map(Path, spec.submodule_search_locations or ())) if spec else []
 
 
 def installed_version(distribution: str) -> str | None:
@@ -49,9 +66,9 @@ def installed_version(distribution: str) -> str | None:
 
 
 @cache
-def _ask(python: str) -> dict[str, str | None]:
+def _ask(python: str, script: str, *arguments: str) -> Any:
     try:
-        answer = subprocess.run([python, "-c", _ASK, *DISTRIBUTIONS], capture_output=True, timeout=120, check=True)
-        return dict(json.loads(answer.stdout.splitlines()[-1]))
+        answer = subprocess.run([python, "-c", script, *arguments], capture_output=True, timeout=120, check=True)
+        return json.loads(answer.stdout.splitlines()[-1])
     except (OSError, subprocess.SubprocessError, ValueError, IndexError):
         raise InputError(f"{python} does not run as Python. Set {PYTHON_VARIABLE} to vLLM's python.") from None

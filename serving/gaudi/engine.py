@@ -6,7 +6,8 @@ from kiln.core.host.accelerators import find_cards
 from kiln.core.host.hl_smi import list_modules
 from kiln.core.numerics.devices import DEVICES
 from kiln.serving.engine_python import PYTHON_VARIABLE, engine_versions
-from kiln.serving.gaudi.compatibility import Stack, check_stack
+from kiln.serving.gaudi.compatibility import Mismatch, Stack, check_stack
+from kiln.serving.gaudi.fork import installed_launchers
 
 
 def describe(target: Target | None, workers: int) -> tuple[str, str]:
@@ -22,7 +23,7 @@ def describe(target: Target | None, workers: int) -> tuple[str, str]:
     if workers > cards.count:
         raise InputError(f"{workers} cards are needed, and this host shows {cards.count}. Lower --tp, --pp or --dp.")
     stack = _installed_stack()
-    if problems := [mismatch.text for mismatch in check_stack(stack) if mismatch.fatal]:
+    if problems := [mismatch.text for mismatch in _mismatches(stack) if mismatch.fatal]:
         raise InputError(" ".join(problems))
     software = f"vllm {stack.vllm}, vllm-gaudi {stack.plugin}, torch {stack.torch}"
     if stack.gaudi_software:
@@ -33,7 +34,14 @@ def describe(target: Target | None, workers: int) -> tuple[str, str]:
 
 
 def warnings() -> list[str]:
-    return [mismatch.text for mismatch in check_stack(_installed_stack()) if not mismatch.fatal]
+    return [mismatch.text for mismatch in _mismatches(_installed_stack()) if not mismatch.fatal]
+
+
+def _mismatches(stack: Stack) -> list[Mismatch]:
+    if not installed_launchers():
+        return check_stack(stack)
+    fork = f"vllm-gaudi {stack.plugin} is the fork 1Cat-vLLM-Gaudi, which has its own versions. Kiln checks none."
+    return [Mismatch(fork, fatal=False)]
 
 
 def _installed_stack() -> Stack:

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from kiln.core.bundle.deepseek_v4.gaudi_range import halve_codes, to_row_scales
-from kiln.core.bundle.deepseek_v4.relocation import as_if_written_here
+from kiln.core.bundle.deepseek_v4.view import view_of
 from kiln.core.bundle.manifest import read_manifest
 from kiln.core.bundle.verify import find_problems
 from kiln.core.bundle.writing import holds_build
@@ -137,7 +137,7 @@ def test_a_bundle_without_an_address_names_no_path_and_is_served_from_a_view(dee
     bundle = make_rank_bundle(deepseek.source("v41").folder, tmp_path / "bundle", address=None)
     assert holds_build(bundle, "key", None) and not holds_build(bundle, "key")
     assert not [path for path in bundle.rglob("*.json") if str(tmp_path) in path.read_text()]
-    shard = json.loads((as_if_written_here(bundle, tmp_path / "views") / "prepared/engram-tp0.json").read_text())
+    shard = json.loads((view_of(bundle, tmp_path, check_files=True) / "prepared/engram-tp0.json").read_text())
     assert {table["file"] for table in shard["tables"].values()} == {f"{bundle}/prepared/engram.safetensors"}
 
 
