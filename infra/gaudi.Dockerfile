@@ -2,7 +2,8 @@
 #   docker build -f infra/gaudi.Dockerfile --build-arg GAUDI_BASE=IMAGE -t kiln-gaudi .
 ARG GAUDI_BASE
 FROM ${GAUDI_BASE}
-RUN python3 -m pip show --quiet vllm-gaudi habana-torch-plugin \
+# Asked for both at once, pip succeeds if it finds either.
+RUN python3 -m pip show --quiet vllm-gaudi && python3 -m pip show --quiet habana-torch-plugin \
     || { echo "GAUDI_BASE must be an image with vllm-gaudi and Intel's torch." >&2; exit 1; }
 
 WORKDIR /tmp/source

@@ -1,16 +1,22 @@
 """What can be checked of infra/ without Docker."""
 
+import asyncio
 import json
 import os
 import re
 import shutil
 import subprocess
+import sys
 import tomllib
+from pathlib import Path
 from uuid import uuid4
 
 import pytest
 
 from kiln.cli.main import main
+from kiln.flows.pools import open_variables
+from kiln.serving.engine_python import installed_version
+from kiln.serving.gaudi.compile_cache import LOCAL_VARIABLE
 from support.compose import INFRA, new_secrets
 
 ROOT = INFRA.parent
@@ -57,6 +63,46 @@ def test_a_kubernetes_job_gets_no_login_from_its_worker():
         job.prepare_for_flow_run(FlowRun(flow_id=uuid4()))
     assert "PREFECT__FLOW_RUN_ID" in job.env and "in-the-clear" not in str(job.env)
     assert template["job_manifest"]["spec"]["template"]["spec"]["containers"][0]["envFrom"][0]["secretRef"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "cpus", "limits"),
+    [
+        ({}, 40, [1, "400Gi", "9800Mi"]),
+        ({"cards": 8, "cpus": 96, "memory_gib": 690, "huge_pages_mib": 42_000}, 96, [8, "690Gi", "42000Mi"]),
+    ],
+)
+def test_a_kubernetes_job_has_its_runs_sizes_and_compiles_on_the_nodes_disk(variables, cpus, limits):
+    from prefect.workers.base import BaseJobConfiguration
+
+    class Job(BaseJobConfiguration):
+        job_manifest: dict
+
+    template = json.loads((INFRA / "kubernetes" / "gaudi-pool.json").read_text())
+    assert open_variables(template) == []
+    assert all(
+        one["minimum"] <= one["default"] <= one["maximum"] for one in template["variables"]["properties"].values()
+    )
+    job = asyncio.run(Job.from_template_and_values(template, variables, client=object()))
+    pod = job.job_manifest["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    limits = dict(zip(("habana.ai/gaudi", "memory", "hugepages-2Mi"), limits, strict=True))
+    assert container["resources"] == {"requests": {"cpu": cpus}, "limits": limits}
+    graphs = next(one["value"] for one in container["env"] if one["name"] == LOCAL_VARIABLE)
+    volume = next(mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == graphs)
+    assert {"name": volume, "emptyDir": {}} in pod["volumes"]
+
+
+@pytest.mark.parametrize("installed", [["vllm-gaudi"], ["habana-torch-plugin"], ["vllm-gaudi", "habana-torch-plugin"]])
+def test_the_gaudi_image_needs_both_of_intels_packages(tmp_path, installed):
+    if any(map(installed_version, ("vllm-gaudi", "habana-torch-plugin"))):
+        pytest.skip("Intel's own packages are installed")
+    for name in installed:
+        (info := tmp_path / f"{name.replace('-', '_')}-1.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+    step = re.search(r"^RUN (.*)", (INFRA / "gaudi.Dockerfile").read_text().replace("\\\n", ""), re.MULTILINE)[1]
+    env = {"PYTHONPATH": str(tmp_path), "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"}
+    assert subprocess.run(["sh", "-c", step], env=env, capture_output=True).returncode == 2 - len(installed)
 
 
 def test_compose_has_no_secret_of_its_own(tmp_path):
