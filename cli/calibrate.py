@@ -4,6 +4,7 @@ import argparse
 
 from kiln.cli.arguments import Subparsers, add_command, add_override, overrides, path, positive
 from kiln.core import choices
+from kiln.core.errors import InputError
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -17,7 +18,9 @@ def add_parser(subparsers: Subparsers) -> None:
     parser.add_argument(
         "-r", "--rank", type=positive, metavar="N", help="also write files for N cards, a divisor of -t"
     )
-    add_override(parser, "-u --expert-parallel", "serving.expert_parallel", bool, "each card holds whole experts")
+    layout = "each card holds whole experts (default for DeepSeek)"
+    add_override(parser, "-u --expert-parallel", "serving.expert_parallel", bool, layout)
+    parser.add_argument("--no-expert-parallel", action="store_true", help="each card holds a slice of every expert")
     parser.add_argument("-e", "--enforce-eager", action="store_true", help="accepted; measuring is always eager")
     add_override(parser, "--target", "target", choices.Target, "default: the card that is found, otherwise gaudi2")
     add_override(parser, "--revision", "revision", "REV", "the hub model's branch, tag or commit")
@@ -33,7 +36,12 @@ def _calibrate(args: argparse.Namespace) -> int:
     from kiln.cli.summary import show_outcome
     from kiln.cli.terminal import Terminal
 
+    settings = overrides(args)
+    if args.no_expert_parallel:
+        if settings.get("serving.expert_parallel"):
+            raise InputError("-u and --no-expert-parallel contradict each other. Keep one.")
+        settings["serving.expert_parallel"] = False
     with Terminal():
-        outcome = calibrate(output=args.output, unified_size=args.rank, recipe=args.recipe, **overrides(args))
+        outcome = calibrate(output=args.output, unified_size=args.rank, recipe=args.recipe, **settings)
     show_outcome(outcome, as_json=args.json)
     return 0
