@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from kiln.api.session import begin, callers_mlflow, check, session
 from kiln.api.settings import RecipeLike, load_recipe, recipe_keys
 from kiln.core.errors import InputError
-from kiln.core.recipe import Recipe
+from kiln.core.recipe import Recipe, changed
 from kiln.flows.outcome import Outcome, begin_outcome
 
 if TYPE_CHECKING:
@@ -88,8 +88,12 @@ def calibrate(
     given = {"model": model, "until": "measure"} | ({} if data is None else {"data": data})
     loaded, folder = load_recipe(recipe, settings | given), Path(output)
     plan = check(loaded)
+    from kiln.core.inc.family_defaults import family_defaults
     from kiln.core.planning.inc_tree import locate_tree
 
+    is_open = loaded.serving.tp > 1 and "expert_parallel" not in loaded.serving.model_fields_set
+    if is_open and family_defaults(plan.model.architecture).expert_parallel and plan.model.architecture.experts:
+        plan = check(loaded := changed(loaded, {"serving.expert_parallel": True}))
     locate_tree(plan, folder, unified_size)
     with session():
         from kiln.flows.calibrate import calibrate

@@ -13,7 +13,8 @@ from kiln.core.host.hl_smi import VISIBLE_VARIABLE
 from kiln.serving.backends import BACKENDS
 from kiln.serving.flags import count_cards
 from kiln.serving.gaudi.add_on import MODULES_VARIABLE
-from kiln.serving.gaudi.compile_cache import with_compile_cache
+from kiln.serving.gaudi.compile_cache import with_compile_cache, with_local_graphs
+from kiln.serving.gaudi.fork_settings import with_fork_settings
 from kiln.serving.process.server import Launch, Server
 from kiln.serving.process.site import with_site
 
@@ -30,7 +31,7 @@ def resolve_launch(launch: Launch, backend: Backend, cache: Path, weights: str, 
     # The bridge takes the card that MODULE_VARIABLE names. With several, Kiln's add-on sets it in each worker.
     cards = {VISIBLE_VARIABLE: listed, MODULES_VARIABLE: listed, MODULE_VARIABLE: listed if len(modules) == 1 else None}
     launch = replace(launch, env={**launch.env, **cards})
-    return with_compile_cache(launch, cache / "graphs", weights)
+    return with_fork_settings(with_compile_cache(launch, cache / "graphs", weights), cache)
 
 
 def boot_vllm(
@@ -46,7 +47,7 @@ def boot_vllm(
             (graphs := launch.ready_marker.with_suffix("")).mkdir(parents=True, exist_ok=True)
             graphs.touch()  # pruning goes by the last use
             launch = replace(launch, reads=(*launch.reads, graphs))
-        return Server(name, launch, log, lease.descriptors)
+        return Server(name, with_local_graphs(launch), log, lease.descriptors)
 
 
 def _with_plain_path(launch: Launch, links: Path) -> Launch:
