@@ -6,18 +6,18 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from kiln.cli.main import main
 from kiln.core.errors import InputError, KilnError
-from kiln.serving.gaudi import add_on
-from types import SimpleNamespace
 from kiln.core.host import card_locks
 from kiln.core.host.card_locks import card_use, hold_device, lease_cards, try_lease
 from kiln.serving.backends import find_engine
 from kiln.serving.boot import boot_vllm, resolve_launch
 from kiln.serving.deployment import Deployment
+from kiln.serving.gaudi import add_on
 from kiln.serving.gaudi.compatibility import Stack, check_stack
 from kiln.serving.launch import build_launch
 from kiln.serving.process.ports import claim_port

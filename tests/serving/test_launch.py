@@ -53,7 +53,9 @@ def test_cards_that_do_not_suit_are_refused_before_booting(tmp_path):
 
 
 def test_every_parallel_size_reaches_the_command_and_the_modules(tiny_source, tmp_path, dry_run, monkeypatch):
-    bundle = make_bundle(tiny_source("mixtral"), tmp_path / "bundle", tp=2, expert_parallel=True, block_names=("experts",))
+    bundle = make_bundle(
+        tiny_source("mixtral"), tmp_path / "bundle", tp=2, expert_parallel=True, block_names=("experts",)
+    )
     sizes = "--tensor-parallel-size 2 --pipeline-parallel-size 2 --data-parallel-size 2 --enable-expert-parallel"
     assert sizes in dry_run(bundle, "--backend", "cpu", "--pp", "2", "--dp", "2")[0]
     command, env = dry_run(bundle, "--backend", "hpu", "--dp", "4")

@@ -38,7 +38,9 @@ def test_the_shares_of_two_ranks_experts_add_up():
     gate, up = torch.einsum("th,tkih->tki", x, first[chosen]).chunk(2, -1)
     expected = torch.einsum("tki,tkhi,tk->th", torch.nn.functional.silu(gate) * up, second[chosen], shares)
     halves = [
-        operators.mixture_of_experts(x, chosen, shares, first[at : at + 2], second[at : at + 2], True, "silu", at, at + 1)
+        operators.mixture_of_experts(
+            x, chosen, shares, first[at : at + 2], second[at : at + 2], True, "silu", at, at + 1
+        )
         for at in (0, 2)
     ]
     torch.testing.assert_close(halves[0].float() + halves[1], expected, rtol=0.02, atol=0.1)
