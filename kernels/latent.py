@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kiln.kernels.attention import AttentionSettings, Batch
-from kiln.kernels.fp8 import reference_to_fp8
+from kiln.kernels.attention import NO_ROUNDING, AttentionSettings, Batch, reference_decode
 from kiln.kernels.launch import launch
 
 
@@ -33,14 +32,15 @@ def latent_attention(
 ) -> Tensor:
     """`q` [T, heads, D] and `latent` [T, D], BF16 or float32 -> [T, heads, value_width], from each row's first values.
 
-    An FP8 cache needs `settings.rounding`, whose `k_scale` serves for keys and values alike.
+    An FP8 cache needs `settings.rounding`, whose `k_scale` serves for keys and values alike. Every token is then
+    rounded as a decode step is.
     """
     rounding = settings.rounding
     if settings.soft_cap or (rounding and rounding.k_scale != rounding.v_scale):
         raise ValueError("latent attention has no soft cap, and one scale for keys and values")
     out = torch.empty(*q.shape[:2], value_width, dtype=q.dtype)
     pages = (cache, batch.block_table, *(pooled or (None, None, None)))
-    scores = (settings.sinks, settings.softmax_scale, settings.window or 0, *(rounding[:3] if rounding else (0, 1, 1)))
+    scores = (settings.sinks, settings.softmax_scale, settings.window or 0, *(rounding or NO_ROUNDING))
     launch("latent_attention", out, q, latent, batch.slots, batch.query_starts, batch.lengths, *pages, *scores)
     return out
 
@@ -55,10 +55,10 @@ def reference_latent_attention(
 ) -> Tensor:
     """Attention for one request: `latent` holds its tokens so far, `q` the last few, and `pooled` its summaries."""
     queries, rows = q.float(), latent.float()
-    if settings.rounding:
-        limit, q_scale, k_scale, _ = settings.rounding
-        queries = reference_to_fp8(queries, q_scale, limit).float() * q_scale
-        rows = reference_to_fp8(rows, k_scale, limit).float() * k_scale
+    if rounding := settings.rounding:
+        keys, steps = rows[:, None].expand(-1, q.shape[1], -1), enumerate(q, start=len(rows) - len(q) + 1)
+        mixed = [reference_decode(query, keys[:end], keys[:end], settings, rounding) for end, query in steps]
+        return torch.stack(mixed)[..., :value_width].to(q.dtype)
     distance = torch.arange(len(rows) - len(q), len(rows))[:, None] - torch.arange(len(rows))
     seen = (distance >= 0) & (distance < (settings.window or len(rows)))
     if pooled is not None and chosen is not None:

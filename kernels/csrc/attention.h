@@ -5,8 +5,8 @@
 #pragma once
 
 #include "arguments.h"
+#include "decode.h"
 #include "threads.h"
-#include "tile.h"
 
 namespace kiln {
 
@@ -16,7 +16,7 @@ struct Attention {
   Array out, q, k, v, cache, slots, block_table, query_starts, lengths, sinks;
   float softmax_scale, soft_cap;
   Index window;
-  float limit, q_scale, k_scale, v_scale;
+  Rounding rounding;
 
   Index kv_heads() const { return cache.shape[1]; }
   Index block_size() const { return cache.shape[2]; }
@@ -27,6 +27,8 @@ struct Attention {
   // Consecutive tokens of one request, with every query head that shares a key head.
   struct Queries {
     Index request, kv_head, first_token, tokens, first_position;
+    const Bf16* staged;  // if not null, this head's pages from the first that is visible, in place of the cache's
+    Index staged_from;   // that page's first position
   };
 
   template <class T>
@@ -36,34 +38,66 @@ struct Attention {
 
   template <class T>
   const T* page_at(const Queries& queries, Index position) const {
+    if constexpr (sizeof(T) == 2)
+      if (queries.staged) return queries.staged + (position / kPage * kPage - queries.staged_from) * 2 * head_size();
     return page<T>(block_table.at<int>(queries.request)[position / block_size()], queries.kv_head, position % block_size());
   }
 
-  // Calls take(d, count, values) along one head of q, k or v, rounded if the cache is FP8.
-  template <class Take>
-  [[gnu::flatten]] void read(const Array& x, Index token, Index head, float scale, const Take take) const {
-    const Bf16* from = x.at<Bf16>(token, head);
-    const float inverse = 1 / scale, largest = limit;
-    for_each_vector(head_size(), [&](Index d, Index count) {
-      const Floats value = load(from + d, count);
-      take(d, count, largest ? round_to_fp8(value * inverse, largest) : value);
+  // Puts one head of a new token at its place in a page.
+  template <class T>
+  [[gnu::flatten]] void write(T* page, Index place, Index token, Index head) const {
+    const Index size = head_size();
+    const auto read = [&](const Array& x, float scale, Index d, Index count) {
+      const Floats value = load(x.at<Bf16>(token, head) + d, count);
+      return sizeof(T) == 1 ? round_to_fp8(value * (1 / scale), rounding.limit) : value;
+    };
+    T *const values = page + place * size, *const keys = page + kPage * size + place;
+    for_each_vector(size, [&](Index d, Index count) {
+      store(values + d, read(v, rounding.v_scale, d, count), count);
+      T key[kLanes];
+      store(key, read(k, rounding.k_scale, d, count));
+#pragma GCC unroll 16
+      for (Index i = 0; i < count; ++i) keys[(d + i) * kPage] = key[i];
     });
   }
 
-  template <class T>
-  void write_token(Index token) const {
-    const Index slot = *slots.at<Index>(token), size = head_size();
-    if (slot < 0) return;
-    for (Index head = 0; head < kv_heads(); ++head) {
-      T* const start = page<T>(slot / block_size(), head, slot % block_size());
-      T *const values = start + slot % kPage * size, *const keys = start + kPage * size + slot % kPage;
-      read(v, token, head, v_scale, [values](Index d, Index count, Floats x) { store(values + d, x, count); });
-      read(k, token, head, k_scale, [keys](Index d, Index count, Floats x) {
-        T key[kLanes];
-        store(key, x);
-#pragma GCC unroll 16
-        for (Index i = 0; i < count; ++i) keys[(d + i) * kPage] = key[i];
+  // Lays the queries out as the left side of tiles, through take(values).
+  template <class Take>
+  [[gnu::flatten]] void gather(const Queries& queries, float* left, const Take take) const {
+    const Index heads = group(), rows = queries.tokens * heads;
+    for (Index r = 0; r < rows; ++r) {
+      const Bf16* from = q.at<Bf16>(queries.first_token + r / heads, queries.kv_head * heads + r % heads);
+      for_each_vector(head_size(), [&](std::size_t d, Index count) {
+        store(left + (d / kChunk * rows + r) * kChunk + d % kChunk, take(load(from + d, count)));
       });
+    }
+  }
+
+  // The products with the keys of [first_page, stop), which lie in one chunk.
+  template <class T>
+  void score(const Queries& queries, const float* left, Index first_page, Index stop, float* scores) const {
+    const Index size = head_size(), rows = queries.tokens * group();
+    for (Index at = first_page; at < stop; at += kPage) {
+      const T* values = page_at<T>(queries, at);
+      for (Index d = 0; d < size; d += kChunk)
+        multiply_panel(rows, Tile<T>{left + d * rows, values + (size + d) * kPage, kPage, std::min(kChunk, size - d),
+                                     scores + at - first_page, kChunk, d > 0, values + d * kPage});
+    }
+  }
+
+  // Adds the weighted values of that chunk to `sums`, whose rows lie `stride` apart.
+  template <class T>
+  void mix(const Queries& queries, const float* weights, Index first_page, Index stop, float* sums, Index stride) const {
+    const Index size = head_size(), rows = queries.tokens * group();
+    const Index begin = first_visible(queries.first_position), end = queries.first_position + queries.tokens;
+    // Slots outside [begin, end) may hold anything, and zero times NaN is NaN, so they are not read.
+    for (Index at = first_page; at < stop; at += kPage) {
+      const Index from = std::max(at, begin), to = std::min(at + kPage, stop);
+      const T* values = page_at<T>(queries, at) + (from - at) * size;
+      const T* later_keys = page_at<T>(queries, std::min(at + kChunk, end - 1)) + size * kPage;
+      for (Index d = 0; d < size; d += kPanel)
+        multiply_panel(rows, Tile<T>{weights + from - first_page, values + d, size, to - from, sums + d, stride, true,
+                                     later_keys + d * kPage});
     }
   }
 
@@ -96,7 +130,7 @@ struct Attention {
     return shrink;
   }
 
-  template <class T>
+  // Over BF16 pages, with the softmax in float32.
   void attend(const Queries& queries) const {
     static thread_local Scratch<float> scratch;
     const Index size = head_size(), width = round_up(size, kPanel), heads = group(), rows = queries.tokens * heads;
@@ -105,48 +139,84 @@ struct Attention {
     float* const sums = scores + rows * kChunk;
     float *const peaks = sums + rows * width, *const totals = peaks + rows;
 
+    gather(queries, left, [](Floats x) { return x; });
     std::fill_n(sums, rows * width, 0.0f);
     for (Index r = 0; r < rows; ++r) {
-      const Index token = queries.first_token + r / heads, head = queries.kv_head * heads + r % heads;
-      read(q, token, head, q_scale,
-           [=](std::size_t d, Index, Floats x) { store(left + (d / kChunk * rows + r) * kChunk + d % kChunk, x); });
-      peaks[r] = sinks ? *sinks.at<float>(head) * kLog2E : std::numeric_limits<float>::lowest();
+      peaks[r] = sinks ? *sinks.at<float>(queries.kv_head * heads + r % heads) * kLog2E : std::numeric_limits<float>::lowest();
       totals[r] = sinks ? 1 : 0;
     }
 
-    const float factor = softmax_scale * q_scale * k_scale * kWideningFactor<T>;
     const Index begin = first_visible(queries.first_position), end = queries.first_position + queries.tokens;
     // Chunks start at multiples of kChunk, so that how a prompt was split does not change the order of the sums.
     for (Index base = begin / kChunk * kChunk; base < end; base += kChunk) {
       const Index first_page = std::max(base, begin / kPage * kPage), stop = std::min(end, base + kChunk);
-      for (Index at = first_page; at < stop; at += kPage) {
-        const T* values = page_at<T>(queries, at);
-        for (Index d = 0; d < size; d += kChunk)
-          multiply_panel(rows, Tile<T>{left + d * rows, values + (size + d) * kPage, kPage, std::min(kChunk, size - d),
-                                       scores + at - first_page, kChunk, d > 0, values + d * kPage});
-      }
+      score<Bf16>(queries, left, first_page, stop, scores);
       for (Index r = 0; r < rows; ++r) {
         const Index position = queries.first_position + r / heads;
         const float shrink = soften(scores + r * kChunk, int(stop - first_page), int(first_visible(position) - first_page),
-                                    int(std::min(position + 1, stop) - first_page), factor, peaks[r], totals[r]);
+                                    int(std::min(position + 1, stop) - first_page), softmax_scale, peaks[r], totals[r]);
         for (Index d = 0; shrink != 1 && d < width; d += kLanes) store(sums + r * width + d, load(sums + r * width + d) * shrink);
       }
-      // Slots outside [begin, end) may hold anything, and zero times NaN is NaN, so they are not read.
-      for (Index at = first_page; at < stop; at += kPage) {
-        const Index from = std::max(at, begin), to = std::min(at + kPage, stop);
-        const T* values = page_at<T>(queries, at) + (from - at) * size;
-        const T* later_keys = page_at<T>(queries, std::min(at + kChunk, end - 1)) + size * kPage;
-        for (Index d = 0; d < size; d += kPanel)
-          multiply_panel(rows, Tile<T>{scores + from - first_page, values + d, size, to - from, sums + d, width, true,
-                                       later_keys + d * kPage});
-      }
+      mix<Bf16>(queries, scores, first_page, stop, sums, width);
     }
 
     for (Index r = 0; r < rows; ++r) {
       Bf16* to = out.at<Bf16>(queries.first_token + r / heads, queries.kv_head * heads + r % heads);
-      const float scale = v_scale * kWideningFactor<T> / totals[r];
+      const float scale = 1 / totals[r];
       for_each_vector(size, [&](Index d, Index count) { store(to + d, load(sums + r * width + d) * scale, count); });
     }
+  }
+
+  // One token over FP8 pages.
+  void decode(const Queries& queries) const {
+    static thread_local Scratch<float> scratch;
+    const Index size = head_size(), width = round_up(size, kPanel), heads = group(), stride = Rounding::row_length(width);
+    const Index begin = first_visible(queries.first_position), end = queries.first_position + 1;
+    const Index blocks = ceil_div(end, kBlock) - begin / kBlock;
+    float* const left = scratch.reserve(heads * (round_up(size, kChunk) + kBlock + blocks * stride));
+    float* const scores = left + heads * round_up(size, kChunk);
+    float* const sums = scores + heads * kBlock;
+
+    gather(queries, left, [this](Floats x) { return rounding.query(x, softmax_scale); });
+    std::fill_n(sums, blocks * heads * stride, 0.0f);
+    for (Index b = 0; b < blocks; ++b) {
+      const Index base = (begin / kBlock + b) * kBlock;
+      const Index first_page = std::max(base, begin / kPage * kPage), stop = std::min(end, base + kBlock);
+      float* const rows = sums + b * heads * stride;
+      score<Fp8>(queries, left, first_page, stop, scores);
+      for (Index h = 0; h < heads; ++h)
+        rounding.weigh(scores + h * kBlock, int(begin - first_page), int(stop - first_page), soft_cap, rows + h * stride + width);
+      mix<Fp8>(queries, scores, first_page, stop, rows, stride);
+    }
+    for (Index h = 0; h < heads; ++h) {
+      const Index head = queries.kv_head * heads + h;
+      rounding.join(sums + h * stride, blocks, heads * stride, width, sinks ? sinks.at<float>(head) : nullptr);
+      Bf16* to = out.at<Bf16>(queries.first_token, head);
+      for_each_vector(size, [&](Index d, Index count) { store(to + d, load(sums + h * stride + d), count); });
+    }
+  }
+
+  // One request's prompt tokens over FP8 pages. They see each other unrounded, so all that they see is staged in BF16.
+  void prefill(Queries* tasks, Index count) const {
+    static thread_local Scratch<Bf16> scratch;
+    const Queries first = tasks[0];
+    const Index from = first_visible(first.first_position) / kPage * kPage, end = *lengths.at<int>(first.request);
+    const Index pages = ceil_div(end - from, kPage), half = kPage * head_size();
+    Bf16* const staged = scratch.reserve(kv_heads() * pages * 2 * half);
+    parallel_for(kv_heads() * pages, [&](Index task) {
+      const Index head = task / pages, at = from + task % pages * kPage;
+      Bf16* const to = staged + task * 2 * half;
+      const Fp8* codes = page<Fp8>(block_table.at<int>(first.request)[at / block_size()], head, at % block_size());
+      for (Index i = 0; i < 2 * half; i += 2 * kLanes) {
+        const float factor = (i < half ? rounding.v_scale : rounding.k_scale) * kWideningFactor<Fp8>;
+        const Pair wide = load_pair(codes + i);
+        store(to + i, wide.low * factor), store(to + i + kLanes, wide.high * factor);
+      }
+      for (Index position = std::max(at, first.first_position); position < std::min(at + kPage, end); ++position)
+        write(to, position - at, first.first_token + position - first.first_position, head);
+    });
+    for (Index i = 0; i < count; ++i) tasks[i].staged = staged + tasks[i].kv_head * pages * 2 * half, tasks[i].staged_from = from;
+    parallel_for(count, [&](Index task) { attend(tasks[task]); });
   }
 
   // Checks every index before anything is written.
@@ -165,16 +235,30 @@ struct Attention {
         require(blocks[i] >= 0 && blocks[i] < cache.shape[0], "a block is outside the cache");
       for (Index head = 0; head < kv_heads(); ++head)
         for (Index t = 0; t < count; t += step)
-          tasks.push_back({request, head, starts[request] + t, std::min(step, count - t), length - count + t});
+          tasks.push_back({request, head, starts[request] + t, std::min(step, count - t), length - count + t, nullptr, 0});
     }
     return tasks;
   }
 
   template <class T>
   void run() const {
-    const std::vector<Queries> tasks = plan();
-    for_each_row(q.shape[0], 4 * kv_heads() * head_size(), [&](Index token) { write_token<T>(token); });
-    parallel_for(tasks.size(), [&](Index task) { attend<T>(tasks[task]); });
+    std::vector<Queries> tasks = plan();
+    for_each_row(q.shape[0], 4 * kv_heads() * head_size(), [&](Index token) {
+      const Index slot = *slots.at<Index>(token);
+      for (Index head = 0; slot >= 0 && head < kv_heads(); ++head)
+        write(page<T>(slot / block_size(), head, slot % block_size()), slot % kPage, token, head);
+    });
+    if (sizeof(T) == 2) return parallel_for(tasks.size(), [&](Index task) { attend(tasks[task]); });
+
+    const int* starts = query_starts.at<int>();
+    const auto decodes = [=](const Queries& task) { return starts[task.request + 1] - starts[task.request] == 1; };
+    auto next = std::stable_partition(tasks.begin(), tasks.end(), decodes);
+    parallel_for(next - tasks.begin(), [&](Index task) { decode(tasks[task]); });
+    while (next != tasks.end()) {
+      const auto last = std::find_if(next, tasks.end(), [&](const Queries& task) { return task.request != next->request; });
+      prefill(&*next, last - next);
+      next = last;
+    }
   }
 };
 
@@ -192,18 +276,15 @@ inline Work bind_attention(Arguments& arguments) {
                     arguments.number("softmax_scale"),
                     arguments.number("soft_cap"),
                     arguments.count("window"),
-                    arguments.limit(true),
-                    arguments.number("q_scale"),
-                    arguments.number("k_scale"),
-                    arguments.number("v_scale")};
+                    Rounding(arguments)};
   const Index tokens = a.q.shape[0], heads = a.q.shape[1], size = a.head_size(), requests = a.lengths.shape[0];
   const bool fp8 = a.cache.type == kFp8;
   require(size > 0 && heads > 0 && a.kv_heads() > 0 && heads % a.kv_heads() == 0, "query heads must be a multiple of key heads");
   require(a.block_size() > 0 && a.block_size() % kPage == 0, "the block size must be a multiple of 32");
   a.cache.expect({a.cache.shape[0], a.kv_heads(), a.block_size(), 2 * size});
   require(a.cache.stride[2] == 2 * size * (fp8 ? 1 : 2), "each head of a cache block must be contiguous");
-  require(fp8 == (a.limit != 0), "an FP8 cache needs scales, and a BF16 cache takes none");
-  require(a.softmax_scale > 0 && a.q_scale > 0 && a.k_scale > 0 && a.v_scale > 0 && a.soft_cap >= 0, "scales and the soft cap must be positive");
+  require(fp8 == (a.rounding.limit != 0), "an FP8 cache needs scales, and a BF16 cache takes none");
+  require(a.softmax_scale > 0 && a.soft_cap >= 0, "the softmax scale and the soft cap must be positive");
   a.out.expect({tokens, heads, size});
   a.k.expect({tokens, a.kv_heads(), size});
   a.v.expect({tokens, a.kv_heads(), size});

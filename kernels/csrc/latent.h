@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arguments.h"
+#include "decode.h"
 #include "threads.h"
 
 namespace kiln {
@@ -50,23 +51,40 @@ struct Pages {
   }
 };
 
+// `keys` is [kLatentKeys, stride]; those from `count` on are zero, and score -infinity.
+[[gnu::flatten]] inline void score_keys(const float* query, const float* keys, Index count, Index stride, float* scores) {
+  for (Index first = 0; first < kLatentKeys; first += 8) {
+    Floats dots[8] = {};
+    for (Index k = 0; first < count && k < stride; k += kLanes) {
+      const Floats q = load(query + k);
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i) dots[i] += q * load(keys + (first + i) * stride + k);
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; ++i) scores[first + i] = first + i < count ? sum_of(dots[i]) : -kInfinity;
+  }
+}
+
+// mixed = mixed * fade + weights x keys
+[[gnu::flatten]] inline void mix_keys(const float* weights, const float* keys, Index stride, float fade, float* mixed, Index width) {
+  for (Index k = 0; k < width; k += 2 * kLanes) {
+    Floats sums[4] = {load(mixed + k) * fade, load(mixed + k + kLanes) * fade};  // even keys, then odd ones
+#pragma GCC unroll 16
+    for (int i = 0; i < kLatentKeys; ++i) {
+      sums[i % 2 * 2] += weights[i] * load(keys + i * stride + k);
+      sums[i % 2 * 2 + 1] += weights[i] * load(keys + i * stride + k + kLanes);
+    }
+    store(mixed + k, sums[0] + sums[2]), store(mixed + k + kLanes, sums[1] + sums[3]);
+  }
+}
+
 // A softmax that takes its keys a few at a time: one head's largest score so far, and the sum of its weights.
 struct RunningSoftmax {
   float peak, total;
 
-  // `keys` is [kLatentKeys, stride]; those from `count` on are zero.
   [[gnu::flatten]] void add(const float* query, const float* keys, Index count, Index stride, float* mixed, Index mixed_width) {
     float scores[kLatentKeys], highest = peak;
-    for (Index first = 0; first < kLatentKeys; first += 8) {
-      Floats dots[8] = {};
-      for (Index k = 0; first < count && k < stride; k += kLanes) {
-        const Floats q = load(query + k);
-#pragma GCC unroll 8
-        for (int i = 0; i < 8; ++i) dots[i] += q * load(keys + (first + i) * stride + k);
-      }
-#pragma GCC unroll 8
-      for (int i = 0; i < 8; ++i) scores[first + i] = first + i < count ? sum_of(dots[i]) : -kInfinity;
-    }
+    score_keys(query, keys, count, stride, scores);
     for (float score : scores) highest = std::max(highest, score);
     const float fade = exponential(splat(peak - highest))[0];
     Floats weights{};
@@ -75,17 +93,34 @@ struct RunningSoftmax {
       store(scores + i, weight), weights += weight;
     }
     peak = highest, total = total * fade + sum_of(weights);
-    for (Index k = 0; k < mixed_width; k += 2 * kLanes) {
-      Floats sums[4] = {load(mixed + k) * fade, load(mixed + k + kLanes) * fade};  // even keys, then odd ones
-#pragma GCC unroll 16
-      for (int i = 0; i < kLatentKeys; ++i) {
-        sums[i % 2 * 2] += scores[i] * load(keys + i * stride + k);
-        sums[i % 2 * 2 + 1] += scores[i] * load(keys + i * stride + k + kLanes);
-      }
-      store(mixed + k, sums[0] + sums[2]), store(mixed + k + kLanes, sums[1] + sums[3]);
-    }
+    mix_keys(scores, keys, stride, fade, mixed, mixed_width);
   }
 };
+
+// Some heads of one token over the FP8 rows [begin, end). Leaves their results in `mixed`, laid out as `queries` are.
+inline void decode_latent(const Rounding& rounding, const Pages& cache, Index request, Index begin, Index end, const float* queries,
+                          Index heads, Index stride, const float* sinks, float* mixed, Index mixed_width) {
+  static thread_local Scratch<float> scratch;
+  const Index width = round_up(mixed_width, 2 * kLanes), step = Rounding::row_length(width), blocks = ceil_div(end, kBlock) - begin / kBlock;
+  float* const keys = scratch.reserve(kBlock * stride + heads * (kBlock + blocks * step));
+  float *const scores = keys + kBlock * stride, *const sums = scores + heads * kBlock;
+  std::fill_n(sums, blocks * heads * step, 0.0f);
+  for (Index b = 0; b < blocks; ++b) {
+    const Index base = (begin / kBlock + b) * kBlock, from = std::max(base, begin), count = std::min(end, base + kBlock) - from;
+    float* const rows = sums + b * heads * step;
+    for (Index i = 0; i < count; ++i) cache.widen(keys + i * stride, request, from + i);
+    std::fill(keys + count * stride, keys + round_up(count, kLatentKeys) * stride, 0.0f);
+    for (Index i = 0; i < count; i += kLatentKeys)
+      for (Index h = 0; h < heads; ++h) score_keys(queries + h * stride, keys + i * stride, count - i, stride, scores + h * kBlock + i);
+    for (Index h = 0; h < heads; ++h) rounding.weigh(scores + h * kBlock, 0, int(count), 0, rows + h * step + width);
+    for (Index i = 0; i < count; i += kLatentKeys)
+      for (Index h = 0; h < heads; ++h) mix_keys(scores + h * kBlock + i, keys + i * stride, stride, 1, rows + h * step, width);
+  }
+  for (Index h = 0; h < heads; ++h) {
+    rounding.join(sums + h * step, blocks, heads * step, width, sinks ? sinks + h : nullptr);
+    std::copy_n(sums + h * step, width, mixed + h * stride);
+  }
+}
 
 inline Work bind_latent_attention(Arguments& arguments) {
   Array out = arguments.array("out", kReal, 3, kWrite), q = arguments.array("q", kReal, 3);
@@ -95,13 +130,13 @@ inline Work bind_latent_attention(Arguments& arguments) {
   Array chosen = arguments.array("chosen", kInt32, 2, kOptional), sinks = arguments.array("sinks", kFloat32, 1, kOptional);
   const float softmax_scale = arguments.number("softmax_scale");
   const Index window = arguments.count("window");
-  const float limit = arguments.limit(true), q_scale = arguments.number("q_scale"), k_scale = arguments.number("k_scale");
+  const Rounding rounding(arguments);
+  const float limit = rounding.limit;
 
   const Index tokens = q.shape[0], heads = q.shape[1], width = q.shape[2], out_width = out.shape[2];
   const Index requests = lengths.shape[0], block_size = cache.rows.shape[1];
   require(out_width > 0 && out_width <= width, "out must be at most as wide as q");
   require((cache.rows.type == kFp8) == (limit != 0), "an FP8 cache and a rounding go together");
-  require(q_scale > 0 && k_scale > 0, "scales must be positive");
   require(bool(chosen) == bool(pooled.rows) && !(chosen && limit), "pooled rows need a choice, and no rounding");
   out.expect({tokens, heads, out_width}), latent.expect({tokens, width}), slots.expect({tokens});
   starts.expect({requests + 1}), chosen.expect({tokens, chosen.shape[1]}), sinks.expect({heads});
@@ -132,14 +167,13 @@ inline Work bind_latent_attention(Arguments& arguments) {
       char* to = slot < 0 ? nullptr : cache.rows.at<char>(slot / block_size, slot % block_size);
       for (Index k = 0; to && k < width; k += kLanes) {
         const Floats value = latent.get(t, k, width);
-        if (limit) store(reinterpret_cast<Fp8*>(to) + k, round_to_fp8(value * (1 / k_scale), limit), width - k);
+        if (limit) store(reinterpret_cast<Fp8*>(to) + k, round_to_fp8(value * (1 / rounding.k_scale), limit), width - k);
         else if (cache.rows.type == kBf16) store(reinterpret_cast<Bf16*>(to) + k, value, width - k);
         else store(reinterpret_cast<float*>(to) + k, value, width - k);
       }
     });
 
     const Index stride = round_up(width, 2 * kLanes), groups = ceil_div(heads, kLatentHeads);
-    const float key_factor = limit ? k_scale * kWideningFactor<Fp8> : 1;
     parallel_for(tokens * groups, [&](Index task) {
       static thread_local Scratch<float> scratch;
       const Index t = task / groups, first = task % groups * kLatentHeads, count = std::min(kLatentHeads, heads - first);
@@ -151,9 +185,8 @@ inline Work bind_latent_attention(Arguments& arguments) {
       for (Index h = 0; h < count; ++h) {
         softmax[h] = sinks ? RunningSoftmax{*sinks.at<float>(first + h), 1} : RunningSoftmax{-kInfinity, 0};
         for (Index k = 0; k < width; k += kLanes) {
-          Floats value = q.type == kBf16 ? load(q.at<Bf16>(t, first + h) + k, width - k) : load(q.at<float>(t, first + h) + k, width - k);
-          if (limit) value = round_to_fp8(value * (1 / q_scale), limit) * q_scale;
-          store(queries + h * stride + k, value * (softmax_scale * key_factor));
+          const Floats value = q.type == kBf16 ? load(q.at<Bf16>(t, first + h) + k, width - k) : load(q.at<float>(t, first + h) + k, width - k);
+          store(queries + h * stride + k, limit ? rounding.query(value, softmax_scale) : value * softmax_scale);
         }
       }
 
@@ -167,14 +200,19 @@ inline Work bind_latent_attention(Arguments& arguments) {
         pages.widen(keys + held * stride, request, row);
         if (++held == kLatentKeys) flush();
       };
-      for (Index row = oldest(position); row <= position; ++row) take(cache, row);
-      for (Index i = 0; i < chosen.shape[1]; ++i)
-        if (const Index row = *chosen.at<int>(t, i); row >= 0) take(pooled, row);
-      flush();
+      if (limit) {
+        decode_latent(rounding, cache, request, oldest(position), position + 1, queries, count, stride,
+                      sinks ? sinks.at<float>(first) : nullptr, mixed, out_width);
+      } else {
+        for (Index row = oldest(position); row <= position; ++row) take(cache, row);
+        for (Index i = 0; i < chosen.shape[1]; ++i)
+          if (const Index row = *chosen.at<int>(t, i); row >= 0) take(pooled, row);
+        flush();
+      }
 
       for (Index h = 0; h < count; ++h)
         for (Index k = 0; k < out_width; k += kLanes) {
-          const Floats value = load(mixed + h * stride + k) * (key_factor / softmax[h].total);
+          const Floats value = load(mixed + h * stride + k) * (limit ? 1 : 1 / softmax[h].total);
           if (out.type == kBf16) store(out.at<Bf16>(t, first + h) + k, value, out_width - k);
           else store(out.at<float>(t, first + h) + k, value, out_width - k);
         }

@@ -16,7 +16,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from kiln.kernels.attention import PAGE, AttentionSettings, Batch, Rounding, paged_attention
-from kiln.serving.cpu.scales import fp8_limit
+from kiln.serving.cpu.scales import fp8_limit, rounds_sums
 
 FP8_CACHES = ("fp8", "fp8_e4m3")
 BF16_CACHES = ("auto", "bfloat16")
@@ -85,15 +85,15 @@ class KilnAttention(AttentionImpl):
         if kv_cache_dtype not in KilnAttentionBackend.supported_kv_cache_dtypes:
             raise ValueError(f"Kiln's CPU backend keeps its KV cache in bfloat16 or fp8, not {kv_cache_dtype}")
         self.num_heads, self.head_size, self.scale, self.num_kv_heads = num_heads, head_size, scale, num_kv_heads
-        self.kv_cache_dtype = kv_cache_dtype
+        self.kv_cache_dtype, self._rounds_sums = kv_cache_dtype, rounds_sums()
         self.settings = AttentionSettings(scale, sliding_window, logits_soft_cap, sinks)
 
     def adopt_loaded_values(self, layer: Any) -> None:
         if self.settings.sinks is not None:
             self.settings = replace(self.settings, sinks=self.settings.sinks.detach().float())
         if self.kv_cache_dtype in FP8_CACHES:
-            rounding = Rounding(fp8_limit(), layer._q_scale_float, layer._k_scale_float, layer._v_scale_float)
-            self.settings = replace(self.settings, rounding=rounding)
+            scales = (layer._q_scale_float, layer._k_scale_float, layer._v_scale_float)
+            self.settings = replace(self.settings, rounding=Rounding(fp8_limit(), *scales, self._rounds_sums))
 
     def forward(
         self,

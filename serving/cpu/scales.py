@@ -1,11 +1,18 @@
-"""The FP8 range of the Gaudi that this server rehearses, and the check on every scale that vLLM has loaded."""
+"""How the Gaudi that this server rehearses rounds, and the check on every scale that vLLM has loaded."""
 
 import os
 
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 
 from kiln.kernels.fp8 import LIMITS
 from kiln.serving.cpu.settings import TARGET_VARIABLE
+
+
+def rounds_sums() -> bool:
+    """Whether decoding rounds the softmax's denominator. Gaudi 3 has a fused kernel, which Qwen2 does not get."""
+    is_qwen2 = get_current_vllm_config().model_config.hf_config.model_type == "qwen2"
+    return is_qwen2 or os.environ.get(TARGET_VARIABLE) == "gaudi2"
 
 
 def fp8_limit() -> float:

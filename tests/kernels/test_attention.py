@@ -39,7 +39,7 @@ class Requests:
         return out.split([end - start for start, end in spans])
 
 
-@pytest.mark.parametrize("rounding", [None, Rounding(240, 0.011, 0.0625, 0.008), Rounding(448, 1.0, 0.005, 2.0)])
+@pytest.mark.parametrize("rounding", [None, Rounding(240, 0.011, 0.0625, 0.008, True), Rounding(448, 1.0, 0.005, 2.0)])
 @given(
     lengths=st.lists(st.integers(2, 300), min_size=1, max_size=3),
     kv_heads=st.integers(1, 2),
@@ -58,9 +58,32 @@ def test_prefill_chunked_prefill_and_decode_match_the_reference(
     requests = Requests(lengths, settings, kv_heads, group, head_size, block_size)
     cuts = [[0] * len(lengths), [n // 3 for n in lengths], [n - 1 for n in lengths], lengths]
     steps = [requests.step(starts, ends) for starts, ends in itertools.pairwise(cuts)]
-    for qkv, *parts in zip(requests.qkv, *steps, strict=True):
-        expected = reference_attention(*qkv.float().split(requests.heads, dim=1), settings)
-        torch.testing.assert_close(torch.cat(parts).float(), expected, rtol=2**-8, atol=2e-5)
+    for request, qkv in enumerate(requests.qkv):
+        q, k, v = qkv.float().split(requests.heads, dim=1)
+        for starts, ends, step in zip(cuts, cuts[1:], steps, strict=False):
+            start, end = starts[request], ends[request]
+            expected = reference_attention(q[start:end], k[:end], v[:end], settings)
+            if rounding and end - start == 1:  # the order of a sum can flip one rounding, and so a head's last bits
+                assert (step[request] != expected.bfloat16()).float().mean() < 0.1
+            else:
+                torch.testing.assert_close(step[request].float(), expected, rtol=2**-8, atol=2e-5)
+
+
+def test_a_prompts_own_tokens_are_not_rounded():
+    plain = Requests([70], AttentionSettings(0.25))
+    rounded = Requests([70], AttentionSettings(0.25, rounding=Rounding(240, 1e-4, 1e-4, 1e-4)))
+    rounded.qkv = plain.qkv
+    assert torch.equal(rounded.step([0], [60])[0], plain.step([0], [60])[0])
+    assert rounded.step([60], [70])[0].abs().mean() < 0.7 * plain.step([60], [70])[0].abs().mean()
+
+
+def test_a_rounded_denominator_saturates():
+    """Equal scores over 600 tokens sum to 600, which Gaudi 2's FP8 holds as 240."""
+    for rounds_sums, expected in ((False, 1), (True, 2.5)):
+        requests = Requests([600], AttentionSettings(0.25, rounding=Rounding(240, 1, 1, 1, rounds_sums)))
+        requests.qkv[0][:, :8], requests.qkv[0][:, 8:] = 0, 1
+        requests.step([0], [599])
+        assert requests.step([599], [600])[0].float().mean().item() == pytest.approx(expected, rel=0.07)
 
 
 @pytest.mark.parametrize("window", [None, 150])
