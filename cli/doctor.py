@@ -32,7 +32,10 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, str]]:
     rows += [
         ("Gaudi cards", f"{cards['count']} x {cards['generation']}" if cards else "none found"),
         ("Backend", report["backend"] or "unknown"),
-        *((f"Backend {name}", obstacle or "available") for name, obstacle in report["backends"].items()),
+        *(
+            (f"Backend {name}", "not available" if obstacle in report["problems"] else obstacle or "available")
+            for name, obstacle in report["backends"].items()
+        ),
         ("CPU", " ".join([cpu["architecture"], *cpu["features"]])),
         ("Cores", f"{cpu['allowed']} allowed, " + (f"a quota of {cpu['quota']:g}" if cpu["quota"] else "no quota")),
     ]

@@ -19,7 +19,8 @@ from kiln.serving.deployment import Deployment, family_in
 from kiln.serving.describe import describe_model, resized
 from kiln.serving.flags import LENGTH_FLAG, flag_name, flag_value
 from kiln.serving.gaudi.buckets.bucket_file import clean_copy
-from kiln.serving.gaudi.fork import LAUNCHERS, check_servable, missing_part
+from kiln.serving.gaudi.fork import check_servable, missing_part
+from kiln.serving.gaudi.fork_launchers import LAUNCHERS
 from kiln.serving.gaudi.inc_route import through_inc
 from kiln.serving.launch import with_sound_cache
 from kiln.serving.options import ServeOptions

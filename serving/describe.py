@@ -12,7 +12,7 @@ from kiln.core.models.architecture import Architecture
 from kiln.core.models.opening import open_architecture
 from kiln.serving.cpu import settings as cpu_settings
 from kiln.serving.deployment import Deployment, config_in, declares_fp8_cache, family_in
-from kiln.serving.gaudi.fork import LAUNCHERS
+from kiln.serving.gaudi.fork_launchers import LAUNCHERS
 
 FIRST_JUDGED_CONTEXT = 4096  # the gate's default while manifests did not record it
 STATE_REQUESTS = (8192, 4)  # tokens, and how many at once: what `kiln serve` leaves room for on a CPU

@@ -87,8 +87,10 @@ def deepseek(tmp_path_factory):
 
 @pytest.fixture(params=["cuda", pytest.param("hpu", marks=pytest.mark.hpu)])
 def real_card(request):
+    from kiln.core.errors import InputError
     from kiln.core.host.accelerators import choose_device
 
-    if choose_device("auto") != request.param:
+    try:
+        return choose_device(request.param)
+    except InputError:
         pytest.skip(f"this host has no {request.param} device")
-    return request.param

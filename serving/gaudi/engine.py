@@ -7,7 +7,7 @@ from kiln.core.host.hl_smi import list_modules
 from kiln.core.numerics.devices import DEVICES
 from kiln.serving.engine_python import PYTHON_VARIABLE, engine_versions
 from kiln.serving.gaudi.compatibility import Mismatch, Stack, check_stack
-from kiln.serving.gaudi.fork import installed_launchers
+from kiln.serving.gaudi.fork_launchers import installed_launchers
 
 
 def describe(target: Target | None, workers: int) -> tuple[str, str]:

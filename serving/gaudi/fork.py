@@ -4,15 +4,15 @@ The launchers set their own environment and vLLM's flags, and pass on any flag t
 """
 
 import os
-from dataclasses import dataclass
 
 from kiln.core.checkpoint.deepseek.prepared import PREPARED
 from kiln.core.errors import InputError
 from kiln.serving.cpu.settings import TARGET_VARIABLE
 from kiln.serving.deployment import Deployment, family_in
-from kiln.serving.engine_python import PYTHON_VARIABLE, package_folders
+from kiln.serving.engine_python import PYTHON_VARIABLE
 from kiln.serving.flags import LENGTH_FLAG, flag_value
 from kiln.serving.gaudi import add_on
+from kiln.serving.gaudi.fork_launchers import LAUNCHERS, Launcher, installed_launchers
 from kiln.serving.gaudi.fork_settings import NO_RUNTIME, names_runtime, profile_flags
 from kiln.serving.gaudi.launch import site
 from kiln.serving.process.ports import LOOPBACK
@@ -20,31 +20,6 @@ from kiln.serving.process.server import Launch
 
 SHORT_CONTEXT = 512  # V4 goes no further, and V4.1's default indexer refuses a limit up to here
 STOP_GRACE_S = 150  # V4.1's launcher allows vLLM 120
-
-
-@dataclass(frozen=True)
-class Launcher:
-    layouts: tuple[tuple[int, int], ...]  # tensor and pipeline parallel sizes
-    loads_original: bool  # the published checkpoint; if not, a bundle's rank files
-    note: str
-
-
-LAUNCHERS = {  # by model_type, which also names the fork's entry point
-    "deepseek_v4": Launcher(
-        ((2, 1),), True, "The fork's V4 launcher loads the published checkpoint, and converts it at every start."
-    ),
-    "deepseek_v41": Launcher(
-        ((4, 1), (2, 2)),
-        False,
-        "Kiln follows the fork's prepared layout, but the fork's loader has not been run on Kiln's files.",
-    ),
-}
-
-
-def installed_launchers() -> list[str]:
-    """The families whose entry points vLLM's Python has. The fork's version says nothing: it may be 0.0.0."""
-    folders = [folder / "entrypoints" for folder in package_folders("vllm_gaudi")]
-    return [family for family in LAUNCHERS if any((folder / f"{family}.py").is_file() for folder in folders)]
 
 
 def missing_part(deployment: Deployment) -> str | None:

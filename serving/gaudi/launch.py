@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-from kiln.core.models.architecture import Architecture
-from kiln.core.models.families import FAMILIES
 from kiln.serving.cpu.settings import TARGET_VARIABLE
 from kiln.serving.deployment import Deployment, config_in, family_in
 from kiln.serving.engine_python import engine_versions
@@ -68,6 +66,9 @@ def site() -> dict[str, str]:
 
 def _limit_flags(deployment: Deployment) -> list[str]:
     """Refuse what the plugin cannot serve, and return the flags that keep it right."""
+    from kiln.core.models.architecture import Architecture  # these load torch, which `kiln doctor` must not
+    from kiln.core.models.families import FAMILIES
+
     limits.check_pipeline(deployment.pp)
     config = config_in(deployment.folder)
     if not deployment.prepared:

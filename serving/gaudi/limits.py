@@ -1,11 +1,13 @@
 """Refuse what vllm-gaudi cannot serve, or would compute wrongly, and say what would work."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kiln.core.errors import InputError
-from kiln.core.models.architecture import Architecture
 from kiln.serving.engine_python import engine_versions
 from kiln.serving.gaudi.quirks import Quirk, has_quirk
+
+if TYPE_CHECKING:
+    from kiln.core.models.architecture import Architecture
 
 # By quant_method: whether the plugin serves it with experts too.
 FORMATS = {"compressed-tensors": True, "fp8": True, "modelopt": False, "awq": False, "gptq": False, "mxfp4": True}
@@ -21,7 +23,7 @@ def check_pipeline(pp: int) -> None:
         raise InputError("vllm-gaudi has no pipeline parallelism. Set --pp to 1, and spread the model with --tp.")
 
 
-def check_model(architecture: Architecture, length: int | None) -> None:
+def check_model(architecture: "Architecture", length: int | None) -> None:
     """`length` is the served limit that was asked for."""
     config = architecture.config
     # Models with latent attention are routed by groups, which the plugin leaves to vLLM.
@@ -38,7 +40,7 @@ def check_model(architecture: Architecture, length: int | None) -> None:
         )
 
 
-def ignored_window(architecture: Architecture) -> int | None:
+def ignored_window(architecture: "Architecture") -> int | None:
     """The sliding window of a model that has it in every layer. Within it, full attention is the same."""
     config = architecture.config
     kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])

@@ -90,7 +90,7 @@ def test_a_server_that_cannot_boot_raises_its_cause(tiny_source, tmp_path, monke
         ({"port": 70_000}, "no port 70000"),
         ({"extra_flags": "--enforce-eager"}, "extra_flags cannot be used"),
         ({"extra_flags": ["--port=1"]}, "must know the server's port"),
-        ({"backend": "cpu", "route": "inc"}, "need the backend hpu"),
+        ({"backend": "cpu", "route": "inc"}, "need vllm-gaudi"),
         ({"kv_cache": "fp8"}, "has no scales"),
     ],
 )

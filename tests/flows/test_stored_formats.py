@@ -58,7 +58,7 @@ def test_its_champion_its_rollback_and_its_own_data_still_count(stored, capsys):
     from kiln.flows.promote import promote
     from kiln.flows.release import release
 
-    recipe = load_recipe(stored / "recipe.yaml")
+    recipe = changed(load_recipe(stored / "recipe.yaml"), {"gate.max_engine_error": 0})  # the stand-in computes nothing
     again = release(
         changed(recipe, {"quantization.scale_method": "maxabs_arbitrary", "benchmark.source": "builtin:evaluation"})
     )

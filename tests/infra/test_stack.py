@@ -27,7 +27,7 @@ RECIPE = {
     "target": "gaudi2",
     "data": {"samples": 4, "max_tokens": 64},
     "quantization": {"preset": "intel"},
-    "gate": {"max_perplexity_ratio": 1.1, "min_top1_agreement": 0.5, "max_slowdown": 3},
+    "gate": {"max_perplexity_ratio": 1.1, "min_top1_agreement": 0.5, "max_slowdown": 3, "max_engine_error": 0},
     "benchmark": {
         **{"samples": 4, "max_tokens": 64, "long_samples": 0, "continuations": 4, "continuation_tokens": 4},
         **{"profile": "quick", "prompt_tokens": 8, "output_tokens": 4, "requests": 2, "concurrency": 2, "repeats": 2},

@@ -61,7 +61,8 @@ def test_the_default_is_what_the_plugins_own_generator_makes():
 def test_derived_buckets_cover_every_shape_and_the_plugin_drops_none(lengths, length, seqs, chunk):
     limits = Limits(length, seqs, chunk)
     plan, context = plan_buckets(lengths, 64, limits), -(-(length - 1) // 128)
-    extremes = Shapes([(1, min(chunk, length), context)], [(seqs, 1, seqs * limits.blocks_per_request), (1, 1, 1)])
+    prompts = [(1, min(chunk, length - 128 * blocks), blocks) for blocks in range((length - 1) // 128 + 1)]
+    extremes = Shapes(prompts, [(seqs, 1, seqs * limits.blocks_per_request), (1, 1, 1)])
     assert plan.derived.uncovered == cost_of(plan.buckets, extremes).uncovered == 0
     assert all(1 < query <= min(chunk, length) and blocks <= context for _, query, blocks in plan.buckets.prompt)
     assert all(batch <= blocks <= batch * limits.blocks_per_request for batch, _, blocks in plan.buckets.decode)

@@ -32,5 +32,6 @@ def test_a_405b_model_needs_eight_cards():
     assert (on_four.fits, on_eight.fits, on_eight.original_fits) == (False, True, False)
     assert describe_layouts(on_four).startswith("--tp 8")
     assert estimate(architecture, tp=4, pp=2).fits
-    assert estimate(architecture, "gaudi3").cards < on_four.cards
+    shallower = Architecture(LLAMA_405B | {"num_hidden_layers": 108})
+    assert (estimate(shallower, "gaudi3").cards, estimate(shallower).cards) == (4, 8)
     assert on_four.memory_bytes < on_four.source_bytes / 10

@@ -66,7 +66,7 @@ def test_the_config_parses_with_the_compressed_tensors_that_gaudi_pins(tiny_sour
 @pytest.fixture(params=DEVICES)
 def for_a_gaudi(request, own_source, tmp_path):
     """The target, a bundle's FP8 weights and scales, and the variables that its server gets."""
-    source = own_source("qwen2_moe")
+    source = own_source("granitemoe")
     with editing_tensors(source) as tensors:
         tensors["model.layers.1.self_attn.k_proj.weight"][0, 0] = 5000  # beyond every aligned scale of Gaudi 2
     bundle = make_bundle(source, tmp_path / "bundle", request.param, kv_cache="fp8")

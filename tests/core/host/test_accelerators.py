@@ -18,7 +18,8 @@ from support.gaudi import gaudi_host
 def test_the_generation_comes_from_the_driver(tmp_path, card, count, found):
     with gaudi_host(tmp_path, card, count):
         assert find_cards() == found
-        assert (choose_device("auto") == "hpu") == bool(found)
+        assert choose_device("auto") != "hpu"
+        assert not found or choose_device("hpu") == "hpu"
 
 
 @pytest.mark.parametrize(("card", "message"), [("GAUDI", "needs a Gaudi 2 or 3"), ("broken", "synStatus=26.*hl-smi")])
