@@ -3,7 +3,6 @@
 import os
 
 from torch import Tensor
-from vllm.config import get_current_vllm_config
 
 from kiln.kernels.fp8 import LIMITS
 from kiln.serving.cpu.settings import TARGET_VARIABLE
@@ -11,6 +10,8 @@ from kiln.serving.cpu.settings import TARGET_VARIABLE
 
 def rounds_sums() -> bool:
     """Whether decoding rounds the softmax's denominator. Gaudi 3 has a fused kernel, which Qwen2 does not get."""
+    from vllm.config import get_current_vllm_config  # which imports the platform, and so this module
+
     is_qwen2 = get_current_vllm_config().model_config.hf_config.model_type == "qwen2"
     return is_qwen2 or os.environ.get(TARGET_VARIABLE) == "gaudi2"
 
