@@ -6,20 +6,10 @@ import pytest
 
 from kiln.core.bundle.manifest import read_manifest
 from kiln.serving.gaudi import limits
-from support.plugin import PLUGIN_PYTHON, needs_plugin
+from support.plugin import AS_PUBLISHED, PLUGIN_PYTHON, needs_plugin
 from support.tiny_models import FAMILIES, save_tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended, needs_plugin]
-
-# As published models have them. The tiny shapes have windows that are shorter than one of the plugin's blocks.
-AS_PUBLISHED = {
-    "mistral": {"sliding_window": 256},
-    "gemma2": {"sliding_window": 512, "attn_logit_softcapping": 50.0},
-    "gemma3_text": {"sliding_window": 512},
-    "qwen2_moe": {"norm_topk_prob": True},
-    "qwen3_moe": {"norm_topk_prob": True},
-    "deepseek_v3": {"topk_method": "noaux_tc"},
-}
 
 
 @pytest.fixture
