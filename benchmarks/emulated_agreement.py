@@ -4,8 +4,8 @@
 
 The demo's model with the preset `intel`, for each generation and each type of cache. The plugin scores the openings of
 the packaged held-out texts and continues them by seeded sampling. The backend cpu scores the same openings, and is led
-through the same continuations one decode step at a time. The figure is KL(float32 || engine) over the engine's likeliest
-tokens and the rest as one. The exit status is 1 if the two differ by more than a tenth.
+through the same continuations one decode step at a time. The figure is KL(float32 || engine) over the engine's
+likeliest tokens and the rest as one. The exit status is 1 if the two differ by more than a tenth.
 """
 
 import argparse

@@ -30,9 +30,8 @@ ANSWER = {"max_tokens": 16, "ignore_eos": True, "return_token_ids": True}
 @pytest.fixture(scope="module")
 def server(models, tmp_path_factory):
     flags = ["--enable-prompt-tokens-details"]
-    launch = build_launch(
-        describe_model(models.bundle("llama"), "tiny", 1, flags, check_files=True), "cpu", claim_port()
-    )
+    bundle = models.bundle("llama", kv_cache="bf16")  # an FP8 cache rounds a token by how its prompt was cut
+    launch = build_launch(describe_model(bundle, "tiny", 1, flags, check_files=True), "cpu", claim_port())
     with pytest.MonkeyPatch.context() as patch:
         for name, value in TELEMETRY_OFF.items():
             patch.setenv(name, value)

@@ -29,7 +29,8 @@ def test_a_split_bundle_differs_by_fp8_rounding_alone(serve, models, expert_para
 
 
 def test_a_pipeline_changes_no_bit(serve, models):
-    whole, split = (serve(models.bundle("llama"), pipeline_parallel_size=stages) for stages in (1, 2))
+    bundle = models.bundle("llama", kv_cache="bf16")  # a pipeline cuts prompts elsewhere, which an FP8 cache shows
+    whole, split = (serve(bundle, pipeline_parallel_size=stages) for stages in (1, 2))
     assert split.logprobs().equal(whole.logprobs())
     assert split.replayed
 

@@ -11,18 +11,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.nn.functional import linear, silu
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
 from kiln.serving.cpu.settings import TARGET_VARIABLE
 
 pytestmark = pytest.mark.slow
-ROUNDED_BY = ("input_scale", "q_scale", "k_scale", "v_scale")
 
 
 class Simulation:
-    """A Llama or Qwen3 MoE in transformers, made to compute as vllm-gaudi does with this bundle."""
+    """A Llama or Qwen3 MoE in transformers, with its linear layers rounded as vllm-gaudi rounds this bundle's."""
 
     def __init__(self, model, bundle, limit):
         self.model, self.limit = model, limit
@@ -32,9 +28,6 @@ class Simulation:
                 module.forward = lambda x, name=name: self.product(x, name)
             elif name.endswith(".experts"):
                 module.forward = lambda *inputs, name=name: self.experts(name, *inputs)
-        AttentionInterface.register("rounded", self.attention)
-        AttentionMaskInterface.register("rounded", sdpa_mask)
-        model.config._attn_implementation = "rounded"
 
     def rounded(self, x, scale):
         if scale is None:
@@ -60,26 +53,19 @@ class Simulation:
             out += share * self.product(silu(gate) * up, f"{name}.{expert}.down_proj")
         return out
 
-    def attention(self, module, q, k, v, *arguments, **options):
-        scales = [self.tensors.get(f"model.layers.{module.layer_idx}.self_attn.{x}_scale") for x in "qkv"]
-        if scales[0] is not None:
-            q, k, v = map(self.rounded, (q, k, v), scales)
-        return sdpa_attention_forward(module, q, k, v, *arguments, **options)
-
 
 @pytest.mark.parametrize(
     ("family", "target", "limit", "other_limit"),
     [("llama", "gaudi2", 240, 448), ("llama", "gaudi3", 448, 240), ("qwen3_moe", "gaudi2", 240, 448)],
 )
-def test_inputs_and_the_cache_saturate_as_on_the_target(serve, models, tmp_path, family, target, limit, other_limit):
+def test_inputs_saturate_as_on_the_target(serve, models, tmp_path, family, target, limit, other_limit):
     def clipping(name, tensor):
         same_for_gate_and_up = random.Random(name.replace("gate_proj", "up_proj"))  # vLLM keeps one per expert
-        return tensor.fill_(same_for_gate_and_up.uniform(0.1, 0.8) / limit) if name.endswith(ROUNDED_BY) else tensor
+        return tensor.fill_(same_for_gate_and_up.uniform(0.1, 0.8) / limit) if name.endswith("input_scale") else tensor
 
-    bundle = shutil.copytree(models.bundle(family), tmp_path / "bundle")
+    bundle = shutil.copytree(models.bundle(family, kv_cache="bf16"), tmp_path / "bundle")
     models.edit(bundle, clipping)
     served = serve(bundle, env={TARGET_VARIABLE: target})
-    assert "kv_cache=fp8" in served.log
     assert served.error_against(Simulation(models.reference(family), bundle, limit).model) < 0.06
     assert served.error_against(Simulation(models.reference(family), bundle, other_limit).model) > 0.2
 

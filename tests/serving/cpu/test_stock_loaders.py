@@ -36,4 +36,5 @@ def test_vllms_own_cache_method_refuses_latent_scales_that_it_would_drop(models)
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
 def test_a_bundles_fp8_cache_is_used_unless_bf16_is_named(serve, models, family):
     own, bf16 = (serve(models.bundle(family), kv_cache_dtype=name).logprobs() for name in ("auto", "bfloat16"))
-    assert not own[:4].equal(bf16[:4])
+    assert own[:5].equal(bf16[:5]) == (family == "llama")  # only latent attention rounds a prompt's own tokens
+    assert not own[5].equal(bf16[5])
