@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .card import decode, lacks
+from .card import decode, encode, lacks
 
 NO_WINDOW = (-1, -1)
 
@@ -65,11 +65,22 @@ def fp8_fused_sdpa(
     d_scale_q: Tensor,
     d_scale_k: Tensor,
     d_scale_v: Tensor,
-    **_: Any,
+    q_scale_s: Tensor,
+    d_scale_s: Tensor,
+    q_scale_o: Tensor | None = None,
+    dropout_p: float = 0.0,
+    softmax_mode: str | None = None,
+    is_amax_s: bool = False,
+    valid_seq_len: Tensor | None = None,
+    seq_padding_type: str = "left",
 ) -> tuple[Tensor, None, None]:
-    """The softmax's weights stay in float32: how the card rounds them is not published."""
-    inputs = (decode(codes) * factor for codes, factor in ((q, d_scale_q), (k, d_scale_k), (v, d_scale_v)))
-    return _attend(next(inputs), next(inputs), next(inputs), attn_mask, is_causal, scale, NO_WINDOW), None, None
+    """The softmax's weights stay in float32, so their scales go unused: how the card rounds them is not published."""
+    if is_amax_s:
+        lacks("attention that measures its softmax")
+    queries, keys, values = (decode(x) * factor for x, factor in ((q, d_scale_q), (k, d_scale_k), (v, d_scale_v)))
+    options = (attn_mask, dropout_p, is_causal, scale, softmax_mode, None, valid_seq_len, seq_padding_type)
+    mixed = FusedSDPA.apply(queries, keys, values, *options)
+    return mixed if q_scale_o is None else encode(mixed.float() * q_scale_o), None, None
 
 
 class RotaryPosEmbeddingMode(enum.Enum):

@@ -107,5 +107,15 @@ def block_softmax_adjustment(
 
 
 OPERATORS = (cast_to_fp8_v2, cast_from_fp8, fp8_gemm_v2, mixture_of_experts, block_softmax_adjustment)
-# Those that vllm-gaudi calls for other formats and settings. How a card computes them is not published.
-MISSING = ("convert_from_uint4", "block_softmax", "sdpa_recomp_fwd", "fp8_sdpa_recomp_fwd")
+# Intel Neural Compressor names the overload that it wants, by whether its scales are numbers or tensors.
+OVERLOADS = {
+    **dict.fromkeys((cast_to_fp8_v2, cast_from_fp8, fp8_gemm_v2), ("scalar",)),
+    mixture_of_experts: [
+        f"fp8_fused_weights{scales}{timing}" for scales in ("", "_scalars") for timing in ("", "_dynamic")
+    ],
+}
+# Those that are called for other formats and settings. How a card computes them is not published.
+MISSING = (
+    *("convert_from_uint4", "block_softmax", "block_softmax_const_max", "sdpa_recomp_fwd", "fp8_sdpa_recomp_fwd"),
+    *("softmax_fp8", "conv2d_fp8", "calculate_scale_for_cast"),
+)

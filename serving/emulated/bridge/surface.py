@@ -1,6 +1,7 @@
 """Offer the bridge under the names that vllm-gaudi imports."""
 
 import enum
+import os
 import sys
 from contextlib import nullcontext
 from functools import partial
@@ -33,7 +34,9 @@ MODULES: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("Stream", "Event", "current_stream"), _Stream),
         "stream": nullcontext,
         "synchronize": _nothing,
-        "is_available": lambda: False,  # or torch and transformers would take paths of their own
+        "current_device": lambda: 0,
+        # Only Intel Neural Compressor needs to hear yes. Torch and transformers then take paths of their own.
+        "is_available": lambda: "QUANT_CONFIG" in os.environ,
         "mem_get_info": lambda *_: (card.CACHE_BYTES, card.CACHE_BYTES),
         "wrap_in_hpu_graph": partial(_missing, "lazy mode"),
     },
@@ -50,6 +53,7 @@ MODULES: dict[str, dict[str, Any]] = {
     "utils.internal": {"is_lazy": lambda: False},
     "utils.experimental": {
         "synDeviceType": DeviceType,
+        **dict.fromkeys(("_set_is_dynamic_quantization", "_set_scale_attributes"), _nothing),  # hints to the compiler
         "_get_device_type": lambda: DeviceType[f"synDevice{card.GENERATION.capitalize()}"],
     },
 }
@@ -66,6 +70,7 @@ def install(package: str) -> None:
     torch._dynamo.register_backend(lambda graph, *_, **__: graph.forward, name="hpu_backend")
     for operator in operators.OPERATORS:
         setattr(torch.ops.hpu, operator.__name__, operator)
+        vars(operator).update(dict.fromkeys(operators.OVERLOADS.get(operator, ()), operator))
     for name in operators.MISSING:
         setattr(torch.ops.hpu, name, partial(_missing, f"torch.ops.hpu.{name}"))
     device.take_over()

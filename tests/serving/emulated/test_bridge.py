@@ -23,6 +23,12 @@ def test_a_gaudi_2_saturates_at_240_and_reads_nothing_above():
     assert card.decode(torch.tensor([256.0]).to(card.FP8)).isnan().all()
 
 
+def test_every_code_in_range_reads_as_torch_reads_it():
+    codes = torch.arange(256, dtype=torch.uint8).view(card.FP8)
+    expected = codes.float().where(codes.float().abs() <= 240, torch.nan)
+    torch.testing.assert_close(card.decode(codes), expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_blocks_join_into_one_softmax():
     scores, requests = torch.randn(5, 3, 8) * 3, torch.tensor([0, 1, 0, -1, 0])  # [blocks, heads, tokens]
     largest = scores.amax(-1, keepdim=True)

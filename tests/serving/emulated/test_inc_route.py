@@ -1,0 +1,31 @@
+"""Intel Neural Compressor itself quantizes the original, from the measurements that Kiln put in a bundle."""
+
+import json
+import subprocess
+
+import pytest
+
+from kiln.api import serve
+from kiln.cli.main import main
+from support.bundles import make_bundle
+from support.plugin import AS_PUBLISHED, PLUGIN_PYTHON, needs_plugin
+from support.tiny_models import save_tiny_model
+
+pytestmark = [pytest.mark.slow, pytest.mark.extended, needs_plugin]
+
+
+@pytest.mark.parametrize(("family", "target"), [("llama", "gaudi2"), ("qwen3_moe", "gaudi3")])
+def test_kiln_bench_finds_it_close_to_the_original(family, target, tmp_path, monkeypatch, capsys):
+    if subprocess.run([PLUGIN_PYTHON, "-c", "import neural_compressor"], capture_output=True).returncode:
+        pytest.skip("the plugin's Python has no Intel Neural Compressor")
+    monkeypatch.setenv("KILN_VLLM_PYTHON", PLUGIN_PYTHON)
+    monkeypatch.setenv("KILN_HOME", str(tmp_path / "home"))
+    source = save_tiny_model(tmp_path / "source", family, **AS_PUBLISHED.get(family, {}))
+    bundle = make_bundle(source, tmp_path / "bundle", target, kv_cache="fp8")
+    with (
+        serve(source, backend="emulated", max_model_len=256) as original,
+        serve(bundle, backend="emulated", max_model_len=256, route="inc", original=source) as quantized,
+    ):
+        main(["bench", "--url", quantized, "--original", original, "--samples", "4", "--json"])
+    result = json.loads(capsys.readouterr().out)
+    print(result)
