@@ -21,7 +21,8 @@ from kiln.serving.environment import log_only_where_asked, set_library_defaults
 from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
 
 if TYPE_CHECKING:
-    from kiln.core.evaluation.endpoints import Endpoint, Results
+    from kiln.core.evaluation.connection import Endpoint
+    from kiln.core.evaluation.endpoints import Results
     from kiln.core.evaluation.findings import Findings
     from kiln.core.evaluation.gate import Decision
 
@@ -57,6 +58,7 @@ def bench(
     tokenizer: str | Path | None = None,
     original: str | Path | None = None,
     champion: str | Path | None = None,
+    reference_url: str | None = None,
     eval_data: str | Path | None = None,
     save: str | Path | None = None,
     report: str | Path | None = None,
@@ -68,18 +70,26 @@ def bench(
     With `original` or `champion`, each a URL or a file that `save` wrote, the gate judges. Its refusal is a verdict,
     not an error. The benchmark and the limits are the recipe's, by default the quick ones. Any further keyword sets
     that key of the recipe's `benchmark`, as in `samples=32`. A key for the servers goes in VLLM_API_KEY.
+
+    `reference_url`, by default KILN_REFERENCE_URL, is a server of the original. Where there are no logprobs to compare,
+    it scores the tokens that this server generates, and the gate judges those.
     """
     set_library_defaults()
     log_only_where_asked()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from kiln.core.data.sources import resolve_source
-    from kiln.core.evaluation.endpoints import Results, benchmark_endpoints, connect
+    from kiln.core.evaluation import remote_reference
+    from kiln.core.evaluation.connection import connect
+    from kiln.core.evaluation.endpoints import Results, benchmark_endpoints
     from kiln.core.evaluation.findings import FIXED
     from kiln.core.evaluation.task_scores import plan_tasks
 
     if not isinstance(url, str):
         raise InputError("url must be the server's address, as in http://127.0.0.1:8000.")
+    if not isinstance(reference_url, str | None):
+        raise InputError("reference_url must be a server's address, as in http://127.0.0.1:8001.")
+    reference_url = reference_url or remote_reference.reference_url()
     recipe = _with_settings(recipe, settings if eval_data is None else settings | {"source": eval_data})
     # Never the recipe's data.source: nothing here knows which of its rows were calibrated on.
     held_out = recipe.benchmark.source or PACKAGED_HELD_OUT
@@ -102,12 +112,13 @@ def bench(
 
         candidate = open_endpoint(url, model)
         others |= {role: open_endpoint(address) for role, address in urls.items()}
-        sides = candidate, others.get("original"), others.get("champion")
+        reference = open_endpoint(reference_url) if reference_url else None
+        sides = candidate, others.get("original"), others.get("champion"), reference
         found, own = benchmark_endpoints(*sides, recipe.benchmark, source, tasks, progress)
     if save:
         save_results(save, Results, own)
 
-    decision = _judge(found.findings, recipe.gate) if others else None
+    decision = _judge(found.findings, recipe.gate) if others or reference else None
     if report:
         from kiln.core.evaluation.report import Report, pick_examples
 
@@ -115,6 +126,7 @@ def bench(
         shows_text = operator_allows_text() or (len(urls) == len(given) and is_packaged(held_out))
         examples = pick_examples(found.original[FIXED], found.candidate[FIXED]) if original and shows_text else []
         facts = {"Candidate": own.model} | {role.capitalize(): others[role].model for role in given}
+        facts |= {"Reference": reference.model} if reference and found.graded else {}
         Report(own.model, facts, found.findings, decision, recipe.gate, examples).write_html(report)
     perplexity = own.answers.scores.perplexity if own.answers and own.answers.scores else None
     task_scores = {name: math.fsum(scores) / len(scores) for name, scores in own.tasks.items()}

@@ -39,6 +39,12 @@ def add_vllm_python(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--vllm-python", metavar="PYTHON", help=summary)
 
 
+def add_reference_url(parser: argparse.ArgumentParser) -> None:
+    """Held-out text is sent there, so it too is the operator's to name, and never a recipe's."""
+    summary = "a server of the original, to score the tokens of one without logprobs; or set KILN_REFERENCE_URL"
+    parser.add_argument("--reference-url", metavar="URL", help=summary)
+
+
 def overrides(args: argparse.Namespace) -> dict[str, Any]:
     given = {key: value for key, value in vars(args).items() if value is not None}
     return {key.removeprefix(_RECIPE_PREFIX): value for key, value in given.items() if key.startswith(_RECIPE_PREFIX)}

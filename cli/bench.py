@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 def add_parser(subparsers: Subparsers) -> None:
     parser = add_command(subparsers, "bench", "measure quality and speed of a running server")
-    parser.epilog = "With --original or --champion, the gate judges. A key for the servers goes in VLLM_API_KEY."
+    parser.epilog = (
+        "With --original, --champion or --reference-url, the gate judges. A key for the servers goes in VLLM_API_KEY."
+    )
     parser.add_argument("recipe", nargs="?", type=path, help="its benchmark and gate apply; default: the quick ones")
     parser.add_argument("--url", required=True, help="the server, as in http://127.0.0.1:8000")
     parser.add_argument("--model", metavar="NAME", help="as the server calls it; default: the first that it lists")

@@ -103,6 +103,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     spare_full_collections()
     if getattr(args, "vllm_python", None):
         os.environ["KILN_VLLM_PYTHON"] = args.vllm_python
+    if getattr(args, "reference_url", None):
+        os.environ["KILN_REFERENCE_URL"] = args.reference_url
     raise_on_signals()
     try:
         return int(args.handler(args))

@@ -2,7 +2,16 @@
 
 import argparse
 
-from kiln.cli.arguments import Subparsers, add_command, add_override, add_vllm_python, names, overrides, path
+from kiln.cli.arguments import (
+    Subparsers,
+    add_command,
+    add_override,
+    add_reference_url,
+    add_vllm_python,
+    names,
+    overrides,
+    path,
+)
 from kiln.core import choices
 from kiln.core.short_names import SETTINGS
 
@@ -35,6 +44,7 @@ def add_benchmark_arguments(parser: argparse.ArgumentParser) -> None:
     add_override(parser, "--task-data", "benchmark.task_data", "FILE", "the task's problems, in place of the hub's")
     add_override(parser, "--task-examples", "benchmark.task_examples", "FILE", "its few-shot examples")
     add_override(parser, "--task-limit", "benchmark.task_limit", "N", "the most problems of each task")
+    add_reference_url(parser)
 
 
 def exit_status(verdict: str | None) -> int:

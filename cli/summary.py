@@ -76,12 +76,13 @@ def _figures(outcome: Outcome) -> list[Line]:
     from kiln.serving.backends import BACKENDS
 
     caveat = "" if BACKENDS[outcome.backend].on_cards else "; not Gaudi figures"
-    if not (outcome.figures.original and outcome.figures.candidate):
+    if not outcome.figures.candidate:
         return [*lines, ("Backend", f"{outcome.backend} ({outcome.engine.hardware}{caveat})")]
     lines.append(("Speed", f"on the {outcome.backend} backend ({outcome.engine.hardware}{caveat})"))
     for role, speed in (("original", outcome.figures.original), ("FP8", outcome.figures.candidate)):
-        timings = f"first token {speed.ttft_ms:.0f} ms, then {speed.tpot_ms:.1f} ms a token"
-        lines.append(("", f"{role:<9} {timings}, {speed.output_tokens_per_s:.0f} tokens/s in all"))
+        if speed:
+            timings = f"first token {speed.ttft_ms:.0f} ms, then {speed.tpot_ms:.1f} ms a token"
+            lines.append(("", f"{role:<9} {timings}, {speed.output_tokens_per_s:.0f} tokens/s in all"))
     return lines
 
 

@@ -206,7 +206,9 @@ class Benchmark(Section):
     requests: int = Field(
         32, ge=1, le=MAX_SAMPLES, description="Speed: prompts in each repeat, at the top concurrency."
     )
-    concurrency: Concurrency = Field(8, description="Speed: the most requests in flight at once.")
+    concurrency: Concurrency = Field(
+        8, description="The most requests in flight at once, for speed and for the check under load."
+    )
     lower_concurrencies: tuple[Concurrency, ...] | None = Field(
         None, description="Speed: other levels. Unset: 1 and half the top in the full profile, none in the quick."
     )
@@ -225,7 +227,9 @@ class Gate(Section):
         None, gt=0, description="KL from the original, in nats. Unset: the logarithm of max_perplexity_ratio."
     )
     max_kl_by_length: float | None = Field(
-        None, gt=0, description="The same in each band of context lengths, and while decoding. Unset: twice max_kl."
+        None,
+        gt=0,
+        description="The same in each band of context lengths, while decoding, and under load. Unset: twice max_kl.",
     )
     min_greedy_agreement: float | None = Field(
         None,
@@ -233,13 +237,21 @@ class Gate(Section):
         le=1,
         description="Share of decoding steps that stay on the original's path. Unset: min_top1_agreement.",
     )
+    max_shortfall: float | None = Field(
+        None,
+        gt=0,
+        description="Without logprobs: how far generated tokens fall below the reference's best, in nats. "
+        "Unset: twice max_kl.",
+    )
     max_task_drop: float = Field(0.03, ge=0, le=1, description="The fall in a task's score, from 0 to 1.")
     max_champion_perplexity_ratio: float | None = Field(
         None,
         gt=0,
         description="Candidate's perplexity over the champion's. Unset: halfway from 1 to max_perplexity_ratio.",
     )
-    max_champion_kl_ratio: float = Field(1.5, gt=0, description="Candidate's KL over the champion's.")
+    max_champion_kl_ratio: float = Field(
+        1.5, gt=0, description="Candidate's KL over the champion's, on prompts and while decoding."
+    )
     max_scale_overshoot: float = Field(
         1.5, gt=0, description="For a scale that looks too small: the largest value seen, over the largest that fits."
     )

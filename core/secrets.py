@@ -10,7 +10,7 @@ from urllib.parse import unquote
 MASK = "***"
 _SECRET_VARIABLE = re.compile(
     r"(MLFLOW|PREFECT|PG|POSTGRES|AWS|HF|HUGGING_FACE|VLLM|OPENAI|RAY|KILN)\w*"
-    r"(PASSWORD|TOKEN|(API|ACCESS|SECRET)_KEY|ACCESS_KEY_ID|AUTH_STRING|WEBHOOK_URL)"
+    r"(PASSWORD|TOKEN|(API|ACCESS|SECRET)_KEY|ACCESS_KEY_ID|AUTH_STRING|(WEBHOOK|REFERENCE)_URL)"
 )
 _SWITCHES = ("0", "1", "true", "false")  # as in HF_HUB_DISABLE_IMPLICIT_TOKEN
 _PASSWORD_IN_ADDRESS = re.compile(r"://[^:/]*:(.+)@", re.DOTALL)
@@ -53,7 +53,7 @@ def _secrets() -> Iterator[str]:
             yield value
             if name.endswith("AUTH_STRING"):
                 yield value.partition(":")[2]
-            if name.endswith("WEBHOOK_URL"):  # an HTTP client may name the path alone
+            if name.endswith("_URL"):  # an HTTP client may name the path alone
                 yield from (path for path in re.findall(r"://[^/]*(/[^?]*)", value) if len(path) >= _UNMISTAKABLE)
         if "://" in value:
             yield from _PASSWORD_IN_QUERY.findall(value)

@@ -8,6 +8,7 @@ from kiln.core.host.accelerators import find_cards
 from kiln.serving.cpu import engine as cpu
 from kiln.serving.deployment import Deployment
 from kiln.serving.emulated import engine as emulated
+from kiln.serving.engine_python import vllm_python
 from kiln.serving.gaudi import engine as gaudi
 from kiln.serving.gaudi import launch as gaudi_launch
 
@@ -28,6 +29,7 @@ class BackendSpec:
     warnings: Callable[[], list[str]] = list  # about what is installed
     site: Callable[[], dict[str, str]] = dict  # files that only its server may import, by their paths
     is_timed: bool = True  # if not, its speed means nothing, and is neither recorded nor judged
+    python: Callable[[], str] = vllm_python  # that runs its server
 
 
 BACKENDS: dict[Backend, BackendSpec] = {
@@ -38,6 +40,7 @@ BACKENDS: dict[Backend, BackendSpec] = {
         describe=cpu.describe,
         flags=cpu.flags,
         environment=cpu.environment,
+        python=cpu.python,
     ),
     "emulated": BackendSpec(
         rank=1,
@@ -60,6 +63,7 @@ BACKENDS: dict[Backend, BackendSpec] = {
         site=gaudi_launch.site,
     ),
 }
+REFERENCE_BACKEND: Backend = "cpu"  # serves every original with logprobs, and takes no card
 
 
 @dataclass(frozen=True)

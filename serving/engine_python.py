@@ -43,9 +43,9 @@ def vllm_python() -> str:
     return str(Path(found).absolute())
 
 
-def engine_versions() -> dict[str, str | None]:
-    """The versions of DISTRIBUTIONS where vLLM runs."""
-    if (python := vllm_python()) != sys.executable:
+def engine_versions(python: str | None = None) -> dict[str, str | None]:
+    """The versions of DISTRIBUTIONS in that python; by default, where vLLM runs."""
+    if (python := python or vllm_python()) != sys.executable:
         return dict(_ask(python, _VERSIONS, *DISTRIBUTIONS))
     return {name: installed_version(name) for name in DISTRIBUTIONS}
 

@@ -10,7 +10,7 @@ from kiln.core.errors import InputError
 from kiln.core.host.accelerators import find_cards
 from kiln.serving.backends import BACKENDS
 from kiln.serving.deployment import Deployment, declares_fp8_cache
-from kiln.serving.engine_python import engine_versions, vllm_python
+from kiln.serving.engine_python import engine_versions
 from kiln.serving.flags import CACHE_FLAG, flag_value
 from kiln.serving.gaudi.buckets.bucket_file import check_within, read_buckets
 from kiln.serving.gaudi.fork import fork_launch
@@ -36,7 +36,7 @@ def build_launch(deployment: Deployment, backend: Backend, port: int) -> Launch:
     else:
         launch = _stock_launch(deployment, backend, port)
     # Keep the working folder off the path: a folder there named vllm or kernels would hide the real package.
-    if (python := vllm_python()) == sys.executable:
+    if (python := BACKENDS[backend].python()) == sys.executable:
         return replace(launch, command=[python, "-P", *launch.command])
     # Another Python may be 3.10, which has no -P.
     return replace(launch, command=[python, *launch.command], env={**launch.env, "PYTHONSAFEPATH": "1"})
@@ -77,7 +77,7 @@ def _stock_launch(deployment: Deployment, backend: Backend, port: int) -> Launch
     command += spec.flags(deployment) + _cache_flags(deployment) + _limit_flags(deployment, backend)
     # Merely being set, even to nothing, QUANT_CONFIG turns Intel's quantizer on.
     env = {"QUANT_CONFIG": None, **spec.environment(deployment)}
-    if deployment.rank_files and not engine_versions()["gaudi-kiln"]:
+    if deployment.rank_files and not engine_versions(spec.python())["gaudi-kiln"]:
         log.warning("Kiln is not installed where vLLM runs, so workers read the whole checkpoint, not their shares.")
     elif deployment.rank_files:
         command += ["--load-format", LOAD_FORMAT]

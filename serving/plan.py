@@ -1,11 +1,12 @@
 """Plan the servers of a benchmark: their engine, their cards, and the context that they are judged up to."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kiln.core.choices import Backend, Target
 from kiln.core.errors import InputError
 from kiln.core.evaluation.loads import needed_context
+from kiln.core.evaluation.remote_reference import reference_url
 from kiln.core.host.accelerators import find_cards
 from kiln.core.host.card_locks import check_free
 from kiln.core.models.architecture import Architecture
@@ -13,9 +14,15 @@ from kiln.core.planning.inputs import HeldOut
 from kiln.core.planning.plan import EngineFacts, Plan
 from kiln.core.recipe import Recipe, changed
 from kiln.serving.backends import BACKENDS, Engine, choose_backend, find_engine
+from kiln.serving.deployment import Deployment
 from kiln.serving.engine_python import engine_versions
 from kiln.serving.gaudi import limits
+from kiln.serving.gaudi.fork import SHORT_CONTEXT, check_servable, missing_part
+from kiln.serving.gaudi.fork_launchers import LAUNCHERS, Launcher
+from kiln.serving.gaudi.fork_revision import fork_revision
+from kiln.serving.gaudi.fork_settings import profile_flags, profile_hash
 from kiln.serving.gaudi.quirks import has_quirk
+from kiln.serving.reference import check_reference_here
 
 CONTEXT_STEP = 1024  # so that the served limit does not move with every new request
 
@@ -33,10 +40,16 @@ class ServePlan:
     original_tp: int | None = None  # if the original needs more cards than its FP8 form
     longest_request: int = 0  # tokens, in the user's data; known once that has been read
     least_context: int = 0  # that to which the champion was judged
+    launcher: Launcher | None = None  # if the fork serves it, which has no second form to serve as the original
 
     @property
     def backend(self) -> Backend:
         return self.engine.backend
+
+    @property
+    def judges_original(self) -> bool:
+        """Whether the published checkpoint is served in the bundle's place."""
+        return bool(self.launcher and self.launcher.loads_original)
 
     @property
     def served_limit(self) -> int:
@@ -62,7 +75,15 @@ def plan_serving(plan: Plan) -> ServePlan | None:
     if not (plan.recipe.serves and plan.held_out):
         return None
     serving, target, original_tp = plan.recipe.serving, plan.quant.scheme.target, None
-    engine = find_engine(plan.backend, target, serving.cards)
+    engine = plan_engine(plan)
+    reference_url()  # refuses a mistyped one now, though only a server without logprobs will need it
+    if launcher := _launcher(plan):
+        positions = min(positions, SHORT_CONTEXT) if launcher.loads_original else positions
+        served = ServePlan(
+            plan.name, plan.recipe, architecture, target, engine, plan.held_out, positions, False, launcher=launcher
+        )
+        _check_fork_serves(plan, launcher, served.served_limit)
+        return served
     dequantizes = plan.model.is_fp8 and bool(plan.quant.kind.dequantized_bytes(plan.estimate))
     if spec.on_cards:
         # An FP8 source is served as it is only where BF16 does not fit: the plugin loads few of its formats rightly.
@@ -81,6 +102,37 @@ def plan_serving(plan: Plan) -> ServePlan | None:
     )
 
 
+def plan_engine(plan: Plan) -> Engine:
+    """The engine that will judge it. The fork's version says nothing, so its code and its profile name it."""
+    serving = plan.recipe.serving
+    engine = find_engine(plan.backend, plan.quant.scheme.target, serving.cards)
+    if not (launcher := _launcher(plan)):
+        return engine
+    profile = None if launcher.loads_original else profile_hash(list(serving.extra_flags))
+    software = f"{engine.software}, fork {fork_revision()}" + (f", profile {profile[:16]}" if profile else "")
+    return replace(engine, software=software)
+
+
+def _launcher(plan: Plan) -> Launcher | None:
+    return LAUNCHERS.get(plan.model.architecture.config.model_type) if BACKENDS[plan.backend].gaudi_plugin else None
+
+
+def _check_fork_serves(plan: Plan, launcher: Launcher, limit: int) -> None:
+    serving, target, flags = plan.recipe.serving, plan.quant.scheme.target, list(plan.recipe.serving.extra_flags)
+    if target != "gaudi2":
+        raise InputError("The fork that serves this model runs only on Gaudi 2. Gate it with --backend cpu.")
+    folder, sizes = plan.model.source.config_path().parent, serving.model_dump(include={"tp", "pp", "max_num_seqs"})
+    prepared = not launcher.loads_original
+    deployment = Deployment(folder, plan.name, target, prepared, max_model_len=limit, extra_flags=flags, **sizes)
+    check_servable(deployment, launcher)
+    if missing := missing_part(deployment):
+        raise InputError(missing)
+    if prepared:
+        profile_flags(flags)
+    check_reference_here(limit)
+    check_free(serving.cards)
+
+
 def _check_plugin_serves(plan: Plan) -> None:
     serving, architecture = plan.recipe.serving, plan.model.architecture
     limits.check_pipeline(serving.pp)
@@ -93,7 +145,9 @@ def _check_plugin_serves(plan: Plan) -> None:
 def engine_facts(recipe: Recipe) -> EngineFacts:
     backend = choose_backend(recipe.serving.backend)
     is_left_to_others = bool(recipe.hand_over) and not recipe.until and recipe.serving.backend == "auto"
-    return EngineFacts(backend, is_left_to_others or BACKENDS[backend].gaudi_plugin, plugin_corrupts_cache)
+    spec = BACKENDS[backend]
+    is_emulated = spec.gaudi_plugin and not spec.on_cards
+    return EngineFacts(backend, is_left_to_others or spec.gaudi_plugin, plugin_corrupts_cache, is_emulated)
 
 
 def plugin_corrupts_cache(target: Target) -> bool:

@@ -14,6 +14,7 @@ from kiln.core.evaluation.datasets import Datasets
 from kiln.core.evaluation.driver import run_benchmark
 from kiln.core.evaluation.findings import FIXED, FRESH, Findings, Gap
 from kiln.core.evaluation.metrics import flat_metrics, length_series
+from kiln.core.evaluation.reference import choose_probes, reference_probes
 from kiln.core.evaluation.report import pick_examples
 from kiln.core.evaluation.slowdown import SpeedRecord
 from kiln.core.models.pinned import Model
@@ -24,6 +25,7 @@ from kiln.tasks.benchmarking.challenge import Challenge
 from kiln.tasks.benchmarking.earlier_original import remember_answers
 from kiln.tasks.benchmarking.engine_check import engine_errors
 from kiln.tasks.benchmarking.figures import Figures
+from kiln.tasks.benchmarking.reference import ReferenceFinder
 from kiln.tasks.benchmarking.served_model import ServedModel
 from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.champion import SPEED_ARTIFACT, find_champion
@@ -106,23 +108,42 @@ def serve_and_benchmark(run: TrackedRun, datasets: Datasets, original: ServedMod
         gaps.append(NO_TRAFFIC)
 
     baseline = challenge.baseline() if challenge else None
-    found = run_benchmark(candidate, original, baseline, suites, plan.held_out.tasks, gaps=gaps, needs_logprobs=True)
-    findings, before, after = found.findings, found.original[FIXED], found.candidate[FIXED]
-    remember_answers(original, suites[FIXED], before)
-    models = list(filter(None, (original, candidate, challenge.served_champion if challenge else None)))
+    reference = ReferenceFinder(original)
+    found = run_benchmark(
+        candidate,
+        None if plan.launcher else original,
+        baseline,
+        suites,
+        plan.held_out.tasks,
+        find_reference=reference.find,
+        gaps=gaps,
+        one_engine=True,
+    )
+    findings, before, after = found.findings, found.original.get(FIXED), found.candidate[FIXED]
+    if before:
+        remember_answers(original, suites[FIXED], before)
+    if plan.judges_original:
+        findings.notes.insert(
+            0,
+            f"What was judged is the published checkpoint as the fork serves it, to one sequence of up to "
+            f"{plan.served_limit} tokens. The bundle's own weights were not loaded.",
+        )
+    served_champion = challenge.served_champion if challenge else None
+    models = list(filter(None, (original, candidate, served_champion, reference.served)))
     for model in models:
         model.stop()
-    findings.engine_errors = engine_errors(original, suites[FIXED], before)
-    run.cached = not any(model.worked for model in models)
+    probes = reference_probes(found.graded) or (choose_probes(suites[FIXED], before) if before else [])
+    findings.engine_errors = engine_errors(original, probes)
+    run.cached = not (any(model.worked for model in models) or reference.is_remote)
     _record(run, findings)
     return Figures(
-        findings.comparisons[FIXED].quality,
-        original.headline(findings.speeds["original"]),
+        findings.comparisons[FIXED].quality if FIXED in findings.comparisons else None,
+        original.headline(findings.speeds["original"]) if before else None,
         candidate.headline(findings.speeds["candidate"]),
         findings=findings,
         kv_cache=candidate.deployment.kv_cache,
         champion_version=champion.number if champion else None,
-        examples=pick_examples(before, after) if may_record(plan.recipe, plan.held_out.source.name) else [],
+        examples=pick_examples(before, after) if before and may_record(plan.recipe, plan.held_out.source.name) else [],
     )
 
 

@@ -38,7 +38,7 @@ def apply_gate(
         source = Checkpoint(plan.model.source.fetch())
         checks, faults = check_scales(run, plan, bundle, source, datasets)
         decision = replace(decision, checks=(*decision.checks, *checks))
-        if any(check.subject not in ("speed", "engine") and not check.passed for check in decision.checks):
+        if any(check.subject not in ("speed", "engine", "load") and not check.passed for check in decision.checks):
             causes = inspect_bundle(bundle.folder, bundle.manifest, source, faults)
     causes += read_symptoms(figures.findings, decision, limits)
     decision = replace(decision, causes=tuple(causes))
@@ -51,6 +51,8 @@ def apply_gate(
         kv_cache=figures.kv_cache,
         max_model_len=served.served_limit,
         faithful=decision.answer("faithful"),
+        by_generation=bool(figures.findings.generation),
+        of_original=served.judges_original,
     )
     bundle = _with_verdict(bundle, verification)
     tracker.artifact(bundle.folder / MANIFEST)

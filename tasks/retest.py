@@ -10,7 +10,7 @@ from prefect.exceptions import ObjectNotFound
 from kiln.core.errors import InputError
 from kiln.core.planning.plan import Plan
 from kiln.core.recipe import Recipe, changed
-from kiln.serving.backends import find_engine
+from kiln.serving.plan import plan_engine
 from kiln.tasks.register import tests_key
 from kiln.tasks.registry import version_tags
 from kiln.tasks.runtime.run import stage
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def retest_reasons(plan: Plan, tags: Mapping[str, str]) -> list[str]:
     """Why the champion, whose tags these are, must be judged again."""
-    engine = find_engine(plan.backend, plan.quant.scheme.target, plan.recipe.serving.cards)
+    engine = plan_engine(plan)
     if (tags.get("kiln.backend"), tags.get("kiln.engine")) != (engine.backend, engine.software):
         return [f"the engine has changed from {tags.get('kiln.engine')} to {engine.software}"]
     if tags.get(version_tags.TESTS, tests_key(plan.recipe)) != tests_key(plan.recipe):

@@ -9,6 +9,7 @@ from prefect.artifacts import create_markdown_artifact
 
 from kiln.core.choices import KvCache, ScaleMethodName, Verdict
 from kiln.core.errors import InputError
+from kiln.core.evaluation.findings import FIXED
 from kiln.core.planning.plan import Plan
 from kiln.core.planning.quantization import bundle_scheme
 from kiln.core.presets import PresetName
@@ -36,6 +37,7 @@ class Trial:
     kl: float | None = None
     perplexity_ratio: float | None = None
     output_tokens_per_s: float | None = None
+    shortfall: float | None = None  # in place of the KL, if it was judged by generation
 
     @property
     def label(self) -> str:
@@ -54,6 +56,8 @@ class Trial:
             self.output_tokens_per_s = figures.candidate.output_tokens_per_s
         if figures and figures.quality:
             self.kl, self.perplexity_ratio = figures.quality.kl, figures.quality.perplexity_ratio
+        if figures and FIXED in figures.findings.generation:
+            self.shortfall = figures.findings.generation[FIXED].alone.shortfall.value
 
 
 @stage("trials")
@@ -95,7 +99,9 @@ def plan_trials(
 def name_winner(run: TrackedRun, name: str, trials: list[Trial]) -> Trial | None:
     tracker = run.tracker
     passed = [trial for trial in trials if trial.verdict == "pass"] or [trial for trial in trials if trial.waits]
-    winner = min(passed, key=lambda trial: (trial.kl or 0, -(trial.output_tokens_per_s or 0)), default=None)
+    winner = min(
+        passed, key=lambda trial: (trial.kl or trial.shortfall or 0, -(trial.output_tokens_per_s or 0)), default=None
+    )
     tracker.tags({"kiln.winner": winner.label if winner else "none"})
     if winner:
         tracker.tags({"kiln.winner_run": winner.mlflow_run_id})

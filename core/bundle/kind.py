@@ -40,8 +40,11 @@ class BundleKind(ABC):
     def takes(self, architecture: Architecture, config: Quantization) -> bool:
         """Whether this is the form for that model and recipe."""
 
-    def fit_recipe(self, recipe: Recipe, architecture: Architecture, judged_by_plugin: bool) -> Recipe:
-        """Refuse what this kind cannot do, and set the keys that it fixes."""
+    def fit_recipe(self, recipe: Recipe, architecture: Architecture, is_emulated: bool) -> Recipe:
+        """Refuse what this kind cannot do, and set the keys that it fixes.
+
+        `is_emulated` says that vllm-gaudi is to judge it without a card.
+        """
         return recipe
 
     def check_index(self, folder: Path, architecture: Architecture) -> None:

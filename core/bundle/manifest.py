@@ -99,6 +99,8 @@ class Verification(Record):
     max_model_len: int | None = None  # the context that was judged. Version 1 did not record it
     kv_cache: KvCache | None = None  # as it was served, which on an old plugin is not as it was made
     faithful: str | None = None  # the verdict on the bundle beside its own source, whatever the champion is
+    by_generation: bool = False  # a reference scored its tokens, for lack of logprobs
+    of_original: bool = False  # the fork served the published checkpoint, and the bundle's weights were not loaded
 
 
 class Manifest(Record):

@@ -29,7 +29,7 @@ METHOD_VERSIONS = {
     "tune": 1,
     "prepare": 1,
     "dequantize": 1,
-    "benchmark": 1,
+    "benchmark": 2,
     "reference": 1,
     "drift": 1,
 }

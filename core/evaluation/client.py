@@ -1,6 +1,7 @@
 """The completions API of an OpenAI-compatible server, using of vLLM's extensions what the server accepts."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,10 @@ _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _PROBE = [32, 33, 34]  # tokens of any vocabulary
 # Some servers answer 500 to an option that they do not support.
 _REFUSALS = (400, 404, 422, 500, 501)
+# vLLM answers 400, as if the request were at fault, when a NaN keeps it from writing its JSON.
+_NAN = re.compile(r"\bnan\b|not JSON compliant", re.IGNORECASE)
+PROMPT_LOGPROBS = frozenset({"prompt_logprobs", "echo"})
+ALL_LOGPROBS = PROMPT_LOGPROBS | {"logprobs"}
 
 
 class RequestError(KilnError):
@@ -30,6 +35,8 @@ class Completions:
         """`decode` turns prompts into text, for a server that takes no token ids."""
         self.url, self.model, self._decode = url, model, decode
         self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.withheld: frozenset[str] = frozenset()  # options that it is never sent, not even as a probe
+        self.broken: set[str] = set()  # options on which it failed, and which it did not merely refuse
         self._accepted: dict[str, bool] = {}
         self._http = httpx.Client(
             base_url=url,
@@ -69,11 +76,15 @@ class Completions:
 
     def optional(self, **options: Any) -> dict[str, Any]:
         """Those of these options that the server accepts. It is asked once about each."""
-        for name, value in options.items():
-            if name not in self._accepted:
-                streams = {"stream": True} if name == "stream_options" else {}
-                self._accepted[name] = self._tries({"prompt": self._spelled(_PROBE), name: value, **streams})
-        return {name: value for name, value in options.items() if self._accepted[name]}
+        return {name: value for name, value in options.items() if self._accepts(name, value)}
+
+    def _accepts(self, name: str, value: Any) -> bool:
+        if name in self.withheld:
+            return False
+        if (key := f"{name}={value}") not in self._accepted:
+            streams = {"stream": True} if name == "stream_options" else {}
+            self._accepted[key] = self._tries({"prompt": self._spelled(_PROBE), name: value, **streams})
+        return self._accepted[key]
 
     @property
     def takes_tokens(self) -> bool:
@@ -92,6 +103,8 @@ class Completions:
         except RequestError as error:
             if error.status not in _REFUSALS:
                 raise
+            if error.status == httpx.codes.INTERNAL_SERVER_ERROR or _NAN.search(error.quote or ""):
+                self.broken.update(fields)
             return False
         return True
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from kiln.core.evaluation.client import Completions
@@ -33,17 +34,30 @@ class Greedy:
 
 
 def continue_greedily(
-    server: Completions, prompts: Sequence[list[int]], length: int, top: int, progress: Progress = no_progress
+    server: Completions,
+    prompts: Sequence[list[int]],
+    length: int,
+    top: int,
+    progress: Progress = no_progress,
+    concurrency: int = 1,
 ) -> list[Continuation]:
-    """Continue each prompt, one request at a time, so that batching cannot change a result between runs."""
+    """Continue each prompt. With one request at a time, batching cannot change a result between runs."""
     options = server.optional(ignore_eos=True, return_token_ids=True, logprobs=top)
     options |= server.optional(return_tokens_as_token_ids=True) if "logprobs" in options else {}
-    found = []
-    for done, prompt in enumerate(prompts):
-        progress(done, len(prompts), "samples continued")
+
+    def continued(prompt: list[int]) -> Continuation:
         choice = server.complete(prompt, max_tokens=length, **options)
         likeliest = [read_likeliest(step) for step in (choice.get("logprobs") or {}).get("top_logprobs") or []]
-        found.append(Continuation(str(choice.get("text") or ""), [*map(str, choice.get("token_ids") or [])], likeliest))
+        return Continuation(str(choice.get("text") or ""), [*map(str, choice.get("token_ids") or [])], likeliest)
+
+    found: list[Continuation] = []
+    pool = ThreadPoolExecutor(concurrency)
+    try:
+        for request in [pool.submit(continued, prompt) for prompt in prompts]:
+            progress(len(found), len(prompts), "samples continued" + " under load" * (concurrency > 1))
+            found.append(request.result())
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # requests in flight end when the server is stopped
     return found
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from kiln.core.bundle.manifest import Manifest
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.evaluation.findings import EARLIER, Findings
-from kiln.core.evaluation.gate import OPENINGS, Decision, kl_limits
+from kiln.core.evaluation.gate import DECODING_KL_RATIO, OPENINGS, Decision, kl_limits
 from kiln.core.inc.module_names import attention_node, cache_nodes, experts_node, linear_node, vllm_names
 from kiln.core.inc.nodes import FUSED_ATTENTION
 from kiln.core.inc.recordings import read_recording
@@ -49,9 +49,15 @@ def read_symptoms(findings: Findings, decision: Decision, limits: Gate) -> list[
                 "Look at positions, attention and the KV cache, and at calibration samples that are too short."
             )
             break
-    if failed == {"decoding"}:
+    wrong = [check for check in decision.checks if check.verdict == "fail"]
+    if wrong and all(check.subject == "decoding" or check.name.endswith(DECODING_KL_RATIO) for check in wrong):
         causes.append("Prompts score well and decoding does not. Look at the KV cache, and the decoding kernels.")
-    failures = [check.name for check in decision.checks if check.verdict == "fail" and check.subject != "speed"]
+    if failed - {"speed"} == {"load"}:
+        causes.append(
+            "The server is wrong only under load: it answers well one request at a time. Look at how the engine "
+            "batches, and at an FP8 KV cache on Gaudi 2 before vllm-gaudi 0.33."
+        )
+    failures = [check.name for check in wrong if check.subject != "speed"]
     if failures and all(name.startswith(OPENINGS[EARLIER]) for name in failures):
         causes.append(
             "The original has changed as the candidate has, so the cause is the new engine or its settings. "

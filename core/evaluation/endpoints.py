@@ -1,23 +1,22 @@
 """Benchmark servers that are already running, or set one beside results that were saved."""
 
 import logging
-import re
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import httpx
-
-from kiln.core.checkpoint.source import locate_model
 from kiln.core.data.sampling import draw_samples
 from kiln.core.data.sources import Source
-from kiln.core.errors import InputError, KilnError
-from kiln.core.evaluation.client import Completions, RequestError
-from kiln.core.evaluation.driver import Baseline, BenchmarkedModel, Evaluation, run_benchmark
+from kiln.core.errors import InputError
+from kiln.core.evaluation.benchmarked import BenchmarkedModel, LiveModel
+from kiln.core.evaluation.connection import Endpoint
+from kiln.core.evaluation.continuations import Continuation
+from kiln.core.evaluation.driver import Baseline, Evaluation, run_benchmark
 from kiln.core.evaluation.findings import FIXED, Findings, Gap
 from kiln.core.evaluation.loads import needed_context, plan_loads
+from kiln.core.evaluation.quality import scoring_options
+from kiln.core.evaluation.remote_reference import RemoteReference, check_reference
 from kiln.core.evaluation.slowdown import (
     SpeedRecord,
     slowdowns_from_records,
@@ -25,9 +24,9 @@ from kiln.core.evaluation.slowdown import (
     why_not_comparable,
 )
 from kiln.core.evaluation.speed import Stopwatch, run_repeats, vocabulary_of
-from kiln.core.evaluation.suite import Answers, Suite, ask, make_suite
+from kiln.core.evaluation.suite import Answers, Suite, ask, ask_under_load, make_suite
 from kiln.core.evaluation.task_scores import Tasks, TaskScores, score_tasks
-from kiln.core.evaluation.tokenizer import load_tokenizer
+from kiln.core.evaluation.teacher_forcing import Decoded, decode_along
 from kiln.core.progress import Progress, no_progress
 from kiln.core.recipe import Benchmark
 
@@ -60,19 +59,8 @@ class Results(BenchmarkedModel):
         return self.speed
 
 
-@dataclass(frozen=True, eq=False)
-class Endpoint:
-    client: Completions
-    limit: int | None  # of context, if it says
-    tokenizer: Any | None
-
-    @property
-    def model(self) -> str:
-        return self.client.model
-
-
 @dataclass(frozen=True)
-class _Running(BenchmarkedModel):
+class _Running(LiveModel):
     watch: Stopwatch  # which has timed it
     tokenizer: Path | None
     limit: int
@@ -82,6 +70,12 @@ class _Running(BenchmarkedModel):
     def answer(self, suite: Suite) -> Answers:
         return ask(self.watch.server, suite, self.progress)
 
+    def continue_under_load(self, suite: Suite) -> list[Continuation]:
+        return ask_under_load(self.watch.server, suite, self.concurrency, self.progress)
+
+    def follow(self, suite: Suite, paths: Sequence[Continuation], own: Answers) -> list[Decoded]:
+        return decode_along(self.watch.server, suite.prompts, paths, own.continuations, suite.top, self.progress)
+
     def solve(self, tasks: Tasks) -> TaskScores:
         return score_tasks(self.watch.server, tasks, self.tokenizer, self.limit, self.concurrency)
 
@@ -89,66 +83,32 @@ class _Running(BenchmarkedModel):
         return SpeedRecord(UNKNOWN, UNKNOWN, UNKNOWN, {}, self.watch.results(), warm_up_s=self.watch.warm_up_s)
 
 
-def connect(url: str, model: str | None, tokenizer: str | None, api_key: str | None) -> Endpoint:
-    """Check that the server answers, and find its model and tokenizer."""
-    url = re.sub(r"(/v1(/chat)?(/completions|/models)?)?/*$", "", url.strip())
-    url = url if "://" in url else f"http://{url}"
-    try:
-        address = httpx.URL(url)
-        if address.scheme not in ("http", "https") or not address.host or address.userinfo or address.query:
-            raise httpx.InvalidURL("")
-    except httpx.InvalidURL:
-        raise InputError(
-            "Give a server as http://HOST:PORT, with no login or query. A key goes in VLLM_API_KEY."
-        ) from None
-    probe = Completions(url, model or "", api_key)
-    try:
-        offered = probe.models()
-    except RequestError as error:
-        if not (model and error.status == httpx.codes.NOT_FOUND):
-            advice = "Set VLLM_API_KEY." if error.status in (401, 403) else "Check the address, and that it is up."
-            raise InputError(f"{error} {advice}") from None
-        offered = [{"id": model}]
-    finally:
-        probe.close()
-    if not (entry := next((entry for entry in offered if model in (None, entry.get("id"))), None)):
-        raise InputError(f"{url} does not serve {model or 'a model'}. It lists: {[one.get('id') for one in offered]}.")
-    found = load_tokenizer(locate_model(tokenizer)) if tokenizer else _guess_tokenizer(entry)
-    client = Completions(url, str(entry.get("id")), api_key, found.decode if found else None)
-    return Endpoint(client, entry.get("max_model_len"), found)
-
-
-def _guess_tokenizer(entry: dict[str, Any]) -> Any | None:
-    """The tokenizer of the folder or hub model that vLLM lists as its source."""
-    for name in filter(None, (entry.get("root"), entry.get("id"))):
-        with suppress(KilnError, OSError, ValueError):
-            return load_tokenizer(locate_model(str(name)))
-    return None
-
-
 def benchmark_endpoints(
     candidate: Endpoint,
     original: Endpoint | Results | None,
     champion: Endpoint | Results | None,
+    reference: Endpoint | None,
     config: Benchmark,
     source: Source,
     tasks: Tasks | None,
     progress: Progress = no_progress,
 ) -> tuple[Evaluation, Results]:
-    """The comparison, and the candidate's own results for saving."""
+    """The comparison, and the candidate's own results for saving. `reference` scores tokens, if logprobs lack."""
     sides = [side for side in (candidate, original, champion) if side]
     live = [side for side in sides if isinstance(side, Endpoint)]
-    limit = min([needed_context(config), *(side.limit for side in live if side.limit)])
-    tokenizer = next((side.tokenizer for side in live if side.tokenizer), None)
+    limit = min([needed_context(config), *(side.limit for side in (*live, reference) if side and side.limit)])
+    tokenizer = next((side.tokenizer for side in (*live, reference) if side and side.tokenizer), None)
     suite = _saved_suite([side for side in sides if isinstance(side, Results)])
     if tokenizer and len(live) == len(sides):
         length = min(config.max_tokens, limit - 1)
         samples = draw_samples(source, tokenizer, count=config.samples, max_tokens=length, seed=0, column=config.column)
         suite = make_suite(samples.tokens, config, limit)
     if suite is None:
-        if len(sides) > 1:
+        if len(sides) > 1 or reference:
             raise InputError("Quality cannot be compared without the model's tokenizer. Name it with --tokenizer.")
         log.warning("The model's tokenizer was not found, so quality is not measured. Name it with --tokenizer.")
+    elif reference:
+        check_reference(reference, suite.context)
 
     # All are up already, so they are timed in turns.
     loads, vocabulary = plan_loads(config, limit), vocabulary_of(suite.samples if suite else [])
@@ -156,22 +116,26 @@ def benchmark_endpoints(
     run_repeats(list(watches.values()), config.repeats, progress)
     folder = Path(tokenizer.name_or_path) if tokenizer else None
 
-    def model_of(side: Endpoint | Results) -> BenchmarkedModel:
-        return (
-            side if isinstance(side, Results) else _Running(watches[side], folder, limit, config.concurrency, progress)
-        )
+    running = {side: _Running(watches[side], folder, limit, config.concurrency, progress) for side in live}
 
+    def model_of(side: Endpoint | Results) -> BenchmarkedModel:
+        return side if isinstance(side, Results) else running[side]
+
+    scorer = RemoteReference(reference, folder, limit, config.concurrency, progress) if reference else None
+    if not scorer and isinstance(original, Endpoint) and scoring_options(original.client, config.top_logprobs):
+        scorer = RemoteReference(original, folder, limit, config.concurrency, progress, "the original's server")
     baseline = None
     if champion:
         model = model_of(champion)
         baseline = Baseline(model, partial(_compare_speed, model.time(), in_turns=champion in live))
     suites = {FIXED: suite} if suite else {}
     found = run_benchmark(
-        model_of(candidate),
+        running[candidate],
         model_of(original) if original else None,
         baseline,
         suites,
         tasks,
+        find_reference=(lambda: scorer) if scorer else None,
         context_limit=candidate.limit,
     )
     answers, speed = found.candidate.get(FIXED), found.findings.speeds["candidate"]

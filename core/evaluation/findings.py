@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kiln.core.choices import Verdict
+from kiln.core.evaluation.generation import Generation
 from kiln.core.evaluation.slowdown import SpeedRecord
 from kiln.core.evaluation.suite import AgainstChampion, Comparison
 from kiln.core.evaluation.task_scores import TaskFigure
+from kiln.core.evaluation.under_load import UnderLoad
 from kiln.core.numerics.intervals import Interval
 
 FIXED, FRESH = "fixed", "fresh"  # the two held-out sets
@@ -36,6 +38,8 @@ class Findings:
     notes: list[str] = field(default_factory=list)  # how things were compared. What was not compared is a gap
     gaps: list[Gap] = field(default_factory=list)
     engine_errors: dict[str, float] = field(default_factory=dict)  # by part, in multiples of BF16's own rounding
+    generation: dict[str, Generation] = field(default_factory=dict)  # in place of `comparisons`, without logprobs
+    under_load: dict[str, UnderLoad] = field(default_factory=dict)  # the candidate beside itself
 
     @property
     def timed(self) -> dict[str, SpeedRecord]:

@@ -7,15 +7,21 @@ from typing import Literal
 
 from kiln.core.choices import Verdict
 from kiln.core.evaluation.findings import EARLIER, FRESH, Findings, Gap, Question
+from kiln.core.evaluation.generation import Generation, Graded
 from kiln.core.evaluation.quality import Quality
 from kiln.core.evaluation.suite import AgainstChampion, Comparison
+from kiln.core.evaluation.under_load import UnderLoad
 from kiln.core.numerics.intervals import UNBOUNDED, Interval
 from kiln.core.recipe import Gate
 
 Bound = Literal["at most", "at least"]
-Subject = Literal["prompts", "length", "decoding", "task", "champion", "speed", "scales", "engine"]
+Subject = Literal[
+    "prompts", "length", "decoding", "generation", "load", "task", "champion", "speed", "scales", "engine"
+]
 SEVERITY: dict[Verdict, int] = {"pass": 0, "inconclusive": 1, "fail": 2}
 WRONG_ENGINE = "this engine computes this model wrongly"
+WRONG_UNDER_LOAD = "the server is wrong under load"
+DECODING_KL_RATIO = "decoding KL over the champion's"
 LEAST_KL_LIMIT = 1e-3
 OPENINGS = {FRESH: "on fresh text, ", EARLIER: "against the original on the champion's engine, "}
 
@@ -59,6 +65,8 @@ class Check:
         wording = {"pass": "and had to be", "fail": "but must be", "inconclusive": "which does not show it to be"}
         figure = f"{self.figure:.4g} ({self.interval_text})" if self.interval else f"{self.figure:.4g}"
         reason = f"{self.name} is {figure}, {wording[self.verdict]} {self.bound} {self.limit:.4g}"
+        if self.subject == "load" and self.verdict == "fail":
+            return f"{WRONG_UNDER_LOAD}: {reason}"
         return f"{WRONG_ENGINE}: {reason}" if self.subject == "engine" and not self.passed else reason
 
 
@@ -104,8 +112,10 @@ def _worst(checks: list[Check | Gap], least: Verdict) -> Verdict:
 
 def judge(findings: Findings, limits: Gate, backend: str | None = None) -> Decision:
     checks: list[Check] = []
-    for name in dict.fromkeys([*findings.comparisons, *findings.against_champion]):
+    for name in dict.fromkeys([*findings.comparisons, *findings.generation, *findings.against_champion]):
         found = [*_original_checks(findings.comparisons[name], limits)] if name in findings.comparisons else []
+        found += _generation_checks(findings.generation[name], limits) if name in findings.generation else []
+        found += _load_checks(findings.under_load[name], limits) if name in findings.under_load else []
         found += _champion_checks(findings.against_champion[name], limits) if name in findings.against_champion else []
         checks += [replace(check, name=OPENINGS.get(name, "") + check.name) for check in found]
     checks += [
@@ -170,10 +180,38 @@ def _original_checks(comparison: Comparison, limits: Gate) -> Iterator[Check]:
     ]:
         yield max(bands, key=lambda check: (SEVERITY[check.verdict], check.figure))
     if greedy := comparison.greedy:
-        least = limits.min_top1_agreement if limits.min_greedy_agreement is None else limits.min_greedy_agreement
-        yield _check("agreement of greedy decoding", greedy.agreement, "at least", least, "decoding")
+        yield _check("agreement of greedy decoding", greedy.agreement, "at least", _least_greedy(limits), "decoding")
         if greedy.kl:
             yield _check("KL while decoding", greedy.kl, "at most", part_limit, "decoding")
+
+
+def _least_greedy(limits: Gate) -> float:
+    return limits.min_top1_agreement if limits.min_greedy_agreement is None else limits.min_greedy_agreement
+
+
+def _generation_checks(found: Generation, limits: Gate) -> Iterator[Check]:
+    most = limits.max_shortfall or 2 * kl_limits(limits)[0]
+
+    def checks(graded: Graded, when: str, subject: Subject) -> list[Check]:
+        least = limits.min_top1_agreement
+        return [
+            _check(f"top-1 agreement with the reference{when}", graded.top1_agreement, "at least", least, subject),
+            _check(f"shortfall in logprob{when}", graded.shortfall, "at most", most, subject),
+        ]
+
+    yield from (alone := checks(found.alone, "", "generation"))
+    if all(check.verdict != "fail" for check in alone):  # or the load would be blamed for what is wrong without it
+        yield from checks(found.under_load, " of concurrent requests", "load")
+    if found.over_champion:
+        yield _check("shortfall beyond the champion's", found.over_champion, "at most", most / 2, "champion")
+
+
+def _load_checks(found: UnderLoad, limits: Gate) -> Iterator[Check]:
+    """Two sound runs may each stray from the original as far as the limits allow, and so twice as far apart."""
+    least = _least_greedy(limits) ** 2
+    yield _check("agreement of concurrent with single requests", found.agreement, "at least", least, "load")
+    if found.kl:
+        yield _check("KL of concurrent from single requests", found.kl, "at most", kl_limits(limits)[1], "load")
 
 
 def _champion_checks(found: AgainstChampion, limits: Gate) -> Iterator[Check]:
@@ -181,3 +219,8 @@ def _champion_checks(found: AgainstChampion, limits: Gate) -> Iterator[Check]:
     yield _check("perplexity over the champion's", found.perplexity_ratio, "at most", limit, "champion")
     if found.kl_ratio:
         yield _check("KL over the champion's", found.kl_ratio, "at most", limits.max_champion_kl_ratio, "champion")
+    if ratio := found.decoding_kl_ratio:
+        # Far fewer tokens are decoded than scored, so a figure within the limit passes once twice that is ruled out.
+        most = limits.max_champion_kl_ratio
+        check = _check(DECODING_KL_RATIO, ratio, "at most", most, "champion")
+        yield replace(check, rules_out=max(most, 2 * most - 1))

@@ -18,6 +18,13 @@ def flat_metrics(findings: Findings) -> dict[str, float]:
         if greedy := comparison.greedy:
             figures = {"greedy_agreement": greedy.agreement, "greedy_diverged": greedy.diverged, "decode_kl": greedy.kl}
             metrics |= _values(prefix, figures)
+    for name, generated in findings.generation.items():
+        for when, graded in (("generated", generated.alone), ("concurrent", generated.under_load)):
+            figures = {f"{when}_top1_agreement": graded.top1_agreement, f"{when}_shortfall": graded.shortfall}
+            metrics |= _values(_prefix(name), figures)
+        metrics |= _values(_prefix(name), {"champion_added_shortfall": generated.over_champion})
+    for name, loaded in findings.under_load.items():
+        metrics |= _values(_prefix(name), {"load_agreement": loaded.agreement, "load_kl": loaded.kl})
     for name, found in findings.against_champion.items():
         metrics |= _values(_prefix(name), {f"champion_{key}": value for key, value in vars(found).items()})
     metrics |= {f"quality/engine_error_{part}": ratio for part, ratio in findings.engine_errors.items()}

@@ -23,11 +23,8 @@ def plot_checks(checks: tuple[Check, ...]) -> str:
     """Plot all checks on one axis, where 0 is a perfect copy and 1 the limit."""
     figure, axes = _figure(0.9 + 0.3 * len(checks))
     for row, check in enumerate(checks):
-        ideal = (
-            0
-            if check.subject in ("task", "scales") or (" KL " in f" {check.name} " and check.subject != "champion")
-            else 1
-        )
+        is_kl = " KL " in f" {check.name} " and check.subject != "champion"
+        ideal = 0 if check.subject in ("task", "scales") or is_kl or "shortfall" in check.name else 1
         room = (check.limit - ideal) or (1e-9 if check.bound == "at most" else -1e-9)
         ends = [min(max((x - ideal) / room, -1), FARTHEST) for x in (check.figure, *(check.interval or ()))]
         colour = VERDICT_COLOURS[check.verdict]

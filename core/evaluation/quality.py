@@ -18,6 +18,8 @@ from kiln.core.progress import Progress, no_progress
 LOWEST_LOGPROB = -9999.0
 LARGEST_EXPONENT = 700.0
 TOKEN_ID_PREFIX = "token_id:"
+# Added to each token's KL before two are set in ratio: between two negligible ones a ratio means nothing.
+NEGLIGIBLE_KL = 1e-3
 
 Likeliest = dict[str, float]  # a token's id, or else its text -> logprob
 

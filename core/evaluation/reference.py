@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from kiln.core.calibration.layerwise import LayerwiseModel
+from kiln.core.evaluation.generation import Grade, Reply
 from kiln.core.evaluation.suite import Answers, Suite
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.progress import Progress, no_progress
@@ -28,7 +29,7 @@ LEAST_NOISE = 1e-3  # nats. Below this a ratio means nothing
 class Probe:
     """A text, and the logprobs that the engine gave for its last tokens."""
 
-    part: str  # prompts, or decoding
+    part: str  # prompts, decoding, or reference
     tokens: list[int]
     served: list[float]
 
@@ -59,6 +60,12 @@ def choose_probes(suite: Suite, answers: Answers) -> list[Probe]:
             tokens = [*prompt, *(int(token) for token, _ in steps)]
             probes.append(Probe("decoding", tokens, [likeliest[token] for token, likeliest in steps]))
     return probes
+
+
+def reference_probes(graded: Sequence[tuple[Reply, Grade]]) -> list[Probe]:
+    """The shortest texts that a reference scored. They show whether it serves this model, and serves it rightly."""
+    shortest = sorted(graded, key=lambda pair: len(pair[0].prompt))[:SAMPLES]
+    return [Probe("reference", [*reply.prompt, *reply.tokens], grade.chosen) for reply, grade in shortest]
 
 
 @torch.no_grad()

@@ -2,19 +2,25 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from kiln.core.disk.files import fingerprint
 from kiln.core.evaluation.by_length import Band, compare_by_length
-from kiln.core.evaluation.client import Completions
+from kiln.core.evaluation.client import ALL_LOGPROBS, Completions
 from kiln.core.evaluation.continuations import Continuation, Greedy, compare_continuations, continue_greedily
-from kiln.core.evaluation.quality import Quality, Scores, compare, divergences, perplexity_ratio, score, scoring_options
+from kiln.core.evaluation.quality import (
+    NEGLIGIBLE_KL,
+    Quality,
+    Scores,
+    compare,
+    divergences,
+    perplexity_ratio,
+    score,
+    scoring_options,
+)
 from kiln.core.numerics.intervals import Interval, positive_interval
 from kiln.core.progress import Progress, no_progress
 from kiln.core.recipe import Benchmark
-
-# Added to each token's KL before two are set in ratio: between two negligible ones a ratio means nothing.
-NEGLIGIBLE_KL = 1e-3
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class Answers:
     scores: Scores | None  # None from a server without logprobs
     long_scores: Scores | None
     continuations: list[Continuation]
+    has_broken_logprobs: bool = False  # it lacks some because it failed, and not because it offers none
 
     @property
     def logprobs(self) -> dict[str, bool]:
@@ -61,6 +68,7 @@ class Comparison:
 class AgainstChampion:
     perplexity_ratio: Interval
     kl_ratio: Interval | None  # None if the champion was made from another original
+    decoding_kl_ratio: Interval | None = None  # the same over decoded tokens, which read the KV cache
 
 
 def make_suite(samples: Sequence[list[int]], config: Benchmark, served_limit: int) -> Suite:
@@ -81,9 +89,16 @@ def ask(server: Completions, suite: Suite, progress: Progress = no_progress) -> 
     if scoring_options(server, suite.top):
         scores = score(server, suite.samples, progress, suite.top)
         long_scores = score(server, suite.long_samples, progress, suite.top) if suite.long_samples else None
-    return Answers(
-        scores, long_scores, continue_greedily(server, suite.prompts, suite.continuation_tokens, suite.top, progress)
-    )
+    continuations = continue_greedily(server, suite.prompts, suite.continuation_tokens, suite.top, progress)
+    answers = Answers(scores, long_scores, continuations)
+    return replace(answers, has_broken_logprobs=answers.lacks_logprobs and bool(server.broken & ALL_LOGPROBS))
+
+
+def ask_under_load(
+    server: Completions, suite: Suite, concurrency: int, progress: Progress = no_progress
+) -> list[Continuation]:
+    """At least two are in flight, whatever load speed is measured under."""
+    return continue_greedily(server, suite.prompts, suite.continuation_tokens, suite.top, progress, max(concurrency, 2))
 
 
 def compare_answers(original: Answers, candidate: Answers, top: int) -> Comparison:
@@ -96,7 +111,9 @@ def compare_answers(original: Answers, candidate: Answers, top: int) -> Comparis
     return Comparison(compare(original.scores, candidate.scores), compare_by_length(pairs), greedy)
 
 
-def compare_with_champion(original: Answers | None, candidate: Answers, champion: Answers) -> AgainstChampion | None:
+def compare_with_champion(
+    original: Answers | None, candidate: Answers, champion: Answers, decoding_kl_ratio: Interval | None = None
+) -> AgainstChampion | None:
     """Ratios of the candidate to the champion, or None without logprobs. `original` is what both were made from."""
     if not (candidate.scores and champion.scores):
         return None
@@ -104,4 +121,4 @@ def compare_with_champion(original: Answers | None, candidate: Answers, champion
     if original and (scores := original.scores):
         ours, theirs = (divergences(scores, other) + NEGLIGIBLE_KL for other in (candidate.scores, champion.scores))
         kl_ratio = positive_interval(scores.by_sample(ours), scores.by_sample(theirs))
-    return AgainstChampion(perplexity_ratio(champion.scores, candidate.scores), kl_ratio)
+    return AgainstChampion(perplexity_ratio(champion.scores, candidate.scores), kl_ratio, decoding_kl_ratio)

@@ -36,6 +36,11 @@ def detail_tables(findings: Findings) -> list[Table]:
         if found := comparison.greedy:
             figures = map(_interval, (found.diverged, found.agreement, found.kl))
             greedy.append([name, str(found.continuations), f"{found.steps_together:.1f}", *figures])
+    generated = [
+        [name, how, f"{graded.tokens:,}", _interval(graded.top1_agreement), _interval(graded.shortfall)]
+        for name, one in findings.generation.items()
+        for how, graded in (("single", one.alone), ("concurrent", one.under_load))
+    ]
     tasks = [
         [task.name, str(task.problems), f"{task.original:.3f}", f"{task.candidate:.3f}", _interval(task.drop)]
         for task in findings.tasks
@@ -58,6 +63,7 @@ def detail_tables(findings: Findings) -> list[Table]:
     tables = (
         Table("By context length", ["Text", "Context", "Tokens", "KL", "Perplexity ratio", "Top-1 agreement"], lengths),
         Table("Greedy continuations", ["Text", "Count", "Steps together", "Diverged", "Agreement", "KL"], greedy),
+        Table("Scored by the reference", ["Text", "Requests", "Tokens", "Top-1 agreement", "Shortfall"], generated),
         Table("Tasks", ["Task", "Problems", "Original", "Candidate", "Drop"], tasks),
         Table(
             "Speed (ms: mean / median / p99)",

@@ -23,6 +23,7 @@ class EngineFacts:
     backend: Backend
     is_gaudi_plugin: bool  # on this host, or for a bundle that is handed over, possibly on the other
     corrupts_cache: CorruptsCache
+    is_emulated: bool = False  # it is that plugin without a card
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def plan_release(inputs: Inputs, engine: EngineFacts) -> Plan:
     recipe, model = inputs.recipe, plan_model(inputs.model)
     architecture = model.architecture
     kind = kind_for(architecture, recipe.quantization)
-    recipe = kind.fit_recipe(recipe, architecture, engine.is_gaudi_plugin and (recipe.serves or not recipe.until))
+    recipe = kind.fit_recipe(recipe, architecture, engine.is_emulated and (recipe.serves or not recipe.until))
     check_folder(model, kind, inputs.output, needs_weights=recipe.until != "plan")
     quant = plan_quantization(recipe, architecture, inputs.data, inputs.recording, engine.corrupts_cache)
     recipe = fit_lengths(recipe, architecture.max_positions)

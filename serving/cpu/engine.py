@@ -1,6 +1,7 @@
 """The cpu backend as Kiln sees it from outside the server: what must be installed, and how it is started."""
 
 import platform
+import sys
 from pathlib import Path
 
 from kiln.core.choices import Target
@@ -8,9 +9,14 @@ from kiln.core.errors import InputError
 from kiln.kernels.registry import KernelChoice, describe_choice
 from kiln.serving.cpu import settings
 from kiln.serving.deployment import Deployment
-from kiln.serving.engine_python import PYTHON_VARIABLE, engine_versions
+from kiln.serving.engine_python import PYTHON_VARIABLE, engine_versions, vllm_python
 
 VLLM_VERSION = "0.35.0"
+
+
+def python() -> str:
+    """A python that has vllm-gaudi was named for the other backends, and its vLLM is the plugin's."""
+    return sys.executable if engine_versions()["vllm-gaudi"] else vllm_python()
 
 
 def flags(deployment: Deployment) -> list[str]:
@@ -22,7 +28,7 @@ def environment(deployment: Deployment) -> dict[str, str | None]:
 
 
 def describe(target: Target | None, workers: int) -> tuple[str, str]:
-    versions = engine_versions()
+    versions = engine_versions(python())
     vllm = versions["vllm"]
     if vllm is None or vllm.partition("+")[0] != VLLM_VERSION:
         raise InputError(

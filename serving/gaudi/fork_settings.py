@@ -11,7 +11,7 @@ from pathlib import Path
 from kiln.core.checkpoint.deepseek.prepared import SIDECARS
 from kiln.core.checkpoint.source import read_json_object
 from kiln.core.disk.cache import cache_entry
-from kiln.core.disk.files import fingerprint, write_json
+from kiln.core.disk.files import file_sha256, fingerprint, write_json
 from kiln.core.errors import InputError
 from kiln.core.host.hl_smi import VISIBLE_VARIABLE
 from kiln.serving.flags import flag_value
@@ -48,6 +48,12 @@ def profile_flags(extra_flags: list[str]) -> list[str]:
     if not (profile.is_file() and isinstance(read_json_object(profile).get("environment"), dict)):
         raise InputError(f"{profile} is no runtime profile of the fork. Give a JSON file with the key environment.")
     return [] if flag_value(extra_flags, PROFILE_FLAG) else [PROFILE_FLAG, str(profile)]
+
+
+def profile_hash(extra_flags: list[str]) -> str | None:
+    """The profile lists the hashes of the fork's compiler and libraries, so its own stands for them."""
+    profile = _profile(extra_flags)
+    return file_sha256(profile) if profile and profile.is_file() else None
 
 
 def with_fork_settings(launch: Launch, cache: Path) -> Launch:

@@ -81,6 +81,8 @@ class Challenge:
         shapes = [(one.source.files["config.json"], one.source.tokenizer) for one in (theirs, ours)]
         if shapes[0] != shapes[1]:
             return "it has another config or tokenizer"
+        if self._is_new_model and self._candidate.plan.judges_original:
+            return "the fork would load its published checkpoint, which the registry does not hold"
         if self._champion.folder is None:
             return "its copy in the registry is damaged"
         try:

@@ -4,14 +4,13 @@ from dataclasses import asdict
 
 from kiln.core.disk.cache import input_key
 from kiln.core.disk.stored import load_results, save_results
-from kiln.core.evaluation.reference import EngineError, choose_probes, measure_engine
-from kiln.core.evaluation.suite import Answers, Suite
+from kiln.core.evaluation.reference import EngineError, Probe, measure_engine
 from kiln.tasks.benchmarking.served_model import RESULTS_FILE, ServedModel
 
 
-def engine_errors(original: ServedModel, suite: Suite, answers: Answers) -> dict[str, float]:
+def engine_errors(original: ServedModel, probes: list[Probe]) -> dict[str, float]:
     """Empty for a model that Kiln has no pass for."""
-    run, plan, probes = original.run, original.plan, choose_probes(suite, answers)
+    run, plan = original.run, original.plan
     if not (probes and plan.recipe.gate.max_engine_error and any(layer.linears for layer in plan.architecture.layers)):
         return {}
     kind = dict[str, EngineError]

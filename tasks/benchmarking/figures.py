@@ -14,7 +14,7 @@ class Figures:
     """The headline figures, and all the findings behind them."""
 
     quality: Quality | None  # None if a server gives no logprobs
-    original: Speed | None  # this and the next are None on a backend that is not timed
+    original: Speed | None  # None if the fork serves. This and the next are None on a backend that is not timed
     candidate: Speed | None
     findings: Findings = field(default_factory=Findings, compare=False)
     champion_version: int | None = field(default=None, compare=False)

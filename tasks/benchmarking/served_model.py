@@ -3,7 +3,7 @@
 import logging
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,19 +11,23 @@ from typing import Any, TypeVar
 
 import psutil
 
+from kiln.core.bundle.deepseek_v4.view import view_of
 from kiln.core.bundle.manifest import read_manifest
 from kiln.core.checkpoint.deepseek.prepared import PREPARED
 from kiln.core.data.samples import Samples
 from kiln.core.disk.cache import Entry, input_key
+from kiln.core.disk.in_use import held_in_use
 from kiln.core.disk.stored import load_results, save_results
 from kiln.core.errors import KilnError
-from kiln.core.evaluation.client import Completions
-from kiln.core.evaluation.driver import BenchmarkedModel
+from kiln.core.evaluation.benchmarked import LiveModel
+from kiln.core.evaluation.client import ALL_LOGPROBS, Completions
+from kiln.core.evaluation.continuations import Continuation
 from kiln.core.evaluation.loads import headline_load, plan_loads
 from kiln.core.evaluation.slowdown import SpeedRecord, time_machine
 from kiln.core.evaluation.speed import Speed, Stopwatch, run_repeats, vocabulary_of
-from kiln.core.evaluation.suite import Answers, Suite, ask, make_suite
+from kiln.core.evaluation.suite import Answers, Suite, ask, ask_under_load, make_suite
 from kiln.core.evaluation.task_scores import Tasks, TaskScores, score_tasks
+from kiln.core.evaluation.teacher_forcing import Decoded, decode_along
 from kiln.core.host.card_locks import card_use
 from kiln.serving.backends import BACKENDS
 from kiln.serving.boot import boot_vllm
@@ -42,11 +46,12 @@ log = logging.getLogger(__name__)
 RESULTS_FILE = "results.json"
 LOG_FILE = "server.log"
 SERVER_OVERHEAD_BYTES = 3 << 30
+SOURCE_ROLES = ("original", "reference")  # these serve the checkpoint, and the others a bundle
 
 Result = TypeVar("Result")
 
 
-class ServedModel(BenchmarkedModel):
+class ServedModel(LiveModel):
     def __init__(
         self,
         run: TrackedRun,
@@ -58,7 +63,7 @@ class ServedModel(BenchmarkedModel):
         buckets: Path | None = None,
         label: str | None = None,
     ) -> None:
-        """`role` is original, candidate or champion. `fingerprint` is of the files that vLLM loads.
+        """`role` is original, reference, candidate or champion. `fingerprint` is of the files that vLLM loads.
 
         `label` names its log, if the run has two in one role.
         """
@@ -66,9 +71,8 @@ class ServedModel(BenchmarkedModel):
         self.run, self.label, self.engine, config = run, label or role, plan.engine, plan.recipe.benchmark
         self.on_cards = BACKENDS[plan.backend].on_cards
         # The original's speed is never judged, so one load will do.
-        self.loads = (
-            [headline_load(config, plan.served_limit)] if role == "original" else plan_loads(config, plan.served_limit)
-        )
+        limit = plan.served_limit
+        self.loads = [headline_load(config, limit)] if role in SOURCE_ROLES else plan_loads(config, limit)
         self.deployment = self._deploy(folder)
         self.worked = False  # whether anything was measured, and not taken from the cache
         self._server: Server | None = None
@@ -88,7 +92,9 @@ class ServedModel(BenchmarkedModel):
         return self._entry("answers", self.suite(self.samples).fingerprint()).is_whole()
 
     def like(self, role: str, folder: Path, fingerprint: str) -> "ServedModel":
-        """Another model, served and asked as this one is."""
+        """Another model, served and asked as this one is. The fork serves a V4 bundle as the checkpoint behind it."""
+        if self.plan.judges_original:
+            folder, fingerprint = self.deployment.folder, self.fingerprint
         return ServedModel(self.run, role, self.plan, self.samples, folder, fingerprint, self.buckets)
 
     def suite(self, samples: Samples) -> Suite:
@@ -97,28 +103,46 @@ class ServedModel(BenchmarkedModel):
     def answer(self, suite: Suite) -> Answers:
         def measure() -> Answers:
             with self.serving() as client:
-                return ask(client, suite, self._progress)
+                return ask(client, suite, self.progress)
 
-        answers = self._cached("answers", suite.fingerprint(), Answers, measure)
-        if answers.lacks_logprobs:  # the server may have been at fault, so the next run asks again
-            with (entry := self._entry("answers", suite.fingerprint())).locked():
-                shutil.rmtree(entry.folder, ignore_errors=True)
+        answers = self.cached("answers", suite.fingerprint(), Answers, measure)
+        if answers.lacks_logprobs:
+            self._distrust("answers", suite.fingerprint())
         return answers
+
+    def continue_under_load(self, suite: Suite) -> list[Continuation]:
+        concurrency = self.plan.recipe.benchmark.concurrency
+
+        def measure() -> list[Continuation]:
+            with self.serving() as client:
+                return ask_under_load(client, suite, concurrency, self.progress)
+
+        found = self.cached("under load", asked := [suite.fingerprint(), concurrency], list[Continuation], measure)
+        if not any(one.likeliest for one in found):
+            self._distrust("under load", asked)
+        return found
+
+    def follow(self, suite: Suite, paths: Sequence[Continuation], own: Answers) -> list[Decoded]:
+        def measure() -> list[Decoded]:
+            with self.serving() as client:
+                return decode_along(client, suite.prompts, paths, own.continuations, suite.top, self.progress)
+
+        return self.cached("followed", [suite.fingerprint(), [one.tokens for one in paths]], list[Decoded], measure)
 
     def solve(self, tasks: Tasks) -> TaskScores:
         def measure() -> TaskScores:
             limit, concurrency = self.plan.served_limit, self.plan.recipe.benchmark.concurrency
             with self.serving() as client:
-                self._progress(0, 0, f"running {', '.join(tasks.names)}")
+                self.progress(0, 0, f"running {', '.join(tasks.names)}")
                 return score_tasks(client, tasks, self.deployment.folder, limit, concurrency)
 
-        return self._cached("tasks", [tasks.fingerprint(), installed_version("lm-eval")], TaskScores, measure)
+        return self.cached("tasks", [tasks.fingerprint(), installed_version("lm-eval")], TaskScores, measure)
 
     def time(self) -> SpeedRecord:
         """On a backend that is not timed, the record has no figure, and says that concurrent requests were served."""
         repeats = self.plan.recipe.benchmark.repeats
         asked = [[asdict(load) for load in self.loads], repeats, self.buckets and self.buckets.name]
-        return self._cached("speed", asked, SpeedRecord, lambda: self._time(repeats))
+        return self.cached("speed", asked, SpeedRecord, lambda: self._time(repeats))
 
     def _time(self, repeats: int) -> SpeedRecord:
         if BACKENDS[self.plan.backend].is_timed:
@@ -146,7 +170,11 @@ class ServedModel(BenchmarkedModel):
         """Start its server without waiting for it. The run stops it at its end, if nothing has before."""
         if self._server is None:
             run, port = self.run, self.plan.recipe.serving.port if self.role == "candidate" else None
-            launch = build_launch(self.deployment, self.plan.backend, claim_port(port))
+            deployment = self.deployment
+            if self.plan.launcher and deployment.prepared:
+                deployment = replace(deployment, folder=view_of(deployment.folder, run.home.cache, check_files=True))
+                run.resources.enter_context(held_in_use(deployment.folder))
+            launch = build_launch(deployment, self.plan.backend, claim_port(port))
             launch = replace(launch, env={**launch.env, "VLLM_API_KEY": None})  # that is for the user's own servers
             name, log_file = f"vLLM with the {self.role}", run.logs / f"{self.label}.log"
             server = boot_vllm(name, launch, self.plan.backend, run.home.cache, self.fingerprint, log_file)
@@ -177,6 +205,8 @@ class ServedModel(BenchmarkedModel):
                 run.progress(0, 0, f"starting {server.name}")
                 server.wait_until_ready(stall_s=self.plan.recipe.serving.boot_timeout_s, on_step=self._show_warm_up)
                 self._client = Completions(server.launch.url, self.role)
+                if self.plan.launcher:  # V4.1 refuses them, and no card has shown what such a request does to V4
+                    self._client.withheld = ALL_LOGPROBS
             try:
                 yield self._client
                 server.check_own_port()  # before its answers are cached
@@ -196,7 +226,7 @@ class ServedModel(BenchmarkedModel):
             engine.backend, engine.software, engine.hardware, self.settings, watch.results(), *times, machine_s
         )
 
-    def _cached(self, kind: str, asked: object, result: Any, measure: Callable[[], Result]) -> Result:
+    def cached(self, kind: str, asked: object, result: Any, measure: Callable[[], Result]) -> Result:
         if self.role == "candidate" and not self.plan.recipe.benchmark.reuse:
             return measure()
         entry = self._entry(kind, asked)
@@ -205,13 +235,19 @@ class ServedModel(BenchmarkedModel):
         entry.ensure(lambda folder: save_results(folder / RESULTS_FILE, result, measure()))
         return load_results(entry.folder / RESULTS_FILE, result)
 
+    def _distrust(self, kind: str, asked: object) -> None:
+        """Forget a result without logprobs, so that the next run asks again: the server may have been at fault."""
+        if not self.plan.launcher:
+            with (entry := self._entry(kind, asked)).locked():
+                shutil.rmtree(entry.folder, ignore_errors=True)
+
     def _entry(self, kind: str, asked: object) -> Entry:
         """The cache entry of a result. The engine is in its key, so a new one is evaluated anew."""
         deployment = self.deployment
         form = deployment.prepared and [deployment.target, deployment.kv_cache, deployment.rank_files]
         spec = BACKENDS[self.plan.backend]
         # Kiln's version is part of its own engine's name. Intel's plugin depends on how Kiln launches it.
-        launch = spec.gaudi_plugin and [spec.flags(deployment), spec.environment(deployment)]
+        launch = spec.gaudi_plugin and not self.plan.launcher and [spec.flags(deployment), spec.environment(deployment)]
         weights = self.fingerprint if deployment.prepared else input_key("dequantize", self.fingerprint)
         key = input_key("benchmark", kind, asked, weights, form, self.settings, asdict(self.engine), launch)
         return self.run.entry("benchmark", key)
@@ -219,10 +255,11 @@ class ServedModel(BenchmarkedModel):
     def _deploy(self, folder: Path) -> Deployment:
         plan, serving = self.plan, self.plan.recipe.serving
         flags = list(serving.extra_flags)
-        if self.role == "original":
+        if self.role in SOURCE_ROLES or plan.judges_original:
             sizes = serving.model_dump(include={"tp", "pp", "dp", "expert_parallel"})
             sizes |= {"tp": plan.original_tp, "dp": 1} if plan.original_tp else {}
             deployment = Deployment(folder, self.role, plan.target, prepared=False, extra_flags=flags, **sizes)
+            deployment = replace(deployment, loader="fork") if plan.launcher else deployment
         else:
             deployment = describe_bundle(folder, read_manifest(folder), self.role, flags)
             deployment = resized(deployment, serving.tp, serving.pp, serving.dp, serving.expert_parallel)
@@ -240,12 +277,12 @@ class ServedModel(BenchmarkedModel):
             buckets=self.buckets,
         )
 
-    def _progress(self, done: int, total: int, unit: str) -> None:
+    def progress(self, done: int, total: int, unit: str) -> None:
         self.run.progress(done, total, f"{unit} ({self.role})")
 
     def _show_warm_up(self, step: str) -> None:
         if count := re.search(r"(?i)warmup.*?(\d+)/(\d+)", step):
-            self._progress(int(count[1]), int(count[2]), "graphs compiled")
+            self.progress(int(count[1]), int(count[2]), "graphs compiled")
 
 
 def time_together(models: list[ServedModel], repeats: int) -> list[SpeedRecord]:

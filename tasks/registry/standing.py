@@ -13,6 +13,7 @@ _VERDICT_NOTES = {
     "inconclusive": "The gate's verdict on this bundle is inconclusive: it did not pass.",
     "fail": "This bundle failed the gate.",
 }
+OF_ORIGINAL = "The gate judged the published checkpoint as the fork serves it, and not the bundle's own weights."
 _TAG_NOTES = {
     version_tags.ROLLED_BACK: "This version was rolled back.",
     version_tags.FAILED_RETEST: "This version did not pass its last retest.",
@@ -39,11 +40,15 @@ def find_standing(bundle: Path, manifest: Manifest, tags: Mapping[str, str], *, 
     if verdict != "fail" and (approver := tags.get(version_tags.APPROVED_BY)):
         reason = tags.get(version_tags.APPROVAL_REASON)
         verdict, notes = "approved", [f"This version was approved by {approver}: {reason}"]
+    if manifest.verification and manifest.verification.of_original:
+        notes.append(OF_ORIGINAL)
     return Standing(verdict, (*notes, *(note for tag, note in _TAG_NOTES.items() if tag in tags)))
 
 
 def for_the_original(standing: Standing, how: str) -> Standing:
-    """The standing of a bundle's original, served in its place: no verdict is about that."""
+    """The standing of a bundle's original, served in its place: no verdict is about that, unless the gate served it."""
+    if OF_ORIGINAL in standing.notes:
+        return Standing(standing.verdict, (*standing.notes, f"The bundle's original is served, {how}."))
     judged = (
         f"The verdict ({standing.verdict}) is of the bundle's own weights" if standing.verdict else "It is unjudged"
     )

@@ -72,14 +72,14 @@ def test_a_new_engine_needs_the_earlier_ones_answers(release_on_gaudi, fine_tune
         hidden.rename(home.cache / "baselines")
 
 
-@pytest.mark.parametrize(("roles", "verdict"), [(["candidate"], "fail"), (["candidate", "original"], "inconclusive")])
-def test_no_pass_without_logprobs(release_on_gaudi, texts, monkeypatch, roles, verdict):
-    refusing = {role: {"refuses": ["logprobs", "prompt_logprobs"]} for role in roles}
-    keys = {"name": f"mute-{verdict}", "benchmark__source": str(texts), "until": "gate"}
+@pytest.mark.parametrize(("roles", "status"), [(["candidate"], 400), (["candidate", "original"], 500)])
+def test_no_pass_with_broken_logprobs(release_on_gaudi, texts, monkeypatch, roles, status):
+    refusing = {role: {"refuses": ["logprobs", "prompt_logprobs"], "refusal": [status, ""]} for role in roles}
+    keys = {"name": f"mute-{status}", "benchmark__source": str(texts), "until": "gate"}
     with monkeypatch.context() as patch:
         patch.setenv("STAND_IN_BEHAVIOUR", json.dumps(refusing))
         outcome = release_on_gaudi(**keys)
-    assert outcome.verdict == verdict and "logprobs" in outcome.reasons[0]
+    assert outcome.verdict == "fail" and "logprobs" in outcome.reasons[0]
     assert release_on_gaudi(**keys).verdict == "pass"  # the refusal was not cached
 
 

@@ -28,7 +28,7 @@ ROWS = [CHAT, *(f"Pot {number} was fired for {number * 7} hours, and then it coo
 class Answering:
     """A server whose logprobs follow from all that it is asked, so that another question shows as another answer."""
 
-    takes_tokens = True
+    takes_tokens, broken = True, frozenset()
 
     def optional(self, **options):
         return options

@@ -31,7 +31,7 @@ class RankFiles(BundleKind):
     def takes(self, architecture: Architecture, config: Quantization) -> bool:
         return is_v4_config(architecture.raw_config)
 
-    def fit_recipe(self, recipe: Recipe, architecture: Architecture, judged_by_plugin: bool) -> Recipe:
+    def fit_recipe(self, recipe: Recipe, architecture: Architecture, is_emulated: bool) -> Recipe:
         label = architecture.config.label
         if recipe.until == "measure" or recipe.measure.recordings:
             raise InputError(
@@ -41,11 +41,9 @@ class RankFiles(BundleKind):
             raise InputError(f"{label} is served without data parallelism. Use --tp or --pp.")
         if recipe.serving.buckets:
             raise InputError(f"The fork that serves {label} on Gaudi takes no bucket file. Unset serving.buckets.")
-        if judged_by_plugin:
+        if is_emulated:
             raise InputError(
-                f"On Gaudi, the fork serves {label} in only one form, so the gate would have no original to compare "
-                "with. Gate it with --backend cpu, or stop with --until prepare and then use `kiln serve` and "
-                "`kiln bench`."
+                f"The fork that serves {label} has kernels that only a card runs. Gate it with --backend cpu or hpu."
             )
         return changed(recipe, {"quantization.preset": "dynamic"})
 

@@ -15,11 +15,12 @@ RECIPE = """
 benchmark: {samples: 8, max_tokens: 128, long_tokens: 600, continuation_tokens: 16, prompt_tokens: 8, output_tokens: 4}
 gate: {max_perplexity_ratio: 1.2, min_top1_agreement: 0.7, max_kl: 0.03}
 """
+MUTE = ("logprobs", "prompt_logprobs")
 STEADY = ("--output-tokens", "8", "--requests", "2", "--concurrency", "2", "--repeats", "5")
 
 
 @pytest.fixture
-def bench(tmp_path, capsys, tiny_source):
+def bench(tmp_path, capsys, tiny_source, monkeypatch):
     """Each keyword is a flag. A Behaviour stands for a server that has it."""
     (tmp_path / "recipe.yaml").write_text(RECIPE)
 
@@ -28,7 +29,9 @@ def bench(tmp_path, capsys, tiny_source):
             for flag, side in sides.items():
                 if isinstance(side, Behaviour):
                     side.root = str(tiny_source()) if side.root is None else side.root
-                flags += (f"--{flag}", servers.enter_context(serving(side)) if isinstance(side, Behaviour) else side)
+                    side = servers.enter_context(serving(side))
+                flags += (f"--{flag.replace('_', '-')}", side)
+            monkeypatch.setenv("KILN_REFERENCE_URL", "")  # which the flag sets for the whole process
             found = main(["bench", str(tmp_path / "recipe.yaml"), "--json", *map(str, flags)])
         result = json.loads(capsys.readouterr().out)
         assert found == status, result
@@ -40,7 +43,7 @@ def bench(tmp_path, capsys, tiny_source):
 def test_a_close_copy_passes_on_every_figure(bench):
     result = bench(url=Behaviour(noise=0.1), original=Behaviour())
     found = result["comparisons"]["fixed"]
-    assert result["verdict"] == "pass" and len(result["reasons"]) == 6
+    assert result["verdict"] == "pass" and len(result["reasons"]) == 8
     kl = found["quality"]["intervals"]["kl"]
     assert 0 < kl["low"] < kl["value"] < kl["high"] < 0.01
     assert [band["longest"] for band in found["bands"]] == [128, 256, 583]
@@ -65,8 +68,72 @@ def test_a_fault_of_quality_fails_with_its_figure_and_cause(bench, fault, reason
 def test_a_candidate_within_the_limits_fails_if_the_champion_is_better(bench):
     result = bench(url=Behaviour(noise=0.2), original=Behaviour(), champion=Behaviour(noise=0.05), status=3)
     assert [line.partition(" is ")[0] for line in result["reasons"] if "slowdown" not in line] == [
-        "KL over the champion's"
+        "KL over the champion's",
+        "decoding KL over the champion's",
     ]
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_worse_kv_cache_than_the_champions_fails_though_prompts_cannot_show_it(bench, tmp_path, is_saved):
+    champion = Behaviour(noise=0.1)
+    if is_saved:
+        bench(url=champion, save=(champion := tmp_path / "champion.json"))
+    result = bench(url=Behaviour(noise=0.1, decode_noise=0.12), original=Behaviour(), champion=champion, status=3)
+    assert result["against_champion"]["fixed"]["kl_ratio"]["value"] == 1
+    (reason,) = (line for line in result["reasons"] if "slowdown" not in line)
+    assert reason.startswith("decoding KL over the champion's is") and "KV cache" in result["causes"][0]
+
+
+@pytest.mark.parametrize(("refuses", "scorer"), [((), "original"), (MUTE, "original"), (MUTE, "reference_url")])
+def test_a_server_that_is_wrong_only_under_load_fails_and_one_that_rounds_otherwise_passes(bench, refuses, scorer):
+    result = bench(url=Behaviour(load_noise=4, refuses=refuses), **{scorer: Behaviour()}, status=3)
+    assert result["verdict"] == "fail" and "wrong only under load" in result["causes"][0]
+    assert all(reason.startswith("the server is wrong under load: ") for reason in result["reasons"])
+    result = bench(url=Behaviour(load_noise=0.1, refuses=refuses), **{scorer: Behaviour()})
+    assert result["under_load"]["fixed"]["agreement"]["value"] < 1
+
+
+@pytest.mark.parametrize("scorer", ["original", "reference_url"])
+def test_without_logprobs_a_reference_scores_the_tokens(bench, tmp_path, scorer):
+    result = bench(url=Behaviour(noise=0.1, refuses=MUTE), **{scorer: Behaviour()}, report=tmp_path / "report.html")
+    found = result["generation"]["fixed"]["alone"]
+    assert found["tokens"] == 10 * 16 - 2  # the reference needs a token of room after each long text
+    assert 0 < found["shortfall"]["value"] < 0.01 and 0.9 < found["top1_agreement"]["value"] < 1
+    assert (result["perplexity"], result["comparisons"]) == (None, {}) and result["speeds"]["candidate"]["timed"]
+    assert "Scored by the reference" in (tmp_path / "report.html").read_text()
+    result = bench(url=Behaviour(noise=3, refuses=MUTE), **{scorer: Behaviour()}, status=3)
+    assert [line.partition(" is ")[0] for line in result["reasons"]] == [
+        "top-1 agreement with the reference",
+        "shortfall in logprob",
+    ]
+    assert result["reasons"][1].endswith("at most 0.06")
+
+
+def test_the_champions_shortfall_bounds_the_candidates(bench, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(RECIPE.replace("0.7, max_kl: 0.03", "0.3, max_shortfall: 0.45"))
+    bench(url=Behaviour(refuses=MUTE), save=tmp_path / "champion.json")
+    sides = {"reference_url": Behaviour(), "champion": tmp_path / "champion.json"}
+    result = bench(url=Behaviour(noise=1.5, refuses=MUTE), **sides, status=3)
+    found = result["generation"]["fixed"]
+    assert found["over_champion"]["value"] == pytest.approx(found["alone"]["shortfall"]["value"], rel=0.05)
+    assert any(line.startswith("shortfall beyond the champion's") and "0.225" in line for line in result["reasons"])
+
+
+@pytest.mark.parametrize("refusal", [(500, ""), (400, "Out of range float values are not JSON compliant: nan")])
+@pytest.mark.parametrize("other", ["original", "champion", "reference_url"])
+def test_broken_logprobs_fail_although_the_tokens_are_right(bench, refusal, other):
+    result = bench(url=Behaviour(refuses=MUTE, refusal=refusal), **{other: Behaviour()}, status=3)
+    assert result["verdict"] == "fail" and "fails requests for logprobs" in result["reasons"][0]
+    assert not result["generation"]
+
+
+def test_a_reference_needs_logprobs_and_the_candidate_token_ids(bench):
+    sides = {"url": Behaviour(refuses=MUTE)}
+    assert "reference gives no logprobs" in bench(**sides, reference_url=Behaviour(refuses=MUTE), status=2)["error"]
+    error = bench(**sides, reference_url="http://user:secret@127.0.0.1:1", status=2)["error"]
+    assert "no login" in error and "secret" not in error
+    result = bench(url=Behaviour(refuses=None), reference_url=Behaviour(), status=3)
+    assert result["verdict"] == "inconclusive" and "no token ids" in result["reasons"][0]
 
 
 def test_a_slower_server_fails(bench):
@@ -91,8 +158,9 @@ def test_without_logprobs_tokens_are_compared(bench, refuses):
 
 
 @pytest.mark.parametrize("refuses", [("logprobs", "prompt_logprobs"), ("logprobs",)])
-def test_logprobs_from_one_side_alone_are_no_pass(bench, refuses):
-    result = bench(url=Behaviour(refuses=refuses), original=Behaviour(), status=3)
+def test_logprobs_from_one_side_alone_are_no_pass(bench, tmp_path, refuses):
+    bench(url=Behaviour(), save=tmp_path / "original.json")  # saved results can score no tokens
+    result = bench(url=Behaviour(refuses=refuses), original=tmp_path / "original.json", status=3)
     assert result["verdict"] == "fail" and "fails requests for logprobs" in result["reasons"][0]
     assert bench(url=Behaviour(), original=Behaviour(refuses=refuses), status=3)["verdict"] == "inconclusive"
 

@@ -20,14 +20,19 @@ class Behaviour:
     long_noise: float = 0  # from `long_from` tokens of context on
     long_from: int = 256
     decode_noise: float = 0
+    load_noise: float = 0  # while another request is in flight
     token_s: float = 0.004
     refuses: tuple = ()  # options; None for all that are not in STANDARD
+    refusal: tuple = (400, "that is not supported")  # the status and the message with which it refuses them
+    version: str | None = "0.35.0"  # of vLLM; None if it does not say
     cuts_streams: bool = False
     fails_after: float = math.inf  # streamed requests
     text: object = None  # a function from the prompt to the whole answer
     root: str | None = None
     key: str | None = None
     streamed: list = field(default_factory=list)  # the prompts
+    options: set = field(default_factory=set)  # all that any request has had
+    in_flight: list = field(default_factory=list)
 
 
 @cache
@@ -48,12 +53,15 @@ class Handler(BaseHTTPRequestHandler):
         how = self.server.behaviour
         if how.key and self.headers["Authorization"] != f"Bearer {how.key}":
             return self.reply({"error": "no key"}, 401)
+        if self.path == "/version":
+            return self.reply({"version": how.version}, 200 if how.version else 404)
         self.reply({"data": [{"id": "made-up", "root": how.root, "max_model_len": 2048}]})
 
     def do_POST(self):
         how, request = self.server.behaviour, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if refused := request.keys() - STANDARD if how.refuses is None else request.keys() & set(how.refuses):
-            return self.reply({"error": f"{refused} is not supported"}, 400)
+        how.options |= request.keys()
+        if request.keys() - STANDARD if how.refuses is None else request.keys() & set(how.refuses):
+            return self.reply({"error": how.refusal[1]}, how.refusal[0])
         prompt = request["prompt"]
         prompt = (
             list(prompt.encode()) if isinstance(prompt, str) else prompt[0] if isinstance(prompt[0], list) else prompt
@@ -63,6 +71,7 @@ class Handler(BaseHTTPRequestHandler):
         if how.text:
             return self.reply({"choices": [{"index": 0, "text": how.text(prompt)}]})
         tokens, tables = list(prompt), []
+        self.is_batched = bool(how.load_noise) and request["max_tokens"] > 1 and self.meets_another(how)
         for step in range(request["max_tokens"]):
             tables.append(self.table(tokens, len(tokens), decoding=step > 0))
             tokens.append(max(range(VOCABULARY), key=tables[-1].__getitem__))
@@ -91,9 +100,18 @@ class Handler(BaseHTTPRequestHandler):
             }
         self.reply({"choices": [choice]})
 
+    def meets_another(self, how):
+        how.in_flight.append(self)
+        found = len(how.in_flight) > 1
+        time.sleep(0.03)
+        found |= len(how.in_flight) > 1
+        how.in_flight.remove(self)
+        return found
+
     def table(self, tokens, at, decoding=False):
         how = self.server.behaviour
         noise = how.noise + how.long_noise * (at >= how.long_from) + how.decode_noise * decoding
+        noise += how.load_noise * self.is_batched
         return logprobs(tokens[at - 1] % VOCABULARY + VOCABULARY * (at % 7), noise)
 
     def stream(self, request, prompt):
