@@ -7,9 +7,9 @@ import os
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
-from kiln.core.choices import Verdict
+from kiln.core.choices import LogprobsChoice, Verdict
 from kiln.core.disk.files import check_file_writable
 from kiln.core.disk.stored import load_results, save_results
 from kiln.core.errors import InputError
@@ -59,6 +59,7 @@ def bench(
     original: str | Path | None = None,
     champion: str | Path | None = None,
     reference_url: str | None = None,
+    logprobs: LogprobsChoice = "auto",
     eval_data: str | Path | None = None,
     save: str | Path | None = None,
     report: str | Path | None = None,
@@ -72,7 +73,9 @@ def bench(
     that key of the recipe's `benchmark`, as in `samples=32`. A key for the servers goes in VLLM_API_KEY.
 
     `reference_url`, by default KILN_REFERENCE_URL, is a server of the original. Where there are no logprobs to compare,
-    it scores the tokens that this server generates, and the gate judges those.
+    it scores the tokens that this server generates, and the gate judges those. With `logprobs="auto"`, a server that
+    a request for a prompt's logprobs might kill is sent none. "safe" says that no server is such a one, and "none" asks
+    this server and the champion's for no logprobs at all.
     """
     set_library_defaults()
     log_only_where_asked()
@@ -80,15 +83,19 @@ def bench(
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from kiln.core.data.sources import resolve_source
     from kiln.core.evaluation import remote_reference
+    from kiln.core.evaluation.client import ALL_LOGPROBS
     from kiln.core.evaluation.connection import connect
     from kiln.core.evaluation.endpoints import Results, benchmark_endpoints
     from kiln.core.evaluation.findings import FIXED
     from kiln.core.evaluation.task_scores import plan_tasks
+    from kiln.serving.gaudi.flat_states import spare_if_unmended
 
     if not isinstance(url, str):
         raise InputError("url must be the server's address, as in http://127.0.0.1:8000.")
     if not isinstance(reference_url, str | None):
         raise InputError("reference_url must be a server's address, as in http://127.0.0.1:8001.")
+    if logprobs not in get_args(LogprobsChoice):
+        raise InputError(f"logprobs must be one of {', '.join(get_args(LogprobsChoice))}.")
     reference_url = reference_url or remote_reference.reference_url()
     recipe = _with_settings(recipe, settings if eval_data is None else settings | {"source": eval_data})
     # Never the recipe's data.source: nothing here knows which of its rows were calibrated on.
@@ -105,14 +112,18 @@ def bench(
     bypass_proxy_for_loopback()  # for lm-eval's client
     with ExitStack() as clients:
 
-        def open_endpoint(address: str, name: str | None = None) -> Endpoint:
+        def open_endpoint(role: str, address: str, name: str | None = None) -> Endpoint:
             endpoint = connect(address, name, str(tokenizer) if tokenizer else None, os.environ.get("VLLM_API_KEY"))
             clients.enter_context(closing(endpoint.client))
+            if logprobs == "none" and role in ("candidate", "champion"):
+                endpoint.client.withhold(ALL_LOGPROBS, f"With --logprobs none, the {role} is asked for no logprobs.")
+            elif logprobs != "safe":
+                spare_if_unmended(endpoint)
             return endpoint
 
-        candidate = open_endpoint(url, model)
-        others |= {role: open_endpoint(address) for role, address in urls.items()}
-        reference = open_endpoint(reference_url) if reference_url else None
+        candidate = open_endpoint("candidate", url, model)
+        others |= {role: open_endpoint(role, address) for role, address in urls.items()}
+        reference = open_endpoint("reference", reference_url) if reference_url else None
         sides = candidate, others.get("original"), others.get("champion"), reference
         found, own = benchmark_endpoints(*sides, recipe.benchmark, source, tasks, progress)
     if save:

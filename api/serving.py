@@ -120,6 +120,8 @@ def plan_server(options: ServeOptions, *, dry_run: bool = False) -> Iterator[Pla
 
         from kiln.serving.choice import choose
         from kiln.serving.describe import weights_identity
+        from kiln.serving.gaudi.add_on import FLAT_STATES_VARIABLE
+        from kiln.serving.gaudi.flat_states import announced_as_mended
         from kiln.serving.launch import build_launch
 
         choice = choose(options, backend, name, folder, home, dry_run=dry_run)
@@ -131,6 +133,8 @@ def plan_server(options: ServeOptions, *, dry_run: bool = False) -> Iterator[Pla
             standing = for_the_original(standing, choice.original_served)
         standing = replace(standing, notes=(*standing.notes, *choice.notes))
         launch, weights = build_launch(deployment, backend, port), weights_identity(deployment)
+        if launch.env.get(FLAT_STATES_VARIABLE) and not dry_run:
+            held.enter_context(announced_as_mended(home, port))
         yield PlannedServer(name, backend, choice.target, launch, weights, standing, options.boot_timeout, home)
 
 

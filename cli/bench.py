@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from kiln.cli.arguments import Subparsers, add_command, add_override, overrides, path
 from kiln.cli.run import add_benchmark_arguments, exit_status
+from kiln.core.choices import LogprobsChoice
 
 if TYPE_CHECKING:
     from kiln.api.benchmarking import BenchResult
@@ -29,6 +30,12 @@ def add_parser(subparsers: Subparsers) -> None:
     parser.add_argument("--champion", metavar="URL|FILE", help="what quality and speed must keep up with")
     parser.add_argument("--save", type=path, metavar="FILE", help="keep this server's results, to compare with later")
     parser.add_argument("--report", type=path, metavar="FILE", help="write an HTML report")
+    parser.add_argument(
+        "--logprobs",
+        choices=get_args(LogprobsChoice),
+        default="auto",
+        help="auto spares a server that prompt logprobs might kill; safe: none is such; none: ask for no logprobs",
+    )
     add_benchmark_arguments(parser)
     for key, summary in (
         ("samples", "how many held-out samples"),
@@ -47,7 +54,7 @@ def _bench(args: argparse.Namespace) -> int:
     from kiln.api.benchmarking import bench
     from kiln.cli.terminal import Terminal
 
-    names = ("recipe", "model", "tokenizer", "original", "champion", "save", "report")
+    names = ("recipe", "model", "tokenizer", "original", "champion", "logprobs", "save", "report")
     options = {name: getattr(args, name) for name in names}
     options |= {key.removeprefix("benchmark."): value for key, value in overrides(args).items()}
     with Terminal() as terminal:

@@ -6,6 +6,7 @@ from kiln.core.errors import InputError
 from kiln.core.evaluation.connection import Endpoint, connect
 from kiln.core.evaluation.remote_reference import URL_VARIABLE, check_reference, reference_url
 from kiln.serving.backends import REFERENCE_BACKEND, Engine, find_engine
+from kiln.serving.gaudi.flat_states import spare_if_unmended
 
 
 def connect_reference(url: str, context: int) -> Endpoint:
@@ -15,6 +16,7 @@ def connect_reference(url: str, context: int) -> Endpoint:
     except InputError as error:
         raise InputError(f"The reference at {URL_VARIABLE} cannot be used. {error}") from None
     try:
+        spare_if_unmended(endpoint)
         check_reference(endpoint, context)
     except BaseException:
         endpoint.client.close()

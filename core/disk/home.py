@@ -43,8 +43,13 @@ class Home:
         return self.root / "mlflow"
 
 
+def find_home() -> Home:
+    """Where it is, whether or not it exists."""
+    return Home(Path(os.environ.get(HOME_VARIABLE) or "~/.kiln").expanduser().resolve())
+
+
 def open_home() -> Home:
-    home = Home(Path(os.environ.get(HOME_VARIABLE) or "~/.kiln").expanduser().resolve())
+    home = find_home()
     if "?" in str(home.root):
         raise InputError(f"A database address cannot hold the ? in {home.root}. Set {HOME_VARIABLE} to another folder.")
     try:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import httpx
@@ -35,7 +35,8 @@ class Completions:
         """`decode` turns prompts into text, for a server that takes no token ids."""
         self.url, self.model, self._decode = url, model, decode
         self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self.withheld: frozenset[str] = frozenset()  # options that it is never sent, not even as a probe
+        self.why_withheld = ""  # as sentences, if some options are
+        self._withheld: set[str] = set()
         self.broken: set[str] = set()  # options on which it failed, and which it did not merely refuse
         self._accepted: dict[str, bool] = {}
         self._http = httpx.Client(
@@ -52,6 +53,16 @@ class Completions:
     def models(self) -> list[dict[str, Any]]:
         with self._send("GET", "/v1/models", None) as response:
             return [entry for entry in _parse(response.read()).get("data") or [] if isinstance(entry, dict)]
+
+    def version(self) -> str | None:
+        """vLLM's version, if the server tells it."""
+        with suppress(KilnError), self._send("GET", "/version", None) as response:
+            return found[:40] if isinstance(found := _parse(response.read()).get("version"), str) else None
+        return None
+
+    def withhold(self, options: frozenset[str], why: str) -> None:
+        """Never send these options, not even to ask whether it takes them."""
+        self._withheld, self.why_withheld = self._withheld | options, why
 
     def complete(self, prompt: list[int], **options: Any) -> dict[str, Any]:
         """The first choice of a greedy completion."""
@@ -79,7 +90,7 @@ class Completions:
         return {name: value for name, value in options.items() if self._accepts(name, value)}
 
     def _accepts(self, name: str, value: Any) -> bool:
-        if name in self.withheld:
+        if name in self._withheld:
             return False
         if (key := f"{name}={value}") not in self._accepted:
             streams = {"stream": True} if name == "stream_options" else {}

@@ -49,7 +49,7 @@ def read_symptoms(findings: Findings, decision: Decision, limits: Gate) -> list[
                 "Look at positions, attention and the KV cache, and at calibration samples that are too short."
             )
             break
-    wrong = [check for check in decision.checks if check.verdict == "fail"]
+    wrong = [check for check in decision.checks if check.verdict == "fail" and check.subject != "speed"]
     if wrong and all(check.subject == "decoding" or check.name.endswith(DECODING_KL_RATIO) for check in wrong):
         causes.append("Prompts score well and decoding does not. Look at the KV cache, and the decoding kernels.")
     if failed - {"speed"} == {"load"}:
@@ -57,7 +57,7 @@ def read_symptoms(findings: Findings, decision: Decision, limits: Gate) -> list[
             "The server is wrong only under load: it answers well one request at a time. Look at how the engine "
             "batches, and at an FP8 KV cache on Gaudi 2 before vllm-gaudi 0.33."
         )
-    failures = [check.name for check in wrong if check.subject != "speed"]
+    failures = [check.name for check in wrong]
     if failures and all(name.startswith(OPENINGS[EARLIER]) for name in failures):
         causes.append(
             "The original has changed as the candidate has, so the cause is the new engine or its settings. "

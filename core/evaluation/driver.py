@@ -109,7 +109,10 @@ def run_benchmark(
     scores = (candidate.solve(tasks) if tasks else None) or {}
     findings.speeds["candidate"] = candidate.time()
 
-    wanted = any(needs_reference(before.get(name), after[name], one_engine=one_engine) for name in suites)
+    wanted = any(
+        needs_reference(before.get(name), champions.answers.get(name), after[name], one_engine=one_engine)
+        for name in suites
+    )
     reference = find_reference() if find_reference and wanted else None
     graded: list[tuple[Reply, Grade]] = []
     if isinstance(reference, Reference):

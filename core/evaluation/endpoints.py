@@ -16,7 +16,7 @@ from kiln.core.evaluation.driver import Baseline, Evaluation, run_benchmark
 from kiln.core.evaluation.findings import FIXED, Findings, Gap
 from kiln.core.evaluation.loads import needed_context, plan_loads
 from kiln.core.evaluation.quality import scoring_options
-from kiln.core.evaluation.remote_reference import RemoteReference, check_reference
+from kiln.core.evaluation.remote_reference import AT_URL, RemoteReference, check_reference
 from kiln.core.evaluation.slowdown import (
     SpeedRecord,
     slowdowns_from_records,
@@ -110,6 +110,15 @@ def benchmark_endpoints(
     elif reference:
         check_reference(reference, suite.context)
 
+    grader = reference
+    if not grader and isinstance(original, Endpoint) and scoring_options(original.client, config.top_logprobs):
+        grader = original
+    withheld = next(filter(None, (side.client.why_withheld for side in live)), None)
+    if withheld and len(sides) > 1 and not grader:
+        raise InputError(
+            f"{withheld} To judge generated tokens instead, name a server of the original with --reference-url."
+        )
+
     # All are up already, so they are timed in turns.
     loads, vocabulary = plan_loads(config, limit), vocabulary_of(suite.samples if suite else [])
     watches = {side: Stopwatch(side.client, loads, vocabulary) for side in live}
@@ -121,9 +130,8 @@ def benchmark_endpoints(
     def model_of(side: Endpoint | Results) -> BenchmarkedModel:
         return side if isinstance(side, Results) else running[side]
 
-    scorer = RemoteReference(reference, folder, limit, config.concurrency, progress) if reference else None
-    if not scorer and isinstance(original, Endpoint) and scoring_options(original.client, config.top_logprobs):
-        scorer = RemoteReference(original, folder, limit, config.concurrency, progress, "the original's server")
+    label = AT_URL if reference else "the original's server"
+    scorer = RemoteReference(grader, folder, limit, config.concurrency, progress, label) if grader else None
     baseline = None
     if champion:
         model = model_of(champion)
@@ -138,6 +146,8 @@ def benchmark_endpoints(
         find_reference=(lambda: scorer) if scorer else None,
         context_limit=candidate.limit,
     )
+    if withheld and suite:
+        found.findings.notes.append(f"Perplexity was not measured. {withheld}")
     answers, speed = found.candidate.get(FIXED), found.findings.speeds["candidate"]
     tasks_key = tasks.fingerprint() if tasks else None
     return found, Results(candidate.model, suite, answers, tasks_key, found.task_scores, speed, candidate.limit)

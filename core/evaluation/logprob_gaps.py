@@ -16,13 +16,16 @@ BROKEN_LOGPROBS = Gap(
 OTHERS_LOGPROBS = Gap("logprobs", "the server to compare with fails requests for logprobs; see its log", "faithful")
 
 
-def needs_reference(original: Answers | None, candidate: Answers, *, one_engine: bool) -> bool:
-    """Whether to judge by generation. With `one_engine`, the two have the same flags, so a difference is a fault."""
+def needs_reference(
+    original: Answers | None, champion: Answers | None, candidate: Answers, *, one_engine: bool
+) -> bool:
+    """Whether to judge by generation. With `one_engine`, all have the same flags, so a difference is a fault."""
     if candidate.has_broken_logprobs or (original and original.has_broken_logprobs):
         return False
     if original and one_engine:
         return not (original.scores or candidate.scores)
-    return not (original and original.scores and candidate.scores)
+    is_champion_mute = champion and not (champion.scores or champion.has_broken_logprobs)
+    return bool(is_champion_mute) or not (original and original.scores and candidate.scores)
 
 
 def logprob_gaps(original: Answers, candidate: Answers) -> list[Gap]:

@@ -14,6 +14,7 @@ from kiln.core.evaluation.task_scores import Tasks, TaskScores, score_tasks
 from kiln.core.progress import Progress
 
 URL_VARIABLE = "KILN_REFERENCE_URL"
+AT_URL = "the server at the reference URL"
 
 
 @dataclass
@@ -23,7 +24,7 @@ class RemoteReference(Reference):
     limit: int  # the context that is judged
     concurrency: int
     progress: Progress
-    label: str = "the server at the reference URL"
+    label: str = AT_URL
 
     def grade(self, replies: Sequence[Reply]) -> list[Grade]:
         return grade_replies(self.endpoint.client, replies, self.progress)
@@ -49,5 +50,7 @@ def check_reference(endpoint: Endpoint, context: int) -> None:
             f"The reference takes {endpoint.limit:,} tokens, and {context:,} are to be judged. "
             "Raise its --max-model-len, or judge shorter contexts."
         )
+    if why := endpoint.client.why_withheld:
+        raise InputError(f"The reference must give logprobs for a prompt, and is not asked for them. {why}")
     if not scoring_options(endpoint.client, 1):
         raise InputError("The reference gives no logprobs for a prompt. Name a vLLM that does with --reference-url.")

@@ -8,7 +8,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import yaml
@@ -79,7 +79,11 @@ def score_tasks(
         "max_retries": 1,  # attempts: a failed request fails the benchmark
         "timeout": REQUEST_TIMEOUT_S,
     }
-    return run_isolated(_evaluate, tasks, model, server.optional(repetition_penalty=1.0))
+    refusal = None
+    if server.optional(**(scoring := {"echo": True, "logprobs": 1})) != scoring:
+        why = server.why_withheld or f"{server.model} gives none."
+        refusal = f"A task needs the logprobs of its prompts. Choose tasks that generate, such as gsm8k. {why}"
+    return run_isolated(_evaluate, tasks, model, server.optional(repetition_penalty=1.0), refusal)
 
 
 def compare_tasks(original: TaskScores, candidate: TaskScores) -> list[TaskFigure]:
@@ -94,7 +98,7 @@ def compare_tasks(original: TaskScores, candidate: TaskScores) -> list[TaskFigur
     return figures
 
 
-def _evaluate(tasks: Tasks, model: dict[str, Any], generation: dict[str, float]) -> TaskScores:
+def _evaluate(tasks: Tasks, model: dict[str, Any], generation: dict[str, float], refusal: str | None) -> TaskScores:
     logging.disable()
     with tempfile.TemporaryDirectory() as scratch, Path(os.devnull).open("w") as nowhere:
         if tasks.problems:
@@ -107,21 +111,35 @@ def _evaluate(tasks: Tasks, model: dict[str, Any], generation: dict[str, float])
             specs = [_local_task(tasks, manager, Path(scratch))] if tasks.problems else list(tasks.names)
             try:
                 results = simple_evaluate(
-                    "local-completions",
-                    model,
-                    specs,
+                    _task_client(model, refusal),
+                    tasks=specs,
                     num_fewshot=tasks.shots,
                     limit=tasks.limit,
                     gen_kwargs=generation or None,
                     task_manager=manager,
                     bootstrap_iters=0,
                 )
+            except InputError:
+                raise
             except Exception as error:  # from the hub, the task's templates, or the server
                 advice = "Check the file's columns." if tasks.problems else "Without the hub, give a local file."
                 raise KilnError(
                     f"lm-eval failed with {type(error).__name__}. {advice}", quote=str(error)[:300]
                 ) from None
     return _by_problem(results["samples"], results["higher_is_better"])
+
+
+def _task_client(model: dict[str, Any], refusal: str | None) -> Any:
+    """lm-eval's client. With a `refusal`, it raises that in place of sending a request for a loglikelihood."""
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+    def refuse(*_: object) -> NoReturn:
+        raise InputError(str(refusal))
+
+    client = LocalCompletionsAPI(**model)
+    if refusal:
+        client.loglikelihood = client.loglikelihood_rolling = refuse
+    return client
 
 
 def _task_manager(names: tuple[str, ...]) -> Any:

@@ -206,7 +206,7 @@ class ServedModel(LiveModel):
                 server.wait_until_ready(stall_s=self.plan.recipe.serving.boot_timeout_s, on_step=self._show_warm_up)
                 self._client = Completions(server.launch.url, self.role)
                 if self.plan.launcher:  # V4.1 refuses them, and no card has shown what such a request does to V4
-                    self._client.withheld = ALL_LOGPROBS
+                    self._client.withhold(ALL_LOGPROBS, "The fork is never asked for logprobs.")
             try:
                 yield self._client
                 server.check_own_port()  # before its answers are cached

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from kiln.api import bench, serve
+from kiln.core.disk.in_use import is_in_use
 from kiln.core.errors import InputError, KilnError
 from kiln.core.recipe import Benchmark, Gate, Recipe
 from kiln.serving.process.ports import LOOPBACK, claim_port, release_port
@@ -98,6 +99,16 @@ def test_bad_options_start_no_server(tiny_source, tmp_path, options, message):
     with pytest.raises(InputError, match=message):
         serve(**{"model": tiny_source()} | options).__enter__()
     assert not list(tmp_path.glob("home/logs/*"))
+
+
+def test_kilns_own_server_is_known_to_be_mended_while_it_runs(tiny_source, tmp_path, monkeypatch):
+    source = tiny_source("granitemoe")
+    monkeypatch.setenv("STAND_IN_BEHAVIOUR", json.dumps({str(source): {"version": "0.26.0", "root": str(source)}}))
+    with gaudi_host(tmp_path, busy=[]), serve(source) as url:
+        assert bench(url, **SMALL).perplexity
+        monkeypatch.setenv("KILN_HOME", str(tmp_path / "another"))
+        assert bench(url, **SMALL).perplexity is None
+    assert not is_in_use(tmp_path / "home" / "cache" / "mended" / url.rpartition(":")[2])
 
 
 def test_a_refusal_is_a_result_and_a_recipe_sets_the_limits(tiny_source, tmp_path):

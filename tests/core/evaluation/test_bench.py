@@ -127,6 +127,32 @@ def test_broken_logprobs_fail_although_the_tokens_are_right(bench, refusal, othe
     assert not result["generation"]
 
 
+def test_a_server_that_prompt_logprobs_might_kill_is_sent_none(bench, tiny_source, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(RECIPE.replace("max_kl", "max_slowdown: 999, max_kl"))
+    frail = Behaviour(noise=0.1, version="0.26.0", root=str(tiny_source("granitemoe")))
+    alone = bench(url=frail)
+    assert alone["perplexity"] is None and "type granitemoe" in alone["notes"][-1]
+    assert bench(url=frail, reference_url=Behaviour())["generation"]
+    assert bench(url=Behaviour(), original=Behaviour(), champion=frail)["generation"]["fixed"]["over_champion"]
+    frail.version = None
+    for role in ("original", "champion", "reference_url"):
+        assert "--logprobs safe" in bench(url=Behaviour(), **{role: frail}, status=2)["error"]
+    assert not frail.options & {"prompt_logprobs", "echo"}
+    assert bench("--logprobs", "safe", url=frail)["perplexity"] and "prompt_logprobs" in frail.options
+
+
+def test_a_new_vllm_or_a_dense_model_is_asked_and_an_unknown_model_is_not(bench, tiny_source, tmp_path):
+    assert bench(url=Behaviour(version="0.33.0", root=str(tiny_source("granitemoe"))))["perplexity"]
+    assert bench(url=Behaviour(version="0.26.0"), save=(saved := tmp_path / "saved.json"))["perplexity"]
+    assert "unknown type" in bench(url=Behaviour(version="0.26.0", root=""), original=saved, status=2)["error"]
+
+
+def test_the_user_may_say_that_a_server_has_no_logprobs(bench):
+    server = Behaviour(refuses=MUTE, refusal=(500, ""))
+    assert bench("--logprobs", "none", url=server, original=Behaviour())["generation"]
+    assert not server.options & {*MUTE, "echo"}
+
+
 def test_a_reference_needs_logprobs_and_the_candidate_token_ids(bench):
     sides = {"url": Behaviour(refuses=MUTE)}
     assert "reference gives no logprobs" in bench(**sides, reference_url=Behaviour(refuses=MUTE), status=2)["error"]
@@ -258,3 +284,13 @@ def test_gsm8k_is_scored_by_lm_eval_from_a_local_file(tiny_source, tmp_path):
     assert scores["gsm8k/exact_match/strict-match"] == [1] * 9 + [0] * 3 and shots[-12:] == [5] * 12
     figure = compare_tasks({name: [1.0] * 12 for name in scores}, scores)[0]
     assert figure.drop.low < figure.drop.value == 0.25 < figure.drop.high
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_a_task_of_loglikelihoods_never_reaches_a_server_that_it_might_kill(bench, tiny_source, tmp_path):
+    rows = ({"goal": f"Count to {n}.", "sol1": "Count.", "sol2": "Sing.", "label": 0} for n in range(8))
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    frail = Behaviour(version="0.26.0", root=str(tiny_source("granitemoe")))
+    error = bench("--tasks", "piqa", "--task-data", tmp_path / "rows.jsonl", url=frail, status=2)["error"]
+    assert "Choose tasks that generate" in error and not frail.options & {"prompt_logprobs", "echo"}
