@@ -39,7 +39,8 @@ CASES = [
 def make_clipping_bundle(case, folder):
     family, target = case.split("-")
     source = save_tiny_model(folder / "source", family, **AS_PUBLISHED.get(family, {}))
-    bundle = make_bundle(source, folder / "bundle", target, scale_method="maxabs_arbitrary", kv_cache="fp8")
+    keys = {"block_names": ["lm_head"]} if family == "mixtral" else {}  # by default its attention stays in BF16
+    bundle = make_bundle(source, folder / "bundle", target, scale_method="maxabs_arbitrary", kv_cache="fp8", **keys)
     tensors = load_file(weights := bundle / "model.safetensors")
     for name in (name for name in tensors if name.endswith(STATIC_SCALES)):
         # vLLM keeps one scale for an expert's gate and up projections.
