@@ -27,5 +27,7 @@ def test_kiln_bench_finds_it_close_to_the_original(family, target, tmp_path, mon
         serve(bundle, backend="emulated", max_model_len=256, route="inc", original=source) as quantized,
     ):
         main(["bench", "--url", quantized, "--original", original, "--samples", "4", "--json"])
-    result = json.loads(capsys.readouterr().out)
-    print(result)
+    found = json.loads(capsys.readouterr().out)["comparisons"]["fixed"]
+    # Above 0, or nothing was quantized. A random model's top tokens nearly tie, so FP8 changes a fifth of them.
+    assert 5e-5 < found["quality"]["kl"] < 1e-3 and 5e-5 < found["greedy"]["kl"]["value"] < 1e-3
+    assert 0.75 < found["quality"]["top1_agreement"] < 1
