@@ -33,6 +33,12 @@ def check_model(architecture: "Architecture", length: int | None) -> None:
             "vllm-gaudi always normalizes the weights of the chosen experts, and this model has norm_topk_prob "
             "false, so it would be computed wrongly. Serve it with --backend cpu, or on another engine."
         )
+    # transformers knows only one router for V3, so it neither needs nor writes these keys. vLLM assumes another.
+    if config.model_type == "deepseek_v3" and not all(hasattr(config, key) for key in ("scoring_func", "topk_method")):
+        raise InputError(
+            "This model's config.json does not name its router, so vllm-gaudi would choose the wrong experts. Add "
+            '"scoring_func": "sigmoid" and "topk_method": "noaux_tc" to the original\'s, and release it again.'
+        )
     if (window := ignored_window(architecture)) and (length or 0) > window:
         raise InputError(
             f"vllm-gaudi ignores this model's sliding window while it decodes, so it is right only up to {window:,} "

@@ -13,6 +13,7 @@ from kiln.serving.gaudi.quirks import has_quirk
 from kiln.tasks.plan import make_plan
 from support.bundles import make_bundle
 from support.gaudi import gaudi_host
+from support.plugin import AS_PUBLISHED
 from support.tiny_models import LLAMA_405B, save_tiny_model
 
 
@@ -30,6 +31,7 @@ def host(tmp_path, monkeypatch):
         ("llama", "pp", 2, "no pipeline parallelism. Set --pp to 1"),
         ("mixtral", "dp", 2, "FP8 experts with data parallelism"),
         ("qwen2_moe", "tp", 1, "norm_topk_prob false"),
+        ("deepseek_v3", "tp", 1, "does not name its router"),
         ("mistral", "max_model_len", 25, "Set --max-model-len to 24 or less"),
     ],
 )
@@ -43,9 +45,10 @@ def test_it_is_refused_with_what_would_work(tiny_source, tmp_path, capsys, backe
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2", "mixtral", "granitemoe", "deepseek_v2", "deepseek_v3"])
-def test_models_that_it_computes_rightly_keep_their_context(tiny_source, dry_run, family):
-    assert make_plan(find_inputs(load_recipe(model=tiny_source(family))))[1].served_limit == 2048
-    assert "--disable-sliding-window" not in dry_run(tiny_source(family))[0]
+def test_models_that_it_computes_rightly_keep_their_context(tmp_path, dry_run, family):
+    model = save_tiny_model(tmp_path / "model", family, **AS_PUBLISHED.get(family, {}))
+    assert make_plan(find_inputs(load_recipe(model=model)))[1].served_limit == 2048
+    assert "--disable-sliding-window" not in dry_run(model)[0]
 
 
 def test_a_window_on_every_layer_becomes_the_served_limit(tmp_path, dry_run):

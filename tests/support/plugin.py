@@ -15,5 +15,5 @@ AS_PUBLISHED = {
     "gemma3_text": {"sliding_window": 512},
     "qwen2_moe": {"norm_topk_prob": True},
     "qwen3_moe": {"norm_topk_prob": True},
-    "deepseek_v3": {"topk_method": "noaux_tc"},
+    "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
 }

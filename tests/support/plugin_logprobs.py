@@ -45,6 +45,8 @@ def make_clipping_bundle(case, folder):
     for name in (name for name in tensors if name.endswith(STATIC_SCALES)):
         # vLLM keeps one scale for an expert's gate and up projections.
         shared = name.replace("gate_proj", "up_proj").replace(".w1.", ".w3.")
+        if family.startswith("deepseek"):  # a latent cache holds both, so Kiln gives them one scale
+            shared = shared.replace("v_scale", "k_scale")
         tensors[name].fill_(random.Random(shared).uniform(0.3, 1.2) / LIMITS[target])
     save_file(tensors, weights, {"format": "pt"})
     manifest = read_manifest(bundle)

@@ -28,7 +28,6 @@ def errors(serve, bundle, case, target):
         expected = recorded[f"{case}.{part}"].float()
         # Not the worst position, because a near tie in a router sends the odd token to other experts.
         found.append(((own - expected).square().mean(1).sqrt() / expected.std(1)).quantile(0.8).item())
-    print("ERR", case, target, found)
     return found
 
 
