@@ -72,7 +72,7 @@ def bench(
     not an error. The benchmark and the limits are the recipe's, by default the quick ones. Any further keyword sets
     that key of the recipe's `benchmark`, as in `samples=32`. A key for the servers goes in VLLM_API_KEY.
 
-    `reference_url`, by default KILN_REFERENCE_URL, is a server of the original. Where there are no logprobs to compare,
+    `reference_url` is a server of the original; in a comparison it defaults to KILN_REFERENCE_URL. Where logprobs lack,
     it scores the tokens that this server generates, and the gate judges those. With `logprobs="auto"`, a server that
     a request for a prompt's logprobs might kill is sent none. "safe" says that no server is such a one, and "none" asks
     this server and the champion's for no logprobs at all.
@@ -96,7 +96,8 @@ def bench(
         raise InputError("reference_url must be a server's address, as in http://127.0.0.1:8001.")
     if logprobs not in get_args(LogprobsChoice):
         raise InputError(f"logprobs must be one of {', '.join(get_args(LogprobsChoice))}.")
-    reference_url = reference_url or remote_reference.reference_url()
+    if original or champion:  # the variable alone asks for no verdict
+        reference_url = reference_url or remote_reference.reference_url()
     recipe = _with_settings(recipe, settings if eval_data is None else settings | {"source": eval_data})
     # Never the recipe's data.source: nothing here knows which of its rows were calibrated on.
     held_out = recipe.benchmark.source or PACKAGED_HELD_OUT

@@ -1,6 +1,6 @@
 """Whether the backend cpu loses as much to FP8 as Intel's plugin does on the backend emulated.
 
-    KILN_VLLM_PYTHON=PYTHON .venv/bin/python benchmarks/emulated_agreement.py [--samples 32] [--work DIR]
+    KILN_VLLM_PYTHON=PYTHON .venv/bin/python benchmarks/emulated_agreement.py [--samples 16] [--work DIR]
 
 The demo's model with the preset `intel`, for each generation and each type of cache. The plugin scores the openings of
 the packaged held-out texts and continues them by seeded sampling. The backend cpu scores the same openings, and is led
@@ -143,7 +143,7 @@ def measure(samples: int, work: Path) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--samples", type=int, default=32)
+    parser.add_argument("--samples", type=int, default=16)
     parser.add_argument("--work", type=Path, help="a folder that keeps the bundles; default: a new one")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -54,7 +54,7 @@ def _bench(args: argparse.Namespace) -> int:
     from kiln.api.benchmarking import bench
     from kiln.cli.terminal import Terminal
 
-    names = ("recipe", "model", "tokenizer", "original", "champion", "logprobs", "save", "report")
+    names = ("recipe", "model", "tokenizer", "original", "champion", "reference_url", "logprobs", "save", "report")
     options = {name: getattr(args, name) for name in names}
     options |= {key.removeprefix("benchmark."): value for key, value in overrides(args).items()}
     with Terminal() as terminal:

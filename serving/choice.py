@@ -17,7 +17,7 @@ from kiln.core.numerics.devices import DEVICES
 from kiln.serving.backends import BACKENDS
 from kiln.serving.deployment import Deployment, family_in
 from kiln.serving.describe import describe_model, resized
-from kiln.serving.flags import LENGTH_FLAG, flag_name, flag_value
+from kiln.serving.flags import LENGTH_FLAG, flag_name, flag_number, flag_value
 from kiln.serving.gaudi.buckets.bucket_file import clean_copy
 from kiln.serving.gaudi.fork import check_servable, missing_part
 from kiln.serving.gaudi.fork_launchers import LAUNCHERS
@@ -137,7 +137,7 @@ def _find_original(options: ServeOptions, bundle: Path, manifest: Manifest, home
 def _with_limits(deployment: Deployment, options: ServeOptions, cache: Path, notes: list[str]) -> Deployment:
     """The user's limit, or else the lower of the bundle's and the bucket file's."""
     own, passed_on = deployment.max_model_len, flag_value(options.extra_flags, LENGTH_FLAG)
-    asked = options.max_model_len or (int(passed_on) if passed_on and passed_on.isdecimal() else None)
+    asked = options.max_model_len or flag_number(options.extra_flags, LENGTH_FLAG)
     if own and asked and asked > own:
         notes.append(f"The bundle's own limit is {own:,} tokens. Nothing beyond that was judged.")
     buckets, limits = clean_copy(options.buckets, cache) if options.buckets else (None, None)

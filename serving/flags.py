@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 CACHE_FLAG, LENGTH_FLAG = "--kv-cache-dtype", "--max-model-len"
-_SIZES = (("--tensor-parallel-size", "-tp"), ("--pipeline-parallel-size", "-pp"), ("--data-parallel-size", "-dp"))
+PP_FLAGS, DP_FLAGS = ("--pipeline-parallel-size", "-pp"), ("--data-parallel-size", "-dp")
+_SIZES = (("--tensor-parallel-size", "-tp"), PP_FLAGS, DP_FLAGS)
 
 
 def flag_name(word: str) -> str:
@@ -20,6 +21,11 @@ def flag_value(command: Sequence[str], *names: str) -> str | None:
     return values[-1] if values else None
 
 
+def flag_number(command: Sequence[str], *names: str) -> int | None:
+    value = flag_value(command, *names) or ""
+    return int(value) if value.isdecimal() else None
+
+
 def without_flags(command: Sequence[str], *names: str) -> list[str]:
     """Drop these flags, each with its one value."""
     before = ["", *command][:-1]
@@ -28,5 +34,4 @@ def without_flags(command: Sequence[str], *names: str) -> list[str]:
 
 
 def count_cards(command: Sequence[str]) -> int:
-    sizes = (flag_value(command, *names) or "" for names in _SIZES)
-    return math.prod(int(size) for size in sizes if size.isdecimal())
+    return math.prod(flag_number(command, *names) or 1 for names in _SIZES)

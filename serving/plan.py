@@ -71,7 +71,7 @@ def plan_serving(plan: Plan) -> ServePlan | None:
         and plan.recipe.until != "measure"
     ):
         _check_plugin_serves(plan)
-        positions = min(positions, limits.ignored_window(architecture) or positions)
+        positions = min(positions, limits.sound_context(architecture) or positions)
     if not (plan.recipe.serves and plan.held_out):
         return None
     serving, target, original_tp = plan.recipe.serving, plan.quant.scheme.target, None

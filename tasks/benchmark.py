@@ -23,7 +23,7 @@ from kiln.serving.plan import ServePlan
 from kiln.tasks.benchmarking.buckets import resolve_buckets
 from kiln.tasks.benchmarking.challenge import Challenge
 from kiln.tasks.benchmarking.earlier_original import remember_answers
-from kiln.tasks.benchmarking.engine_check import engine_errors
+from kiln.tasks.benchmarking.engine_check import check_engine
 from kiln.tasks.benchmarking.figures import Figures
 from kiln.tasks.benchmarking.reference import ReferenceFinder
 from kiln.tasks.benchmarking.served_model import ServedModel
@@ -71,7 +71,7 @@ def start_original(
         folder = _dequantized_copy(run, model)
     buckets = resolve_buckets(run, plan, model, data)
     original = ServedModel(run, "original", plan, datasets.evaluation, folder, model.weights_key, buckets)
-    # On Gaudi, measuring needs a card.
+    # Cards are not held through hours of measuring, which may need one too.
     if not original.on_cards and original.has_room() and (datasets.fresh or not original.has_cached_answers):
         original.boot()
     return original
@@ -133,7 +133,7 @@ def serve_and_benchmark(run: TrackedRun, datasets: Datasets, original: ServedMod
     for model in models:
         model.stop()
     probes = reference_probes(found.graded) or (choose_probes(suites[FIXED], before) if before else [])
-    findings.engine_errors = engine_errors(original, probes)
+    check_engine(findings, original, probes, is_remote=reference.is_remote)
     run.cached = not (any(model.worked for model in models) or reference.is_remote)
     _record(run, findings)
     return Figures(

@@ -121,6 +121,10 @@ def run_benchmark(
                 model.stop()
         for name, suite in suites.items():
             graded += _compare_tokens(findings, name, suite, reference, ours, champions)
+            if name in champions.answers and (
+                theirs := compare_with_champion(None, after[name], champions.answers[name])
+            ):
+                findings.against_champion[name] = theirs
         findings.notes.append(f"It was judged by its tokens, which {reference.label} scored. There is no perplexity.")
     elif reference:
         findings.gaps.append(reference)

@@ -69,11 +69,16 @@ def reference_probes(graded: Sequence[tuple[Reply, Grade]]) -> list[Probe]:
 
 
 @torch.no_grad()
-def measure_engine(folder: Path, probes: Sequence[Probe], progress: Progress = no_progress) -> dict[str, EngineError]:
+def measure_engine(
+    folder: Path, probes: Sequence[Probe], served_limit: int, progress: Progress = no_progress
+) -> dict[str, EngineError]:
     """The engine's error by part. It runs on the CPU, with one layer in memory."""
-    model = LayerwiseModel(Checkpoint(folder), torch.device("cpu"))
+    architecture = (checkpoint := Checkpoint(folder)).architecture
+    if served_limit > (architecture.long_rope_beyond or served_limit):  # vLLM then takes them at every position
+        architecture.config.rope_parameters["short_factor"] = architecture.config.rope_parameters["long_factor"]
+    model = LayerwiseModel(checkpoint, torch.device("cpu"))
     batch, exact = model.embed([probe.tokens for probe in probes])
-    rounded, layers = _in_bf16(exact), len(model.checkpoint.architecture.layers)
+    rounded, layers = _in_bf16(exact), len(architecture.layers)
     for index in range(layers):
         progress(index, layers, "layers of the engine's check")
         layer = model.load_layer(index)

@@ -42,6 +42,12 @@ class Architecture:
         each = self.latent.rank + self.latent.rotary if self.latent else 2 * self.kv_heads * self.head_size
         return len(self.layers) * each
 
+    @property
+    def long_rope_beyond(self) -> int | None:
+        """With LongRoPE, the context past which it takes its long factors."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
     @cached_property
     def experts(self) -> tuple[Experts, ...]:
         return tuple(layer.experts for layer in self.layers if layer.experts)

@@ -6,7 +6,7 @@ from pathlib import Path
 from kiln.serving.cpu.settings import TARGET_VARIABLE
 from kiln.serving.deployment import Deployment, config_in, family_in
 from kiln.serving.engine_python import engine_versions
-from kiln.serving.flags import CACHE_FLAG, LENGTH_FLAG, flag_value
+from kiln.serving.flags import CACHE_FLAG, DP_FLAGS, LENGTH_FLAG, PP_FLAGS, flag_number, flag_value
 from kiln.serving.gaudi import add_on, limits
 from kiln.serving.gaudi.buckets.shapes import BLOCK
 from kiln.serving.gaudi.quirks import has_quirk
@@ -69,7 +69,8 @@ def _limit_flags(deployment: Deployment) -> list[str]:
     from kiln.core.models.architecture import Architecture  # these load torch, which `kiln doctor` must not
     from kiln.core.models.families import FAMILIES
 
-    limits.check_pipeline(deployment.pp)
+    extra = deployment.extra_flags
+    limits.check_pipeline(flag_number(extra, *PP_FLAGS) or deployment.pp)
     config = config_in(deployment.folder)
     if not deployment.prepared:
         limits.check_format(config)
@@ -77,10 +78,13 @@ def _limit_flags(deployment: Deployment) -> list[str]:
         return []
     quantization = config.pop("quantization_config", None) or {}
     architecture = Architecture(config)
-    passed_on = flag_value(deployment.extra_flags, LENGTH_FLAG) or ""
-    limits.check_model(architecture, int(passed_on) if passed_on.isdecimal() else deployment.max_model_len)
+    limits.check_model(architecture, flag_number(extra, LENGTH_FLAG) or deployment.max_model_len)
     if deployment.prepared:
         in_bf16 = [pattern for pattern in quantization.get("ignore", ()) if pattern.endswith("experts.*")]
-        limits.check_bundle(family, len(in_bf16) < len(architecture.experts), deployment.dp)
-    # With this flag, vLLM serves no further than the window.
-    return ["--disable-sliding-window"] if limits.ignored_window(architecture) else []
+        dp = flag_number(extra, *DP_FLAGS) or deployment.dp
+        limits.check_bundle(family, len(in_bf16) < len(architecture.experts), dp)
+    words = ["--disable-sliding-window"] if limits.ignored_window(architecture) else []
+    has_limit = deployment.max_model_len or deployment.buckets or flag_value(extra, LENGTH_FLAG)
+    if not has_limit and (most := limits.sound_context(architecture)) and most < architecture.max_positions:
+        words += [LENGTH_FLAG, str(most)]
+    return words

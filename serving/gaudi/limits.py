@@ -44,6 +44,20 @@ def check_model(architecture: "Architecture", length: int | None) -> None:
             f"vllm-gaudi ignores this model's sliding window while it decodes, so it is right only up to {window:,} "
             f"tokens. Set --max-model-len to {window} or less."
         )
+    if (short := _short_rope_limit(architecture)) and (length or 0) > short:
+        raise InputError(
+            f"Before 0.33, vllm-gaudi computes this model's LongRoPE rightly only up to {short:,} tokens. Upgrade it, "
+            f"or set --max-model-len to {short} or less."
+        )
+
+
+def sound_context(architecture: "Architecture") -> int | None:
+    """The longest context that the plugin computes rightly, if that is less than the model's."""
+    return min(filter(None, (ignored_window(architecture), _short_rope_limit(architecture))), default=None)
+
+
+def _short_rope_limit(architecture: "Architecture") -> int | None:
+    return architecture.long_rope_beyond if _has("long_rope") else None
 
 
 def ignored_window(architecture: "Architecture") -> int | None:

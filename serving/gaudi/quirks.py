@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 Version = tuple[int, ...]
-Quirk = Literal["fp8_cache", "flat_states", "numbered_experts", "pipeline", "parallel_experts", "top_k", "window"]
+Quirk = Literal[
+    "fp8_cache", "flat_states", "long_rope", "numbered_experts", "pipeline", "parallel_experts", "top_k", "window"
+]
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ QUIRKS: dict[Quirk, Releases] = {
     "fp8_cache": Releases(fixed_in=(0, 33, 0)),
     # A request for prompt logprobs kills the engine of most MoE models (1839).
     "flat_states": Releases(fixed_in=(0, 33, 0)),
+    # Past Phi-3's original context, LongRoPE's positions start again from 0 (1820).
+    "long_rope": Releases(fixed_in=(0, 33, 0)),
     # Granite MoE's experts are no longer read under the names w1, w2 and w3.
     "numbered_experts": Releases(since=(0, 30, 0)),
     # Nothing passes activations between pipeline stages.

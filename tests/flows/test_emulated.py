@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+import httpx
 import pytest
 
+from kiln.api import serve
 from kiln.core.bundle.manifest import read_manifest
 from kiln.serving.gaudi import limits
 from support.plugin import AS_PUBLISHED, PLUGIN_PYTHON, needs_plugin
@@ -50,3 +52,12 @@ def test_an_engine_that_computes_the_model_wrongly_fails(emulated, monkeypatch):
     outcome = emulated("qwen2_moe", {"norm_topk_prob": False})
     assert outcome.verdict == "fail"
     assert all(reason.startswith("this engine computes this model wrongly") for reason in outcome.reasons)
+
+
+def test_a_seed_repeats_a_sampled_reply(home, tiny_source, monkeypatch):
+    monkeypatch.setenv("KILN_VLLM_PYTHON", PLUGIN_PYTHON)
+    body = {"model": str(tiny_source()), "prompt": "Hello", "top_p": 0.9, "top_k": 50, "presence_penalty": 0.1}
+    with serve(tiny_source(), backend="emulated", max_model_len=256) as url:
+        replies = [httpx.post(f"{url}/v1/completions", json=body | {"seed": seed}, timeout=60) for seed in (1, 1, 2)]
+    first, again, other = (reply.raise_for_status().json()["choices"][0]["text"] for reply in replies)
+    assert first == again != other

@@ -143,3 +143,19 @@ def test_the_backend_cpu_keeps_out_of_the_plugins_python(tmp_path, monkeypatch):
     with gaudi_host(tmp_path):
         programs = [build_launch(deployment, backend, 1).command[0] for backend in ("cpu", "hpu")]
     assert programs == [sys.executable, str(plugins)]
+
+
+def test_a_reference_that_serves_another_model_judges_nothing(release_on_gaudi, monkeypatch):
+    monkeypatch.setattr(
+        "kiln.core.evaluation.client.Completions._accepts", lambda self, name, _: is_offered(self, name)
+    )
+    with serving(Behaviour(root="")) as url:
+        monkeypatch.setenv("KILN_REFERENCE_URL", url)
+
+        def is_offered(client, name):
+            return client.url == url or name not in ("logprobs", "prompt_logprobs", "echo")
+
+        outcome = release_on_gaudi(
+            name="other-reference", gate__max_engine_error=4, data__seed=7, serving__max_num_seqs=7
+        )
+    assert outcome.verdict == "inconclusive" and "does not compute this model" in outcome.reasons[0]

@@ -14,7 +14,7 @@ from kiln.tasks.plan import make_plan
 from support.bundles import make_bundle
 from support.gaudi import gaudi_host
 from support.plugin import AS_PUBLISHED
-from support.tiny_models import LLAMA_405B, save_tiny_model
+from support.tiny_models import LLAMA_405B, LONG_ROPE, save_tiny_model
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +49,23 @@ def test_models_that_it_computes_rightly_keep_their_context(tmp_path, dry_run, f
     model = save_tiny_model(tmp_path / "model", family, **AS_PUBLISHED.get(family, {}))
     assert make_plan(find_inputs(load_recipe(model=model)))[1].served_limit == 2048
     assert "--disable-sliding-window" not in dry_run(model)[0]
+
+
+@pytest.mark.parametrize(("family", "flag"), [("llama", "--pipeline-parallel-size=2"), ("mixtral", "-dp=2")])
+def test_vllms_own_flags_are_refused_too(tiny_source, tmp_path, capsys, family, flag):
+    bundle = make_bundle(tiny_source(family), tmp_path / "bundle")
+    assert main(["serve", str(bundle), "--dry-run", "--backend", "hpu", "--", flag]) == 2
+    assert "parallelism" in capsys.readouterr().err
+
+
+def test_longrope_is_served_only_as_far_as_the_plugin_computes_it_rightly(tmp_path, dry_run):
+    model = save_tiny_model(tmp_path / "model", "phi3", **LONG_ROPE, sliding_window=None)
+    assert make_plan(find_inputs(load_recipe(model=model)))[1].served_limit == 256
+    assert "--max-model-len 256" in dry_run(model)[0]
+    with pytest.raises(InputError, match="LongRoPE"):
+        check(load_recipe(model=model, max_model_len=257))
+    with gaudi_host(tmp_path, busy=[], versions={"vllm-gaudi": "0.33.0"}):
+        assert make_plan(find_inputs(load_recipe(model=model)))[1].served_limit == 2048
 
 
 def test_a_window_on_every_layer_becomes_the_served_limit(tmp_path, dry_run):

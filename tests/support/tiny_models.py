@@ -67,6 +67,16 @@ FAMILIES = {
 # Dense, with a sliding window, with plain experts, with stacked experts, and with latent attention.
 TYPICAL = ("llama", "gemma2", "qwen2_moe", "granitemoe", "deepseek_v3")
 
+LONG_ROPE = {
+    "original_max_position_embeddings": 256,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 10000.0,
+        "original_max_position_embeddings": 256,
+        "short_factor": [1.0] * 8,
+        "long_factor": [8.0] * 8,
+    },
+}
 LLAMA_405B = {
     "model_type": "llama",
     "vocab_size": 128256,

@@ -75,9 +75,17 @@ class _CardIsCpu(TorchFunctionMode):
         return adapter(function, *args, **options) if adapter else function(*args, **options)
 
 
+class _Generator(torch.Generator):
+    """For a request with a seed. No function mode sees this constructor."""
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        return super().__new__(cls, _on_cpu(device))  # type: ignore[call-arg]
+
+
 def take_over() -> None:
     """For the rest of this thread's life."""
     _CardIsCpu().__enter__()
+    torch.Generator = _Generator  # type: ignore[misc]
     context: Any = torch.utils._device.DeviceContext
     begin, is_available = context.__init__, torch.distributed.is_backend_available
     context.__init__ = lambda self, device: begin(self, _on_cpu(device))

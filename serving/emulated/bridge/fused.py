@@ -1,7 +1,6 @@
 """Intel's fused kernels, `hpex`: attention, rotary embedding and the RMS norm. Each computes in float32."""
 
 import enum
-from typing import Any
 
 import torch
 from torch import Tensor

@@ -109,6 +109,11 @@ def test_without_logprobs_a_reference_scores_the_tokens(bench, tmp_path, scorer)
     assert result["reasons"][1].endswith("at most 0.06")
 
 
+def test_a_reference_does_not_replace_the_champions_perplexity(bench):
+    result = bench(url=Behaviour(noise=3), champion=Behaviour(), reference_url=Behaviour(), status=3)
+    assert result["generation"] and result["against_champion"]["fixed"]["perplexity_ratio"]["value"] > 1.2
+
+
 def test_the_champions_shortfall_bounds_the_candidates(bench, tmp_path):
     (tmp_path / "recipe.yaml").write_text(RECIPE.replace("0.7, max_kl: 0.03", "0.3, max_shortfall: 0.45"))
     bench(url=Behaviour(refuses=MUTE), save=tmp_path / "champion.json")

@@ -12,17 +12,17 @@ from kiln.core.evaluation.reference import Probe, choose_probes, measure_engine
 from kiln.core.evaluation.suite import Answers, Suite
 from kiln.core.recipe import Gate
 from support.bundles import random_samples
-from support.tiny_models import family_cases
+from support.tiny_models import LONG_ROPE, family_cases, save_tiny_model
 
 
-def decide(folder, **faults):
+def decide(folder, limit=256, **faults):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, attn_implementation="eager", **faults)
     probes = []
     for tokens in random_samples((64, 50, 64, 40)):
         logprobs = model(torch.tensor([tokens])).logits[0, :-1].detach().float().log_softmax(-1)
         served = logprobs[range(len(tokens) - 1), tokens[1:]].tolist()
         probes += [Probe("prompts", tokens, served), Probe("decoding", tokens, served[-16:])]
-    errors = measure_engine(folder, probes)
+    errors = measure_engine(folder, probes, limit)
     return judge(Findings(engine_errors={part: error.ratio for part, error in errors.items()}), Gate())
 
 
@@ -39,6 +39,13 @@ def test_bf16s_own_rounding_passes(tiny_source, family):
 def test_other_arithmetic_fails(tiny_source, family, fault):
     decision = decide(tiny_source(family), **fault)
     assert decision.verdict == "fail" and decision.reasons[0].startswith("this engine computes this model wrongly: ")
+
+
+def test_longrope_takes_its_long_factors_everywhere_under_a_long_limit_as_vllm_does(tmp_path):
+    folder, rope = save_tiny_model(tmp_path, "phi3", **LONG_ROPE), LONG_ROPE["rope_parameters"]
+    long = {"rope_parameters": rope | {"short_factor": rope["long_factor"]}}
+    assert [decide(folder, limit, **long).verdict for limit in (256, 257)] == ["fail", "pass"]
+    assert [decide(folder, limit).verdict for limit in (256, 257)] == ["pass", "fail"]
 
 
 def test_each_probe_gets_its_own_logprobs(monkeypatch):

@@ -7,14 +7,20 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm_gaudi.extension import ops, utils
 
-BLOCK = 128
+BLOCK, FP8 = 128, torch.float8_e4m3fn
 given = load_file(sys.argv[1])
 q, k, v, (q_scale, k_scale, v_scale) = given["q"], given["k"], given["v"], given["scales"].tolist()
 blocks = -(-len(k) // BLOCK)
 caches = {}
 for name, rows, scale in (("key", k, k_scale), ("value", v, v_scale)):
-    cache, stored = utils.VLLMFP8KVCache(1 / scale), torch.zeros(blocks * BLOCK, *k.shape[1:], dtype=torch.float8_e4m3fn)
-    caches |= {f"{name}_cache": cache(rows, stored, torch.arange(len(k))), f"{name}s_fetch_func": cache.fetch_from_cache}
+    cache, stored = (
+        utils.VLLMFP8KVCache(1 / scale),
+        torch.zeros(blocks * BLOCK, *k.shape[1:], dtype=FP8),
+    )
+    caches |= {
+        f"{name}_cache": cache(rows, stored, torch.arange(len(k))),
+        f"{name}s_fetch_func": cache.fetch_from_cache,
+    }
 out = ops.flat_pa(
     query=q.reshape(1, 1, -1),
     block_list=torch.arange(blocks),
