@@ -21,10 +21,11 @@ from kiln.serving.environment import log_only_where_asked, set_library_defaults
 from kiln.tasks.servers.addresses import bypass_proxy_for_loopback
 
 if TYPE_CHECKING:
+    from kiln.core.bundle.manifest import CheckRecord
+    from kiln.core.evaluation.checks import Decision
     from kiln.core.evaluation.connection import Endpoint
     from kiln.core.evaluation.endpoints import Results
     from kiln.core.evaluation.findings import Findings
-    from kiln.core.evaluation.gate import Decision
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class BenchResult:
     def reasons(self) -> list[str]:
         """The checks that gave the verdict."""
         return self.decision.reasons if self.decision else []
+
+    @property
+    def checks(self) -> list[CheckRecord]:
+        return list(self.decision.records) if self.decision else []
 
     @property
     def causes(self) -> list[str]:
@@ -85,9 +90,10 @@ def bench(
     from kiln.core.evaluation import remote_reference
     from kiln.core.evaluation.client import ALL_LOGPROBS
     from kiln.core.evaluation.connection import connect
-    from kiln.core.evaluation.endpoints import Results, benchmark_endpoints
+    from kiln.core.evaluation.endpoints import RESULTS_VERSION, Results, benchmark_endpoints
     from kiln.core.evaluation.findings import FIXED
-    from kiln.core.evaluation.task_scores import plan_tasks
+    from kiln.core.evaluation.text_tests import TextTests
+    from kiln.core.planning.inputs import plan_tests
     from kiln.serving.gaudi.flat_states import spare_if_unmended
 
     if not isinstance(url, str):
@@ -101,14 +107,14 @@ def bench(
     recipe = _with_settings(recipe, settings if eval_data is None else settings | {"source": eval_data})
     # Never the recipe's data.source: nothing here knows which of its rows were calibrated on.
     held_out = recipe.benchmark.source or PACKAGED_HELD_OUT
-    source, tasks = resolve_source(held_out), plan_tasks(recipe.benchmark)
+    source, tests = resolve_source(held_out), TextTests(*plan_tests(recipe))
     save, report = (None if file is None else _path(file) for file in (save, report))
     for output in filter(None, (save, report)):
         check_file_writable(output)
     given = {role: side for role, side in (("original", original), ("champion", champion)) if side}
     urls = {role: str(side) for role, side in given.items() if "://" in str(side)}
     others: dict[str, Endpoint | Results] = {
-        role: load_results(_path(side), Results) for role, side in given.items() if role not in urls
+        role: load_results(_path(side), Results, RESULTS_VERSION) for role, side in given.items() if role not in urls
     }
     bypass_proxy_for_loopback()  # for lm-eval's client
     with ExitStack() as clients:
@@ -126,17 +132,21 @@ def bench(
         others |= {role: open_endpoint(role, address) for role, address in urls.items()}
         reference = open_endpoint("reference", reference_url) if reference_url else None
         sides = candidate, others.get("original"), others.get("champion"), reference
-        found, own = benchmark_endpoints(*sides, recipe.benchmark, source, tasks, progress)
+        found, own = benchmark_endpoints(*sides, recipe, source, tests, progress)
     if save:
-        save_results(save, Results, own)
+        save_results(save, Results, own, RESULTS_VERSION)
 
-    decision = _judge(found.findings, recipe.gate) if others or reference else None
+    decision = _judge(found.findings, recipe.gate) if others or reference or tests.cases else None
     if report:
         from kiln.core.evaluation.report import Report, pick_examples
 
         # Saved results bring questions of their own, whose source is not known.
         shows_text = operator_allows_text() or (len(urls) == len(given) and is_packaged(held_out))
-        examples = pick_examples(found.original[FIXED], found.candidate[FIXED]) if original and shows_text else []
+        examples = []
+        if original and shows_text:
+            examples = pick_examples(
+                found.suites[FIXED], found.original[FIXED], found.candidate[FIXED], candidate.tokenizer
+            )
         facts = {"Candidate": own.model} | {role.capitalize(): others[role].model for role in given}
         facts |= {"Reference": reference.model} if reference and found.graded else {}
         Report(own.model, facts, found.findings, decision, recipe.gate, examples).write_html(report)

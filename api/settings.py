@@ -16,7 +16,8 @@ RecipeLike = Recipe | str | PathLike[str]
 
 _KEYS = {name: key for name, (key, _, _) in SETTINGS.items()} | {
     "eval_data": "benchmark.source",
-    **{name: f"benchmark.{name}" for name in ("profile", "tasks", "task_data", "task_examples", "task_limit")},
+    **{name: f"benchmark.{name}" for name in ("profile", "cases", "tasks", "task_data", "task_examples", "task_limit")},
+    "max_eval_samples": "benchmark.max_samples",
 }
 _TEXT_KEYS = ("data.source", "benchmark.source", "benchmark.fresh_source")
 

@@ -61,6 +61,7 @@ def _bench(args: argparse.Namespace) -> int:
         result = bench(args.url, progress=terminal.progress, **options)
     if args.json:
         judged = {key: getattr(result.decision, key, None) for key in ("verdict", "reasons", "causes")}
+        judged["checks"] = [asdict(check) for check in result.checks]
         figures = {"perplexity": result.perplexity, "task_scores": result.task_scores, **asdict(result.findings)}
         print(json.dumps({"model": result.model, **judged, **figures}, indent=2))
     else:

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from kiln.cli.arguments import Subparsers, add_command, add_override, add_vllm_python, overrides, path, positive
 from kiln.cli.run import add_benchmark_arguments, exit_status
 from kiln.core import choices
+from kiln.core.short_names import SETTINGS
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -17,6 +18,8 @@ def add_parser(subparsers: Subparsers) -> None:
     add_override(parser, "--model", "model", "MODEL", "the original, if this host did not prepare the bundle")
     add_override(parser, "--name", "name", "NAME", "the name in the model registry")
     add_override(parser, "--backend", "serving.backend", choices.BackendChoice, "where to serve")
+    for name in ("tool_parser", "reasoning_parser"):
+        add_override(parser, f"--{name.replace('_', '-')}", *SETTINGS[name])
     add_benchmark_arguments(parser)
     add_vllm_python(parser)
     parser.set_defaults(handler=_promote)

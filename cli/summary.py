@@ -22,7 +22,7 @@ def show_outcome(outcome: Outcome, *, as_json: bool) -> None:
         print(json.dumps(asdict(outcome), indent=2, default=str))
         return
     print(f"\n{_headline(outcome)}")
-    for label, text in (*_needs(outcome), *_figures(outcome), *_products(outcome), *_records(outcome)):
+    for label, text in (*_needs(outcome), *_figures(outcome), *_products(outcome), *_records(outcome), *_next(outcome)):
         print(f"  {label:<9} {text}")
 
 
@@ -104,7 +104,6 @@ def _products(outcome: Outcome) -> list[Line]:
             lines.append(("Registry", f"{outcome.release.name}, version {outcome.release.version}, is the champion"))
         elif waiting := outcome.challenger:
             lines.append(("Registry", f"{waiting.name}, version {waiting.version}, waits as the challenger"))
-            lines.append(("Approve", f"{_kiln()} approve {waiting.name} --version {waiting.version} --reason TEXT"))
         elif outcome.verdict:
             lines.append(("Registry", "not promoted"))
         address = outcome.release.uri if outcome.release else str(outcome.bundle)
@@ -129,6 +128,11 @@ def _records(outcome: Outcome) -> list[Line]:
     ]:
         lines.append(("UIs", f"{_kiln()} up    opens {' and '.join(embedded)}"))
     return lines
+
+
+def _next(outcome: Outcome) -> list[Line]:
+    is_refused = outcome.next_step and not outcome.passed
+    return [("Next", _kiln() + str(outcome.next_step).removeprefix("kiln"))] if is_refused else []
 
 
 def _kiln() -> str:

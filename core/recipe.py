@@ -39,6 +39,7 @@ Text = Annotated[
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 # Not a path: lm-eval would load a YAML file there, which can name code.
 TaskName = Name
+ParserName = Name
 Concurrency = Annotated[int, Field(ge=1, le=512)]
 MAX_SAMPLES = 100_000
 MAX_TOKENS = 131_072
@@ -160,6 +161,12 @@ class Serving(Section):
     buckets: Text | None = Field(
         None, description="On Gaudi: a bucket file, or `derive` for one made from the data. Unset: the plugin's own."
     )
+    tool_parser: ParserName | None = Field(
+        None, description="vLLM's parser of this model's tool calls, such as hermes. Without one, tools are refused."
+    )
+    reasoning_parser: ParserName | None = Field(
+        None, description="vLLM's parser that sets this model's reasoning apart from its reply, such as qwen3."
+    )
     extra_flags: tuple[Text, ...] = Field((), description="More arguments for vLLM, such as --enforce-eager.")
 
     @field_validator("extra_flags")
@@ -170,6 +177,10 @@ class Serving(Section):
         if own := [word for word in words if word.partition("=")[0].replace("_", "-") in _KILNS_OWN_FLAGS]:
             raise ValueError(f"{own[0].partition('=')[0]} has a key of its own, is set by Kiln, or holds a secret")
         return words
+
+    @property
+    def parsers(self) -> dict[str, Any]:
+        return self.model_dump(include={"tool_parser", "reasoning_parser"}, exclude_none=True)
 
     @property
     def cards(self) -> int:
@@ -183,8 +194,17 @@ class Benchmark(Section):
         None, description="Held-out text: a file, a folder or a dataset id. Unset: a part of your data.source."
     )
     column: Text | None = Field(None, description="The column that holds the text, if Kiln cannot tell.")
-    samples: int = Field(64, ge=1, le=MAX_SAMPLES, description="How many rows to score.")
+    samples: int = Field(64, ge=1, le=MAX_SAMPLES, description="How many rows to score at first.")
+    max_samples: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_SAMPLES,
+        description="While the verdict is not clear, the rows are doubled up to this many. Unset: four times samples.",
+    )
     max_tokens: int = Field(1024, ge=2, le=MAX_TOKENS, description="Longer samples are cut to this many tokens.")
+    reply_tokens: int = Field(
+        128, ge=2, le=4096, description="The longest reply that the original writes, to a chat that has none."
+    )
     fresh_source: Text | None = Field(None, description="A second held-out set, such as new traffic, judged apart.")
     long_samples: int = Field(
         4, ge=0, le=256, description="How many long texts, joined from samples, fill the served limit."
@@ -194,7 +214,9 @@ class Benchmark(Section):
     )
     continuations: int = Field(64, ge=1, le=MAX_SAMPLES, description="How many samples are continued greedily.")
     continuation_tokens: int = Field(64, ge=2, le=4096, description="The length of each continuation.")
-    top_logprobs: int = Field(10, ge=1, le=20, description="How many likeliest tokens the KL is computed from.")
+    top_logprobs: int = Field(10, ge=1, le=20, description="How many likeliest tokens the KL is estimated from.")
+    cases: Text | None = Field(None, description="A file of your own tests: chats, each with what its reply must do.")
+    case_tokens: int = Field(512, ge=1, le=MAX_TOKENS, description="The longest reply to a case.")
     tasks: tuple[TaskName, ...] = Field((), description="lm-eval tasks, such as gsm8k.")
     task_data: Text | None = Field(None, description="A local file of the one task's problems. Unset: the hub's.")
     task_examples: Text | None = Field(None, description="A local file of few-shot examples. Unset: task_data.")
@@ -214,6 +236,11 @@ class Benchmark(Section):
     )
     repeats: int = Field(3, ge=2, le=100, description="Speed: how often each workload is timed.")
     reuse: bool = Field(True, description="Take the candidate's results from the cache, if nothing has changed.")
+
+    @property
+    def budget(self) -> int:
+        """The most held-out rows that are judged."""
+        return max(self.samples, self.max_samples or min(4 * self.samples, MAX_SAMPLES))
 
 
 class Gate(Section):
@@ -244,6 +271,14 @@ class Gate(Section):
         "Unset: twice max_kl.",
     )
     max_task_drop: float = Field(0.03, ge=0, le=1, description="The fall in a task's score, from 0 to 1.")
+    min_case_score: float = Field(
+        0.5, ge=0, le=1, description="Share of the cases that must be right. None right is never a pass."
+    )
+    max_cases_lost: int | None = Field(
+        None,
+        ge=0,
+        description="Cases that may be wrong though the original, or the champion, has them right. Unset: one in 20.",
+    )
     max_champion_perplexity_ratio: float | None = Field(
         None,
         gt=0,
@@ -268,7 +303,8 @@ class Gate(Section):
     require_backend: Backend | None = Field(None, description="Promote only what passed on this backend.")
     new_model: NewModel = Field(
         "wait",
-        description="With other weights or another tokenizer than the champion's: wait for approval, or promote.",
+        description="With other weights or another tokenizer than the champion's, and no cases or tasks to decide: "
+        "wait for approval, or promote.",
     )
 
 

@@ -33,6 +33,8 @@ SETTINGS: dict[str, tuple[str, Any, str]] = {
     "backend": ("serving.backend", choices.BackendChoice, "where to serve"),
     "port": ("serving.port", "N", "the candidate's port while it is benchmarked; default: any free one"),
     "max_model_len": ("serving.max_model_len", "N", "the served limit, up to which quality is judged"),
+    "tool_parser": ("serving.tool_parser", "NAME", "vLLM's parser of the model's tool calls"),
+    "reasoning_parser": ("serving.reasoning_parser", "NAME", "vLLM's parser of the model's reasoning"),
     "buckets": ("serving.buckets", "FILE", "on Gaudi: a bucket file, or `derive`"),
     "require_backend": ("gate.require_backend", choices.Backend, "promote only what passed there"),
     "output": ("output", "DIR", "the bundle's folder; default: under KILN_HOME"),

@@ -1,5 +1,7 @@
 """The stages with which every flow that can move the champion ends, and the state in which a flow ends."""
 
+import shlex
+from dataclasses import replace
 from typing import TypeVar, cast
 
 from prefect.runtime import deployment, flow_run
@@ -7,11 +9,13 @@ from prefect.states import Completed, Failed
 
 from kiln.core.bundle.manifest import Bundle
 from kiln.core.bundle.output_folder import install
+from kiln.core.evaluation.checks import Decision
 from kiln.core.evaluation.datasets import Datasets
 from kiln.core.planning.plan import Plan
 from kiln.flows.outcome import Outcome
 from kiln.tasks.benchmark import serve_and_benchmark
-from kiln.tasks.benchmarking.report import report_path
+from kiln.tasks.benchmarking.next_step import after_refusal
+from kiln.tasks.benchmarking.report import publish_report, report_path
 from kiln.tasks.benchmarking.served_model import ServedModel
 from kiln.tasks.gate import apply_gate
 from kiln.tasks.register import register_challenger, register_over
@@ -43,23 +47,42 @@ def judge_and_promote(
         install(judged.folder, plan.output)
         outcome.bundle = plan.output
         run.tracker.tags({"kiln.bundle": str(outcome.bundle)})
+    if promotes and decision.waits:
+        outcome.challenger = register_challenger(run, plan, served, judged, decision.reasons)
+    result, outcome.next_step = _result(run, outcome, plan, decision)
+    publish_report(
+        run, plan, served, figures, decision, replace(judged, folder=outcome.bundle), result, outcome.next_step
+    )
     if not promotes:
         return
-    if decision.waits:
-        outcome.challenger = register_challenger(run, plan, served, judged, decision.reasons)
-    elif decision.verdict != "pass":
-        announce("refused", plan.name, _why(outcome), outcome.mlflow_run_id)
     if outcome.release or outcome.challenger:
         clear_failures(run.tracker, plan.name, judged.manifest)
-    elif decision.verdict == "fail" or not all(check.passed for check in decision.checks):
+        return
+    announce("refused", plan.name, _why(outcome), outcome.mlflow_run_id)
+    if decision.verdict == "fail" or not all(check.passed for check in decision.checks):
         note_failure(run.tracker, plan.name, judged.manifest, plan.backend, decision.reasons)
+
+
+def _result(run: TrackedRun, outcome: Outcome, plan: Plan, decision: Decision) -> tuple[str, str]:
+    """What became of the bundle, and the command to type next."""
+    assert outcome.bundle and outcome.figures
+    if release := outcome.release:
+        return f"It is the champion, as version {release.version}.", f"kiln serve {release.uri}"
+    if waiting := outcome.challenger:
+        approve = f"kiln approve {plan.name} --version {waiting.version} --reason TEXT"
+        return f"It waits for approval, as version {waiting.version}.", approve
+    if decision.verdict == "pass" or decision.waits:
+        return "It was not registered: this run only judged it.", f"kiln serve {shlex.quote(str(outcome.bundle))}"
+    return "It did not become the champion.", after_refusal(plan, outcome.figures, decision, outcome.bundle, run.logs)
 
 
 def concluded(outcome: Outcome, result: Result) -> Result:
     """End a flow by its verdict. `result` is the outcome, or something that holds it."""
     if outcome.verdict in (None, "pass"):
         return result
-    return ending(result, "AwaitingApproval" if outcome.challenger else "Refused", _why(outcome))
+    step = f" Next: {outcome.next_step}"
+    message = _why(outcome)[: max(MAX_MESSAGE_CHARACTERS - len(step), 0)] + step
+    return ending(result, "AwaitingApproval" if outcome.challenger else "Refused", message)
 
 
 def ending(result: Result, state: str, message: str, *, alarming: bool = False) -> Result:

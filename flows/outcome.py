@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kiln.core.bundle.estimate import Estimate
+    from kiln.core.bundle.manifest import CheckRecord
     from kiln.core.choices import Backend, Target, Verdict
-    from kiln.core.evaluation.gate import Decision
+    from kiln.core.evaluation.checks import Decision
     from kiln.core.planning.plan import Plan
     from kiln.serving.backends import Engine
     from kiln.serving.plan import ServePlan
@@ -45,6 +46,8 @@ class Outcome:
     replace: Verdict | None = None  # the champion? `verdict` is the worse of these two
     waits: bool = False  # it is faithful, and only a person can say that it should replace the champion
     challenger: Release | None = None  # where it waits
+    checks: list[CheckRecord] = field(default_factory=list)
+    next_step: str | None = None  # a command to type
 
     @property
     def passed(self) -> bool:
@@ -53,6 +56,7 @@ class Outcome:
 
     def note(self, decision: Decision) -> None:
         self.verdict, self.reasons, self.causes = decision.verdict, decision.reasons, list(decision.causes)
+        self.checks = list(decision.records)
         self.faithful, self.replace, self.waits = (
             decision.answer("faithful"),
             decision.answer("replace"),

@@ -35,6 +35,13 @@ class Deployment:
     inc: IncSettings | None = None
     buckets: Path | None = None
     loader: Literal["stock", "fork"] = "stock"  # which vllm-gaudi can load it
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+
+    @property
+    def parser_flags(self) -> list[str]:
+        tools = ["--enable-auto-tool-choice", "--tool-call-parser", self.tool_parser] if self.tool_parser else []
+        return tools + (["--reasoning-parser", self.reasoning_parser] if self.reasoning_parser else [])
 
 
 def config_in(folder: Path) -> dict[str, Any]:

@@ -38,7 +38,9 @@ def describe_bundle(folder: Path, manifest: Manifest, name: str, extra_flags: li
     deployment = Deployment(folder, name, manifest.target, prepared=True, extra_flags=extra_flags, **settings)
     if deployment.max_model_len or not (judged := manifest.verification):
         return deployment
-    limit = judged.max_model_len or min(FIRST_JUDGED_CONTEXT, _architecture_of(deployment).max_positions)
+    limit = judged.max_model_len or min(
+        FIRST_JUDGED_CONTEXT, architecture_in(deployment.folder, deployment.loader).max_positions
+    )
     return replace(deployment, max_model_len=limit)
 
 
@@ -58,7 +60,7 @@ def resized(
         if deployment.loader == "fork":
             sizes = f"--tp {deployment.tp} --pp {deployment.pp}"
             raise InputError(f"{deployment.folder} is cut for {sizes}. Serve it so, or prepare it at the other sizes.")
-        _architecture_of(deployment).check_parallel_size(tp, expert_parallel, pp)
+        architecture_in(deployment.folder, deployment.loader).check_parallel_size(tp, expert_parallel, pp)
     dp = dp or deployment.dp
     rank_files = deployment.rank_files and same_shares and dp == deployment.dp
     return replace(deployment, tp=tp, pp=pp, dp=dp, expert_parallel=expert_parallel, rank_files=rank_files)
@@ -73,10 +75,10 @@ def weights_identity(deployment: Deployment) -> str:
     return fingerprint(stamps, deployment.inc and deployment.inc.measurements)
 
 
-def _architecture_of(deployment: Deployment) -> Architecture:
+def architecture_in(folder: Path, loader: str) -> Architecture:
     """The architecture of a bundle, or of a checkpoint that the fork loads."""
-    config = config_in(deployment.folder)
-    if deployment.loader == "stock":  # then this is Kiln's own addition; the fork's is part of the model
+    config = config_in(folder)
+    if loader == "stock":  # then this is Kiln's own addition; the fork's is part of the model
         config.pop("quantization_config", None)
     return open_architecture(config)
 
@@ -85,7 +87,7 @@ def _with_room_for_state(deployment: Deployment) -> Deployment:
     """Enlarge the cpu backend's cache for the fork's models, of which one request would not fit in the usual one."""
     if deployment.loader == "stock":
         return deployment
-    needed = cache_bytes_for(_architecture_of(deployment), *STATE_REQUESTS)
+    needed = cache_bytes_for(architecture_in(deployment.folder, deployment.loader), *STATE_REQUESTS)
     return replace(deployment, cpu_cache_bytes=max(deployment.cpu_cache_bytes, needed))
 
 

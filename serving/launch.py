@@ -75,6 +75,7 @@ def _stock_launch(deployment: Deployment, backend: Backend, port: int) -> Launch
     if deployment.expert_parallel:
         command.append("--enable-expert-parallel")
     command += spec.flags(deployment) + _cache_flags(deployment) + _limit_flags(deployment, backend)
+    command += deployment.parser_flags
     # Merely being set, even to nothing, QUANT_CONFIG turns Intel's quantizer on.
     env = {"QUANT_CONFIG": None, **spec.environment(deployment)}
     if deployment.rank_files and not engine_versions(spec.python())["gaudi-kiln"]:

@@ -6,19 +6,26 @@ from pathlib import Path
 
 from kiln.core.bundle.compressed.weights import write_dequantized
 from kiln.core.bundle.manifest import Bundle
+from kiln.core.checkpoint.source import locate_model
 from kiln.core.data.sources import Source
 from kiln.core.disk.cache import input_key
 from kiln.core.disk.ledger import Ledger
 from kiln.core.disk.stored import save_results
+from kiln.core.errors import InputError
 from kiln.core.evaluation.datasets import Datasets
 from kiln.core.evaluation.driver import run_benchmark
-from kiln.core.evaluation.findings import FIXED, FRESH, Findings, Gap
+from kiln.core.evaluation.findings import FIXED, FRESH, Findings
+from kiln.core.evaluation.gaps import Gap
+from kiln.core.evaluation.generation_defaults import default_faults
 from kiln.core.evaluation.metrics import flat_metrics, length_series
 from kiln.core.evaluation.reference import choose_probes, reference_probes
 from kiln.core.evaluation.report import pick_examples
 from kiln.core.evaluation.slowdown import SpeedRecord
+from kiln.core.evaluation.text_tests import TextTests
+from kiln.core.evaluation.tokenizer import load_tokenizer
 from kiln.core.models.pinned import Model
 from kiln.core.privacy import may_record
+from kiln.serving.flags import flag_value
 from kiln.serving.plan import ServePlan
 from kiln.tasks.benchmarking.buckets import resolve_buckets
 from kiln.tasks.benchmarking.challenge import Challenge
@@ -61,11 +68,25 @@ def _fit_to_data(run: TrackedRun, plan: ServePlan, datasets: Datasets) -> ServeP
     return covered
 
 
+def _check_takes_tools(plan: ServePlan, datasets: Datasets) -> None:
+    """Refuse now, and not after hours of measuring, a release that would answer 400 to its own traffic."""
+    serving, drawn = plan.recipe.serving, filter(None, (datasets.evaluation, datasets.fresh))
+    requests = [chat.request for some in drawn for chat in some.chats.values()]
+    requests += [case.request for case in plan.held_out.cases]
+    has_parser = serving.tool_parser or flag_value(serving.extra_flags, "--tool-call-parser")
+    if not (has_parser or plan.launcher) and any("tools" in request for request in requests):
+        raise InputError(
+            "Your chats or cases have tools, and vLLM refuses those without a parser. Name this model's with "
+            "--tool-parser, such as hermes for Qwen, llama3_json for Llama 3, or mistral."
+        )
+
+
 def start_original(
     run: TrackedRun, plan: ServePlan, model: Model, datasets: Datasets, data: Source | None
 ) -> ServedModel:
     """The original, whose server boots now, to load while other stages work, if that takes nothing they need."""
     assert datasets.evaluation, "a plan that serves has held-out text"
+    _check_takes_tools(plan, datasets)
     plan, folder = _fit_to_data(run, plan, datasets), model.checkpoint.folder
     if plan.dequantizes:
         folder = _dequantized_copy(run, model)
@@ -95,7 +116,7 @@ def serve_and_benchmark(run: TrackedRun, datasets: Datasets, original: ServedMod
     plan, engine, manifest = original.plan, original.engine, bundle.manifest
     run.tracker.tags({"kiln.backend": engine.backend, "kiln.engine": engine.software, "kiln.hardware": engine.hardware})
     held_out = {FIXED: datasets.evaluation, FRESH: datasets.fresh}
-    suites = {name: original.suite(samples) for name, samples in held_out.items() if samples}
+    questions = {name: original.questions(samples) for name, samples in held_out.items() if samples}
     candidate = original.like("candidate", bundle.folder, manifest.model_fingerprint)
     run.tracker.tags({"kiln.kv_cache": candidate.deployment.kv_cache})
 
@@ -103,6 +124,7 @@ def serve_and_benchmark(run: TrackedRun, datasets: Datasets, original: ServedMod
     challenge = Challenge(champion, original, candidate, manifest) if champion else None
     gaps = [*datasets.gaps, *(challenge.gaps if challenge else ())]
     gaps += failure_gaps(run.tracker, plan.name, manifest, plan.backend)
+    gaps += default_faults(original.deployment.folder, bundle.folder)
     is_retest = champion and champion.is_bundle(manifest)
     if datasets.texts and datasets.texts.kind == "traffic" and not (datasets.fresh or is_retest):
         gaps.append(NO_TRAFFIC)
@@ -113,13 +135,16 @@ def serve_and_benchmark(run: TrackedRun, datasets: Datasets, original: ServedMod
         candidate,
         None if plan.launcher else original,
         baseline,
-        suites,
-        plan.held_out.tasks,
+        questions,
+        TextTests(plan.held_out.tasks, plan.held_out.cases),
+        plan.recipe.gate,
         find_reference=reference.find,
         gaps=gaps,
         one_engine=True,
+        context_limit=plan.served_limit,
     )
-    findings, before, after = found.findings, found.original.get(FIXED), found.candidate[FIXED]
+    findings, suites = found.findings, found.suites
+    before, after = found.original.get(FIXED), found.candidate[FIXED]
     if before:
         remember_answers(original, suites[FIXED], before)
     if plan.judges_original:
@@ -128,14 +153,19 @@ def serve_and_benchmark(run: TrackedRun, datasets: Datasets, original: ServedMod
             f"What was judged is the published checkpoint as the fork serves it, to one sequence of up to "
             f"{plan.served_limit} tokens. The bundle's own weights were not loaded.",
         )
-    served_champion = challenge.served_champion if challenge else None
-    models = list(filter(None, (original, candidate, served_champion, reference.served)))
+    champions = (challenge.served_champion, challenge.rival) if challenge else ()
+    models = list(filter(None, (original, candidate, *champions, reference.served)))
     for model in models:
         model.stop()
     probes = reference_probes(found.graded) or (choose_probes(suites[FIXED], before) if before else [])
     check_engine(findings, original, probes, is_remote=reference.is_remote)
     run.cached = not (any(model.worked for model in models) or reference.is_remote)
     _record(run, findings)
+    examples = []
+    if before and may_record(plan.recipe, plan.held_out.source.name):
+        examples = pick_examples(
+            suites[FIXED], before, after, load_tokenizer(locate_model(str(original.deployment.folder)))
+        )
     return Figures(
         findings.comparisons[FIXED].quality if FIXED in findings.comparisons else None,
         original.headline(findings.speeds["original"]) if before else None,
@@ -143,7 +173,7 @@ def serve_and_benchmark(run: TrackedRun, datasets: Datasets, original: ServedMod
         findings=findings,
         kv_cache=candidate.deployment.kv_cache,
         champion_version=champion.number if champion else None,
-        examples=pick_examples(before, after) if before and may_record(plan.recipe, plan.held_out.source.name) else [],
+        examples=examples,
     )
 
 

@@ -13,7 +13,7 @@ from kiln.core.data.sources import Source, resolve_source
 from kiln.core.disk.files import fingerprint
 from kiln.core.disk.home import open_home
 from kiln.core.errors import InputError
-from kiln.core.evaluation.findings import Gap
+from kiln.core.evaluation.gaps import Gap
 from kiln.core.models.pinned import Model
 from kiln.core.planning.inputs import Inputs, find_inputs
 from kiln.core.planning.recipe_file import load_recipe
@@ -56,7 +56,7 @@ class GivenBundle:
         }
         if recipe.quantization.kv_cache == "fp8":  # insists on it, whatever the plugin
             values["quantization.kv_cache"] = "fp8"
-        layout = manifest.launch.model_dump(exclude={"kv_cache"}, exclude_none=True)
+        layout = manifest.launch.model_dump(exclude={"kv_cache"}, exclude_none=True) | recipe.serving.parsers
         values |= {f"serving.{key}": value for key, value in layout.items()}
         name = recipe.name or (self.version and self.version.name)
         values["name"] = name or default_name(model_label(self.origin.model or recipe.model), manifest.target)

@@ -18,7 +18,7 @@ from kiln.core.disk.cache import input_key
 from kiln.core.disk.home import Home
 from kiln.core.disk.stored import load_results, save_results
 from kiln.core.evaluation.datasets import Datasets
-from kiln.core.evaluation.findings import Gap
+from kiln.core.evaluation.gaps import Gap
 from kiln.core.models.pinned import Model
 from kiln.core.planning.plan import Plan
 from kiln.core.privacy import may_record
@@ -130,6 +130,7 @@ class _Sampler:
         run = self._run
         request: dict[str, Any] = {"count": config.samples, "max_tokens": config.max_tokens, "seed": seed}
         request |= {"column": config.column, "exclude_rows": rows}
+        request |= {"held_out_budget": config.budget} if isinstance(config, Benchmark) else {}
         key = input_key("dataset", self._hash(source), self._tokenizer_key, request, exclude and exclude.fingerprint())
 
         def draw(folder: Path) -> None:

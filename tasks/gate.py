@@ -9,16 +9,16 @@ from kiln.core.bundle.kinds import kind_of
 from kiln.core.bundle.manifest import MANIFEST, Bundle, Verification, check_replaceable, read_manifest
 from kiln.core.bundle.output_folder import SUFFIX, candidate_folder, link_bundle, standing
 from kiln.core.errors import KilnError
+from kiln.core.evaluation.checks import Decision
 from kiln.core.evaluation.datasets import Datasets
 from kiln.core.evaluation.diagnosis import inspect_bundle, read_symptoms
-from kiln.core.evaluation.findings import Question
-from kiln.core.evaluation.gate import Decision, judge
+from kiln.core.evaluation.gaps import Question
+from kiln.core.evaluation.gate import judge
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.planning.plan import Plan
 from kiln.serving.backends import backend_rank
 from kiln.serving.plan import ServePlan
 from kiln.tasks.benchmarking.figures import Figures
-from kiln.tasks.benchmarking.report import publish_report
 from kiln.tasks.benchmarking.scale_check import check_scales
 from kiln.tasks.runtime.run import stage
 from kiln.tasks.runtime.tracked_run import TrackedRun
@@ -53,18 +53,18 @@ def apply_gate(
         faithful=decision.answer("faithful"),
         by_generation=bool(figures.findings.generation),
         of_original=served.judges_original,
+        checks=decision.records,
     )
-    bundle = _with_verdict(bundle, verification)
+    bundle = _with_verdict(bundle, verification, serving.parsers)
     tracker.artifact(bundle.folder / MANIFEST)
     tracker.tags({"kiln.bundle": str(bundle.folder), "kiln.judged_context": served.served_limit})
     tracker.tags({f"kiln.{question}": decision.answer(question) for question in get_args(Question)})
     texts = {"reasons": decision.reasons, "causes": decision.causes, "notes": figures.findings.notes}
     tracker.tags({"kiln.verdict": decision.verdict} | {f"kiln.{key}": "; ".join(lines) for key, lines in texts.items()})
-    publish_report(run, plan, served, figures, decision)
     return decision, bundle
 
 
-def _with_verdict(bundle: Bundle, verdict: Verification) -> Bundle:
+def _with_verdict(bundle: Bundle, verdict: Verification, parsers: dict[str, str]) -> Bundle:
     """Write the verdict. A release of the same files that passed before stays, unless this backend ranks higher."""
     folder, before = bundle.folder, bundle.manifest.verification
     nearer = backend_rank(verdict.backend) - backend_rank(before.backend) if before else 0
@@ -72,6 +72,7 @@ def _with_verdict(bundle: Bundle, verdict: Verification) -> Bundle:
     if is_spared and standing(before) > standing(verdict) and not folder.name.endswith(SUFFIX):
         check_replaceable(folder := candidate_folder(folder))
         link_bundle(bundle.folder, folder)
-    manifest = bundle.manifest.model_copy(update={"verification": verdict})
+    launch = bundle.manifest.launch.model_copy(update=parsers)  # `kiln promote` may name them
+    manifest = bundle.manifest.model_copy(update={"verification": verdict, "launch": launch})
     manifest.write(folder)
     return replace(bundle, folder=folder, manifest=manifest)

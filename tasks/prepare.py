@@ -43,7 +43,6 @@ log = logging.getLogger(__name__)
 
 # The manifest leaves out where the bundle goes and how it is judged: neither changes its files.
 _DECIDING_KEYS = {"format_version", "data", "measure", "quantization"}
-_LAUNCH_KEYS = {"tp", "pp", "dp", "expert_parallel", "rank_files", "max_model_len", "max_num_seqs"}
 
 
 @stage("prepare")
@@ -53,7 +52,7 @@ def prepare_bundle(
     recipe, origin = plan.recipe, plan.model.source
     hub_id = origin.model if origin.commit else None
     source = SourceRecord(model=hub_id, revision=origin.commit, files=model.digests)
-    layout = recipe.serving.model_dump(include=_LAUNCH_KEYS)
+    layout = recipe.serving.model_dump(include=set(LaunchSettings.model_fields))
     launch = LaunchSettings(kv_cache=quant.scheme.kv_cache, **layout)
     key = input_key(
         "prepare", chosen.key, [part and part.model_dump() for part in (source, launch, recipe.quantization, texts)]

@@ -1,5 +1,6 @@
 """Stage `register`: make a bundle the champion, or the challenger. Stage `hand-over`: have other hosts judge it."""
 
+import json
 import logging
 from typing import Any
 
@@ -36,7 +37,7 @@ def register_over(
         _note_another_pass(run, plan, champion)
     else:
         run.progress(0, 0, "copying the bundle to the registry")
-        tags |= _conditions(run, plan, served)
+        tags |= _conditions(run, plan, served, bundle)
         if not (release := promote_over(run.tracker, plan.name, bundle.folder, tags, baseline)):
             log.info("Another run has moved the champion meanwhile. The candidate must meet the new one.")
             return None
@@ -50,7 +51,10 @@ def register_over(
 def register_challenger(run: TrackedRun, plan: Plan, served: ServePlan, bundle: Bundle, reasons: list[str]) -> Release:
     why = "; ".join(reasons)[:MAX_TAG_CHARACTERS]
     tags = (
-        _identity(plan, bundle) | _verdict_tags(served) | _conditions(run, plan, served) | {version_tags.WAITS_FOR: why}
+        _identity(plan, bundle)
+        | _verdict_tags(served)
+        | _conditions(run, plan, served, bundle)
+        | {version_tags.WAITS_FOR: why}
     )
     number = _put_under(run, CHALLENGER, plan.name, bundle, tags)
     if not run.cached:
@@ -97,7 +101,10 @@ def tests_key(recipe: Recipe) -> str:
 def _holder(run: TrackedRun, alias: str, name: str, tags: dict[str, str]) -> Any | None:
     """The version under this alias, if it has these tags and is whole."""
     version: Any = find_version(run.tracker.client, name, alias)
-    return version if version and tags.items() <= version.tags.items() and is_stored_whole(run.home, version) else None
+    deciding = {key: value for key, value in tags.items() if key != version_tags.CHECKS}  # timings always differ
+    return (
+        version if version and deciding.items() <= version.tags.items() and is_stored_whole(run.home, version) else None
+    )
 
 
 def _put_under(run: TrackedRun, alias: str, name: str, bundle: Bundle, tags: dict[str, str]) -> int:
@@ -127,7 +134,8 @@ def _identity(plan: Plan, bundle: Bundle) -> dict[str, str]:
 
 def _verdict_tags(plan: ServePlan) -> dict[str, str]:
     """How a version was judged. Its manifest says so too, and so a change makes a new version."""
-    return {
+    parsers = plan.recipe.serving.parsers
+    return ({version_tags.PARSERS: json.dumps(parsers)} if parsers else {}) | {
         version_tags.BACKEND: plan.backend,
         version_tags.ENGINE: plan.engine.software,
         version_tags.JUDGED_ON: "own" if plan.held_out.is_own else "packaged",
@@ -135,8 +143,22 @@ def _verdict_tags(plan: ServePlan) -> dict[str, str]:
     }
 
 
-def _conditions(run: TrackedRun, plan: Plan, served: ServePlan) -> dict[str, str]:
+def _conditions(run: TrackedRun, plan: Plan, served: ServePlan, bundle: Bundle) -> dict[str, str]:
     tags = {"kiln.model": plan.model.source.model, "kiln.hardware": served.engine.hardware}
     if plan.quant.data and kind_of_text(run.home, plan.quant.data.name) != "traffic":
         tags[version_tags.BASE_DATA] = plan.quant.data.name
-    return tags | {version_tags.TESTS: tests_key(plan.recipe)}
+    return tags | {version_tags.TESTS: tests_key(plan.recipe), version_tags.CHECKS: _checks_tag(bundle)}
+
+
+def _checks_tag(bundle: Bundle) -> str:
+    """As many checks as a tag holds. The manifest has them all."""
+    checks = bundle.manifest.verification.checks if bundle.manifest.verification else ()
+    names = ("name", "value", "low", "high", "limit", "outcome")
+    rows = [{name: _rounded(getattr(check, name)) for name in names} for check in checks]
+    while len(text := json.dumps(rows, separators=(",", ":"))) > MAX_TAG_CHARACTERS:
+        rows.pop()
+    return text
+
+
+def _rounded(value: object) -> object:
+    return float(f"{value:.4g}") if isinstance(value, float) else value

@@ -7,11 +7,12 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from kiln.core.checkpoint.source import TOKENIZER_FILES, read_json_object
-from kiln.core.choices import Backend, KvCache, ScaleMethodName, Target
+from kiln.core.choices import Backend, KvCache, ScaleMethodName, Target, Verdict
 from kiln.core.disk.files import files_sha256, fingerprint, write_json
 from kiln.core.disk.formats import check_format_version
 from kiln.core.errors import InputError
 from kiln.core.presets import PRESETS
+from kiln.core.recipe import ParserName
 
 MANIFEST = "manifest.json"
 CARD = "README.md"  # the user's to edit or delete. Its hash only tells whether it was edited
@@ -86,6 +87,22 @@ class LaunchSettings(Record):
     dp: int = 1
     max_model_len: int | None = None
     max_num_seqs: int | None = None
+    tool_parser: ParserName | None = None
+    reasoning_parser: ParserName | None = None
+
+
+@dataclass(frozen=True)
+class CheckRecord:
+    """One check of the gate. The numbers are None where it has none, as for a comparison that could not be made."""
+
+    name: str
+    value: float | None
+    low: float | None  # this and the next are the ends of its interval
+    high: float | None
+    limit: float | None
+    outcome: Verdict
+    bound: str | None = None  # `at most` or `at least`
+    key: str | None = None  # of the recipe, which sets the limit
 
 
 class Verification(Record):
@@ -101,6 +118,7 @@ class Verification(Record):
     faithful: str | None = None  # the verdict on the bundle beside its own source, whatever the champion is
     by_generation: bool = False  # a reference scored its tokens, for lack of logprobs
     of_original: bool = False  # the fork served the published checkpoint, and the bundle's weights were not loaded
+    checks: tuple[CheckRecord, ...] = ()
 
 
 class Manifest(Record):

@@ -81,7 +81,7 @@ def _read_column(name: str, key: str, fields: dict[str, Any]) -> list[Row]:
     if turns := _turns_in_cell(value, key):
         return _read_turns(turns, fields)
     if isinstance(value, str) and (name == "question" or _system_prompt(fields)):
-        return _read_turns([{"role": "user", "content": _tidy(value)}], fields)
+        return _read_turns([{"role": "user", "content": tidy(value)}], fields)
     return _read_value(value, f"'{key}'", fields)
 
 
@@ -98,11 +98,11 @@ def _read_value(value: Any, label: str, fields: dict[str, Any]) -> list[Row]:
     if _is_empty(value):
         return []
     if isinstance(value, str):
-        return [_tidy(value)]
+        return [tidy(value)]
     if isinstance(value, list) and is_turn(value[0]):
         return _read_turns(value, fields)
     if isinstance(value, list) and all(isinstance(text, str) for text in value):
-        return [_tidy(text) for text in value if text.strip()]
+        return [tidy(text) for text in value if text.strip()]
     advice = "Make it a string, or remove the row."
     if isinstance(value, dict):
         advice = "If pandas wrote the file, use to_json(orient='records')."
@@ -124,10 +124,10 @@ def _system_prompt(fields: dict[str, Any]) -> str:
     system = fields.get("systemprompt", fields.get("system", ""))
     if not isinstance(system, str):
         raise RowError("the system prompt is not text. Make it a string.", quote=reprlib.repr(system))
-    return _tidy(system)
+    return tidy(system)
 
 
-def _tidy(text: str) -> str:
+def tidy(text: str) -> str:
     """Normalize line endings, outer spaces and accents. Editors change those, and tokens must not."""
     text = unicodedata.normalize("NFC", text.replace("\ufeff", ""))
     return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).strip()

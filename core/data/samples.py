@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -16,6 +16,16 @@ FILE_LIMIT_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
+class ChatSample:
+    """How a held-out chat lies in its sample's tokens. Those after the prompt are its logged reply."""
+
+    system: int  # tokens before the first turn: the system prompt and the tools
+    prompt: int  # tokens up to the end of the generation prompt
+    whole_prompt: int  # the same before any were cut out
+    request: dict[str, Any]  # as the chat endpoint takes it
+
+
+@dataclass(frozen=True)
 class Samples:
     tokens: list[list[int]]  # unpadded, in shuffled order
     asked: int
@@ -24,6 +34,7 @@ class Samples:
     skipped: int  # empty rows, and drawn rows that were too short, refused by the chat template or excluded
     example: str  # the first sample, decoded with its special tokens
     row_digests: list[str] = field(default_factory=list)  # identify each sample's row, wherever it was cut
+    chats: dict[int, ChatSample] = field(default_factory=dict)  # by sample; only of those drawn for the gate
 
     def fingerprint(self) -> str:
         return fingerprint(self.tokens)

@@ -10,13 +10,13 @@ import random
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import Any, NamedTuple
 
-from kiln.core.data.chats import RowError
+from kiln.core.data.chats import Chat, RowError
 from kiln.core.data.rendering import MIN_CLIP_CHARACTERS, Renderer
+from kiln.core.data.replies import common_length, cut_chat
 from kiln.core.data.rows import Row
-from kiln.core.data.samples import Samples
+from kiln.core.data.samples import ChatSample, Samples
 from kiln.core.data.sources import Source
 from kiln.core.disk.files import fingerprint
 from kiln.core.errors import InputError
@@ -103,38 +103,47 @@ def draw_samples(
     column: str | None = None,
     exclude: Samples | None = None,
     exclude_rows: Collection[str] = (),
+    held_out_budget: int | None = None,
     progress: Progress = no_progress,
 ) -> Samples:
     """Up to `count` samples of 2 to `max_tokens` tokens, none of which repeats one in `exclude`.
 
-    Nor does any come from a row whose digest begins with one of `exclude_rows`.
+    Nor does any come from a row whose digest begins with one of `exclude_rows`. With `held_out_budget` they are the
+    gate's: up to that many are drawn, and each chat is cut as a prompt and a reply.
     """
+    wanted, count = count, max(count, held_out_budget or 0)
     _check_request(count, max_tokens)
+    chat_renderer = Renderer(tokenizer) if held_out_budget and tokenizer.chat_template else None
     renderer, exclusion = Renderer(tokenizer, max_tokens), Exclusion(exclude)
     pool_size = count + count // 4 + len(exclusion.sorted_tokens) + SPARE_ROWS
     lottery = Lottery(source, column, seed, pool_size, renderer.clip_characters, progress, frozenset(exclude_rows))
 
     drawn: list[list[int]] = []
     digests: list[str] = []
+    chats: dict[int, ChatSample] = {}
     unusable: list[InputError] = []
     shared: list[int] = []  # the start of every row drawn, also beyond the limit
     cut = repeats = 0
     for _, place, row in lottery:
         try:
-            whole = renderer.tokens(row)
+            if chat_renderer and isinstance(row, Chat):
+                whole, chat = cut_chat(chat_renderer, row, max_tokens, renderer.clip_characters)
+            else:
+                whole, chat = renderer.tokens(row), None
             if len(whole) < MIN_TOKENS:
                 raise RowError(f"it has fewer than {MIN_TOKENS} tokens")
         except RowError as reason:
             unusable.append(reason.at(place))
             continue
-        tokens, digest = whole[:max_tokens], row_digest(row)
+        tokens, digest = whole if chat else whole[:max_tokens], row_digest(row)
         if exclusion.covers(digest, tokens):
             repeats += 1
             continue
-        shared = _common_start(shared, whole) if drawn else whole
+        shared = shared[: common_length(shared, whole)] if drawn else whole
+        chats |= {len(drawn): chat} if chat else {}
         drawn.append(tokens)
         digests.append(digest)
-        cut += len(whole) > max_tokens
+        cut += chat.whole_prompt > chat.prompt if chat else len(whole) > max_tokens
         progress(len(drawn), count, "samples")
         if len(drawn) == count:
             break
@@ -149,16 +158,17 @@ def draw_samples(
         log.warning(
             "Skipped %d of the rows drawn. The first is %s.", len(unusable), unusable[0], extra={"quote": quote}
         )
-    if len(drawn) < count:
-        log.warning("%s gives %d of the %d samples asked for.", source.name, len(drawn), count)
+    if len(drawn) < wanted:
+        log.warning("%s gives %d of the %d samples asked for.", source.name, len(drawn), wanted)
     return Samples(
         tokens=drawn,
-        asked=count,
+        asked=max(wanted, len(drawn)),
         used=len(drawn),
         cut=cut,
         skipped=lottery.empty_rows + len(unusable) + repeats,
         example=tokenizer.decode(drawn[0]),
         row_digests=digests,
+        chats=chats,
     )
 
 
@@ -184,10 +194,6 @@ def _clipped(row: Row, characters: int) -> Row:
     if all(len(message["content"]) <= characters for message in row.messages):
         return row
     return replace(row, messages=[message | {"content": message["content"][:characters]} for message in row.messages])
-
-
-def _common_start(one: list[int], other: list[int]) -> list[int]:
-    return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
 
 
 def _why_alike(source: Source, samples: int, rows: int, shared_tokens: int) -> str:

@@ -21,7 +21,7 @@ LOCK_SUFFIX = ".building"
 KILN_VERSION = version("gaudi-kiln")
 # Raise a method's version when the same inputs give another output. Nothing else in an upgrade costs a user's cache.
 METHOD_VERSIONS = {
-    "dataset": 1,
+    "dataset": 2,
     "measure": 1,
     "recordings": 1,
     "sensitivity": 1,
@@ -29,7 +29,7 @@ METHOD_VERSIONS = {
     "tune": 1,
     "prepare": 1,
     "dequantize": 1,
-    "benchmark": 2,
+    "benchmark": 3,
     "reference": 1,
     "drift": 1,
 }

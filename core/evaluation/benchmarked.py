@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from kiln.core.evaluation.cases import Case, Mark
 from kiln.core.evaluation.continuations import Continuation
 from kiln.core.evaluation.generation import Grade, Reply
 from kiln.core.evaluation.slowdown import SpeedRecord
@@ -15,6 +16,10 @@ class Participant(ABC):
     @abstractmethod
     def solve(self, tasks: Tasks) -> TaskScores | None:
         """None if it cannot be asked these."""
+
+    def take(self, cases: Sequence[Case]) -> list[Mark] | None:
+        """None if it cannot be asked these."""
+        return None
 
     def has_room(self) -> bool:
         """Whether it could answer now, beside whatever else runs."""
@@ -33,6 +38,10 @@ class BenchmarkedModel(Participant):
 
     @abstractmethod
     def time(self) -> SpeedRecord: ...
+
+    def write(self, prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
+        """A reply to each prompt. Without a server they are empty."""
+        return [[] for _ in prompts]
 
     def follow(self, suite: Suite, paths: Sequence[Continuation], own: Answers) -> list[Decoded]:
         """Decode along the original's continuations. Without a server, that goes only as far as `own` stay on them."""

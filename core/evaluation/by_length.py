@@ -26,16 +26,19 @@ class Band:
 def compare_by_length(pairs: Sequence[tuple[Scores, Scores]]) -> list[Band]:
     """Compare (original, candidate) pairs in bands that double in length. A thin last band joins the one before."""
     lengths = [length for original, _ in pairs for length in original.lengths]
-    context = np.concatenate([np.arange(length) for length in lengths])
-    span = np.repeat(np.arange(len(lengths)), lengths) * (max(lengths) // SPAN + 1) + context // SPAN
+    firsts = [start - 1 for original, _ in pairs for start in original.starts or [1] * len(original.lengths)]
+    context = np.concatenate([first + np.arange(length) for first, length in zip(firsts, lengths, strict=True)])
+    longest = int(context.max()) + 1
+    span = np.repeat(np.arange(len(lengths)), lengths) * (longest // SPAN + 1) + context // SPAN
     kl = np.concatenate([divergences(*pair) for pair in pairs])
     loss = np.concatenate([np.subtract(a.logprobs, b.logprobs) for a, b in pairs])
     agreed = np.array([x == y for a, b in pairs for x, y in zip(a.top_tokens, b.top_tokens, strict=True)])
 
-    starts = [0, *(FIRST_BAND << power for power in range(16) if 1.25 * (FIRST_BAND << power) <= max(lengths))]
+    starts = [0, *(FIRST_BAND << power for power in range(16) if 1.25 * (FIRST_BAND << power) <= longest)]
     bands = []
-    for start, end in zip(starts, [*starts[1:], max(lengths)], strict=True):
-        inside = (start <= context) & (context < end)
+    for start, end in zip(starts, [*starts[1:], longest], strict=True):
+        if not (inside := (start <= context) & (context < end)).any():
+            continue
         _, units, counts = np.unique(span[inside], return_inverse=True, return_counts=True)
         kls, losses, hits = (np.bincount(units, values[inside]) for values in (kl, loss, agreed))
         figures = positive_interval(kls, counts), mean_interval(losses, counts).exp()

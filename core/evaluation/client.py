@@ -1,4 +1,4 @@
-"""The completions API of an OpenAI-compatible server, using of vLLM's extensions what the server accepts."""
+"""The completions and chat APIs of an OpenAI-compatible server, using of vLLM's extensions what the server accepts."""
 
 import json
 import re
@@ -18,6 +18,7 @@ _PROBE = [32, 33, 34]  # tokens of any vocabulary
 _REFUSALS = (400, 404, 422, 500, 501)
 # vLLM answers 400, as if the request were at fault, when a NaN keeps it from writing its JSON.
 _NAN = re.compile(r"\bnan\b|not JSON compliant", re.IGNORECASE)
+_CHAT = "/v1/chat/completions"
 PROMPT_LOGPROBS = frozenset({"prompt_logprobs", "echo"})
 ALL_LOGPROBS = PROMPT_LOGPROBS | {"logprobs"}
 
@@ -26,6 +27,11 @@ class RequestError(KilnError):
     def __init__(self, message: str, status: int = 0, *, quote: str | None = None) -> None:
         super().__init__(message, quote=quote)
         self.status = status
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the server does not take such a request, as opposed to being down or out of memory."""
+        return self.status in _REFUSALS
 
 
 class Completions:
@@ -67,23 +73,23 @@ class Completions:
     def complete(self, prompt: list[int], **options: Any) -> dict[str, Any]:
         """The first choice of a greedy completion."""
         with self._post(prompt, options) as response:
-            answer = _parse(response.read())
-        if not answer.get("choices"):
-            raise KilnError("The server answered a request without a completion.")
-        return answer["choices"][0]
+            return _answer(response)["choices"][0]
+
+    def chat(self, request: dict[str, Any], **options: Any) -> dict[str, Any]:
+        """The whole answer to a chat. It is greedy, and the model's other defaults apply, as they do for users."""
+        with self._send("POST", _CHAT, self._body(request | options)) as response:
+            return _answer(response)
+
+    def stream_chat(self, request: dict[str, Any], **options: Any) -> Iterator[dict[str, Any]]:
+        options |= self.optional(stream_options={"include_usage": True}) | {"stream": True}
+        with self._send("POST", _CHAT, self._body(request | options)) as response:
+            yield from _chunks(response)
 
     def stream(self, prompt: list[int], **options: Any) -> Iterator[dict[str, Any]]:
         """Yield each chunk as it arrives. The last may have no choices, and hold the token counts."""
         counting = self.optional(stream_options={"include_usage": True})
         with self._post(prompt, options | counting | {"stream": True}) as response:
-            for line in _lines(response):
-                if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
-                    chunk = _parse(data)
-                    if chunk.get("error"):
-                        raise KilnError(
-                            "The server failed in the middle of a request.", quote=str(chunk["error"])[:300]
-                        )
-                    yield chunk
+            yield from _chunks(response)
 
     def optional(self, **options: Any) -> dict[str, Any]:
         """Those of these options that the server accepts. It is asked once about each."""
@@ -112,7 +118,7 @@ class Completions:
             with self._send("POST", "/v1/completions", self._body({"max_tokens": 1, **fields})) as response:
                 response.read()
         except RequestError as error:
-            if error.status not in _REFUSALS:
+            if not error.is_refusal:
                 raise
             if error.status == httpx.codes.INTERNAL_SERVER_ERROR or _NAN.search(error.quote or ""):
                 self.broken.update(fields)
@@ -148,6 +154,20 @@ class Completions:
         except httpx.HTTPError as error:
             address = self._http.base_url.copy_with(userinfo=b"", query=None)
             raise RequestError(f"A request to {address} failed: {error!r}.") from None
+
+
+def _answer(response: httpx.Response) -> dict[str, Any]:
+    if not (answer := _parse(response.read())).get("choices"):
+        raise KilnError("The server answered a request without a completion.")
+    return answer
+
+
+def _chunks(response: httpx.Response) -> Iterator[dict[str, Any]]:
+    for line in _lines(response):
+        if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
+            if (chunk := _parse(data)).get("error"):
+                raise KilnError("The server failed in the middle of a request.", quote=str(chunk["error"])[:300])
+            yield chunk
 
 
 def _lines(response: httpx.Response) -> Iterator[bytes]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from kiln.core.evaluation.client import Completions
 from kiln.core.evaluation.quality import Likeliest, read_likeliest
-from kiln.core.numerics.divergence import kl_from_top
+from kiln.core.numerics.divergence import estimate_kl
 from kiln.core.numerics.intervals import Interval, positive_interval, share_interval
 from kiln.core.progress import Progress, no_progress
 
@@ -77,7 +77,7 @@ def compare_continuations(original: list[Continuation], candidate: list[Continua
     if not agreed + parted:
         return None
     decoded = [
-        [kl_from_top(p, q, top) for p, q in zip(a.likeliest[1 : same + 1], b.likeliest[1 : same + 1], strict=False)]
+        [estimate_kl(p, q, top) for p, q in zip(a.likeliest[1 : same + 1], b.likeliest[1 : same + 1], strict=False)]
         for (a, b), (same, _) in zip(pairs, outcomes, strict=True)
         if a.tokens and b.tokens
     ]

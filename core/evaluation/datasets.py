@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kiln.core.bundle.manifest import TextRecord
 from kiln.core.data.samples import Samples
 from kiln.core.data.sources import Source
-from kiln.core.evaluation.findings import Gap
+from kiln.core.evaluation.gaps import Gap
 
 
 @dataclass(frozen=True)

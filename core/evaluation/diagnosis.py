@@ -1,5 +1,6 @@
 """Why a candidate did not pass: what the pattern of its figures says, and what its files show."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,15 +10,18 @@ from torch import Tensor
 
 from kiln.core.bundle.manifest import Manifest
 from kiln.core.checkpoint.tensors import TensorFiles
+from kiln.core.evaluation.chat_api import STOP_TOKEN, TEMPLATE
+from kiln.core.evaluation.checks import Decision
 from kiln.core.evaluation.findings import EARLIER, Findings
-from kiln.core.evaluation.gate import DECODING_KL_RATIO, OPENINGS, Decision, kl_limits
+from kiln.core.evaluation.gate import DECODING_KL_RATIO, OPENINGS, limit_of
+from kiln.core.evaluation.generation_defaults import DEFAULTS
 from kiln.core.inc.module_names import attention_node, cache_nodes, experts_node, linear_node, vllm_names
 from kiln.core.inc.nodes import FUSED_ATTENTION
 from kiln.core.inc.recordings import read_recording
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS
-from kiln.core.recipe import Gate
+from kiln.core.recipe import MAX_SAMPLES, Gate
 
 # Tuning often shrinks an input's few largest channels and lowers its scale by an aligned step, so only more counts.
 CLIPPING = {"input": 17.0, "cache": 2.0}
@@ -26,6 +30,12 @@ SAMPLED_ROWS = 16
 # Rounding, and smoothing, keep nearly every sign. Another matrix keeps half.
 SAME_SIGNS = 0.8
 NAMED = 3
+CHAT_CAUSES = {
+    TEMPLATE: "The chat template is broken. Copy the original's chat_template.jinja or tokenizer_config.json.",
+    STOP_TOKEN: "A stop token is lost or changed. Copy the original's generation and tokenizer configs.",
+    DEFAULTS: "The generation defaults have changed. Copy the original's generation_config.json.",
+}
+SPARE = 1.25  # a figure moves as samples are added
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,8 @@ class ScaleFault:
 
 def read_symptoms(findings: Findings, decision: Decision, limits: Gate) -> list[str]:
     failed = {check.subject for check in decision.checks if check.verdict == "fail"}
-    part_limit, causes = kl_limits(limits)[1], []
+    part_limit = limit_of("max_kl_by_length", limits)
+    causes = [*dict.fromkeys(CHAT_CAUSES[gap.name] for gap in decision.gaps if gap.name in CHAT_CAUSES)]
     for comparison in findings.comparisons.values():
         sound = [band.kl.value <= part_limit for band in comparison.bands]
         if "length" in failed and sound[0] and not sound[-1]:
@@ -68,13 +79,33 @@ def read_symptoms(findings: Findings, decision: Decision, limits: Gate) -> list[
         change = f" The engine changed from {theirs} to {ours}." if ours != theirs else ""
         worst = max(found.value for found in findings.slowdowns.values())
         causes.append(f"The server is slower: it takes {worst - 1:.0%} longer than the champion's.{change}")
+    if (cases := findings.cases) and "cases" in failed and "original" in cases.marks and not cases.lost("original"):
+        causes.append("The original gets the same cases wrong, so the cause is the model, and not FP8.")
     if decision.verdict == "inconclusive":
         unsure = {check.subject for check in decision.checks if not check.passed}
         if "speed" in unsure:
             causes.append("Timing was too noisy. Use a quiet machine, or raise benchmark.repeats.")
-        if unsure - {"speed"}:
-            causes.append("A figure lies too near its limit. More samples narrow its interval.")
+        if "task" in unsure:
+            causes.append("A task has too few problems to show its drop. Raise --task-limit, or add problems.")
+        if needed := samples_to_settle(findings, decision):
+            more = "" if findings.has_spare_rows else ", and held-out text with that many rows (--eval-data)"
+            causes.append(
+                f"A figure lies too near its limit. About {needed - findings.samples:,} more samples than these "
+                f"{findings.samples:,} would settle it: give --max-eval-samples {needed}{more}."
+            )
+        elif decision.unsettled:
+            causes.append("A figure lies on its limit, so more samples would hardly settle it.")
     return causes
+
+
+def samples_to_settle(findings: Findings, decision: Decision) -> int | None:
+    """The held-out rows in all that should settle every check. None if none is open, or no budget is large enough."""
+    if not (decision.unsettled and findings.samples):
+        return None
+    # Without an interval there is nothing to go by.
+    growths = (check.growth_needed if check.has_interval else 4 for check in decision.unsettled)
+    needed = math.ceil(findings.samples * SPARE * max(1, *growths))
+    return needed if needed <= MAX_SAMPLES else None
 
 
 def inspect_bundle(

@@ -2,23 +2,26 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from kiln.core.evaluation.benchmarked import BenchmarkedModel, LiveModel, Participant, Reference
+from kiln.core.evaluation.chat_api import chat_faults
 from kiln.core.evaluation.continuations import Continuation
-from kiln.core.evaluation.findings import EARLIER, Findings, Gap
+from kiln.core.evaluation.findings import EARLIER, FIXED, Findings
+from kiln.core.evaluation.gaps import Gap
+from kiln.core.evaluation.gate import judge
 from kiln.core.evaluation.generation import Generation, Grade, Reply, added_shortfall, replies_of, summarise_grades
 from kiln.core.evaluation.logprob_gaps import BROKEN_LOGPROBS, NO_LOGPROBS, logprob_gaps, needs_reference
+from kiln.core.evaluation.questions import Questions
+from kiln.core.evaluation.slowdown import SpeedRecord
 from kiln.core.evaluation.suite import Answers, Suite, compare_answers, compare_with_champion
-from kiln.core.evaluation.task_scores import Tasks, TaskScores, compare_tasks
 from kiln.core.evaluation.teacher_forcing import Decoded, decoding_kl_ratio
+from kiln.core.evaluation.text_tests import TextTests
 from kiln.core.evaluation.under_load import compare_under_load
+from kiln.core.numerics.intervals import one_of
+from kiln.core.recipe import Gate
 
 CHAMPION_QUALITY = "quality beside the champion's"
-OTHER_TASKS = Gap(
-    "tasks",
-    "the saved results are for other problems than these tasks; save them again with the same flags",
-    "faithful",
-)
 NO_TOKEN_IDS = Gap(
     "token ids",
     "the candidate's server gives no token ids, so the reference had nothing to score; upgrade its engine",
@@ -38,19 +41,20 @@ class Earlier:
 
 @dataclass(frozen=True)
 class Baseline:
-    """What the champion sets for a candidate to keep up with."""
+    """The champion's part in a benchmark."""
 
-    model: BenchmarkedModel | None  # None if its answers are not compared
-    compare_speed: Callable[[Findings], None]  # adds to findings that are otherwise complete
-    find_earlier: Callable[[], Earlier | Gap | None] = lambda: None  # may start a server
+    model: BenchmarkedModel | None  # None where its quality cannot be set beside the candidate's
+    compare_speed: Callable[[Findings], None]  # adds the slowdowns, or a gap
+    find_earlier: Callable[[Suite], Earlier | Gap | None] = lambda _: None  # called once the original has stopped
+    rival: Participant | None = None  # the champion where it is another model, which only cases and tasks can compare
 
 
 @dataclass(frozen=True)
 class Evaluation:
     findings: Findings
+    suites: dict[str, Suite]
     original: AnswersBySet
     candidate: AnswersBySet
-    task_scores: TaskScores  # the candidate's
     graded: list[tuple[Reply, Grade]]  # the candidate's single continuations, if a reference scored them
 
 
@@ -63,12 +67,44 @@ class _Asked:
     under_load: dict[str, list[Continuation]] = field(default_factory=dict)
 
 
+@dataclass
+class _Benchmark:
+    """The models, and what is measured of each only once, however many looks there are."""
+
+    candidate: LiveModel
+    original: BenchmarkedModel | None
+    baseline: Baseline | None
+    tests: TextTests
+    find_reference: Callable[[], Reference | Gap] | None
+    one_engine: bool
+    speeds: dict[str, SpeedRecord] = field(default_factory=dict)
+
+    @property
+    def champion(self) -> BenchmarkedModel | None:
+        return self.baseline.model if self.baseline else None
+
+    @property
+    def is_judged(self) -> bool:
+        return bool(self.original or self.champion or self.find_reference)
+
+    def make_room(self, model: Participant | None) -> None:
+        for other in (self.champion, self.candidate):
+            if model and other and other is not model and not model.has_room():
+                other.stop()
+
+    def finish(self, role: str, model: BenchmarkedModel) -> None:
+        self.tests.give(role, model)
+        if role not in self.speeds:
+            self.speeds[role] = model.time()
+
+
 def run_benchmark(
     candidate: LiveModel,
     original: BenchmarkedModel | None,
     baseline: Baseline | None,
-    suites: Mapping[str, Suite],
-    tasks: Tasks | None,
+    held_out: Mapping[str, Questions | Suite],
+    tests: TextTests,
+    limits: Gate,
     *,
     find_reference: Callable[[], Reference | Gap] | None = None,
     gaps: Sequence[Gap] = (),
@@ -77,72 +113,35 @@ def run_benchmark(
 ) -> Evaluation:
     """One model works at a time, the candidate after the other two: they would compete for cores, or for cards.
 
-    `find_reference` is called only if there are no logprobs to compare. `gaps` are known beforehand. `one_engine` says
-    that all are served alike. `context_limit` is the candidate's, if the suites may fall short of it.
+    While more samples could settle a check, all are asked again with twice as many. `find_reference` is called only
+    if there are no logprobs to compare. `gaps` are known beforehand. `one_engine` says that all are served alike.
+    `context_limit` is the candidate's.
     """
-    findings, champion = Findings(gaps=list(gaps)), baseline.model if baseline else None
-    is_judged = bool(original or champion or find_reference)
-    before = _ask(original, suites, {}).answers
-    their_scores = original.solve(tasks) if original and tasks else None
-    if original:
-        findings.speeds["original"] = original.time()
-        original.stop()
-    # A reference is on another engine, and so shows by itself what a new one has changed.
-    has_scores = any(answers.scores for answers in before.values())
-    if isinstance(earlier := baseline.find_earlier() if baseline and has_scores else None, Gap):
-        findings.gaps.append(earlier)
-    champions = _ask(champion, suites, before)
-    if champion and not candidate.has_room():
-        champion.stop()
+    bench = _Benchmark(candidate, original, baseline, tests, find_reference and cache(find_reference), one_engine)
+    growing = {name: asked for name, asked in held_out.items() if isinstance(asked, Questions)}
+    looks = max((len(asked.sizes) for asked in growing.values()), default=1) if bench.is_judged else 1
+    writer = original or bench.champion or candidate
+    for look in range(looks):
+        bench.make_room(writer)
+        suites = {
+            name: one if isinstance(one, Suite) else one.suite(look, writer.write) for name, one in held_out.items()
+        }
+        with one_of(looks):
+            found = _look(bench, suites)
+        findings = found.findings
+        findings.gaps = [*gaps, *findings.gaps]
+        tests.compare(findings)
+        if not judge(findings, limits).wants_samples:
+            break
+    findings.gaps, findings.speeds = list(dict.fromkeys(findings.gaps)), bench.speeds
+    if fixed := growing.get(FIXED):
+        findings.samples = fixed.sizes[min(look, len(fixed.sizes) - 1)]
+        findings.has_spare_rows = fixed.samples.used >= fixed.config.budget
 
-    ours = _ask(candidate, suites, before if champion else {})
-    after = ours.answers
-    for name, suite in suites.items() if is_judged else ():
-        ours.under_load[name] = candidate.continue_under_load(suite)
-        if found := compare_under_load(after[name].continuations, ours.under_load[name], suite.top):
-            findings.under_load[name] = found
-    if isinstance(earlier, Earlier):
-        now = candidate.answer(earlier.suite)
-        findings.comparisons[EARLIER] = compare_answers(earlier.answers, now, earlier.suite.top)
-        if not any(answers.lacks_logprobs for answers in after.values()):  # or that is a gap already
-            findings.gaps += logprob_gaps(earlier.answers, now)
-    scores = (candidate.solve(tasks) if tasks else None) or {}
-    findings.speeds["candidate"] = candidate.time()
-
-    wanted = any(
-        needs_reference(before.get(name), champions.answers.get(name), after[name], one_engine=one_engine)
-        for name in suites
-    )
-    reference = find_reference() if find_reference and wanted else None
-    graded: list[tuple[Reply, Grade]] = []
-    if isinstance(reference, Reference):
-        for model in filter(None, (champion, candidate)):
-            if not reference.has_room():
-                model.stop()
-        for name, suite in suites.items():
-            graded += _compare_tokens(findings, name, suite, reference, ours, champions)
-            if name in champions.answers and (
-                theirs := compare_with_champion(None, after[name], champions.answers[name])
-            ):
-                findings.against_champion[name] = theirs
-        findings.notes.append(f"It was judged by its tokens, which {reference.label} scored. There is no perplexity.")
-    elif reference:
-        findings.gaps.append(reference)
-    elif is_judged:
-        _compare_logprobs(findings, suites, before, ours, champions, one_engine=one_engine)
-    other: Participant | None = original or (reference if isinstance(reference, Reference) else champion)
-    if other and tasks:
-        if (their_scores := their_scores if original else other.solve(tasks)) is None:
-            findings.gaps.append(OTHER_TASKS)
-        else:
-            findings.tasks = compare_tasks(their_scores, scores)
-    if isinstance(reference, Reference):
-        reference.stop()
-    findings.gaps = list(dict.fromkeys(findings.gaps))
-
-    if is_judged and context_limit and (judged := max(suite.context for suite in suites.values())) < context_limit:
+    if bench.is_judged and context_limit and (judged := max(one.context for one in suites.values())) < context_limit:
         findings.notes.append(
-            f"Contexts were judged up to {judged:,} of the server's {context_limit:,} tokens; see --long-tokens."
+            f"Contexts were judged up to {judged:,} of the server's {context_limit:,} tokens. Longer ones take more "
+            f"held-out text{'' if one_engine else ', and --long-tokens'}."
         )
     if not findings.speeds["candidate"].timed:
         findings.notes.append("Speed was not judged: on this backend it says nothing about a Gaudi's.")
@@ -150,7 +149,64 @@ def run_benchmark(
         baseline.compare_speed(findings)
     else:
         findings.notes.append("Speed has no baseline: there is no champion yet.")
-    return Evaluation(findings, before, after, scores, graded)
+    if FIXED in suites and all(chat.refusal for chat in found.candidate[FIXED].chats):
+        findings.notes.append("The chat endpoint was not judged: the server takes no chats, or none were asked.")
+    return found
+
+
+def _look(bench: _Benchmark, suites: dict[str, Suite]) -> Evaluation:
+    findings, baseline = Findings(), bench.baseline
+    original, champion, candidate = bench.original, bench.champion, bench.candidate
+    before = _ask(original, suites, {}).answers
+    if original:
+        bench.finish("original", original)
+        original.stop()
+    # A reference is on another engine, and so shows by itself what a new one has changed.
+    has_scores = any(answers.scores for answers in before.values())
+    if isinstance(earlier := baseline.find_earlier(suites[FIXED]) if baseline and has_scores else None, Gap):
+        findings.gaps.append(earlier)
+    if baseline and baseline.rival:
+        bench.tests.give("rival", baseline.rival)
+        baseline.rival.stop()
+    champions = _ask(champion, suites, before)
+    if champion:
+        bench.tests.give("champion", champion, solves=not original)
+    bench.make_room(candidate)
+
+    ours = _ask(candidate, suites, before if champion else {})
+    after = ours.answers
+    for name, suite in suites.items() if bench.is_judged else ():
+        ours.under_load[name] = candidate.continue_under_load(suite)
+        if found := compare_under_load(after[name].continuations, ours.under_load[name], suite.top):
+            findings.under_load[name] = found
+        findings.gaps += chat_faults(before[name].chats if before else (), after[name].chats)
+    if isinstance(earlier, Earlier):
+        now = candidate.answer(earlier.suite)
+        findings.comparisons[EARLIER] = compare_answers(earlier.answers, now, earlier.suite.top)
+        if not any(answers.lacks_logprobs for answers in after.values()):  # or that is a gap already
+            findings.gaps += logprob_gaps(earlier.answers, now)
+    bench.finish("candidate", candidate)
+
+    wanted = any(
+        needs_reference(before.get(name), champions.answers.get(name), after[name], one_engine=bench.one_engine)
+        for name in suites
+    )
+    reference = bench.find_reference() if bench.find_reference and wanted else None
+    graded: list[tuple[Reply, Grade]] = []
+    if isinstance(reference, Reference):
+        bench.make_room(reference)
+        for name, suite in suites.items():
+            graded += _compare_tokens(findings, name, suite, reference, ours, champions)
+            if champion and (theirs := compare_with_champion(None, after[name], champions.answers[name])):
+                findings.against_champion[name] = theirs
+        findings.notes.append(f"It was judged by its tokens, which {reference.label} scored. There is no perplexity.")
+        bench.tests.give("original", reference)
+        reference.stop()
+    elif reference:
+        findings.gaps.append(reference)
+    elif bench.is_judged:
+        _compare_logprobs(findings, suites, before, ours, champions, one_engine=bench.one_engine)
+    return Evaluation(findings, suites, before, after, graded)
 
 
 def _ask(model: BenchmarkedModel | None, suites: Mapping[str, Suite], lead: AnswersBySet) -> _Asked:

@@ -1,9 +1,9 @@
 """All that the benchmarks found about a candidate. The gate, the report and the records are made from this."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
-from kiln.core.choices import Verdict
+from kiln.core.evaluation.cases import CaseFigures
+from kiln.core.evaluation.gaps import Gap
 from kiln.core.evaluation.generation import Generation
 from kiln.core.evaluation.slowdown import SpeedRecord
 from kiln.core.evaluation.suite import AgainstChampion, Comparison
@@ -13,19 +13,7 @@ from kiln.core.numerics.intervals import Interval
 
 FIXED, FRESH = "fixed", "fresh"  # the two held-out sets
 EARLIER = "earlier"  # the fixed set, with the original's answers from the engine and settings that the champion had
-
-# Is the bundle faithful to its own source? Should it replace the champion?
-Question = Literal["faithful", "replace"]
-
-
-@dataclass(frozen=True)
-class Gap:
-    """A check that has no figure: a comparison that could not be made, or that no figure could decide."""
-
-    name: str
-    reason: str  # with what to do about it
-    question: Question = "replace"  # a person may decide that one, but never the other
-    verdict: Verdict = "inconclusive"
+SET_NAMES = {FIXED: "held-out", FRESH: "fresh", EARLIER: "earlier engine"}
 
 
 @dataclass
@@ -40,6 +28,10 @@ class Findings:
     engine_errors: dict[str, float] = field(default_factory=dict)  # by part, in multiples of BF16's own rounding
     generation: dict[str, Generation] = field(default_factory=dict)  # in place of `comparisons`, without logprobs
     under_load: dict[str, UnderLoad] = field(default_factory=dict)  # the candidate beside itself
+    cases: CaseFigures | None = None
+    champion_tasks: list[TaskFigure] = field(default_factory=list)  # where the champion is another model
+    samples: int = 0  # held-out rows that were judged, of the fixed set
+    has_spare_rows: bool = False  # the budget ended the drawing, and not the data
 
     @property
     def timed(self) -> dict[str, SpeedRecord]:

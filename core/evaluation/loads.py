@@ -24,6 +24,11 @@ def needed_context(config: Benchmark) -> int:
     return max(config.long_tokens, config.max_tokens + 1, config.prompt_tokens + config.output_tokens, for_tasks)
 
 
+def case_tokens(config: Benchmark, served_limit: int) -> int:
+    """The longest reply to a case. A server refuses a request whose prompt and reply might not fit."""
+    return min(config.case_tokens, served_limit // 2)
+
+
 def plan_loads(config: Benchmark, served_limit: int) -> list[Load]:
     prompt, output, top = config.prompt_tokens, config.output_tokens, config.concurrency
     workloads = {MIXED: (prompt, output)}

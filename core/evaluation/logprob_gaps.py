@@ -1,6 +1,6 @@
 """Tell a server that offers no logprobs from one whose logprobs are broken. Only the first is judged by its tokens."""
 
-from kiln.core.evaluation.findings import Gap
+from kiln.core.evaluation.gaps import Gap
 from kiln.core.evaluation.suite import Answers
 
 NO_LOGPROBS = Gap(

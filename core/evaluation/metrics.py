@@ -28,6 +28,9 @@ def flat_metrics(findings: Findings) -> dict[str, float]:
     for name, found in findings.against_champion.items():
         metrics |= _values(_prefix(name), {f"champion_{key}": value for key, value in vars(found).items()})
     metrics |= {f"quality/engine_error_{part}": ratio for part, ratio in findings.engine_errors.items()}
+    if cases := findings.cases:
+        metrics |= {f"cases/{role}": cases.right(role) / len(cases.names) for role in cases.marks}
+    metrics["quality/samples"] = findings.samples or None
     for task in findings.tasks:
         key = re.sub(r"[^\w/.-]", "_", task.name)  # MLflow refuses lm-eval's commas and brackets
         metrics |= {f"tasks/{key}/original": task.original, f"tasks/{key}/candidate": task.candidate}

@@ -4,8 +4,8 @@ import base64
 import io
 from typing import Any
 
-from kiln.core.evaluation.findings import EARLIER, Findings
-from kiln.core.evaluation.gate import Check
+from kiln.core.evaluation.checks import Check
+from kiln.core.evaluation.findings import SET_NAMES, Findings
 
 VERDICT_COLOURS = {"pass": "#1a7f37", "inconclusive": "#b7791f", "fail": "#cf222e"}
 SERIES_COLOURS = {
@@ -23,10 +23,8 @@ def plot_checks(checks: tuple[Check, ...]) -> str:
     """Plot all checks on one axis, where 0 is a perfect copy and 1 the limit."""
     figure, axes = _figure(0.9 + 0.3 * len(checks))
     for row, check in enumerate(checks):
-        is_kl = " KL " in f" {check.name} " and check.subject != "champion"
-        ideal = 0 if check.subject in ("task", "scales") or is_kl or "shortfall" in check.name else 1
-        room = (check.limit - ideal) or (1e-9 if check.bound == "at most" else -1e-9)
-        ends = [min(max((x - ideal) / room, -1), FARTHEST) for x in (check.figure, *(check.interval or ()))]
+        room = (check.limit - check.ideal) or (1e-9 if check.bound == "at most" else -1e-9)
+        ends = [min(max((x - check.ideal) / room, -1), FARTHEST) for x in (check.figure, *(check.interval or ()))]
         colour = VERDICT_COLOURS[check.verdict]
         axes.plot(ends, [row] * len(ends), color=colour)
         axes.plot(ends[0], row, ">" if ends[0] == FARTHEST else "o", color=colour)
@@ -41,7 +39,7 @@ def plot_by_length(findings: Findings, limit: float) -> str:
     figure, axes = _figure(2.8)
     for name, comparison in findings.comparisons.items():
         ends, kl = [band.longest for band in comparison.bands], [band.kl for band in comparison.bands]
-        label = "earlier engine" if name == EARLIER else f"{name} text"
+        label = SET_NAMES[name]
         axes.plot(ends, [one.value for one in kl], "o-", color=SERIES_COLOURS[name], label=label)
         highs = [min(one.high, 10 * one.value + limit) for one in kl]
         axes.fill_between(ends, [one.low for one in kl], highs, color=SERIES_COLOURS[name], alpha=0.15, linewidth=0)

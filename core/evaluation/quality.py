@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kiln.core.errors import KilnError
 from kiln.core.evaluation.client import Completions
-from kiln.core.numerics.divergence import kl_from_top
+from kiln.core.numerics.divergence import estimate_kl
 from kiln.core.numerics.intervals import Interval, mean_interval, positive_interval
 from kiln.core.progress import Progress, no_progress
 
@@ -26,13 +26,14 @@ Likeliest = dict[str, float]  # a token's id, or else its text -> logprob
 
 @dataclass(frozen=True)
 class Scores:
-    """A model's scores of samples, end to end: one entry for each position after a sample's first."""
+    """A model's scores of samples, end to end: one entry for each position that counts."""
 
     logprobs: list[float]  # of the token that the text really has
     top_tokens: list[int | str]  # the token that the model would have chosen
     likeliest: list[Likeliest] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)  # positions in each sample
     top: int = 1  # how many of the likeliest were asked for
+    starts: tuple[int, ...] = ()  # each sample's first token that counts; without them, its second
 
     def by_sample(self, values: Sequence[float] | NDArray[Any]) -> NDArray[np.float64]:
         """Sums of one value for each position."""
@@ -71,15 +72,22 @@ def scoring_options(server: Completions, top: int) -> dict[str, Any] | None:
     return None
 
 
-def score(server: Completions, samples: Sequence[list[int]], progress: Progress = no_progress, top: int = 1) -> Scores:
+def score(
+    server: Completions,
+    samples: Sequence[list[int]],
+    progress: Progress = no_progress,
+    top: int = 1,
+    starts: tuple[int, ...] = (),
+) -> Scores:
     if (options := scoring_options(server, top)) is None:
         raise KilnError("The server gives no logprobs for a prompt.")
-    scores = Scores([], [], top=top)
+    scores = Scores([], [], top=top, starts=starts)
     for done, tokens in enumerate(samples):
         progress(done, len(samples), "samples scored")
         positions = _positions(server.complete(tokens, max_tokens=1, **options), tokens)
         if len(positions) != len(tokens) - 1:
             raise KilnError(f"The server gave logprobs for {len(positions) + 1} of a prompt's {len(tokens)} tokens.")
+        positions = positions[starts[done] - 1 :] if starts else positions
         scores.lengths.append(len(positions))
         for logprob, likeliest in positions:
             scores.logprobs.append(logprob)
@@ -119,7 +127,7 @@ def _sane(logprob: float | None) -> float:
 def divergences(original: Scores, candidate: Scores) -> NDArray[np.float64]:
     """The KL at each position."""
     pairs = zip(original.likeliest, candidate.likeliest, strict=True)
-    return np.array([kl_from_top(before, after, candidate.top) for before, after in pairs])
+    return np.array([estimate_kl(before, after, candidate.top) for before, after in pairs])
 
 
 def compare(original: Scores, candidate: Scores) -> Quality:

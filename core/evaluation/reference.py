@@ -47,14 +47,17 @@ class EngineError:
 
 
 def choose_probes(suite: Suite, answers: Answers) -> list[Probe]:
-    """The openings of the first samples, and the first continuations. None where the engine gave no logprobs."""
+    """What counts first in the first samples, and the first continuations. None where the engine gave no logprobs."""
     probes, at = [], 0
-    for tokens in suite.samples[:SAMPLES] if answers.scores else ():
+    for index, tokens in enumerate(suite.samples[:SAMPLES] if answers.scores else ()):
         assert answers.scores
-        opening = tokens[:SAMPLE_TOKENS]
-        probes.append(Probe("prompts", opening, answers.scores.logprobs[at : at + len(opening) - 1]))
-        at += len(tokens) - 1
-    for prompt, one in zip(suite.prompts[: min(SAMPLES, len(suite.samples))], answers.continuations, strict=False):
+        start = suite.starts[index] if suite.starts else 1
+        opening = tokens[: start - 1 + SAMPLE_TOKENS]
+        probes.append(Probe("prompts", opening, answers.scores.logprobs[at : at + len(opening) - start]))
+        at += len(tokens) - start
+    for prompt, one in zip(
+        suite.prompts[: min(SAMPLES, len(suite.prompts) - len(suite.long_samples))], answers.continuations, strict=False
+    ):
         steps = list(zip(one.tokens, one.likeliest, strict=False))
         if steps and all(token in likeliest for token, likeliest in steps):
             tokens = [*prompt, *(int(token) for token, _ in steps)]

@@ -7,11 +7,14 @@ from pathlib import Path
 
 from kiln.core.errors import InputError
 from kiln.core.evaluation.benchmarked import Reference
+from kiln.core.evaluation.cases import Case, Mark, take_cases
 from kiln.core.evaluation.connection import Endpoint, server_address
 from kiln.core.evaluation.generation import Grade, Reply, grade_replies
+from kiln.core.evaluation.loads import case_tokens
 from kiln.core.evaluation.quality import scoring_options
 from kiln.core.evaluation.task_scores import Tasks, TaskScores, score_tasks
 from kiln.core.progress import Progress
+from kiln.core.recipe import Benchmark
 
 URL_VARIABLE = "KILN_REFERENCE_URL"
 AT_URL = "the server at the reference URL"
@@ -22,15 +25,18 @@ class RemoteReference(Reference):
     endpoint: Endpoint
     tokenizer: Path | None
     limit: int  # the context that is judged
-    concurrency: int
+    config: Benchmark
     progress: Progress
     label: str = AT_URL
 
     def grade(self, replies: Sequence[Reply]) -> list[Grade]:
         return grade_replies(self.endpoint.client, replies, self.progress)
 
+    def take(self, cases: Sequence[Case]) -> list[Mark]:
+        return take_cases(self.endpoint.client, cases, case_tokens(self.config, self.limit), self.progress)
+
     def solve(self, tasks: Tasks) -> TaskScores:
-        return score_tasks(self.endpoint.client, tasks, self.tokenizer, self.limit, self.concurrency)
+        return score_tasks(self.endpoint.client, tasks, self.tokenizer, self.limit, self.config.concurrency)
 
 
 def reference_url() -> str | None:

@@ -4,39 +4,46 @@ import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
 from kiln.core.disk.files import atomic_file
+from kiln.core.evaluation.checks import Decision
 from kiln.core.evaluation.continuations import steps_in_common
 from kiln.core.evaluation.findings import Findings
-from kiln.core.evaluation.gate import Decision, kl_limits
+from kiln.core.evaluation.gate import limit_of
+from kiln.core.evaluation.plain_words import losses
 from kiln.core.evaluation.plots import plot_by_length, plot_checks, plot_speed
-from kiln.core.evaluation.suite import Answers
+from kiln.core.evaluation.suite import Answers, Suite
 from kiln.core.evaluation.tables import checks_table, detail_tables
 from kiln.core.recipe import Gate
 from kiln.core.table import as_text
 
 TEMPLATE = Path(__file__).with_name("report.html.jinja")
-EXAMPLES = 4
+EXAMPLES, PROMPT_END = 4, 400  # characters
 
 
 @dataclass(frozen=True)
 class Example:
-    """A continuation: what both models wrote, and then each."""
+    """A continuation: the end of its prompt, what both models wrote, and then each."""
 
+    prompt: str
     common: str
     original: str
     candidate: str
 
 
-def pick_examples(original: Answers, candidate: Answers) -> list[Example]:
+def pick_examples(suite: Suite, original: Answers, candidate: Answers, tokenizer: Any | None) -> list[Example]:
     """The continuations that part soonest."""
-    pairs = zip(original.continuations, candidate.continuations, strict=True)
+    rows = zip(suite.prompts, original.continuations, candidate.continuations, strict=True)
+    parting = [row for row in rows if row[1].text != row[2].text]
     examples = []
-    for ours, theirs in sorted(pairs, key=lambda pair: steps_in_common(*pair))[:EXAMPLES]:
+    for tokens, ours, theirs in sorted(parting, key=lambda row: steps_in_common(*row[1:]))[:EXAMPLES]:
+        prompt = tokenizer.decode(tokens) if tokenizer else ""
+        prompt = "…" * (len(prompt) > PROMPT_END) + prompt[-PROMPT_END:]
         common = os.path.commonprefix([ours.text, theirs.text])  # noqa: RUF071  (text, not paths)
-        examples.append(Example(common, ours.text.removeprefix(common), theirs.text.removeprefix(common)))
+        examples.append(Example(prompt, common, ours.text.removeprefix(common), theirs.text.removeprefix(common)))
     return examples
 
 
@@ -48,13 +55,35 @@ class Report:
     decision: Decision | None  # None where there was nothing to compare with
     limits: Gate
     examples: list[Example] = field(default_factory=list)
+    gains: list[str] = field(default_factory=list)
+    result: str = ""  # what became of it in the registry
+    next_step: str = ""
+    shows_speed: bool = True  # a CPU's says nothing of what FP8 gains
+
+    @property
+    def sections(self) -> dict[str, list[str]]:
+        found = {
+            "What was gained": self.gains,
+            "What was lost": losses(self.findings),
+            "What was not judged, and how the rest was": self.findings.notes,
+        }
+        return {title: lines for title, lines in found.items() if lines}
+
+    @property
+    def refusals(self) -> list[str]:
+        reasons = self.decision.reasons if self.decision and self.decision.verdict != "pass" else []
+        return [f"{reason[0].upper()}{reason[1:]}." for reason in reasons]
 
     @cached_property
     def plots(self) -> dict[str, str]:
-        plots = {"The checks": plot_checks(self.decision.checks)} if self.decision and self.decision.checks else {}
+        plots = (
+            {"Share of the allowed loss": plot_checks(self.decision.checks)}
+            if self.decision and self.decision.checks
+            else {}
+        )
         if any(comparison.bands for comparison in self.findings.comparisons.values()):
-            plots["KL by context length"] = plot_by_length(self.findings, kl_limits(self.limits)[1])
-        if "candidate" in self.findings.timed:
+            plots["KL by context length"] = plot_by_length(self.findings, limit_of("max_kl_by_length", self.limits))
+        if self.shows_speed and "candidate" in self.findings.timed:
             plots["Throughput"] = plot_speed(self.findings)
         return plots
 
@@ -70,8 +99,11 @@ class Report:
         decision = self.decision or Decision(())
         lines = [f"# {decision.verdict.upper()}: {as_text(self.title)}", ""]
         lines += [f"[The run in MLflow]({mlflow_page}) has the full report, as report.html.", ""] if mlflow_page else []
-        lines += [f"- **{as_text(cause)}**" for cause in decision.remarks]
+        lines += [f"- **{as_text(line)}**" for line in filter(None, (self.result, *self.refusals, *decision.causes))]
         lines += [f"- {name}: {as_text(fact)}" for name, fact in self.facts.items()]
-        lines += [f"- {as_text(note)}" for note in self.findings.notes]
+        for title, some in self.sections.items():
+            lines += ["", f"## {title}", "", *(f"- {as_text(line)}" for line in some)]
         lines += ["", checks_table(decision).markdown(), ""]
-        return "\n".join(lines + [f"![{name}]({address})\n" for name, address in self.plots.items()])
+        lines += [f"![{name}]({address})\n" for name, address in self.plots.items()]
+        step = ["## Next", "", *(f"    {line}" for line in self.next_step.splitlines())] if self.next_step else []
+        return "\n".join(lines + step)

@@ -1,11 +1,12 @@
 """The questions of quality that every server is asked, a server's answers, and how two servers' answers compare."""
 
-import itertools
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+
+from pydantic import TypeAdapter
 
 from kiln.core.disk.files import fingerprint
 from kiln.core.evaluation.by_length import Band, compare_by_length
+from kiln.core.evaluation.chat_api import ChatAnswer, ChatRequest, ask_chat
 from kiln.core.evaluation.client import ALL_LOGPROBS, Completions
 from kiln.core.evaluation.continuations import Continuation, Greedy, compare_continuations, continue_greedily
 from kiln.core.evaluation.quality import (
@@ -20,7 +21,6 @@ from kiln.core.evaluation.quality import (
 )
 from kiln.core.numerics.intervals import Interval, positive_interval
 from kiln.core.progress import Progress, no_progress
-from kiln.core.recipe import Benchmark
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Suite:
     prompts: list[list[int]]
     continuation_tokens: int
     top: int
+    starts: tuple[int, ...] = ()  # each sample's first token that counts: of its reply, and past what an earlier shares
+    chats: tuple[ChatRequest, ...] = ()  # for the chat endpoint
 
     @property
     def context(self) -> int:
@@ -37,7 +39,8 @@ class Suite:
         return max(max(map(len, self.samples)) + 1, max(map(len, self.prompts)) + self.continuation_tokens)
 
     def fingerprint(self) -> str:
-        return fingerprint(asdict(self))
+        """Without the fields that are unset, so that the answers which an earlier Kiln kept are still found."""
+        return fingerprint(TypeAdapter(Suite).dump_python(self, mode="json", exclude_defaults=True))
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Answers:
     long_scores: Scores | None
     continuations: list[Continuation]
     has_broken_logprobs: bool = False  # it lacks some because it failed, and not because it offers none
+    chats: tuple[ChatAnswer, ...] = ()
 
     @property
     def logprobs(self) -> dict[str, bool]:
@@ -71,26 +75,14 @@ class AgainstChampion:
     decoding_kl_ratio: Interval | None = None  # the same over decoded tokens, which read the KV cache
 
 
-def make_suite(samples: Sequence[list[int]], config: Benchmark, served_limit: int) -> Suite:
-    new_tokens = min(config.continuation_tokens, served_limit // 2)
-    room = served_limit - new_tokens
-    samples = [tokens[: served_limit - 1] for tokens in samples]  # scoring generates one token
-    # Each long sample starts elsewhere, and goes round again if the text runs out.
-    firsts = sorted({index * len(samples) // config.long_samples for index in range(config.long_samples)})
-    texts = (itertools.chain.from_iterable(itertools.cycle([*samples[at:], *samples[:at]])) for at in firsts)
-    long_samples = [list(itertools.islice(text, room)) for text in texts]
-    # Three quarters in, a text has not ended, and a chat is past the opening that all share.
-    prompts = [tokens[: min(max(1, len(tokens) * 3 // 4), room)] for tokens in samples[: config.continuations]]
-    return Suite(list(samples), long_samples, prompts + long_samples, new_tokens, config.top_logprobs)
-
-
 def ask(server: Completions, suite: Suite, progress: Progress = no_progress) -> Answers:
     scores = long_scores = None
     if scoring_options(server, suite.top):
-        scores = score(server, suite.samples, progress, suite.top)
+        scores = score(server, suite.samples, progress, suite.top, suite.starts)
         long_scores = score(server, suite.long_samples, progress, suite.top) if suite.long_samples else None
     continuations = continue_greedily(server, suite.prompts, suite.continuation_tokens, suite.top, progress)
-    answers = Answers(scores, long_scores, continuations)
+    chats = tuple(ask_chat(server, request, suite.continuation_tokens) for request in suite.chats)
+    answers = Answers(scores, long_scores, continuations, chats=chats)
     return replace(answers, has_broken_logprobs=answers.lacks_logprobs and bool(server.broken & ALL_LOGPROBS))
 
 

@@ -1,7 +1,8 @@
 """Findings as tables of text, for the report and the terminal alike."""
 
-from kiln.core.evaluation.findings import Findings, Question
-from kiln.core.evaluation.gate import Decision
+from kiln.core.evaluation.checks import Decision
+from kiln.core.evaluation.findings import SET_NAMES, Findings
+from kiln.core.evaluation.gaps import Question
 from kiln.core.evaluation.speed import Latency
 from kiln.core.numerics.intervals import UNBOUNDED, Interval
 from kiln.core.table import Table
@@ -32,12 +33,12 @@ def detail_tables(findings: Findings) -> list[Table]:
     for name, comparison in findings.comparisons.items():
         for band in comparison.bands:
             figures = map(_interval, (band.kl, band.perplexity_ratio, band.top1_agreement))
-            lengths.append([name, f"{band.shortest:,} to {band.longest:,}", f"{band.positions:,}", *figures])
+            lengths.append([SET_NAMES[name], f"{band.shortest:,} to {band.longest:,}", f"{band.positions:,}", *figures])
         if found := comparison.greedy:
             figures = map(_interval, (found.diverged, found.agreement, found.kl))
-            greedy.append([name, str(found.continuations), f"{found.steps_together:.1f}", *figures])
+            greedy.append([SET_NAMES[name], str(found.continuations), f"{found.steps_together:.1f}", *figures])
     generated = [
-        [name, how, f"{graded.tokens:,}", _interval(graded.top1_agreement), _interval(graded.shortfall)]
+        [SET_NAMES[name], how, f"{graded.tokens:,}", _interval(graded.top1_agreement), _interval(graded.shortfall)]
         for name, one in findings.generation.items()
         for how, graded in (("single", one.alone), ("concurrent", one.under_load))
     ]
@@ -45,6 +46,10 @@ def detail_tables(findings: Findings) -> list[Table]:
         [task.name, str(task.problems), f"{task.original:.3f}", f"{task.candidate:.3f}", _interval(task.drop)]
         for task in findings.tasks
     ]
+    cases = findings.cases
+    roles = [role for role in ("original", "champion", "candidate") if cases and role in cases.marks]
+    marks = zip(cases.names, *(cases.marks[role] for role in roles), strict=True) if cases else ()
+    missed = [list(row) for row in marks if set(row[1:]) != {"right"}]
     speeds = [
         [
             role,
@@ -60,13 +65,15 @@ def detail_tables(findings: Findings) -> list[Table]:
         [role, *("" if s is None else f"{s:.1f}" for s in (record.boot_s, record.engine_warm_up_s, record.warm_up_s))]
         for role, record in findings.timed.items()
     ]
+    is_cpu = any(record.backend == "cpu" for record in findings.timed.values())
     tables = (
         Table("By context length", ["Text", "Context", "Tokens", "KL", "Perplexity ratio", "Top-1 agreement"], lengths),
         Table("Greedy continuations", ["Text", "Count", "Steps together", "Diverged", "Agreement", "KL"], greedy),
         Table("Scored by the reference", ["Text", "Requests", "Tokens", "Top-1 agreement", "Shortfall"], generated),
+        Table("Cases that a model gets wrong", ["Case", *map(str.capitalize, roles)], missed),
         Table("Tasks", ["Task", "Problems", "Original", "Candidate", "Drop"], tasks),
         Table(
-            "Speed (ms: mean / median / p99)",
+            "Speed" + " on a CPU, which says nothing of a Gaudi's" * is_cpu + " (ms: mean / median / p99)",
             ["Server", "Workload", "At once", "TTFT", "TPOT", "ITL", "Tokens/s"],
             speeds,
         ),
@@ -78,8 +85,8 @@ def detail_tables(findings: Findings) -> list[Table]:
 def _interval(found: Interval | None) -> str:
     if found is None:
         return ""
-    value = f"{found.value:.3g}"
-    return f"{value} ({found.low:.3g} to {found.high:.3g})" if found.high < UNBOUNDED / 2 else value
+    value = f"{found.value:#.3g}"
+    return f"{value} ({found.low:#.3g} to {found.high:#.3g})" if found.high < UNBOUNDED / 2 else value
 
 
 def _latency(ms: Latency) -> str:

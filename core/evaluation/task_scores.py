@@ -16,7 +16,7 @@ import yaml
 from kiln.core.disk.files import fingerprint
 from kiln.core.errors import InputError, KilnError
 from kiln.core.evaluation.client import REQUEST_TIMEOUT_S, Completions
-from kiln.core.evaluation.task_data import Problem, read_problems
+from kiln.core.evaluation.task_data import MAX_PROBLEMS, Problem, read_problems
 from kiln.core.host.isolation import run_isolated
 from kiln.core.numerics.intervals import Interval, mean_interval, share_interval
 from kiln.core.recipe import Benchmark
@@ -60,6 +60,20 @@ def plan_tasks(config: Benchmark) -> Tasks | None:
     if rows and len(rows) < config.task_shots + spare:
         raise InputError(f"{len(rows)} rows cannot give {config.task_shots} examples. Add rows, or lower task_shots.")
     return Tasks(names, config.task_shots, config.task_limit, problems, examples)
+
+
+def check_can_pass(tasks: Tasks, max_drop: float) -> None:
+    """Refuse a limit on problems under which not even a perfect copy could show that it keeps `max_drop`."""
+    if not tasks.limit or share_interval(0, tasks.limit).high <= max_drop:
+        return
+    fewest = min(run_isolated(_count_tasks, tasks.names)) if not tasks.problems else 1
+    if share_interval(0, tasks.limit * fewest).high > max_drop:
+        needed = next((n for n in range(1, MAX_PROBLEMS) if share_interval(0, n * fewest).high <= max_drop), None)
+        cure = f"Raise --task-limit to {needed} or more, or raise" if needed else "Raise"
+        raise InputError(
+            f"With task_limit {tasks.limit}, not even a perfect copy could show a drop of at most {max_drop:g}. "
+            f"{cure} gate.max_task_drop."
+        )
 
 
 def score_tasks(
@@ -126,7 +140,7 @@ def _evaluate(tasks: Tasks, model: dict[str, Any], generation: dict[str, float],
                 raise KilnError(
                     f"lm-eval failed with {type(error).__name__}. {advice}", quote=str(error)[:300]
                 ) from None
-    return _by_problem(results["samples"], results["higher_is_better"])
+    return _by_problem(results["samples"], results["higher_is_better"], results.get("group_subtasks") or {})
 
 
 def _task_client(model: dict[str, Any], refusal: str | None) -> Any:
@@ -155,6 +169,24 @@ def _task_manager(names: tuple[str, ...]) -> Any:
     return manager
 
 
+def _count_tasks(names: tuple[str, ...]) -> list[int]:
+    """How many tasks each name stands for. lm-eval's limit holds for each of them."""
+    logging.disable()
+    index = _task_manager(names).task_index
+
+    def count(member: Any) -> int:
+        if isinstance(member, list):
+            return sum(map(count, member))
+        if isinstance(member, dict):
+            return count(member["task"])
+        entry = index.get(member)
+        if entry and entry.kind.name == "TAG":
+            return len(entry.tags)
+        return count(entry.cfg["task"]) if entry and entry.kind.name == "GROUP" else 1
+
+    return [count(name) for name in names]
+
+
 def _local_task(tasks: Tasks, manager: Any, scratch: Path) -> str:
     """Write a task file with the named task's prompts and scoring, on local rows."""
     if (name := tasks.names[0]) not in manager.all_subtasks:
@@ -178,13 +210,20 @@ def _local_task(tasks: Tasks, manager: Any, scratch: Path) -> str:
     return str(path)
 
 
-def _by_problem(samples: dict[str, list[dict[str, Any]]], rising: dict[str, dict[str, bool]]) -> TaskScores:
+def _by_problem(
+    samples: dict[str, list[dict[str, Any]]], rising: dict[str, dict[str, bool]], members: dict[str, list[str]]
+) -> TaskScores:
+    """A group's problems are pooled under its name: each of MMLU's 57 tasks alone has too few to show anything."""
     scores: TaskScores = {}
-    for task, rows in samples.items():
+    groups = {member: group for group, some in members.items() for member in some if member != group}
+    for task, rows in sorted(samples.items()):
+        named = task
+        while named in groups:
+            named = groups[named]
         for row in sorted(rows, key=lambda row: row["doc_id"]):
             for metric in row["metrics"]:
                 if rising[task].get(metric) and isinstance(row[metric], int | float | np.number):
-                    name = f"{task}/{metric}" if row["filter"] == "none" else f"{task}/{metric}/{row['filter']}"
+                    name = f"{named}/{metric}" if row["filter"] == "none" else f"{named}/{metric}/{row['filter']}"
                     scores.setdefault(name, []).append(float(row[metric]))
     scores = {name: values for name, values in scores.items() if 0 <= min(values) <= max(values) <= 1}
     if not scores:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from kiln.core.evaluation.client import Completions
 from kiln.core.evaluation.continuations import Continuation, continue_greedily, steps_in_common
 from kiln.core.evaluation.quality import NEGLIGIBLE_KL, Likeliest
-from kiln.core.numerics.divergence import kl_from_top
+from kiln.core.numerics.divergence import estimate_kl
 from kiln.core.numerics.intervals import Interval, positive_interval
 from kiln.core.progress import Progress, no_progress
 
@@ -59,6 +59,6 @@ def decoding_kl_ratio(
     for path, *sides in zip(paths, candidate, champion, strict=True):
         if steps := [step for step in range(len(path.likeliest)) if all(step in side for side in sides)]:
             sums.append(
-                [sum(kl_from_top(path.likeliest[at], side[at], top) + NEGLIGIBLE_KL for at in steps) for side in sides]
+                [sum(estimate_kl(path.likeliest[at], side[at], top) + NEGLIGIBLE_KL for at in steps) for side in sides]
             )
     return positive_interval(*zip(*sums, strict=True)) if len(sums) > 1 else None

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kiln.core.evaluation.continuations import Continuation, steps_in_common
-from kiln.core.numerics.divergence import kl_from_top
+from kiln.core.numerics.divergence import estimate_kl
 from kiln.core.numerics.intervals import Interval, positive_interval, share_interval
 
 
@@ -27,7 +27,7 @@ def compare_under_load(alone: Sequence[Continuation], together: Sequence[Continu
         same, parts = steps_in_common(single, batched)
         agreed, parted = agreed + same, parted + parts
         steps = zip(single.likeliest[: same + 1], batched.likeliest, strict=False)
-        if single.tokens and (found := [kl_from_top(p, q, top) for p, q in steps]):
+        if single.tokens and (found := [estimate_kl(p, q, top) for p, q in steps]):
             # A corrupt continuation parts at once. Weighted by steps, it would vanish among the sound ones.
             kls.append(float(np.mean(found)))
     if not agreed + parted:

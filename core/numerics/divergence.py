@@ -7,9 +7,25 @@ Logprobs = Mapping[str, float]
 
 # Servers round to float32, so a smaller remainder is noise.
 LEAST_MASS = 1e-7
+LEAST_COMPARED = 3  # tokens, for a variance
+LARGEST_ERROR = 4.0  # nats. Beyond it the square overstates, and the lower bound tells enough
 
 
-def kl_from_top(original: Logprobs, candidate: Logprobs, top: int) -> float:
+def estimate_kl(original: Logprobs, candidate: Logprobs, top: int) -> float:
+    """The full KL(original || candidate): the least that it can be, and what the unlisted tokens add to that.
+
+    For small errors, KL is half the variance of the errors in the logits. The unlisted tokens' errors are taken to
+    vary as those of the listed ones do.
+    """
+    least, shared = least_kl(original, candidate, top), original.keys() & candidate.keys()
+    if len(shared) < LEAST_COMPARED:
+        return least
+    errors = [max(-LARGEST_ERROR, min(original[token] - candidate[token], LARGEST_ERROR)) for token in shared]
+    mean, unlisted = math.fsum(errors) / len(errors), 1 - math.fsum(math.exp(original[token]) for token in shared)
+    return least + max(unlisted, 0) * math.fsum((error - mean) ** 2 for error in errors) / (len(errors) - 1) / 2
+
+
+def least_kl(original: Logprobs, candidate: Logprobs, top: int) -> float:
     """The least KL(original || candidate) that agrees with what is known; exact if all tokens are.
 
     Each holds its `top` likeliest tokens, and perhaps others. A token that the candidate does not list is no likelier

@@ -1,6 +1,9 @@
 """95% confidence intervals. Tokens of one sample are not independent, so the unit is the sample."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +12,17 @@ from scipy.special import stdtrit
 
 CONFIDENCE = 0.95
 UNBOUNDED = 1e9  # stands for infinity, which JSON cannot carry
+_LOOKS = ContextVar("looks", default=1)
+
+
+@contextmanager
+def one_of(looks: int) -> Iterator[None]:
+    """Widen the intervals of this block, so that all of that many looks at a growing sample hold together at 95%."""
+    token = _LOOKS.set(looks)
+    try:
+        yield
+    finally:
+        _LOOKS.reset(token)
 
 
 @dataclass(frozen=True)
@@ -62,7 +76,7 @@ def difference_interval(first: ArrayLike, second: ArrayLike) -> Interval:
 
 
 def _quantile(freedom: float) -> float:
-    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2))
+    return float(stdtrit(freedom, 1 - (1 - CONFIDENCE) / 2 / _LOOKS.get()))
 
 
 def _around(value: float, half: float) -> Interval:

@@ -6,7 +6,8 @@ from pathlib import Path
 from kiln.core.bundle.output_folder import check_output
 from kiln.core.checkpoint.source import ModelSource, locate_model
 from kiln.core.data.sources import Source, resolve_source
-from kiln.core.evaluation.task_scores import Tasks, plan_tasks
+from kiln.core.evaluation.cases import Case
+from kiln.core.evaluation.task_scores import Tasks, check_can_pass, plan_tasks
 from kiln.core.inc.recordings import Recording, read_recording
 from kiln.core.presets import PRESETS
 from kiln.core.recipe import Data, Recipe, changed, is_packaged
@@ -19,6 +20,11 @@ class HeldOut:
     source: Source
     fresh: Source | None  # a second set
     tasks: Tasks | None
+    cases: tuple[Case, ...] = ()
+
+    @property
+    def has_tests(self) -> bool:
+        return bool(self.tasks or self.cases)
 
     @property
     def is_own(self) -> bool:
@@ -50,5 +56,15 @@ def find_inputs(recipe: Recipe) -> Inputs:
     if recipe.serves or recipe.until == "plan":
         fresh = recipe.benchmark.fresh_source
         source = resolve_source(recipe.held_out[0])
-        held_out = HeldOut(source, resolve_source(fresh) if fresh else None, plan_tasks(recipe.benchmark))
+        held_out = HeldOut(source, resolve_source(fresh) if fresh else None, *plan_tests(recipe))
+        if held_out.tasks:
+            check_can_pass(held_out.tasks, recipe.gate.max_task_drop)
     return Inputs(recipe, model, data, recording, held_out, output)
+
+
+def plan_tests(recipe: Recipe) -> tuple[Tasks | None, tuple[Case, ...]]:
+    if not recipe.benchmark.cases:
+        return plan_tasks(recipe.benchmark), ()
+    from kiln.core.evaluation.case_file import read_cases  # jsonschema is slow to import
+
+    return plan_tasks(recipe.benchmark), read_cases(recipe.benchmark.cases)

@@ -12,12 +12,13 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from kiln.core.bundle.origins import absolute_source
 from kiln.core.choices import INC_OPTIONS
 from kiln.core.data.options import split_options
 from kiln.core.disk.text import read_text
 from kiln.core.errors import InputError
 from kiln.core.inc.quant_config import QuantConfig, quant_config_in
-from kiln.core.recipe import DEMO, DEMO_SUBJECT, Recipe, nest
+from kiln.core.recipe import DEMO, DEMO_SUBJECT, Recipe, changed, nest
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ INPUT_PATHS = (
     "serving.buckets",
     "benchmark.source",
     "benchmark.fresh_source",
+    "benchmark.cases",
     "benchmark.task_data",
     "benchmark.task_examples",
     "schedule.traffic",
@@ -86,6 +88,13 @@ def load_recipe(
     if "model" not in given and not default:
         _check_is_demo(path, given)
     return recipe
+
+
+def with_absolute_paths(recipe: Recipe) -> Recipe:
+    """The recipe as it can be saved in any folder."""
+    flat = recipe.flat()
+    paths = {key: absolute_source(flat[key]) for key in INPUT_PATHS if flat[key]}
+    return changed(recipe, paths | {"output": recipe.output and str(Path(recipe.output).expanduser().absolute())})
 
 
 def _check_is_demo(path: Path | None, given: Mapping[str, Any]) -> None:

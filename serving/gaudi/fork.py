@@ -44,6 +44,7 @@ def fork_launch(deployment: Deployment, port: int) -> Launch:
         command += ["--max-model-len", str(deployment.max_model_len)]
     if deployment.max_num_seqs:
         command += ["--max-num-seqs", str(deployment.max_num_seqs)]
+    command += deployment.parser_flags
     # The launchers refuse another kernel library, and both load FP8 that reaches 448.
     env = dict.fromkeys(("QUANT_CONFIG", "GC_KERNEL_PATH", "VLLM_SCALE_ADJUSTMENT", TARGET_VARIABLE))
     if not launcher.loads_original:

@@ -1,17 +1,23 @@
 """Set a candidate beside the champion. Each comparison is made, or becomes a gap that forbids a pass."""
 
+from dataclasses import replace
+
+from kiln.core.bundle.kinds import kind_of
 from kiln.core.bundle.manifest import Manifest
 from kiln.core.errors import InputError
 from kiln.core.evaluation.driver import CHAMPION_QUALITY, Baseline, Earlier
-from kiln.core.evaluation.findings import Findings, Gap
+from kiln.core.evaluation.findings import Findings
+from kiln.core.evaluation.gaps import Gap
 from kiln.core.evaluation.gate import judge
 from kiln.core.evaluation.slowdown import why_not_comparable
+from kiln.core.evaluation.suite import Suite
 from kiln.core.recipe import Serving
 from kiln.serving.backends import BACKENDS
+from kiln.serving.describe import architecture_in
 from kiln.tasks.benchmarking.earlier_original import earlier_answers
 from kiln.tasks.benchmarking.served_model import ServedModel
 from kiln.tasks.benchmarking.speed_trial import compare_speed
-from kiln.tasks.benchmarking.succession import succession_gaps
+from kiln.tasks.benchmarking.succession import needs_a_person, succession_gaps
 from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.champion import Champion
 
@@ -26,7 +32,7 @@ class Challenge:
         self._limits, self._record = candidate.plan.recipe.gate, champion.speed()
         self._is_new_model = champion.other_source(manifest) is not None
         # A person sets another model beside the champion. A larger one is slower, and may still be wanted.
-        self._is_for_a_person = self._is_new_model and self._limits.new_model == "wait"
+        self._is_for_a_person = self._is_new_model and needs_a_person(candidate.plan)
         self._is_itself = champion.is_bundle(manifest)
         self.gaps = list(succession_gaps(candidate.plan, manifest, champion))
         self.served_champion: ServedModel | None = None
@@ -35,10 +41,12 @@ class Challenge:
             self._obstacle = self._serve_champion()
         if self._obstacle and not (self._is_new_model or self._is_itself):
             self.gaps.append(Gap(CHAMPION_QUALITY, f"the champion cannot be served beside it: {self._obstacle}"))
+        self.rival = self._serve_rival() if self._is_new_model and candidate.plan.held_out.has_tests else None
 
     def baseline(self) -> Baseline:
         # Perplexity cannot say which of two different models is better.
-        return Baseline(None if self._is_new_model else self.served_champion, self._compare_speed, self._find_earlier)
+        model = None if self._is_new_model else self.served_champion
+        return Baseline(model, self._compare_speed, self._find_earlier, self.rival)
 
     def _compare_speed(self, findings: Findings) -> None:
         record, ours = self._record, findings.speeds["candidate"]
@@ -61,7 +69,7 @@ class Challenge:
         else:
             findings.gaps.append(Gap(SPEED, f"speed is not comparable: {difference}, and {self._obstacle}"))
 
-    def _find_earlier(self) -> Earlier | Gap | None:
+    def _find_earlier(self, suite: Suite) -> Earlier | Gap | None:
         tags, record, original = self._champion.version.tags, self._record, self._original
         backend = record.backend if record else tags.get(version_tags.BACKEND)
         if backend != original.engine.backend or not self._limits.hold_to_earlier_engine:
@@ -69,24 +77,46 @@ class Challenge:
         # Without a record, the plainest settings stand in for the champion's.
         plain = original.settings | Serving().model_dump(mode="json", include={"extra_flags", "buckets"})
         then = (record.software, record.settings) if record else (tags.get(version_tags.ENGINE), plain)
-        return earlier_answers(original, original.suite(original.samples), *then)
+        return earlier_answers(original, suite, *then)
+
+    def _serve_rival(self) -> ServedModel | None:
+        """The champion as it takes cases and tasks, for which it may have another config and tokenizer."""
+        if isinstance(rival := self.served_champion or self._as_candidate(on_its_tokens=False), ServedModel):
+            return rival
+        reason = f"the champion is another model, and cannot take the cases and tasks beside it: {rival}"
+        self.gaps.append(Gap(CHAMPION_QUALITY, f"{reason}; only an approval can promote it"))
+        return None
 
     def _serve_champion(self) -> str | None:
-        """Set `served_champion`, or return why it cannot be served on the candidate's tokens and at its sizes."""
-        theirs, ours = self._champion.manifest, self._manifest
+        """Set `served_champion`, or return why it cannot be served."""
+        if isinstance(found := self._as_candidate(on_its_tokens=True), str):
+            return found
+        self.served_champion = found
+        return None
+
+    def _as_candidate(self, *, on_its_tokens: bool) -> ServedModel | str:
+        """The champion at the candidate's sizes and settings, or why it cannot be served so."""
+        theirs, ours, plan = self._champion.manifest, self._manifest, self._candidate.plan
         if theirs is None:
             return "its copy in the registry is damaged"
         if BACKENDS[self._candidate.plan.backend].gaudi_plugin and theirs.target != ours.target:
             return f"it is made for {theirs.target}"
         shapes = [(one.source.files["config.json"], one.source.tokenizer) for one in (theirs, ours)]
-        if shapes[0] != shapes[1]:
+        if on_its_tokens and shapes[0] != shapes[1]:
             return "it has another config or tokenizer"
         if self._is_new_model and self._candidate.plan.judges_original:
             return "the fork would load its published checkpoint, which the registry does not hold"
         if self._champion.folder is None:
             return "its copy in the registry is damaged"
+        if shapes[0] != shapes[1]:
+            if plan.launcher or kind_of(theirs).loader != kind_of(ours).loader:
+                return "it needs another engine"
+            if (
+                architecture := architecture_in(self._champion.folder, kind_of(theirs).loader)
+            ).max_positions < plan.served_limit:
+                return "its context is shorter than the one that is judged"
+            plan = replace(plan, architecture=architecture)
         try:
-            self.served_champion = self._candidate.like("champion", self._champion.folder, theirs.model_fingerprint)
+            return self._candidate.like("champion", self._champion.folder, theirs.model_fingerprint, plan)
         except InputError:
             return "it does not fit these parallel sizes"
-        return None

@@ -8,7 +8,7 @@ from kiln.core.disk.cache import BASELINES, Entry
 from kiln.core.disk.files import fingerprint
 from kiln.core.disk.stored import load_results, save_results
 from kiln.core.evaluation.driver import Earlier
-from kiln.core.evaluation.findings import Gap
+from kiln.core.evaluation.gaps import Gap
 from kiln.core.evaluation.suite import Answers, Suite
 from kiln.core.recipe import changed
 from kiln.tasks.benchmarking.served_model import RESULTS_FILE, ServedModel

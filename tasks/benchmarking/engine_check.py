@@ -4,7 +4,8 @@ from dataclasses import asdict
 
 from kiln.core.disk.cache import input_key
 from kiln.core.disk.stored import load_results, save_results
-from kiln.core.evaluation.findings import Findings, Gap
+from kiln.core.evaluation.findings import Findings
+from kiln.core.evaluation.gaps import Gap
 from kiln.core.evaluation.reference import EngineError, Probe, measure_engine
 from kiln.serving.deployment import config_in
 from kiln.tasks.benchmarking.served_model import RESULTS_FILE, ServedModel

@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, replace
 
 from kiln.core.errors import InputError
 from kiln.core.evaluation.benchmarked import Reference
-from kiln.core.evaluation.findings import Gap
+from kiln.core.evaluation.cases import Case, Mark
+from kiln.core.evaluation.gaps import Gap
 from kiln.core.evaluation.generation import Grade, Reply, grade_replies
 from kiln.core.evaluation.remote_reference import RemoteReference, reference_url
 from kiln.core.evaluation.task_scores import Tasks, TaskScores
@@ -30,6 +31,9 @@ class ServedReference(Reference):
     def solve(self, tasks: Tasks) -> TaskScores:
         return self.model.solve(tasks)
 
+    def take(self, cases: Sequence[Case]) -> list[Mark]:
+        return self.model.take(cases)
+
     def has_room(self) -> bool:
         return self.model.has_room()
 
@@ -52,14 +56,15 @@ class ReferenceFinder:
             endpoint, self.is_remote = connect_reference(url, limit), True
             run.resources.enter_context(closing(endpoint.client))
             run.tracker.tags({"kiln.reference": f"{endpoint.model}, at a URL"})
-            return RemoteReference(endpoint, folder, limit, plan.recipe.benchmark.concurrency, run.progress)
+            return RemoteReference(endpoint, folder, limit, plan.recipe.benchmark, run.progress)
         try:
             engine = reference_engine()
         except InputError:
             reason = "the engine gives no logprobs, and this host has no reference to score its tokens"
             return Gap("logprobs", f"{reason}; give --reference-url, or install Kiln's extra cpu", "faithful")
         # None of the recipe's flags: they may be what turned logprobs off. An FP8 source has Gaudi 3's range.
-        serving = Serving(max_model_len=limit, boot_timeout_s=plan.recipe.serving.boot_timeout_s)
+        own = plan.recipe.serving
+        serving = Serving(max_model_len=limit, boot_timeout_s=own.boot_timeout_s, **own.parsers)
         recipe = plan.recipe.model_copy(update={"serving": serving})
         plain = replace(plan, recipe=recipe, engine=engine, target="gaudi3", original_tp=None, launcher=None)
         self.served = ServedModel(run, "reference", plain, original.samples, folder, original.fingerprint)

@@ -1,11 +1,13 @@
 """Publish a verdict: a report of one file in MLflow, and a summary on the run's page in Prefect."""
 
+from datetime import UTC, datetime
 from pathlib import Path
 
 from prefect.artifacts import create_markdown_artifact
 
+from kiln.core.bundle.manifest import Bundle
 from kiln.core.drift.judgement import Drift, drift_table
-from kiln.core.evaluation.gate import Decision
+from kiln.core.evaluation.checks import Decision
 from kiln.core.evaluation.report import Report
 from kiln.core.evaluation.tables import QUESTIONS
 from kiln.core.numerics.devices import DEVICES
@@ -21,24 +23,58 @@ def report_path(run: TrackedRun) -> Path:
     return run.logs / "report.html"
 
 
-def publish_report(run: TrackedRun, plan: Plan, serving: ServePlan, figures: Figures, decision: Decision) -> None:
-    source, scheme = plan.model.source, plan.quant.scheme
-    caveat = "" if BACKENDS[plan.backend].on_cards else ". These are not Gaudi figures."
+def publish_report(
+    run: TrackedRun,
+    plan: Plan,
+    serving: ServePlan,
+    figures: Figures,
+    decision: Decision,
+    bundle: Bundle,
+    result: str,
+    next_step: str,
+) -> None:
+    source, scheme, findings = plan.model.source, plan.quant.scheme, figures.findings
+    on_cards, held_out = BACKENDS[plan.backend].on_cards, serving.held_out
+    text = f"your own text, {held_out.source.name}" if held_out.is_own else "the packaged texts"
+    calibrated = bundle.manifest.data.samples
     facts = {
         "Model": f"{source.model} at {source.commit}" if source.commit else source.model,
-        "Recipe": f"{plan.recipe.quantization.preset}, {scheme.scale_method}, KV cache in {figures.kv_cache}",
+        "Date": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        "Run": f"{run.tracker.run_id}, of the bundle {bundle.manifest.model_fingerprint[:12]}",
+        "Recipe": f"{plan.recipe.quantization.preset}, {scheme.scale_method}, KV cache in {figures.kv_cache}"
+        + (f", calibrated on {calibrated:,} samples" if calibrated else ""),
+        "Judged on": f"{findings.samples:,} rows of {text}, served up to {serving.served_limit:,} tokens",
         "Target": DEVICES[scheme.target].label,
-        "Backend": f"{plan.backend}: {serving.engine.hardware}{caveat}",
+        "Backend": f"{plan.backend}: {serving.engine.hardware}{'' if on_cards else '. These are not Gaudi figures.'}",
         "Engine": serving.engine.software,
-        "Champion": f"version {figures.champion_version}" if figures.champion_version else "none before this run",
-        "Judged on": ("your own text" if serving.held_out.is_own else "the packaged texts")
-        + f", in contexts of up to {serving.served_limit:,} tokens",
+        "Champion before": f"version {figures.champion_version}" if figures.champion_version else "none",
         **{text: decision.answer(question) for question, text in QUESTIONS.items()},
     }
-    report = Report(plan.name, facts, figures.findings, decision, plan.recipe.gate, figures.examples)
+    gains = _gains(plan, figures, bundle, on_cards=on_cards)
+    report = Report(
+        plan.name, facts, findings, decision, plan.recipe.gate, figures.examples, gains, result, next_step, on_cards
+    )
     report.write_html(report_path(run))
     run.tracker.artifact(report_path(run))
     create_markdown_artifact(report.markdown(run.mlflow_page), "verdict", f"{plan.name}: {decision.verdict}")
+
+
+def _gains(plan: Plan, figures: Figures, bundle: Bundle, *, on_cards: bool) -> list[str]:
+    estimate, serving = plan.estimate, plan.recipe.serving
+    weights = (
+        name for name in bundle.manifest.files if name.endswith(".safetensors") and not name.startswith("ranks/")
+    )
+    size, card = sum((bundle.folder / name).stat().st_size for name in weights), DEVICES[plan.quant.scheme.target].label
+    lines = [f"The weights take {size / 1e9:,.2f} GB, where the original's take {estimate.source_bytes / 1e9:,.2f} GB."]
+    if (saved := estimate.source_bytes - size) > 0 and estimate.kv_bytes_per_token:
+        lines.append(f"That frees room for about {saved // estimate.kv_bytes_per_token:,} more tokens of KV cache.")
+    if estimate.cards:
+        original = "fits" if estimate.original_fits else "does not fit"
+        lines.append(f"It needs {estimate.cards} x {card}. The original {original} on {serving.cards}.")
+    if on_cards and figures.original and figures.candidate:
+        ratio = figures.candidate.output_tokens_per_s / figures.original.output_tokens_per_s
+        lines.append(f"On the mixed workload it writes {ratio:.2f} times as many tokens a second as the original.")
+    return lines
 
 
 def publish_recalibration(

@@ -2,9 +2,9 @@
 
 from kiln.core.bundle.manifest import Bundle
 from kiln.core.drift.fit import measure_fit
+from kiln.core.evaluation.checks import Check
 from kiln.core.evaluation.datasets import Datasets
 from kiln.core.evaluation.diagnosis import ScaleFault, suspect_scales
-from kiln.core.evaluation.gate import Check
 from kiln.core.host.card_locks import hold_device
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.planning.plan import Plan
@@ -28,5 +28,6 @@ def check_scales(
     overshoots = {module: 1 / tally.headroom for module, tally in fit.modules.items() if module in suspects}
     worst = max(overshoots, key=overshoots.__getitem__)
     limit = plan.recipe.gate.max_scale_overshoot
-    check = Check(f"overshoot of the scale at {worst}", overshoots[worst], "at most", limit, subject="scales")
+    name, key = f"overshoot of the scale at {worst}", "gate.max_scale_overshoot"
+    check = Check(name, overshoots[worst], "at most", limit, subject="scales", key=key)
     return [check], [fault for fault in faults if fault.module not in overshoots or overshoots[fault.module] > 1]

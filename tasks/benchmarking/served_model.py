@@ -20,12 +20,14 @@ from kiln.core.disk.in_use import held_in_use
 from kiln.core.disk.stored import load_results, save_results
 from kiln.core.errors import KilnError
 from kiln.core.evaluation.benchmarked import LiveModel
+from kiln.core.evaluation.cases import Case, Mark, take_cases
 from kiln.core.evaluation.client import ALL_LOGPROBS, Completions
 from kiln.core.evaluation.continuations import Continuation
-from kiln.core.evaluation.loads import headline_load, plan_loads
+from kiln.core.evaluation.loads import case_tokens, headline_load, plan_loads
+from kiln.core.evaluation.questions import Questions, write_replies
 from kiln.core.evaluation.slowdown import SpeedRecord, time_machine
 from kiln.core.evaluation.speed import Speed, Stopwatch, run_repeats, vocabulary_of
-from kiln.core.evaluation.suite import Answers, Suite, ask, ask_under_load, make_suite
+from kiln.core.evaluation.suite import Answers, Suite, ask, ask_under_load
 from kiln.core.evaluation.task_scores import Tasks, TaskScores, score_tasks
 from kiln.core.evaluation.teacher_forcing import Decoded, decode_along
 from kiln.core.host.card_locks import card_use
@@ -89,16 +91,40 @@ class ServedModel(LiveModel):
 
     @property
     def has_cached_answers(self) -> bool:
-        return self._entry("answers", self.suite(self.samples).fingerprint()).is_whole()
+        """Whether the first look at its samples needs no server."""
 
-    def like(self, role: str, folder: Path, fingerprint: str) -> "ServedModel":
+        def cached_replies(prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
+            is_cached = self._entry("replies", [prompts, max_tokens]).is_whole()
+            return self.write(prompts, max_tokens) if is_cached else [[] for _ in prompts]
+
+        return self._entry("answers", self.questions(self.samples).suite(0, cached_replies).fingerprint()).is_whole()
+
+    def like(self, role: str, folder: Path, fingerprint: str, plan: ServePlan | None = None) -> "ServedModel":
         """Another model, served and asked as this one is. The fork serves a V4 bundle as the checkpoint behind it."""
         if self.plan.judges_original:
             folder, fingerprint = self.deployment.folder, self.fingerprint
-        return ServedModel(self.run, role, self.plan, self.samples, folder, fingerprint, self.buckets)
+        return ServedModel(self.run, role, plan or self.plan, self.samples, folder, fingerprint, self.buckets)
 
-    def suite(self, samples: Samples) -> Suite:
-        return make_suite(samples.tokens, self.plan.recipe.benchmark, self.plan.served_limit)
+    def questions(self, samples: Samples) -> Questions:
+        return Questions(samples, self.plan.recipe.benchmark, self.plan.served_limit)
+
+    def write(self, prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
+        def measure() -> list[list[int]]:
+            with self.serving() as client:
+                return write_replies(client, prompts, max_tokens, self.progress)
+
+        if not any(replies := self.cached("replies", [prompts, max_tokens], list[list[int]], measure)):
+            self._distrust("replies", [prompts, max_tokens])
+        return replies
+
+    def take(self, cases: Sequence[Case]) -> list[Mark]:
+        max_tokens = case_tokens(self.plan.recipe.benchmark, self.plan.served_limit)
+
+        def measure() -> list[Mark]:
+            with self.serving() as client:
+                return take_cases(client, cases, max_tokens, self.progress)
+
+        return self.cached("cases", [[asdict(case) for case in cases], max_tokens], list[Mark], measure)
 
     def answer(self, suite: Suite) -> Answers:
         def measure() -> Answers:
@@ -249,7 +275,8 @@ class ServedModel(LiveModel):
         # Kiln's version is part of its own engine's name. Intel's plugin depends on how Kiln launches it.
         launch = spec.gaudi_plugin and not self.plan.launcher and [spec.flags(deployment), spec.environment(deployment)]
         weights = self.fingerprint if deployment.prepared else input_key("dequantize", self.fingerprint)
-        key = input_key("benchmark", kind, asked, weights, form, self.settings, asdict(self.engine), launch)
+        how = form, self.settings, deployment.parser_flags, asdict(self.engine), launch
+        key = input_key("benchmark", kind, asked, weights, *how)
         return self.run.entry("benchmark", key)
 
     def _deploy(self, folder: Path) -> Deployment:
@@ -275,6 +302,8 @@ class ServedModel(LiveModel):
             max_num_seqs=serving.max_num_seqs,
             cpu_cache_bytes=max(cache_bytes_for(plan.architecture, *need) for need in needs),
             buckets=self.buckets,
+            # Another model may write its calls in another form.
+            **({} if self.role == "champion" and deployment.parser_flags else serving.parsers),
         )
 
     def progress(self, done: int, total: int, unit: str) -> None:

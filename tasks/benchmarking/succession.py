@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kiln.core.bundle.manifest import Manifest
-from kiln.core.evaluation.findings import Gap
+from kiln.core.evaluation.gaps import Gap
 from kiln.serving.backends import backend_rank
 from kiln.serving.plan import ServePlan
 from kiln.tasks.registry import version_tags
@@ -11,10 +11,17 @@ from kiln.tasks.registry.champion import Champion
 from kiln.tasks.registry.holds import find_holds
 
 
+def needs_a_person(plan: ServePlan) -> bool:
+    """Whether nothing else may choose between the champion and another model."""
+    return plan.recipe.gate.new_model == "wait" and not plan.held_out.has_tests
+
+
 def succession_gaps(plan: ServePlan, candidate: Manifest, champion: Champion) -> Iterator[Gap]:
-    if (difference := champion.other_source(candidate)) and plan.recipe.gate.new_model == "wait":
+    if (difference := champion.other_source(candidate)) and needs_a_person(plan):
         reason = f"it has {difference} than the champion, so perplexity cannot say which is better"
-        yield Gap("the same source as the champion's", f"{reason}; only an approval can promote it")
+        yield Gap(
+            "the same source as the champion's", f"{reason}; without cases or tasks, only an approval can promote it"
+        )
     theirs = champion.version.tags.get(version_tags.BACKEND)
     if backend_rank(theirs) > backend_rank(plan.backend):
         reason = f"the champion passed on {theirs}, and this was judged on {plan.backend}"

@@ -4,7 +4,7 @@ from typing import Any
 
 from kiln.core.bundle.manifest import Manifest
 from kiln.core.choices import Backend
-from kiln.core.evaluation.findings import Gap
+from kiln.core.evaluation.gaps import Gap
 from kiln.serving.backends import backend_rank
 from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.identity import BundleId

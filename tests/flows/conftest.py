@@ -23,6 +23,7 @@ QUICK = {
     "data.samples": 4,
     "data.max_tokens": 64,
     "benchmark.samples": 4,
+    "benchmark.max_samples": 4,
     "benchmark.max_tokens": 64,
     "benchmark.long_samples": 1,
     "benchmark.long_tokens": 256,

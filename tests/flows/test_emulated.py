@@ -21,6 +21,7 @@ def emulated(run_release, tmp_path, monkeypatch, request):
     def emulated(family, config=None, **keys):
         model = save_tiny_model(tmp_path / family, family, **AS_PUBLISHED.get(family, {}) | (config or {}))
         keys |= {"serving__backend": "emulated", "gate__max_engine_error": 4, "name": tmp_path.name}
+        keys |= {"benchmark__max_samples": 16}  # a random model's continuations part early
         return run_release(model, **keys)
 
     return emulated

@@ -46,6 +46,7 @@ def submit(home, recipe_for, bundle_of, tmp_path, monkeypatch):
     """Ends a release as a flow does, with made-up figures of quality. Keywords are the recipe's keys."""
     from kiln.flows import judging
     from kiln.flows.outcome import begin_outcome
+    from kiln.tasks.benchmarking.figures import Figures
     from kiln.tasks.benchmarking.succession import succession_gaps
     from kiln.tasks.plan import plan_run
     from kiln.tasks.registry.champion import find_champion
@@ -62,7 +63,8 @@ def submit(home, recipe_for, bundle_of, tmp_path, monkeypatch):
         gaps += failure_gaps(run.tracker, name, bundle.manifest, plan.backend)
         quality = Quality(100, 10, 10, 1, 0.99 if is_faithful else 0.1)
         decision = judge(Findings({FIXED: Comparison(quality, [], None)}, gaps=gaps), plan.recipe.gate, plan.backend)
-        figures = SimpleNamespace(champion_version=champion and champion.number)
+        figures = Figures(quality, None, None, champion_version=champion and champion.number)
+        monkeypatch.setattr(judging, "publish_report", lambda *_: None)
         monkeypatch.setattr(judging, "serve_and_benchmark", lambda *_: figures)
         monkeypatch.setattr(judging, "apply_gate", lambda *_: (decision, bundle))
         outcome = begin_outcome(run, plan, served)

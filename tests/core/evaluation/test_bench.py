@@ -12,7 +12,8 @@ from kiln.serving.process.ports import claim_port
 from support.gaudi_host.made_up_server import Behaviour, serving
 
 RECIPE = """
-benchmark: {samples: 8, max_tokens: 128, long_tokens: 600, continuation_tokens: 16, prompt_tokens: 8, output_tokens: 4}
+benchmark: {samples: 8, max_samples: 8, max_tokens: 128, long_tokens: 600, continuation_tokens: 16,
+  prompt_tokens: 8, output_tokens: 4}
 gate: {max_perplexity_ratio: 1.2, min_top1_agreement: 0.7, max_kl: 0.03}
 """
 MUTE = ("logprobs", "prompt_logprobs")
@@ -106,7 +107,7 @@ def test_without_logprobs_a_reference_scores_the_tokens(bench, tmp_path, scorer)
         "top-1 agreement with the reference",
         "shortfall in logprob",
     ]
-    assert result["reasons"][1].endswith("at most 0.06")
+    assert result["reasons"][1].endswith("at most 0.06 (gate.max_shortfall)")
 
 
 def test_a_reference_does_not_replace_the_champions_perplexity(bench):

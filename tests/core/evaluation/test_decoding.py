@@ -12,7 +12,7 @@ from kiln.core.evaluation.generation import Generation, Grade, Reply, added_shor
 from kiln.core.evaluation.suite import Comparison
 from kiln.core.evaluation.teacher_forcing import decode_along, decoding_kl_ratio
 from kiln.core.evaluation.under_load import compare_under_load
-from kiln.core.numerics.divergence import kl_from_top
+from kiln.core.numerics.divergence import estimate_kl
 from kiln.core.recipe import Gate
 
 TOKENS, TOP = 24, 24
@@ -88,7 +88,7 @@ def test_the_ratio_of_decoding_kls_follows_the_noise_of_decoding_alone():
     same, doubled, _ = (decoding_kl_ratio(paths, one, theirs, TOP) for one in ours)
     assert same.low < 1 < same.high < 1.5 and 3 < doubled.value < 5  # KL goes with the square of the noise
     assert wrecked.requests <= len(PROMPTS) * (1 + 24 // 4)
-    assert kl_from_top(continued(equal)[0].likeliest[0], continued(worse)[0].likeliest[0], TOP) < 1e-6
+    assert estimate_kl(continued(equal)[0].likeliest[0], continued(worse)[0].likeliest[0], TOP) < 1e-6
 
 
 def graded(model):

@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kiln.core.evaluation.findings import Findings, Gap
-from kiln.core.evaluation.gate import Check, Decision, judge
+from kiln.core.evaluation.checks import Check, Decision
+from kiln.core.evaluation.findings import Findings
+from kiln.core.evaluation.gaps import Gap
+from kiln.core.evaluation.gate import judge
 from kiln.core.evaluation.quality import Quality, Scores, compare
 from kiln.core.evaluation.suite import Comparison
 from kiln.core.recipe import Gate
@@ -17,9 +19,9 @@ LIMITS = Gate(max_perplexity_ratio=1.05, min_top1_agreement=0.9)
     ("ratio", "agreement", "broken"),
     [
         (1.05, 0.9, []),
-        (1.06, 0.95, ["perplexity ratio is 1.06, but must be at most 1.05"]),
-        (0.9, 0.5, ["top-1 agreement is 0.5, but must be at least 0.9"]),
-        (math.nan, 0.95, ["perplexity ratio is nan, but must be at most 1.05"]),
+        (1.06, 0.95, ["perplexity ratio is 1.06, but must be at most 1.05 (gate.max_perplexity_ratio)"]),
+        (0.9, 0.5, ["top-1 agreement is 0.5, but must be at least 0.9 (gate.min_top1_agreement)"]),
+        (math.nan, 0.95, ["perplexity ratio is nan, but must be at most 1.05 (gate.max_perplexity_ratio)"]),
     ],
 )
 def test_a_failure_names_each_figure_and_its_limit(ratio, agreement, broken):
@@ -65,7 +67,7 @@ def test_nothing_passes_unjudged_or_on_the_wrong_backend():
 
 
 FAITHFUL, UNSURE, UNFAITHFUL = (Check("KL", 0.5, "at most", limit, (0.4, 0.6)) for limit in (1, 0.5, 0.1))
-SLOWER = Check("slowdown", 2, "at most", 1, subject="speed")
+SLOWER = Check("slowdown", 2, "at most", 1, subject="speed", question="replace")
 NEW_MODEL, BACKEND = Gap("source", "other weights"), Gap("backend", "must be hpu", "faithful")
 
 

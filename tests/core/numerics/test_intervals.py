@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from kiln.core.numerics.divergence import kl_from_top
+from kiln.core.numerics.divergence import estimate_kl, least_kl
 from kiln.core.numerics.intervals import difference_interval, mean_interval, positive_interval, share_interval
 
 LOGITS = st.lists(st.tuples(st.floats(-12, 12), st.floats(-12, 12)), min_size=2, max_size=30)
@@ -49,11 +49,29 @@ def tables(pairs, top):
 @given(LOGITS, st.integers(1, 30))
 def test_kl_from_the_top_is_a_lower_bound_that_all_tokens_make_exact(pairs, top):
     original, candidate, exact = tables(pairs, top)
-    assert 0 <= kl_from_top(original, candidate, top) <= exact + 1e-5
-    assert kl_from_top(original, original, top) == pytest.approx(0, abs=1e-9)
-    assert kl_from_top(*tables(pairs, 30)[:2], 30) == pytest.approx(exact, abs=1e-6)
+    assert 0 <= least_kl(original, candidate, top) <= exact + 1e-5
+    assert least_kl(original, original, top) == pytest.approx(0, abs=1e-9)
+    assert least_kl(*tables(pairs, 30)[:2], 30) == pytest.approx(exact, abs=1e-6)
 
 
 def test_models_with_no_likely_token_in_common_are_far_apart():
     original, candidate, exact = tables([(8, 0), (7, 0), (0, 8), (0, 1), (0, 0)], 2)
-    assert 0.8 * exact < kl_from_top(original, candidate, 2) <= exact
+    assert 0.8 * exact < least_kl(original, candidate, 2) <= exact
+
+
+@given(LOGITS, st.integers(1, 30))
+def test_the_estimate_is_never_below_the_bound_and_is_exact_with_all_tokens(pairs, top):
+    original, candidate, exact = tables(pairs, top)
+    assert least_kl(original, candidate, top) <= estimate_kl(original, candidate, top) < math.inf
+    assert estimate_kl(*tables(pairs, 30)[:2], 30) == pytest.approx(exact, abs=1e-6)
+
+
+@pytest.mark.parametrize("noise", [0.05, 0.3])
+def test_the_estimate_finds_what_a_long_tail_hides_from_the_bound(noise):
+    random, found = np.random.default_rng(0), []
+    for _ in range(100):
+        logits = random.normal(0, 2.5, 2000)
+        original, candidate, exact = tables(list(zip(logits, logits + random.normal(0, noise, 2000), strict=True)), 10)
+        found.append((exact, least_kl(original, candidate, 10), estimate_kl(original, candidate, 10)))
+    exact, bound, estimate = np.mean(found, 0)
+    assert bound < 0.7 * exact and estimate == pytest.approx(exact, rel=0.12)

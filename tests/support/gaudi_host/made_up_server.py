@@ -62,6 +62,8 @@ class Handler(BaseHTTPRequestHandler):
         how.options |= request.keys()
         if request.keys() - STANDARD if how.refuses is None else request.keys() & set(how.refuses):
             return self.reply({"error": how.refusal[1]}, how.refusal[0])
+        if "messages" in request:
+            return self.reply({"error": "this model has no chat template"}, 400)
         prompt = request["prompt"]
         prompt = (
             list(prompt.encode()) if isinstance(prompt, str) else prompt[0] if isinstance(prompt[0], list) else prompt

@@ -1,0 +1,69 @@
+"""A held-out chat as a prompt and its reply. One that is too long keeps its system prompt and its end."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from kiln.core.data.chats import Chat
+from kiln.core.data.rendering import Renderer
+from kiln.core.data.samples import ChatSample
+
+_OTHER_TURN = {"role": "user", "content": "\N{OBJECT REPLACEMENT CHARACTER}"}
+
+
+def cut_chat(renderer: Renderer, chat: Chat, max_tokens: int, max_characters: int) -> tuple[list[int], ChatSample]:
+    """The tokens of its prompt and its logged reply. A long system prompt may take them beyond `max_tokens`."""
+    opening = list(takewhile(lambda message: message["role"] == "system", chat.messages))
+    recent = [*opening, *_last_turns(chat.messages[len(opening) :], max_characters)]
+    has_reply = recent[-1]["role"] == "assistant" and len(recent) > len(opening) + 1
+    prompt, reply = renderer.tokens(replace(chat, messages=recent[: len(recent) - has_reply])), []
+    whole_prompt = len(prompt) if recent == chat.messages else max_characters
+    if has_reply:  # a template may end a prompt otherwise than it begins a past reply
+        whole = renderer.tokens(replace(chat, messages=recent))
+        start = max(common_length(prompt, whole), 1)
+        prompt, reply = whole[:start], whole[start:]
+    system = common_length(prompt, renderer.tokens(replace(chat, messages=[*opening, _OTHER_TURN])))
+    room = max(max_tokens - system, (max_tokens + 1) // 2)
+    reply = reply[: max(room - (len(prompt) - system), room // 2)]
+    prompt = keep_ends(prompt, system, system + room - len(reply))
+    request = chat_request(replace(chat, messages=recent[: len(recent) - has_reply]))
+    return prompt + reply, ChatSample(system, len(prompt), whole_prompt, request)
+
+
+def keep_ends(tokens: list[int], head: int, most: int) -> list[int]:
+    """At most that many tokens: the first `head`, and the last."""
+    return tokens if len(tokens) <= most else tokens[:head] + tokens[len(tokens) - (most - head) :]
+
+
+def common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+
+
+def chat_request(chat: Chat) -> dict[str, Any]:
+    """A chat as the API carries it, where a call has an id and its arguments are text."""
+    messages, call_id = [], ""
+    for number, message in enumerate(chat.messages):
+        calls: list[dict[str, Any]] = []
+        for call in message.get("tool_calls", ()):
+            call_id, arguments = call.get("id") or f"call{number:03}{len(calls):02}", call["function"]["arguments"]
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments, default=str)
+            calls.append(call | {"id": call_id, "function": call["function"] | {"arguments": text}})
+        answered = {"tool_call_id": call_id} if message["role"] == "tool" else {}
+        messages.append(answered | message | ({"tool_calls": calls} if calls else {}))
+    request = {"messages": messages, "tools": chat.tools, "chat_template_kwargs": chat.template_options}
+    # Through JSON, since a table's cell may hold dates, and a log half of a surrogate pair.
+    text = json.dumps({key: value for key, value in request.items() if value}, default=str, ensure_ascii=False)
+    return dict(json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")))
+
+
+def _last_turns(turns: list[dict[str, Any]], max_characters: int) -> list[dict[str, Any]]:
+    """Drop the earliest turns of a very long chat, which would take long to tokenize. Templates want a user first."""
+    size, first = 0, len(turns)
+    for index in reversed(range(len(turns))):
+        size += len(turns[index]["content"])
+        if size > max_characters and first < len(turns):
+            return turns[first:]
+        first = index if turns[index]["role"] == "user" else first
+    return turns
