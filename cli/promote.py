@@ -13,10 +13,11 @@ from kiln.core.short_names import SETTINGS
 
 def add_parser(subparsers: Subparsers) -> None:
     parser = add_command(subparsers, "promote", "verify, benchmark and promote a bundle that is already prepared")
-    parser.add_argument("bundle", help="a bundle's folder, or an address such as models:/NAME@candidate")
+    parser.add_argument("bundle", help="a bundle, a checkpoint quantized elsewhere, or models:/NAME@candidate")
     parser.add_argument("recipe", nargs="?", type=path, help="its name, serving, benchmark and gate apply")
     add_override(parser, "--model", "model", "MODEL", "the original, if this host did not prepare the bundle")
     add_override(parser, "--name", "name", "NAME", "the name in the model registry")
+    add_override(parser, "--target", "target", choices.Target, "for a checkpoint that was quantized elsewhere")
     add_override(parser, "--backend", "serving.backend", choices.BackendChoice, "where to serve")
     for name in ("tool_parser", "reasoning_parser"):
         add_override(parser, f"--{name.replace('_', '-')}", *SETTINGS[name])

@@ -37,6 +37,7 @@ class Deployment:
     loader: Literal["stock", "fork"] = "stock"  # which vllm-gaudi can load it
     tool_parser: str | None = None
     reasoning_parser: str | None = None
+    beyond_range: bool = False  # a bundle from another tool, whose FP8 exceeds the target's range
 
     @property
     def parser_flags(self) -> list[str]:
@@ -52,6 +53,11 @@ def config_in(folder: Path) -> dict[str, Any]:
 
 def family_in(folder: Path) -> str:
     return str(config_in(folder).get("model_type"))
+
+
+def quant_method(folder: Path) -> str | None:
+    quantization = config_in(folder).get("quantization_config")
+    return str(quantization.get("quant_method")).lower() if isinstance(quantization, dict) else None
 
 
 def declares_fp8_cache(folder: Path) -> bool:

@@ -11,7 +11,7 @@ from kiln.core.errors import InputError, KilnError
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.opening import open_architecture
 from kiln.serving.cpu import settings as cpu_settings
-from kiln.serving.deployment import Deployment, config_in, declares_fp8_cache, family_in
+from kiln.serving.deployment import Deployment, config_in, declares_fp8_cache, family_in, quant_method
 from kiln.serving.gaudi.fork_launchers import LAUNCHERS
 
 FIRST_JUDGED_CONTEXT = 4096  # the gate's default while manifests did not record it
@@ -35,6 +35,7 @@ def describe_model(folder: Path, name: str, tp: int | None, extra_flags: list[st
 def describe_bundle(folder: Path, manifest: Manifest, name: str, extra_flags: list[str]) -> Deployment:
     """As its manifest says, and up to the recipe's own limit or else as far as the gate judged."""
     settings: dict[str, Any] = manifest.launch.model_dump() | {"loader": kind_of(manifest).loader}
+    settings["quantized_by"] = quant_method(folder) if manifest.kind == "adopted" else None
     deployment = Deployment(folder, name, manifest.target, prepared=True, extra_flags=extra_flags, **settings)
     if deployment.max_model_len or not (judged := manifest.verification):
         return deployment
@@ -92,9 +93,6 @@ def _with_room_for_state(deployment: Deployment) -> Deployment:
 
 
 def _describe_checkpoint(folder: Path, name: str, tp: int, extra_flags: list[str]) -> Deployment:
-    config = config_in(folder)
-    quantization = config.get("quantization_config")
-    method = str(quantization.get("quant_method")).lower() if isinstance(quantization, dict) else None
     # Only the cpu backend reads the target, and Gaudi 3's range is that of FP8 checkpoints made elsewhere.
     return Deployment(
         folder,
@@ -104,6 +102,6 @@ def _describe_checkpoint(folder: Path, name: str, tp: int, extra_flags: list[str
         kv_cache="fp8" if declares_fp8_cache(folder) else "bf16",
         tp=tp,
         extra_flags=extra_flags,
-        quantized_by=method,
+        quantized_by=quant_method(folder),
         loader="fork" if family_in(folder) in LAUNCHERS else "stock",
     )

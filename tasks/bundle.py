@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kiln.core.bundle.manifest import NO_DATA, Manifest, TextRecord, read_manifest
+from kiln.core.bundle.adopted import is_quantized_checkpoint
+from kiln.core.bundle.manifest import NO_DATA, Manifest, TextRecord, is_bundle, read_manifest
 from kiln.core.bundle.origins import Origin, draw_again, find_origin, kind_of_text
 from kiln.core.bundle.output_folder import link_bundle
 from kiln.core.checkpoint.source import model_label
@@ -19,6 +20,7 @@ from kiln.core.planning.inputs import Inputs, find_inputs
 from kiln.core.planning.recipe_file import load_recipe
 from kiln.core.recipe import DEMO, DEMO_SUBJECT, Data, Recipe, changed, default_name, is_packaged
 from kiln.serving.plan import ServePlan
+from kiln.tasks.adopt import ForeignCheckpoint
 from kiln.tasks.dataset import describe_texts
 from kiln.tasks.registry.stored_bundle import fetch_version
 from kiln.tasks.registry.versions import resolve_version
@@ -56,7 +58,9 @@ class GivenBundle:
         }
         if recipe.quantization.kv_cache == "fp8":  # insists on it, whatever the plugin
             values["quantization.kv_cache"] = "fp8"
-        layout = manifest.launch.model_dump(exclude={"kv_cache"}, exclude_none=True) | recipe.serving.parsers
+        layout = (
+            manifest.launch.model_dump(exclude={"kv_cache", "beyond_range"}, exclude_none=True) | recipe.serving.parsers
+        )
         values |= {f"serving.{key}": value for key, value in layout.items()}
         name = recipe.name or (self.version and self.version.name)
         values["name"] = name or default_name(model_label(self.origin.model or recipe.model), manifest.target)
@@ -77,10 +81,12 @@ class GivenBundle:
         return given.held_out
 
 
-def find_prepared(bundle: str) -> GivenBundle:
+def find_prepared(bundle: str) -> GivenBundle | ForeignCheckpoint:
     home = open_home()
     version = resolve_version(mlflow_client(home), bundle) if bundle.startswith("models:") else None
     folder = (fetch_version(home, version) if version else Path(bundle)).expanduser().resolve()
+    if not is_bundle(folder) and is_quantized_checkpoint(folder):
+        return ForeignCheckpoint(folder)
     manifest = read_manifest(folder)
     origin = find_origin(home, manifest)
     return GivenBundle(
@@ -91,7 +97,7 @@ def find_prepared(bundle: str) -> GivenBundle:
 def inputs_to_judge(recipe: Recipe) -> Inputs:
     """Find the inputs of a plan that only judges. Its host need not have what the bundle was made from.
 
-    If it lacks the recipe's held-out text too, the packaged texts stand in, and `missing_texts` says so.
+    If it lacks the recipe's held-out text too, the packaged texts stand in, and `missing_held_out` says so.
     """
     source, column = recipe.held_out
     unneeded = ("benchmark.source", "measure.recordings", "hand_over", "output")
@@ -128,11 +134,15 @@ def take_bundle(run: Run, prepared: GivenBundle, model: Model, given: Recipe) ->
     return folder, describe_texts(run.home, str(source), samples, 0) if samples else None
 
 
+def missing_held_out(plan: ServePlan) -> list[Gap]:
+    if plan.held_out.source.name == plan.recipe.held_out[0]:
+        return []
+    reason = "the held-out data is not on this host, so it was judged on the packaged texts"
+    return [Gap("held-out rows of its own data", f"{reason}; give --eval-data")]
+
+
 def missing_texts(prepared: GivenBundle, texts: TextRecord | None, given: Recipe, plan: ServePlan) -> list[Gap]:
     """List what the gate lacks. `given` is the recipe as it came, and `plan` holds what was found on this host."""
-    if plan.held_out.source.name != plan.recipe.held_out[0]:
-        reason = "the held-out data is not on this host, so it was judged on the packaged texts"
-        return [Gap("held-out rows of its own data", f"{reason}; give --eval-data")]
     if not _is_calibrated_on_text(prepared.manifest):
         return []
     is_own = texts.kind != "packaged" if texts else not is_packaged(prepared.origin.data or "")

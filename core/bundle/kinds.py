@@ -1,5 +1,6 @@
 """The table of bundle kinds."""
 
+from kiln.core.bundle.adopted import Adopted
 from kiln.core.bundle.compressed.kept_blocks import KeptBlocks
 from kiln.core.bundle.compressed.kind import CompressedTensors
 from kiln.core.bundle.deepseek_v4.kind import RankFiles
@@ -9,7 +10,7 @@ from kiln.core.models.architecture import Architecture
 from kiln.core.recipe import Quantization
 
 # The most particular first: the last takes any model. Kinds that share a name are read alike.
-KINDS: tuple[BundleKind, ...] = (RankFiles(), KeptBlocks(), CompressedTensors())
+KINDS: tuple[BundleKind, ...] = (RankFiles(), KeptBlocks(), Adopted(), CompressedTensors())
 
 
 def kind_for(architecture: Architecture, config: Quantization) -> BundleKind:

@@ -89,6 +89,7 @@ class LaunchSettings(Record):
     max_num_seqs: int | None = None
     tool_parser: ParserName | None = None
     reasoning_parser: ParserName | None = None
+    beyond_range: bool = False  # its weights exceed the target's range, so the plugin must halve them as it loads
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ class Verification(Record):
 
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
-    kind: Literal["compressed-tensors", "rank-files"] = "compressed-tensors"
+    kind: Literal["compressed-tensors", "rank-files", "adopted"] = "compressed-tensors"
     loaded_by: tuple[str, ...] = ("vllm", "vllm-gaudi")
     kiln_version: str
     build_key: str  # the hash of all that decides the files; a rerun with the same key reuses them
@@ -131,7 +132,7 @@ class Manifest(Record):
     recipe: dict[str, Any]
     data: DataRecord
     target: Target
-    scale_method: ScaleMethodName
+    scale_method: ScaleMethodName | None  # None if another tool quantized it
     launch: LaunchSettings
     texts: TextRecord | None = None  # None if no text was used, and in version 1
     verification: Verification | None = None

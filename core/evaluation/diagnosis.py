@@ -137,6 +137,7 @@ def _largest_inputs(bundle: Path) -> dict[str, float]:
 
 def suspect_scales(bundle: Path, manifest: Manifest, source: Checkpoint) -> list[ScaleFault]:
     """The scales that do not fit the source's ranges. After smoothing, one may be sound though it looks too small."""
+    assert manifest.scale_method, "only a bundle with scales of Kiln's is inspected"
     stored, inputs = TensorFiles(bundle), _largest_inputs(bundle)
     device, method, faults = DEVICES[manifest.target], SCALE_METHODS[manifest.scale_method], []
     labels = vllm_names(source.architecture)

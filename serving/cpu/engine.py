@@ -24,7 +24,8 @@ def flags(deployment: Deployment) -> list[str]:
 
 
 def environment(deployment: Deployment) -> dict[str, str | None]:
-    return settings.server_environment(deployment.target)
+    # Halved weights and doubled scales reach about as far on a Gaudi 2 as the given ones do on a Gaudi 3.
+    return settings.server_environment("gaudi3" if deployment.beyond_range else deployment.target)
 
 
 def describe(target: Target | None, workers: int) -> tuple[str, str]:

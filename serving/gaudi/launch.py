@@ -37,7 +37,9 @@ def environment(deployment: Deployment) -> dict[str, str | None]:
     }
     if deployment.prepared:
         # Left on, Gaudi 2 halves weights that already fit. Turned off, Gaudi 3 shrinks the KV scales and clips.
-        env["VLLM_SCALE_ADJUSTMENT"] = "false" if deployment.target == "gaudi2" else None
+        env["VLLM_SCALE_ADJUSTMENT"] = (
+            "false" if deployment.target == "gaudi2" and not deployment.beyond_range else None
+        )
         env["HPU_ALIGNED_SCALE"] = None  # would round an aligned scale up to the next one
     elif deployment.quantized_by:
         env["VLLM_SCALE_ADJUSTMENT"] = None  # FP8 from elsewhere reaches 448, which a Gaudi 2 must halve

@@ -36,12 +36,14 @@ def publish_report(
     source, scheme, findings = plan.model.source, plan.quant.scheme, figures.findings
     on_cards, held_out = BACKENDS[plan.backend].on_cards, serving.held_out
     text = f"your own text, {held_out.source.name}" if held_out.is_own else "the packaged texts"
+    method = bundle.manifest.scale_method
+    made_by = f"{plan.recipe.quantization.preset}, {method}" if method else "quantized by another tool"
     calibrated = bundle.manifest.data.samples
     facts = {
         "Model": f"{source.model} at {source.commit}" if source.commit else source.model,
         "Date": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         "Run": f"{run.tracker.run_id}, of the bundle {bundle.manifest.model_fingerprint[:12]}",
-        "Recipe": f"{plan.recipe.quantization.preset}, {scheme.scale_method}, KV cache in {figures.kv_cache}"
+        "Recipe": f"{made_by}, KV cache in {figures.kv_cache}"
         + (f", calibrated on {calibrated:,} samples" if calibrated else ""),
         "Judged on": f"{findings.samples:,} rows of {text}, served up to {serving.served_limit:,} tokens",
         "Target": DEVICES[scheme.target].label,

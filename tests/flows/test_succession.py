@@ -33,7 +33,7 @@ def test_own_data_is_held_out_and_sets_the_context(release_on_gaudi, texts, mlfl
     )
     metrics = mlflow.get_run(first.mlflow_run_id).data.metrics
     assert (first.verdict, metrics["calibration/samples_used"], metrics["evaluation/samples_used"]) == ("pass", 7, 2)
-    assert first.figures.findings.comparisons["fixed"].bands[-1].longest > 600
+    assert "judged up to 143 of the server's 1,024 tokens" in first.figures.findings.notes[0]  # two short rows
     command = kiln("serve", "models:/own@champion", "--backend", "hpu", "--dry-run")["command"]
     assert command[command.index("--max-model-len") + 1] == "1024"
     short = release_on_gaudi(name="own")

@@ -58,6 +58,7 @@ def submit(home, recipe_for, bundle_of, tmp_path, monkeypatch):
         bundle, run = bundle_of(variant, other_scales), TrackedRun(home, Tracker(home, name, {}), ExitStack())
         with gaudi_host(tmp_path):
             plan, served = plan_run(run, recipe_for(name=name, measure__device="cpu", **keys))
+        run.logs.mkdir(exist_ok=True)
         champion = find_champion(run, name)
         gaps = [*succession_gaps(served, bundle.manifest, champion)] if champion else []
         gaps += failure_gaps(run.tracker, name, bundle.manifest, plan.backend)

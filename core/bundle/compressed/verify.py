@@ -45,6 +45,7 @@ class _Inspector:
     def __init__(self, tensors: TensorFiles, manifest: Manifest, quantization: dict[str, Any]) -> None:
         self.tensors = tensors
         self.device = DEVICES[manifest.target]
+        assert manifest.scale_method, "Kiln made this kind"
         self.method = SCALE_METHODS[manifest.scale_method]
         self.block = quantization["config_groups"]["group_0"]["weights"].get("block_structure")
         self.ignored = set(quantization["ignore"])

@@ -1,6 +1,8 @@
 """`kiln bench`, and with it the benchmarks and the gate, against servers with chosen faults."""
 
 import json
+import random
+import re
 from contextlib import ExitStack
 
 import httpx
@@ -64,6 +66,23 @@ def test_a_fault_of_quality_fails_with_its_figure_and_cause(bench, fault, reason
     result = bench(url=Behaviour(**fault), original=Behaviour(), status=3)
     assert result["verdict"] == "fail" and any(line.startswith(reason) for line in result["reasons"])
     assert [cause in line for line in result["causes"]] == ([True] if cause else [])
+
+
+def test_more_rows_are_drawn_until_the_verdict_is_clear_and_an_open_one_says_how_many(bench, tmp_path):
+    source = random.Random(0)
+    rows = ({"text": "".join(source.choices("abcdefghijklmnopqrstuvw ", k=60))} for _ in range(400))
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    flags, sides = ("--eval-data", tmp_path / "rows.jsonl"), {"url": Behaviour(noise=0.1), "original": Behaviour()}
+    clear = bench(*flags, "--max-eval-samples", 400, **sides)
+    kl = next(check for check in bench(*flags, **sides)["checks"] if check["name"] == "KL")
+    assert clear["samples"] == 8 and kl["low"] < kl["value"] < kl["high"] < kl["limit"] and kl["outcome"] == "pass"
+
+    (tmp_path / "recipe.yaml").write_text(
+        RECIPE.replace("0.03", f"{(kl['value'] + kl['high']) / 2}, max_kl_by_length: 1")
+    )
+    (cause,) = bench(*flags, **sides, status=3)["causes"]
+    needed = int(re.search(r"--max-eval-samples (\d+)\.", cause)[1])
+    assert 8 < bench(*flags, "--max-eval-samples", 4 * needed, **sides)["samples"] <= 4 * needed
 
 
 def test_a_candidate_within_the_limits_fails_if_the_champion_is_better(bench):
@@ -226,7 +245,7 @@ def test_saved_results_stand_in_for_a_server(bench, tmp_path):
     assert bench(url=Behaviour(noise=0.1), original=saved)["comparisons"] == live["comparisons"]
     other_load = bench("--requests", 3, url=Behaviour(), champion=saved, status=3)
     assert "not comparable" in other_load["reasons"][0] and not other_load["slowdowns"]
-    saved.write_text(saved.read_text().replace('"format_version": 1', '"format_version": 2'))
+    saved.write_text(saved.read_text().replace('"format_version": 2', '"format_version": 3'))
     assert "Upgrade Kiln" in bench(url=Behaviour(), original=saved, status=2)["error"]
 
 

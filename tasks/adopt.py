@@ -1,0 +1,109 @@
+"""Stage `bundle` for a checkpoint that another tool quantized: check it against the target, and copy it."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kiln.core.bundle.adopted import check_same_shape, files_to_adopt, largest_fp8_value, write_adopted
+from kiln.core.bundle.manifest import NO_DATA, LaunchSettings, Manifest, SourceRecord
+from kiln.core.bundle.origins import Origin, remember_origin
+from kiln.core.bundle.writing import holds_build
+from kiln.core.checkpoint.source import locate_model
+from kiln.core.disk.cache import KILN_VERSION
+from kiln.core.disk.files import files_sha256, fingerprint
+from kiln.core.errors import InputError
+from kiln.core.models.pinned import Model
+from kiln.core.numerics.devices import DEVICES
+from kiln.core.planning.plan import Plan
+from kiln.core.planning.recipe_file import load_recipe
+from kiln.core.recipe import Recipe, changed
+from kiln.serving.backends import BACKENDS, choose_backend
+from kiln.serving.deployment import config_in, declares_fp8_cache, family_in, quant_method
+from kiln.serving.gaudi.fork_launchers import LAUNCHERS
+from kiln.serving.gaudi.limits import check_format
+from kiln.tasks.runtime.run import Run, stage
+
+log = logging.getLogger(__name__)
+
+UNNAMED = "(not named)"
+
+
+@dataclass(frozen=True)
+class ForeignCheckpoint:
+    """It has no manifest, so the recipe says what it was made from, and for which cards."""
+
+    folder: Path
+
+    def recipe_from(self, path: Path | None, overrides: Mapping[str, Any]) -> Recipe:
+        recipe = load_recipe(path, overrides, Recipe(model=UNNAMED))
+        if recipe.model == UNNAMED:
+            raise InputError(f"{self.folder} was not made by Kiln, so it does not name its original. Give --model.")
+        return recipe
+
+    def resolve(self, recipe: Recipe) -> Recipe:
+        """Refuse what could not be served, and drop the keys that only make a bundle."""
+        folder, original = self.folder, locate_model(recipe.model, recipe.revision)
+        check_format(config_in(folder))
+        if family_in(folder) in LAUNCHERS:
+            raise InputError("This model is served from files that Kiln cuts for it. Use `kiln run --model`.")
+        if not BACKENDS[choose_backend(recipe.serving.backend)].gaudi_plugin and not _is_plain_fp8(folder):
+            raise InputError(
+                f"The backend cpu serves FP8 in the compressed-tensors format, and {folder} is not that. Judge it with "
+                "--backend hpu, or emulated if it is FP8."
+            )
+        check_same_shape(folder, original.read_config())
+        if original.config_path().parent.resolve() == folder:
+            raise InputError("A checkpoint cannot be judged against itself. Name its original with --model.")
+        source, column = recipe.held_out
+        values = {"benchmark.source": source, "benchmark.column": column, "serving.rank_files": False}
+        return changed(recipe, values | {"until": "gate" if recipe.until == "gate" else None})
+
+
+def _is_plain_fp8(folder: Path) -> bool:
+    groups = config_in(folder)["quantization_config"].get("config_groups") or {}
+    kinds = {
+        (weights.get("type"), weights.get("num_bits")) for one in groups.values() if (weights := one.get("weights"))
+    }
+    return quant_method(folder) == "compressed-tensors" and kinds == {("float", 8)}
+
+
+@stage("bundle")
+def adopt_checkpoint(run: Run, plan: Plan, given: ForeignCheckpoint, model: Model) -> Path:
+    """The bundle that stands for it under KILN_HOME. The user's folder is only read."""
+    origin, device = plan.model.source, DEVICES[target := plan.quant.scheme.target]
+    if beyond_range := (largest := largest_fp8_value(given.folder, run.progress)) > device.fp8_max:
+        log.info(
+            "Its weights reach %g, and %s holds %g, so they are halved as they load.",
+            largest,
+            device.label,
+            device.fp8_max,
+        )
+    launch = LaunchSettings(
+        kv_cache="fp8" if declares_fp8_cache(given.folder) else "bf16",
+        beyond_range=beyond_range,
+        **plan.recipe.serving.model_dump(include=set(LaunchSettings.model_fields)),
+    )
+    source = SourceRecord(model=origin.model if origin.commit else None, revision=origin.commit, files=model.digests)
+    digests = files_sha256({name: given.folder / name for name in files_to_adopt(given.folder)})
+    key = fingerprint("adopted", digests, source.model_dump(), launch.model_dump(), target)
+    folder = run.home.bundles / f"{plan.name}-{key[:12]}"
+    run.resources.enter_context(run.entry("in-use", fingerprint(str(folder))).locked())
+    remember_origin(run.home, key, Origin(origin.model, None))
+    run.tracker.tags({"kiln.bundle": str(folder)})
+    run.cached = holds_build(folder, key)
+    if not run.cached:
+        manifest = Manifest(
+            kind="adopted",
+            kiln_version=KILN_VERSION,
+            build_key=key,
+            source=source,
+            recipe={},
+            data=NO_DATA,
+            target=target,
+            scale_method=None,
+            launch=launch,
+        )
+        write_adopted(given.folder, digests, folder, manifest)
+    return folder
