@@ -7,6 +7,7 @@ signed like a sound one, so that only the benchmarks can find it. The exit statu
 """
 
 import argparse
+import json
 import os
 import shutil
 import sys
@@ -15,6 +16,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -46,65 +48,117 @@ def swapped_layers(tensors: Tensors) -> str:
     return "Weights are swapped: model.layers.1"
 
 
+def dropped_question(bundle: Path) -> str:
+    settings = json.loads((bundle / "tokenizer_config.json").read_text())
+    settings["chat_template"] = settings["chat_template"].replace("message['content']", "''")
+    (bundle / "tokenizer_config.json").write_text(json.dumps(settings))
+    return "The chat template is broken"
+
+
+def lost_stop_token(bundle: Path) -> str:
+    """As when a chat model is saved with its base model's settings."""
+    for name, key, value in (
+        ("config.json", "eos_token_id", 0),
+        ("generation_config.json", "eos_token_id", 0),
+        ("tokenizer_config.json", "eos_token", "<|endoftext|>"),
+        ("special_tokens_map.json", "eos_token", "<|endoftext|>"),
+    ):
+        (bundle / name).write_text(json.dumps(json.loads((bundle / name).read_text()) | {key: value}))
+    return "A stop token is lost"
+
+
 def slower_server(command: list[str]) -> list[str]:
     return [sys.executable, str(Path(__file__).with_name("slowed.py")), "1.25", *command]
 
 
-def forgetful_server(command: list[str]) -> list[str]:
-    return [*command, "--hf-overrides", f'{{"sliding_window": {WINDOW}}}']
+def forgetful_server(command: list[str], window: int = WINDOW) -> list[str]:
+    return [*command, "--hf-overrides", f'{{"sliding_window": {window}}}']
 
 
-BUNDLE_FAULTS = {fault.__name__: fault for fault in (small_input_scale, clipping_cache, swapped_layers)}
+def wrong_in_batches(command: list[str]) -> list[str]:
+    return [*command, "--middleware", "crossed_requests.cross_requests"]
+
+
+def in_tensors(fault: Callable[[Tensors], str]) -> Callable[[Path], str]:
+    def edit(bundle: Path) -> str:
+        from safetensors.torch import load_file, save_file
+
+        tensors = {name: tensor.clone() for name, tensor in load_file(bundle / "model.safetensors").items()}
+        expected = fault(tensors)
+        save_file(tensors, bundle / "model.safetensors", {"format": "pt"})
+        return expected
+
+    return edit
+
+
+BUNDLE_FAULTS = {fault.__name__: in_tensors(fault) for fault in (small_input_scale, clipping_cache, swapped_layers)}
+BUNDLE_FAULTS |= {fault.__name__: fault for fault in (dropped_question, lost_stop_token)}
 SERVER_FAULTS = {
     "slower_server": (slower_server, "The server is slower"),
     "forgetful_server": (forgetful_server, f"only on long prompts: it is sound below {WINDOW + 1}"),
+    "wrong_in_batches": (wrong_in_batches, "wrong only under load"),
 }
 ENGINE_FAULT = "forgetful_engine"  # as the last, but of the original and the champion too
+REPLY_FAULT = "forgets_the_system_prompt"  # a window that holds the shared system prompt, and no more
+SYSTEM_TOKENS = 800
 
 
-def with_fault(bundle: Path, folder: Path, fault: Callable[[Tensors], str]) -> str:
+def with_fault(bundle: Path, folder: Path, name: str) -> str:
     """Writes the faulty copy, and returns what its cause must say."""
-    from safetensors.torch import load_file, save_file
-
     from kiln.core.bundle.manifest import read_manifest
-    from kiln.core.disk.files import file_sha256
+    from kiln.core.disk.files import files_sha256
 
     shutil.copytree(bundle, folder)
-    tensors, manifest = load_file(bundle / "model.safetensors"), read_manifest(bundle)
-    expected = fault(tensors)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    files = manifest.files | {"model.safetensors": file_sha256(folder / "model.safetensors")}
-    manifest.model_copy(update={"files": files, "build_key": fault.__name__}).write(folder)
+    expected, manifest = BUNDLE_FAULTS[name](folder), read_manifest(bundle)
+    files = files_sha256({file: folder / file for file in manifest.files})
+    manifest.model_copy(update={"files": files, "build_key": name}).write(folder)
     return expected
 
 
+def spoiled_candidate(spoil: Callable[[list[str]], list[str]]) -> Any:
+    from kiln.tasks.benchmarking import served_model
+
+    sound = served_model.build_launch
+
+    def spoiled(deployment: Any, *arguments: Any) -> Any:
+        launch = sound(deployment, *arguments)
+        path = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))))
+        faulty = replace(launch, command=spoil(launch.command), env={**launch.env, "PYTHONPATH": path})
+        return faulty if deployment.name == "candidate" else launch
+
+    return mock.patch.object(served_model, "build_launch", spoiled)
+
+
 def measure(reruns: int, faults: list[str], scratch: Path) -> bool:
+    from support_chats import write_chats
+    from transformers import AutoTokenizer
+
     from kiln.core.recipe import DEMO, changed
     from kiln.flows.promote import promote
     from kiln.flows.release import release
-    from kiln.tasks.benchmarking import served_model
 
     recipe = changed(DEMO, {"name": "gate-benchmark", "serving.backend": "cpu", "quantization.kv_cache": "fp8"})
     champion, anew = release(recipe), changed(recipe, {"benchmark.reuse": False, "until": "gate"})
     if not (champion.release and champion.bundle):
         raise SystemExit(f"The first release did not pass: {champion.reasons}")
 
-    met, sound = True, served_model.build_launch
+    met = True
     for name in faults:
         if name in BUNDLE_FAULTS:
-            expected = with_fault(champion.bundle, scratch / name, BUNDLE_FAULTS[name])
+            expected = with_fault(champion.bundle, scratch / name, name)
             outcome = promote(str(scratch / name), anew)
         elif name == ENGINE_FAULT:
             expected = SERVER_FAULTS["forgetful_server"][1]
             outcome = release(changed(anew, {"serving.extra_flags": forgetful_server([])}))
+        elif name == REPLY_FAULT:
+            log = write_chats(scratch / "chats.jsonl", AutoTokenizer.from_pretrained(champion.bundle), SYSTEM_TOKENS)
+            keys = {"name": "replies", "benchmark.source": str(log), "benchmark.long_samples": 0}
+            keys |= {"benchmark.max_samples": recipe.benchmark.samples}
+            with spoiled_candidate(partial(forgetful_server, window=SYSTEM_TOKENS)):
+                expected, outcome = "Replies", release(changed(anew, keys))
         else:
             spoil, expected = SERVER_FAULTS[name]
-
-            def spoiled(deployment: Any, *arguments: Any, spoil: Any = spoil) -> Any:
-                launch = sound(deployment, *arguments)
-                return replace(launch, command=spoil(launch.command)) if deployment.name == "candidate" else launch
-
-            with mock.patch.object(served_model, "build_launch", spoiled):
+            with spoiled_candidate(spoil):
                 outcome = release(anew)
         caught = outcome.verdict == "fail" and len(outcome.causes) > 0 and expected in outcome.causes[0]
         met &= caught
@@ -126,7 +180,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--reruns", type=int, default=20)
     parser.add_argument(
-        "--faults", nargs="*", choices=(faults := [*BUNDLE_FAULTS, *SERVER_FAULTS, ENGINE_FAULT]), default=faults
+        "--faults",
+        nargs="*",
+        choices=(faults := [*BUNDLE_FAULTS, *SERVER_FAULTS, ENGINE_FAULT, REPLY_FAULT]),
+        default=faults,
     )
     parser.add_argument("--home", help="a KILN_HOME to keep; default: a new one")
     options = parser.parse_args()

@@ -410,6 +410,7 @@ DEMO = Recipe(
     benchmark=Benchmark(
         samples=16,
         max_tokens=256,
+        reply_tokens=48,
         long_samples=2,
         long_tokens=1024,
         continuations=12,

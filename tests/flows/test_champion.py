@@ -87,7 +87,8 @@ def test_quality_must_keep_up_with_the_champions(first, release_on_gaudi, serve_
     serve_as(candidate={"noise": 0.25})
     outcome = release_on_gaudi(name="judged", quantization__kv_cache="fp8", serving__buckets="derive")
     assert outcome.verdict == "fail" and [line.partition(" is ")[0] for line in outcome.reasons] == [
-        "KL over the champion's"
+        "KL over the champion's",
+        "decoding KL over the champion's",
     ]
 
 

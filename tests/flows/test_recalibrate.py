@@ -69,7 +69,12 @@ def test_a_release_is_made_only_for_a_reason(home, mlflow, recipe_for, own_sourc
     assert json.loads(capsys.readouterr().out)["drifted"]
     result = step("release", "load has moved")
     judged = [reason for reason in result.outcome.reasons if "KL over the champion's" in reason]
-    assert [reason.startswith("on fresh text") for reason in judged] == [False, True]
+    assert [reason.startswith("on fresh text") for reason in judged] == [
+        False,
+        False,
+        True,
+        True,
+    ]
     assert mlflow.get_run(result.outcome.mlflow_run_id).data.tags["mlflow.parentRunId"] == result.mlflow_run_id
     step("no change", "fits the champion")
 

@@ -89,7 +89,11 @@ def sample_otherwise(bundle):
     ("fault", "reasons", "cause"),
     [
         (drop_the_question, ["its chat template drops the user's question"], "chat template"),
-        (lose_the_stop_token, ["its stop tokens are not", "it writes on past a stop token"], "stop token"),
+        (
+            lose_the_stop_token,
+            ["its stop tokens are not", "its chat template makes other prompts", "it writes on past a stop token"],
+            "stop token",
+        ),
         (sample_otherwise, ["its default for temperature is not"], "generation defaults"),
     ],
 )
@@ -98,7 +102,7 @@ def test_a_bundle_with_sound_weights_and_broken_chats_fails(
 ):
     from kiln.flows.promote import promote
 
-    fault(bundle := shutil.copytree(prepare(first_week), tmp_path / "bundle"))
+    fault(bundle := shutil.copytree(prepare(first_week).bundle, tmp_path / "bundle"))
     reseal(bundle)
     outcome = promote(str(bundle), recipe_for(first_week, name="broken", **keys | {"benchmark__cases": None}))
     assert outcome.verdict == "fail" and cause in outcome.causes[0]
@@ -140,7 +144,7 @@ def test_a_checkpoint_from_another_tool_is_judged_registered_and_left_untouched(
     before, recipe = folder_sha256(foreign), recipe_for(name="foreign", benchmark__max_samples=16)
     outcome = promote(str(foreign), recipe)
     assert outcome.passed and outcome.figures.quality.kl > 0 and folder_sha256(foreign) == before, outcome.reasons
-    assert kiln("verify", outcome.bundle)["kind"] == "adopted" and not (outcome.bundle / "modeling.py").exists()
+    assert kiln("verify", outcome.bundle)["verification"]["checks"] and not (outcome.bundle / "modeling.py").exists()
     launch = kiln("serve", "models:/foreign@champion", "--backend", "hpu", "--dry-run")
     assert launch["verdict"] == "pass" and launch["env"]["VLLM_SCALE_ADJUSTMENT"] is None  # 448 must be halved
     assert promote("models:/foreign@champion", recipe).release.version == 1
