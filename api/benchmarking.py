@@ -90,7 +90,7 @@ def bench(
     from kiln.core.evaluation import remote_reference
     from kiln.core.evaluation.client import ALL_LOGPROBS
     from kiln.core.evaluation.connection import connect
-    from kiln.core.evaluation.endpoints import RESULTS_VERSION, Results, benchmark_endpoints
+    from kiln.core.evaluation.endpoints import FORMAT_VERSION, Results, benchmark_endpoints
     from kiln.core.evaluation.findings import FIXED
     from kiln.core.evaluation.text_tests import TextTests
     from kiln.core.planning.inputs import plan_tests
@@ -114,7 +114,7 @@ def bench(
     given = {role: side for role, side in (("original", original), ("champion", champion)) if side}
     urls = {role: str(side) for role, side in given.items() if "://" in str(side)}
     others: dict[str, Endpoint | Results] = {
-        role: load_results(_path(side), Results, RESULTS_VERSION) for role, side in given.items() if role not in urls
+        role: load_results(_path(side), Results, FORMAT_VERSION) for role, side in given.items() if role not in urls
     }
     bypass_proxy_for_loopback()  # for lm-eval's client
     with ExitStack() as clients:
@@ -134,7 +134,7 @@ def bench(
         sides = candidate, others.get("original"), others.get("champion"), reference
         found, own = benchmark_endpoints(*sides, recipe, source, tests, progress)
     if save:
-        save_results(save, Results, own, RESULTS_VERSION)
+        save_results(save, Results, own, FORMAT_VERSION)
 
     decision = _judge(found.findings, recipe.gate) if others or reference or tests.cases else None
     if report:

@@ -152,10 +152,9 @@ def measure(reruns: int, faults: list[str], scratch: Path) -> bool:
             outcome = release(changed(anew, {"serving.extra_flags": forgetful_server([])}))
         elif name == REPLY_FAULT:
             log = write_chats(scratch / "chats.jsonl", AutoTokenizer.from_pretrained(champion.bundle), SYSTEM_TOKENS)
-            keys = {"name": "replies", "benchmark.source": str(log), "benchmark.long_samples": 0}
-            keys |= {"benchmark.max_samples": recipe.benchmark.samples}
+            keys = {"name": "replies", "benchmark.source": str(log)}
             with spoiled_candidate(partial(forgetful_server, window=SYSTEM_TOKENS)):
-                expected, outcome = "Replies", release(changed(anew, keys))
+                expected, outcome = "Replies are hit", release(changed(anew, keys))
         else:
             spoil, expected = SERVER_FAULTS[name]
             with spoiled_candidate(spoil):

@@ -60,8 +60,8 @@ def score(folder: Path, target: str, asked: dict[str, Questions | Suite], saved:
         for text, start in zip(suite.samples, suite.starts, strict=True):
             logits.clear()
             generate([text], SamplingParams(max_tokens=1, prompt_logprobs=1, detokenize=False))
-            (whole,) = (some for some in logits if len(some) == len(text) - 1)
-            rows.append(whole[start - 1 :].float().log_softmax(-1))
+            (whole,) = (some for some in logits if len(some) == len(text))
+            rows.append(whole[start - 1 : -1].float().log_softmax(-1))
         torch.save(torch.cat(rows), saved / f"{name}.pt")
     return suites
 

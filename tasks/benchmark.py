@@ -12,11 +12,12 @@ from kiln.core.disk.cache import input_key
 from kiln.core.disk.ledger import Ledger
 from kiln.core.disk.stored import save_results
 from kiln.core.errors import InputError
+from kiln.core.evaluation.chat_api import TEMPLATE
 from kiln.core.evaluation.datasets import Datasets
 from kiln.core.evaluation.driver import run_benchmark
 from kiln.core.evaluation.findings import FIXED, FRESH, Findings
 from kiln.core.evaluation.gaps import Gap
-from kiln.core.evaluation.generation_defaults import default_faults
+from kiln.core.evaluation.generation_defaults import default_faults, template_faults
 from kiln.core.evaluation.metrics import flat_metrics, length_series
 from kiln.core.evaluation.reference import choose_probes, reference_probes
 from kiln.core.evaluation.report import pick_examples
@@ -145,6 +146,8 @@ def serve_and_benchmark(run: TrackedRun, datasets: Datasets, original: ServedMod
     )
     findings, suites = found.findings, found.suites
     before, after = found.original.get(FIXED), found.candidate[FIXED]
+    if not any(gap.name == TEMPLATE for gap in findings.gaps):
+        findings.gaps += template_faults(original.deployment.folder, bundle.folder, suites[FIXED].chats)
     if before:
         remember_answers(original, suites[FIXED], before)
     if plan.judges_original:

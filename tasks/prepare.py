@@ -22,12 +22,13 @@ from kiln.core.bundle.manifest import (
     TextRecord,
     read_manifest,
 )
-from kiln.core.bundle.origins import Origin, absolute_source, remember_origin
+from kiln.core.bundle.origins import Origin, remember_origin
 from kiln.core.bundle.output_folder import candidate_folder, holds_release
 from kiln.core.bundle.ranges import Ranges
 from kiln.core.bundle.verify import verify_bundle
 from kiln.core.bundle.writing import holds_build, write_bundle
 from kiln.core.checkpoint.source import read_json_object
+from kiln.core.data.options import absolute_source
 from kiln.core.disk.cache import KILN_VERSION, input_key
 from kiln.core.disk.files import fingerprint
 from kiln.core.errors import InputError

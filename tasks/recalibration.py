@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from kiln.core.bundle.manifest import Manifest
-from kiln.core.bundle.origins import absolute_source, find_origin, kind_of_text
+from kiln.core.bundle.origins import find_origin, kind_of_text
+from kiln.core.data.options import absolute_source
 from kiln.core.disk.files import fingerprint
 from kiln.core.disk.home import Home
 from kiln.core.drift.check import check_drift, remember_fit

@@ -2,13 +2,14 @@
 
 import json
 import logging
+from dataclasses import asdict
 from typing import Any
 
 from kiln.core.bundle.manifest import Bundle
 from kiln.core.bundle.origins import kind_of_text
 from kiln.core.disk.files import fingerprint
 from kiln.core.planning.plan import Plan
-from kiln.core.recipe import PACKAGED_HELD_OUT, Recipe, changed
+from kiln.core.recipe import PACKAGED_HELD_OUT, changed
 from kiln.serving.plan import ServePlan
 from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.copies import copy_to_registry
@@ -82,8 +83,9 @@ def hand_over(run: TrackedRun, plan: Plan, bundle: Bundle) -> str:
     return str(started.id)
 
 
-def tests_key(recipe: Recipe) -> str:
+def tests_key(plan: Plan) -> str:
     """A hash of the settings that decide a verdict, though not the bundle."""
+    recipe, cases = plan.recipe, [asdict(case) for case in plan.held_out.cases] if plan.held_out else []
     source, column = recipe.held_out
     recipe = changed(
         recipe, {"benchmark.source": None if source == PACKAGED_HELD_OUT else source, "benchmark.column": column}
@@ -94,7 +96,10 @@ def tests_key(recipe: Recipe) -> str:
         "gate": {"new_model"},
     }
     return fingerprint(
-        recipe.model_dump(mode="json", include={"serving", "benchmark", "gate"}, exclude=passing, exclude_defaults=True)
+        recipe.model_dump(
+            mode="json", include={"serving", "benchmark", "gate"}, exclude=passing, exclude_defaults=True
+        ),
+        *cases,
     )
 
 
@@ -119,7 +124,7 @@ def _put_under(run: TrackedRun, alias: str, name: str, bundle: Bundle, tags: dic
 
 def _note_another_pass(run: TrackedRun, plan: Plan, champion: Any) -> None:
     tracker = run.tracker
-    if champion.tags.get(version_tags.TESTS) != (tests := tests_key(plan.recipe)):
+    if champion.tags.get(version_tags.TESTS) != (tests := tests_key(plan)):
         set_tags(tracker.client, champion, {version_tags.RETESTED: tracker.run_id, version_tags.TESTS: tests})
 
 
@@ -147,7 +152,7 @@ def _conditions(run: TrackedRun, plan: Plan, served: ServePlan, bundle: Bundle) 
     tags = {"kiln.model": plan.model.source.model, "kiln.hardware": served.engine.hardware}
     if plan.quant.data and kind_of_text(run.home, plan.quant.data.name) != "traffic":
         tags[version_tags.BASE_DATA] = plan.quant.data.name
-    return tags | {version_tags.TESTS: tests_key(plan.recipe), version_tags.CHECKS: _checks_tag(bundle)}
+    return tags | {version_tags.TESTS: tests_key(plan), version_tags.CHECKS: _checks_tag(bundle)}
 
 
 def _checks_tag(bundle: Bundle) -> str:

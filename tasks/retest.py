@@ -24,7 +24,7 @@ def retest_reasons(plan: Plan, tags: Mapping[str, str]) -> list[str]:
     engine = plan_engine(plan)
     if (tags.get("kiln.backend"), tags.get("kiln.engine")) != (engine.backend, engine.software):
         return [f"the engine has changed from {tags.get('kiln.engine')} to {engine.software}"]
-    if tags.get(version_tags.TESTS, tests_key(plan.recipe)) != tests_key(plan.recipe):
+    if tags.get(version_tags.TESTS, tests_key(plan)) != tests_key(plan):
         return ["the recipe's serving, benchmark or gate has changed"]
     return ["it did not pass its last retest"] if version_tags.FAILED_RETEST in tags else []
 

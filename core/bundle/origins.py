@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from kiln.core.bundle.manifest import Manifest, TextKind
-from kiln.core.data.options import split_options
 from kiln.core.data.samples import Samples
 from kiln.core.data.sampling import draw_samples
 from kiln.core.data.sources import resolve_source
@@ -48,13 +47,6 @@ def draw_again(manifest: Manifest, sources: Iterable[str | None], tokenizer: Any
             if drawn.fingerprint() == manifest.data.fingerprint:
                 return drawn
     return None
-
-
-def absolute_source(source: str) -> str:
-    """Make a source's path absolute, so that it is found from any working folder."""
-    location = split_options(source)[0]
-    path = Path(location).expanduser()
-    return str(path.absolute()) + source.removeprefix(location) if path.exists() else source
 
 
 def traffic_folder(home: Home) -> Path:

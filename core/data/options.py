@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from kiln.core.errors import InputError
 
@@ -38,3 +39,10 @@ def split_options(source: str) -> tuple[str, Options]:
             raise InputError(f"{source}: {key}={value} is unknown. Use one of: {', '.join(CHOICES[key])}.")
         values[key] = value
     return location, Options(**values)
+
+
+def absolute_source(source: str) -> str:
+    """Make a source's path absolute, so that it is found from any working folder."""
+    location = split_options(source)[0]
+    path = Path(location).expanduser()
+    return str(path.absolute()) + source.removeprefix(location) if path.exists() else source

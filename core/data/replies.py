@@ -10,6 +10,7 @@ from kiln.core.data.chats import Chat
 from kiln.core.data.rendering import Renderer
 from kiln.core.data.samples import ChatSample
 
+OPENING_TOKENS = 4  # such as an empty block of reasoning
 _OTHER_TURN = {"role": "user", "content": "\N{OBJECT REPLACEMENT CHARACTER}"}
 
 
@@ -20,10 +21,12 @@ def cut_chat(renderer: Renderer, chat: Chat, max_tokens: int, max_characters: in
     has_reply = recent[-1]["role"] == "assistant" and len(recent) > len(opening) + 1
     prompt, reply = renderer.tokens(replace(chat, messages=recent[: len(recent) - has_reply])), []
     whole_prompt = len(prompt) if recent == chat.messages else max_characters
-    if has_reply:  # a template may end a prompt otherwise than it begins a past reply
+    if has_reply:
         whole = renderer.tokens(replace(chat, messages=recent))
-        start = max(common_length(prompt, whole), 1)
-        prompt, reply = whole[:start], whole[start:]
+        # A template may open a past reply otherwise than a new one. Mistral's also drops the system prompt from a past
+        # turn: then this is not what was served, and the original writes a reply instead.
+        if (start := common_length(prompt, whole)) >= max(len(prompt) - OPENING_TOKENS, 1):
+            prompt, reply = whole[:start], whole[start:]
     system = common_length(prompt, renderer.tokens(replace(chat, messages=[*opening, _OTHER_TURN])))
     room = max(max_tokens - system, (max_tokens + 1) // 2)
     reply = reply[: max(room - (len(prompt) - system), room // 2)]

@@ -12,8 +12,9 @@ from kiln.core.errors import InputError
 from kiln.core.evaluation.client import Completions, RequestError
 from kiln.core.progress import Progress, no_progress
 
-Mark = Literal["right", "wrong", "refused"]
+Mark = Literal["right", "wrong", "cut off", "refused"]
 MATCH_TIMEOUT_S = 5
+_REASONING = regex.compile(r"\A(.*?</think>|\s*<think>.*)", regex.DOTALL)  # the template may have opened the block
 _FENCED = regex.compile(r"```\w*\n(.*)```", regex.DOTALL)
 
 
@@ -60,18 +61,19 @@ def take_cases(
     for case in cases:
         progress(len(marks), len(cases), "cases")
         try:
-            message = server.chat(case.request, max_tokens=max_tokens)["choices"][0].get("message") or {}
+            choice = server.chat(case.request, max_tokens=max_tokens)["choices"][0]
         except RequestError as error:
-            if not error.is_refusal:
+            if not error.is_refusal or error.status >= 500:  # which may pass, and so must not be cached
                 raise
             marks.append("refused")
         else:
-            marks.append("right" if is_right(case, message) else "wrong")
+            miss: Mark = "cut off" if choice.get("finish_reason") == "length" else "wrong"
+            marks.append("right" if is_right(case, choice.get("message") or {}) else miss)
     return marks
 
 
 def is_right(case: Case, message: dict[str, Any]) -> bool:
-    reply = tidy(message.get("content") or "")
+    reply = tidy(_REASONING.sub("", message.get("content") or "", count=1))
     calls = [call.get("function") or {} for call in message.get("tool_calls") or ()]
     try:
         return (

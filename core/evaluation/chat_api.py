@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Any
 
 from kiln.core.data.samples import ChatSample
@@ -16,6 +17,7 @@ PROBES: tuple[ChatRequest, ...] = tuple(
     {"messages": [{"role": "user", "content": text}]} for text in ("Hi", "Hi, what is two and two? Answer in one word.")
 )
 TEMPLATE, STOP_TOKEN, CHAT_ENDPOINT = "chat template", "stop tokens", "chat endpoint"
+OTHER_PROMPTS = Gap(TEMPLATE, "its chat template makes other prompts than the original's", "faithful", "fail")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class ChatAnswer:
     tokens: list[int] = field(default_factory=list)
     stopped: bool = False  # by itself, and not for length
     streams: bool = False  # streamed, it came to an end, from a prompt of the same length
+    day: str = ""  # a template may hold the date, so prompts of two days cannot be compared
 
 
 def choose_requests(chats: Iterable[ChatSample], room: int) -> tuple[ChatRequest, ...]:
@@ -37,6 +40,7 @@ def choose_requests(chats: Iterable[ChatSample], room: int) -> tuple[ChatRequest
 
 
 def ask_chat(server: Completions, request: ChatRequest, max_tokens: int) -> ChatAnswer:
+    day = date.today().isoformat()
     try:
         answer = server.chat(request, max_tokens=max_tokens, **server.optional(return_token_ids=True))
         chunks = list(server.stream_chat(request, max_tokens=max_tokens))
@@ -48,13 +52,13 @@ def ask_chat(server: Completions, request: ChatRequest, max_tokens: int) -> Chat
     ends = any(part.get("finish_reason") for chunk in chunks for part in chunk.get("choices") or ())
     counts = {chunk["usage"].get("prompt_tokens") for chunk in chunks if chunk.get("usage")}
     ids = answer.get("prompt_token_ids") or [], choice.get("token_ids") or []
-    return ChatAnswer(0, False, count, *ids, choice.get("finish_reason") == "stop", ends and counts <= {count})
+    return ChatAnswer(0, False, count, *ids, choice.get("finish_reason") == "stop", ends and counts <= {count}, day)
 
 
 def chat_faults(original: Sequence[ChatAnswer], candidate: Sequence[ChatAnswer]) -> Iterator[Gap]:
     """What users of the candidate's chat endpoint would notice. `original` is empty if there is none."""
     pairs = [pair for pair in zip(original, candidate, strict=False) if not pair[0].refusal]
-    both = [(theirs, ours) for theirs, ours in pairs if not ours.refusal]
+    both = [(theirs, ours) for theirs, ours in pairs if not ours.refusal and ours.day == theirs.day]
     if any(one.wants_parser for one in candidate):
         reason = "your chats have tools, and the server refuses those; name the model's parser"
         yield Gap(CHAT_ENDPOINT, f"{reason} (serving.tool_parser)", "faithful", "fail")
@@ -66,7 +70,7 @@ def chat_faults(original: Sequence[ChatAnswer], candidate: Sequence[ChatAnswer])
     if 0 < long <= short:
         yield _fault(TEMPLATE, "its chat template drops the user's question")
     elif any(a.prompt != b.prompt if a.prompt and b.prompt else a.prompt_count != b.prompt_count for a, b in both):
-        yield _fault(TEMPLATE, "its chat template makes other prompts than the original's")
+        yield OTHER_PROMPTS
     stops = {one.tokens[-1] for one in original if one.stopped and one.tokens}
     if any(stops & set(one.tokens[:-1]) for one in candidate):
         yield _fault(STOP_TOKEN, "it writes on past a stop token of the original's")

@@ -12,7 +12,7 @@ from kiln.core.bundle.manifest import Manifest
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.evaluation.chat_api import STOP_TOKEN, TEMPLATE
 from kiln.core.evaluation.checks import Decision
-from kiln.core.evaluation.findings import EARLIER, FIXED, Findings
+from kiln.core.evaluation.findings import EARLIER, Findings
 from kiln.core.evaluation.gate import DECODING_KL_RATIO, OPENINGS, limit_of
 from kiln.core.evaluation.generation_defaults import DEFAULTS
 from kiln.core.inc.module_names import attention_node, cache_nodes, experts_node, linear_node, vllm_names
@@ -55,17 +55,15 @@ def read_symptoms(findings: Findings, decision: Decision, limits: Gate) -> list[
         sound = [band.kl.value <= part_limit for band in comparison.bands]
         if "length" in failed and sound[0] and not sound[-1]:
             first = comparison.bands[sound.index(False)].shortest
+            behind = findings.shared_prompt
+            replies = f" Replies are hit, since they follow a shared prompt of {behind:,} tokens." * (
+                behind >= first // 2
+            )
             causes.append(
-                f"The server degrades only on long prompts: it is sound below {first:,} tokens of context. "
+                f"The server degrades only on long prompts: it is sound below {first:,} tokens of context.{replies} "
                 "Look at positions, attention and the KV cache, and at calibration samples that are too short."
             )
             break
-    bands = findings.comparisons[FIXED].bands if FIXED in findings.comparisons else []
-    if "length" in failed and bands and bands[0].shortest > 1:
-        causes.append(
-            f"Replies are damaged behind your shared prompt, at {bands[0].shortest:,} tokens of context and more. "
-            "Look at attention and the KV cache, and calibrate on such chats."
-        )
     wrong = [check for check in decision.checks if check.verdict == "fail" and check.subject != "speed"]
     if wrong and all(check.subject == "decoding" or check.name.endswith(DECODING_KL_RATIO) for check in wrong):
         causes.append("Prompts score well and decoding does not. Look at the KV cache, and the decoding kernels.")

@@ -134,6 +134,7 @@ def run_benchmark(
         if not judge(findings, limits).wants_samples:
             break
     findings.gaps, findings.speeds = list(dict.fromkeys(findings.gaps)), bench.speeds
+    findings.shared_prompt = min(suites[FIXED].starts, default=0) if FIXED in suites else 0
     if fixed := growing.get(FIXED):
         findings.samples = fixed.sizes[min(look, len(fixed.sizes) - 1)]
         findings.has_spare_rows = fixed.samples.used >= fixed.config.budget

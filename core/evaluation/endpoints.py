@@ -38,7 +38,7 @@ from kiln.core.recipe import Benchmark, Recipe
 log = logging.getLogger(__name__)
 
 UNKNOWN = "unknown"  # a server does not say what it runs on
-RESULTS_VERSION = 2  # in version 1, every token of a sample counts
+FORMAT_VERSION = 2  # in version 1, every token of a sample counts
 
 
 @dataclass(frozen=True)

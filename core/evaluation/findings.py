@@ -31,6 +31,7 @@ class Findings:
     cases: CaseFigures | None = None
     champion_tasks: list[TaskFigure] = field(default_factory=list)  # where the champion is another model
     samples: int = 0  # held-out rows that were judged, of the fixed set
+    shared_prompt: int = 0  # tokens that precede every scored one
     has_spare_rows: bool = False  # the budget ended the drawing, and not the data
 
     @property

@@ -42,6 +42,8 @@ def judge(findings: Findings, limits: Gate, backend: str | None = None) -> Decis
             _check(f"the engine's error on the original's {part}", ratio, "max_engine_error", limits, "engine")
         )
     gaps = list(findings.gaps)
+    if any((check.subject, check.question, check.verdict) == ("task", "replace", "inconclusive") for check in checks):
+        gaps.append(Gap("tasks that decide", "the tasks cannot tell it from the champion; add problems, or approve it"))
     if findings.comparisons and not any(one.quality or one.greedy for one in findings.comparisons.values()):
         gaps.append(Gap("answers", "the servers gave neither logprobs nor tokens to compare", "faithful"))
     if backend and limits.require_backend not in (None, backend):

@@ -4,7 +4,6 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 from kiln.core.data.replies import common_length, keep_ends
 from kiln.core.data.samples import Samples
@@ -72,8 +71,12 @@ class Questions:
 
         If there is too little, there are fewer texts, or one that is shorter.
         """
-        rows = self.samples.tokens[::-1]  # the last are the least likely to be scored by themselves too
-        text = list(chain.from_iterable(row[at:] for row, at in zip(rows, _shared_lengths(rows), strict=True)))
+        rows, chats = self.samples.tokens, self.samples.chats
+        order = range(len(rows))[::-1]  # the last are the least likely to be scored by themselves too
+        text: list[int] = []
+        for index, shared in zip(order, _shared_lengths(rows[::-1]), strict=True):
+            # System prompts are much alike, even where a name or a date makes their first tokens differ.
+            text += rows[index][max(shared, chats[index].system if text and index in chats else 0) :]
         count = min(count, max(len(text) // length, 1))
         return [text[number * length : (number + 1) * length] for number in range(count)]
 

@@ -55,6 +55,11 @@ class TextTests:
         findings.gaps += [OTHER_CASES] if None in self.marks.values() else []
         marks = {"champion" if role == "rival" else role: some for role, some in self.marks.items() if some}
         findings.cases = CaseFigures([case.name for case in self.cases], [case.required for case in self.cases], marks)
+        if "refused" in (self.marks.get("rival") or ()):
+            reason = "the champion's server refuses some of the cases, so they cannot say which model is better"
+            findings.gaps.append(Gap("cases that both models take", f"{reason}; only an approval can promote it"))
+        if cut := marks["candidate"].count("cut off"):
+            findings.notes.append(f"{cut} of the wrong replies to cases were cut off. See benchmark.case_tokens.")
         if refused := marks["candidate"].count("refused"):
             findings.notes.append(
                 f"The server refused {refused} of the cases, which count as wrong. Each needs a chat template, a "

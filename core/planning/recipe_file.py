@@ -12,9 +12,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from kiln.core.bundle.origins import absolute_source
 from kiln.core.choices import INC_OPTIONS
-from kiln.core.data.options import split_options
+from kiln.core.data.options import absolute_source, split_options
 from kiln.core.disk.text import read_text
 from kiln.core.errors import InputError
 from kiln.core.inc.quant_config import QuantConfig, quant_config_in

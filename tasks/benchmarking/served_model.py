@@ -23,6 +23,7 @@ from kiln.core.evaluation.benchmarked import LiveModel
 from kiln.core.evaluation.cases import Case, Mark, take_cases
 from kiln.core.evaluation.client import ALL_LOGPROBS, Completions
 from kiln.core.evaluation.continuations import Continuation
+from kiln.core.evaluation.generation_defaults import chat_files_key
 from kiln.core.evaluation.loads import case_tokens, headline_load, plan_loads
 from kiln.core.evaluation.questions import Questions, write_replies
 from kiln.core.evaluation.slowdown import SpeedRecord, time_machine
@@ -49,6 +50,8 @@ RESULTS_FILE = "results.json"
 LOG_FILE = "server.log"
 SERVER_OVERHEAD_BYTES = 3 << 30
 SOURCE_ROLES = ("original", "reference")  # these serve the checkpoint, and the others a bundle
+# vLLM's parsers quote a reply that they cannot read. Each line of a record names its source file.
+_OF_A_PARSER = re.compile(rb"(WARNING|ERROR) [^[]*\[(\w*parser\w*|utils)\.py:\d+\]")
 
 Result = TypeVar("Result")
 
@@ -76,6 +79,7 @@ class ServedModel(LiveModel):
         limit = plan.served_limit
         self.loads = [headline_load(config, limit)] if role in SOURCE_ROLES else plan_loads(config, limit)
         self.deployment = self._deploy(folder)
+        self._chat_files = chat_files_key(self.deployment.folder)
         self.worked = False  # whether anything was measured, and not taken from the cache
         self._server: Server | None = None
         self._client: Completions | None = None
@@ -132,7 +136,7 @@ class ServedModel(LiveModel):
                 return ask(client, suite, self.progress)
 
         answers = self.cached("answers", suite.fingerprint(), Answers, measure)
-        if answers.lacks_logprobs:
+        if answers.lacks_logprobs or any(chat.refusal >= 500 for chat in answers.chats):
             self._distrust("answers", suite.fingerprint())
         return answers
 
@@ -219,8 +223,14 @@ class ServedModel(LiveModel):
                 log.warning(
                     "%s met %d shape(s) that its buckets had not warmed up.", server.name, server.output.unwarmed
                 )
-            (folder := server.log.with_suffix("")).mkdir(exist_ok=True)
-            self.run.tracker.artifact(Path(shutil.copyfile(server.log, folder / LOG_FILE)), f"servers/{self.label}")
+            self._record_log(server.log)
+
+    def _record_log(self, path: Path) -> None:
+        has_parser = "parser" in " ".join((*self.deployment.parser_flags, *self.deployment.extra_flags))
+        (folder := path.with_suffix("")).mkdir(exist_ok=True)
+        with path.open("rb") as lines, (folder / LOG_FILE).open("wb") as copy:
+            copy.writelines(line for line in lines if not (has_parser and _OF_A_PARSER.search(line)))
+        self.run.tracker.artifact(folder / LOG_FILE, f"servers/{self.label}")
 
     @contextmanager
     def serving(self) -> Iterator[Completions]:
@@ -241,7 +251,7 @@ class ServedModel(LiveModel):
         except BaseException:
             server.stop()
             if server.log:
-                run.tracker.artifact(server.log, f"servers/{self.label}")
+                self._record_log(server.log)
             raise
 
     def record(self, watch: Stopwatch, machine_s: list[float]) -> SpeedRecord:
@@ -275,7 +285,7 @@ class ServedModel(LiveModel):
         # Kiln's version is part of its own engine's name. Intel's plugin depends on how Kiln launches it.
         launch = spec.gaudi_plugin and not self.plan.launcher and [spec.flags(deployment), spec.environment(deployment)]
         weights = self.fingerprint if deployment.prepared else input_key("dequantize", self.fingerprint)
-        how = form, self.settings, deployment.parser_flags, asdict(self.engine), launch
+        how = form, self.settings, self._chat_files, deployment.parser_flags, asdict(self.engine), launch
         key = input_key("benchmark", kind, asked, weights, *how)
         return self.run.entry("benchmark", key)
 

@@ -18,7 +18,7 @@ from kiln.core.bundle.manifest import read_manifest
 from kiln.core.data.chats import Chat
 from kiln.core.data.sampling import row_digest
 from kiln.core.disk.stored import load_results
-from kiln.core.evaluation.endpoints import RESULTS_VERSION, Results
+from kiln.core.evaluation.endpoints import FORMAT_VERSION, Results
 from kiln.core.planning.recipe_file import load_recipe
 from kiln.core.recipe import changed
 from support.gaudi import gaudi_host
@@ -46,7 +46,7 @@ def stored(home, mlflow, tmp_path, monkeypatch):
 
 def test_its_files_and_its_registry_open(stored, kiln):
     assert kiln("verify", stored / "bundle")["verification"]["verdict"] == "pass"
-    assert len(load_results(stored / "results.json", Results, RESULTS_VERSION).suite.samples) == 4
+    assert len(load_results(stored / "results.json", Results, FORMAT_VERSION).suite.samples) == 4
     assert kiln("compare", "shop/1", "shop/2")["scales_moved"]
     assert "fp8_inc" not in kiln("serve", "models:/shop@champion", "--dry-run")["command"]
     assert kiln("prune", "shop", "--days", 0)["versions"] == []

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from kiln.kernels import registry
+from kiln.kernels.attention import NO_ROUNDING
 from kiln.kernels.fp8 import FP8
 from kiln.kernels.launch import raw
 from kiln.kernels.linear import Weight, pack
@@ -39,10 +40,10 @@ def valid_calls():
     pooled = (bf16(2, 2, 10), int32([[0], [1]]), int32([[0], [-1], [1]]))
     nibbles = [(torch.ones(3, n, 64, 128, dtype=torch.uint8), bf16(3, n, 4, 128)) for n in (2, 1)]
     calls = {
-        "latent_attention": (*latent, *pooled, torch.ones(2), 0.3, 5, 0.0, 1.0, 1.0),
+        "latent_attention": (*latent, *pooled, torch.ones(2), 0.3, 5, *NO_ROUNDING),
         "mxfp4_experts": (bf16(3, 13), bf16(3, 13), *choices[:2], *nibbles[0], *nibbles[1], 10.0, 240.0),
         "stacked_linear": (bf16(4, 37), bf16(4, 13), *stack(2, 37, 13), torch.ones(37)),
-        "attention": (bf16(3, 4, 10), *qkv, cache, *batch, torch.ones(4), 0.3, 2.0, 5, 0.0, 1.0, 1.0, 1.0),
+        "attention": (bf16(3, 4, 10), *qkv, cache, *batch, torch.ones(4), 0.3, 2.0, 5, *NO_ROUNDING),
         "column_maxabs": (torch.ones(13), bf16(3, 13)),
         "experts": (bf16(3, 13), bf16(3, 13), *choices, *stack(2, 10, 13), *stack(2, 13, 5), 0),
         "gated_activation": (bf16(3, 13), bf16(3, 26), 1),

@@ -22,6 +22,8 @@ from kiln.serving.backends import BACKENDS, find_engine
 from support.bundles import make_bundle
 from support.edits import editing_json
 from support.gaudi import gaudi_host
+from support.plugin import AS_PUBLISHED
+from support.tiny_models import save_tiny_model
 
 BRIDGE = "VLLM_HPU_TP2_FUSED_AR_NORM_BRIDGE"
 SIDECARS = {"WO_A": "wo_a_fp8", "ATTN_DENSE": "attention_dense_fp8", "ENGRAM": "engram_fp8"}
@@ -253,7 +255,8 @@ def test_a_change_after_the_first_start_is_found(deepseek, tmp_path, name, compl
         view_of(bundle, tmp_path, check_files=True)
 
 
-def test_v3_starts_stock_vllm_gaudi_with_its_blocks_left_alone(tiny_source, tmp_path, dry_run):
-    command, env, _ = dry_run(make_bundle(tiny_source("deepseek_v3"), tmp_path / "bundle", tp=4, expert_parallel=True))
+def test_v3_starts_stock_vllm_gaudi_with_its_blocks_left_alone(tmp_path, dry_run):
+    source = save_tiny_model(tmp_path / "source", "deepseek_v3", **AS_PUBLISHED["deepseek_v3"])
+    command, env, _ = dry_run(make_bundle(source, tmp_path / "bundle", tp=4, expert_parallel=True))
     assert "--tensor-parallel-size 4 --enable-expert-parallel" in command and "--kv-cache-dtype bfloat16" in command
     assert (env["VLLM_HPU_FORCE_CHANNEL_FP8"], env["VLLM_SCALE_ADJUSTMENT"]) == ("0", "false")

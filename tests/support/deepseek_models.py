@@ -16,6 +16,7 @@ from kiln.core.bundle.writing import write_bundle
 from kiln.core.models.deepseek_v4 import V4Checkpoint
 from kiln.core.recipe import Quantization
 from support.edits import editing_json, editing_tensors
+from support.plugin import AS_PUBLISHED
 from support.tiny_models import save_tiny_model, tiny_tokenizer
 
 FP8, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
@@ -230,7 +231,7 @@ def save_published(folder, version="v4", block=None, fp4=True, **overrides):
 def save_published_v3(folder):
     """Block FP8 with float32 scales, and a draft layer after the model's two."""
     shape = {"hidden_size": 256, "q_lora_rank": 128, "moe_intermediate_size": 128, "initializer_range": 0.04}
-    save_tiny_model(folder, "deepseek_v3", num_hidden_layers=3, **shape)
+    save_tiny_model(folder, "deepseek_v3", num_hidden_layers=3, **AS_PUBLISHED["deepseek_v3"], **shape)
     with editing_tensors(folder) as stored:
         stored["model.layers.2.eh_proj.weight"] = torch.randn(256, 512).bfloat16()
         values = {name: tensor.float() for name, tensor in stored.items()}

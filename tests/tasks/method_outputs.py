@@ -3,17 +3,19 @@
 import json
 import os
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from kiln.api import quantize, verify
 from kiln.core.bundle.compressed.weights import write_dequantized
+from kiln.core.data.samples import Samples
 from kiln.core.disk.cache import input_key
 from kiln.core.disk.files import fingerprint, folder_sha256
 from kiln.core.disk.ledger import Ledger
 from kiln.core.drift.fit import measure_fit
+from kiln.core.evaluation.questions import Questions
 from kiln.core.evaluation.reference import Probe, measure_engine
-from kiln.core.evaluation.suite import ask, make_suite
+from kiln.core.evaluation.suite import ask
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.recipe import Benchmark
 from support.bundles import random_samples
@@ -70,10 +72,10 @@ def outputs(scratch):
     bundle, samples = scratch / "plain", random_samples()
     weights = verify(bundle).model_fingerprint
     yield "drift", input_key("drift", weights), fingerprint(asdict(measure_fit(bundle, samples)))
-    suite = make_suite(samples, Benchmark(), 128)
+    suite = replace(Questions(Samples(samples, 0, len(samples), 0, 0, ""), Benchmark(), 128).suite(0, None), chats=())
     yield "benchmark", input_key("benchmark", suite.fingerprint()), fingerprint(asdict(ask(Answering(), suite)))
     probes = [Probe("prompts", tokens, [-5.0] * (len(tokens) - 1)) for tokens in samples]
-    errors = measure_engine(scratch / "moe", probes)
+    errors = measure_engine(scratch / "moe", probes, 128)
     yield "reference", input_key("reference", "moe"), fingerprint(asdict(errors["prompts"]))
     (plain := scratch / "dequantized").mkdir()
     write_dequantized(Checkpoint(bundle), ledger := Ledger(plain, ""))

@@ -31,6 +31,7 @@ def call(name, arguments):
     ("demand", "right", "wrong"),
     [
         ({"equals": "Four."}, " Four.\n", ["four.", "Four. Yes.", ""]),
+        ({"contains": "Paris"}, "<think>Hm.</think>Paris", ["<think>Paris?</think>Lyon", "<think>Paris"]),
         ({"expected": 0}, "0", ["10"]),
         ({"contains": ["9", "17"]}, "From 9 to 17.", ["From 9."]),
         ({"matches": r"^\d+ euros?$"}, "3 euros", ["About 3 euros"]),

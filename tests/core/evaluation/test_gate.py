@@ -10,6 +10,8 @@ from kiln.core.evaluation.gaps import Gap
 from kiln.core.evaluation.gate import judge
 from kiln.core.evaluation.quality import Quality, Scores, compare
 from kiln.core.evaluation.suite import Comparison
+from kiln.core.evaluation.task_scores import TaskFigure
+from kiln.core.numerics.intervals import Interval
 from kiln.core.recipe import Gate
 
 LIMITS = Gate(max_perplexity_ratio=1.05, min_top1_agreement=0.9)
@@ -87,3 +89,13 @@ def test_only_what_is_faithful_and_has_failed_nothing_waits_for_a_person(checks,
     decision = Decision(tuple(checks), tuple(gaps))
     assert (decision.verdict, decision.answer("faithful"), decision.answer("replace")) == answers
     assert decision.waits == waits
+
+
+@pytest.mark.parametrize(
+    ("drop", "verdict", "waits"), [(-0.1, "pass", False), (0, "inconclusive", True), (0.1, "fail", False)]
+)
+def test_tasks_that_cannot_tell_two_models_apart_leave_it_to_a_person(drop, verdict, waits):
+    task = TaskFigure("gsm8k", 500, 0.5, 0.5 - drop, Interval(drop, drop - 0.04, drop + 0.04))
+    sound = {"fixed": Comparison(Quality(100, 10, 10, 1, 1), [], None)}
+    decision = judge(Findings(sound, champion_tasks=[task]), Gate())
+    assert (decision.verdict, decision.waits) == (verdict, waits)

@@ -79,6 +79,21 @@ def test_logged_calls_go_to_the_chat_endpoint_as_its_api_wants_them(suite_of):
     assert request["tools"] == tools
 
 
+def test_a_template_that_rewrites_a_past_turn_is_judged_as_it_is_served(suite_of, monkeypatch):
+    template = (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}{{ m.content }}]"
+        "{% else %}{{ m.content }}{% endif %}{% endfor %}"
+    )
+    monkeypatch.setattr(TOKENIZER, "chat_template", template)
+    suite = suite_of([{"messages": [SYSTEM, say("user", f"{n}?"), say("assistant", "Logged.")]} for n in range(2)])
+    assert counted(suite) == ["Reply 0.", "Reply 1."] and SYSTEM["content"] in TOKENIZER.decode(suite.prompts[1])
+
+
+def test_system_prompts_that_begin_with_a_name_fill_a_context_only_once(suite_of):
+    chats = [{"messages": [say("system", f"{n}. " + SYSTEM["content"]), say("user", f"{n}?")]} for n in range(9)]
+    assert TOKENIZER.decode(suite_of(chats).long_samples[0]).count(SYSTEM["content"]) == 1
+
+
 @given(st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=6), min_size=1, max_size=12))
 def test_every_context_counts_once(rows):
     suite = Questions(texts(rows), Benchmark(), 64).suite(0, write)
