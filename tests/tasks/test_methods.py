@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 from importlib.metadata import version
@@ -15,8 +16,9 @@ from kiln.core.disk import cache
 HERE = Path(__file__).parent
 RECORD = HERE / "method_outputs.json"
 RECORD_VARIABLE = "KILN_RECORD_OUTPUTS"
-# With these, any x86 CPU does the same arithmetic in the same order.
-SAME_EVERYWHERE = {
+WITHOUT_ARITHMETIC = ("dataset", "benchmark")
+# With these, one kind of CPU always does the same arithmetic in the same order. Intel's and AMD's still differ.
+REPEATABLE = {
     "ATEN_CPU_CAPABILITY": "default",
     "MKL_CBWR": "COMPATIBLE",
     "ONEDNN_MAX_CPU_ISA": "SSE41",
@@ -31,19 +33,23 @@ SAME_EVERYWHERE = {
 def test_no_method_changes_its_output_under_one_version(tmp_path):
     path = os.pathsep.join([str(HERE.parent), os.environ["PYTHONPATH"]])
     command = [sys.executable, "-P", HERE / "method_outputs.py", tmp_path]
-    done = subprocess.run(
-        command, env=os.environ | SAME_EVERYWHERE | {"PYTHONPATH": path}, capture_output=True, text=True
-    )
+    done = subprocess.run(command, env=os.environ | REPEATABLE | {"PYTHONPATH": path}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     libraries = {name: version(name).partition("+")[0] for name in ("torch", "transformers", "numpy")}
-    now, then = {"libraries": libraries, "outputs": json.loads(done.stdout)}, json.loads(RECORD.read_bytes())
+    processor = re.findall(r"(?m)^(?:vendor_id|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text())[:3]
+    now = {"libraries": libraries, "processor": processor, "outputs": json.loads(done.stdout)}
+    then = json.loads(RECORD.read_bytes())
+
+    def comparable(record):
+        is_alike = processor == then.get("processor")
+        return {key: made for key, made in record["outputs"].items() if is_alike or key.startswith(WITHOUT_ARITHMETIC)}
 
     if libraries == then["libraries"]:  # another torch may round otherwise
-        changed = {key.split()[0] for key, made in now["outputs"].items() if then["outputs"].get(key, made) != made}
+        changed = {key.split()[0] for key, made in comparable(now).items() if then["outputs"].get(key, made) != made}
         assert not changed, f"These now give other outputs. Raise the earliest one's METHOD_VERSIONS row: {changed}"
     if os.environ.get(RECORD_VARIABLE):
         RECORD.write_text(json.dumps(then := now, indent=1, sort_keys=True) + "\n")
-    assert now == then, (
+    assert (libraries, comparable(now)) == (then["libraries"], comparable(then)), (
         f"Keys or libraries have changed. Run this test with {RECORD_VARIABLE}=1, and commit the record."
     )
     # What recordings give is the input of `scales`, whose key holds their version too.
