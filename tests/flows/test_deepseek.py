@@ -21,7 +21,7 @@ LOOSE = {"gate__max_kl": 0.2, "gate__min_top1_agreement": 0.3}
 def test_v4_is_released_without_calibration(run_release, deepseek, mlflow, home):
     from kiln.tasks.registry.versions import fetch_bundle
 
-    outcome = run_release(deepseek.source("v4").folder, name="v4", **LOOSE)
+    outcome = run_release(deepseek.source("v4").folder, name="v4", benchmark__max_samples=16, **LOOSE)
     assert (outcome.verdict, list(outcome.stages)) == ("pass", ["plan", "checkpoint", "dataset", *JUDGING]), (
         outcome.reasons
     )

@@ -142,4 +142,4 @@ def test_a_server_that_cannot_boot_fails_the_run_with_its_cause(run_release, mlf
         run_release(own_source("qwen2"), name="dies")
     (run,) = mlflow.search_runs([mlflow.get_experiment_by_name("kiln").experiment_id], "params.name = 'dies'")
     assert run.info.status == "FAILED" and "no room" in run.data.tags["kiln.error"]
-    assert "servers/original/original.log" in artifacts(mlflow, run.info.run_id)
+    assert "servers/original/server.log" in artifacts(mlflow, run.info.run_id)

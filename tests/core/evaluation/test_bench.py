@@ -117,7 +117,7 @@ def test_a_server_that_is_wrong_only_under_load_fails_and_one_that_rounds_otherw
 def test_without_logprobs_a_reference_scores_the_tokens(bench, tmp_path, scorer):
     result = bench(url=Behaviour(noise=0.1, refuses=MUTE), **{scorer: Behaviour()}, report=tmp_path / "report.html")
     found = result["generation"]["fixed"]["alone"]
-    assert found["tokens"] == 10 * 16 - 2  # the reference needs a token of room after each long text
+    assert found["tokens"] == 9 * 16 - 1  # the reference needs a token of room after the long text
     assert 0 < found["shortfall"]["value"] < 0.01 and 0.9 < found["top1_agreement"]["value"] < 1
     assert (result["perplexity"], result["comparisons"]) == (None, {}) and result["speeds"]["candidate"]["timed"]
     assert "Scored by the reference" in (tmp_path / "report.html").read_text()
