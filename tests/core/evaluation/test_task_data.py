@@ -23,6 +23,6 @@ def test_what_lm_eval_raises_is_only_quoted():
     problems = [{"question": "a", "choices": {"text": ["b"], "label": ["A"]}, "answerKey": MARKER}]
     model = {"model": "none", "base_url": "", "tokenizer_backend": None, "tokenized_requests": False}
     with pytest.raises(KilnError, match="lm-eval failed with ValueError") as caught:
-        run_isolated(_evaluate, Tasks(("arc_easy",), 0, None, problems, None), model, {})
+        run_isolated(_evaluate, Tasks(("arc_easy",), 0, None, problems, None), model, {}, None)
     assert MARKER not in "".join(traceback.format_exception(caught.value))
     assert MARKER in caught.value.quote
