@@ -40,11 +40,17 @@ def pick_examples(suite: Suite, original: Answers, candidate: Answers, tokenizer
     parting = [row for row in rows if row[1].text != row[2].text]
     examples = []
     for tokens, ours, theirs in sorted(parting, key=lambda row: steps_in_common(*row[1:]))[:EXAMPLES]:
-        prompt = tokenizer.decode(tokens) if tokenizer else ""
-        prompt = "…" * (len(prompt) > PROMPT_END) + prompt[-PROMPT_END:]
+        prompt = _end_of(tokenizer.decode(tokens)) if tokenizer else ""
         common = os.path.commonprefix([ours.text, theirs.text])  # noqa: RUF071  (text, not paths)
-        examples.append(Example(prompt, common, ours.text.removeprefix(common), theirs.text.removeprefix(common)))
+        examples.append(
+            Example(prompt, _end_of(common), ours.text.removeprefix(common), theirs.text.removeprefix(common))
+        )
     return examples
+
+
+def _end_of(text: str) -> str:
+    """Also for a continuation: after a prompt that ends within a character, vLLM repeats all of that prompt."""
+    return "…" * (len(text) > PROMPT_END) + text[-PROMPT_END:]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """What deploying again does to deployments that exist, under `kiln up` and on pools."""
 
+from datetime import UTC, datetime
+
 import pytest
 
 from kiln.core.recipe import DEMO, Recipe, changed
@@ -81,11 +83,15 @@ def test_on_a_pool_one_recalibration_of_a_name_runs_at_a_time(prefect):
 
     from kiln.flows.pools import deploy_to_pools
 
-    deploy_to_pools(changed(Recipe(model="org/any", name="weekly"), {"schedule.cron": "0 3 1 1 *"}), "hosts", "cards")
-    first, second = (prefect.create_flow_run_from_deployment(weekly(prefect).id).id for _ in range(2))
+    deploy_to_pools(changed(Recipe(model="org/any", name="yearly"), {"schedule.cron": "0 3 1 1 *"}), "hosts", "cards")
+    yearly = prefect.read_deployment_by_name("recalibrate/yearly")
+    first, second = (prefect.create_flow_run_from_deployment(yearly.id).id for _ in range(2))
     for state, offered in ((Running(), []), (Crashed(), [second])):
         prefect.set_flow_run_state(first, state, force=True)
-        assert [found.flow_run.id for found in prefect.get_scheduled_flow_runs_for_work_pool("hosts")] == offered
+        due = prefect.get_scheduled_flow_runs_for_work_pool(
+            "hosts", scheduled_before=datetime.now(UTC)
+        )  # as a worker asks
+        assert [found.flow_run.id for found in due] == offered
 
 
 def test_only_the_demos_deployment_opens_with_the_demo(prefect):
