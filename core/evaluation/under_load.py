@@ -13,6 +13,9 @@ from kiln.core.evaluation.continuations import Continuation, steps_in_common
 from kiln.core.numerics.divergence import estimate_kl
 from kiln.core.numerics.intervals import Interval, positive_interval, share_interval
 
+# A sound continuation may part at once too, at a step that rounding has moved far. One step must not decide the check.
+LEAST_STEPS = 4
+
 
 @dataclass(frozen=True)
 class UnderLoad:
@@ -29,7 +32,7 @@ def compare_under_load(alone: Sequence[Continuation], together: Sequence[Continu
         steps = zip(single.likeliest[: same + 1], batched.likeliest, strict=False)
         if single.tokens and (found := [estimate_kl(p, q, top) for p, q in steps]):
             # A corrupt continuation parts at once. Weighted by steps, it would vanish among the sound ones.
-            kls.append(float(np.mean(found)))
+            kls.append(sum(found) / max(len(found), LEAST_STEPS))
     if not agreed + parted:
         return None
     kl = positive_interval(kls, np.ones(len(kls))) if len(kls) > 1 else None

@@ -1,11 +1,13 @@
 """The statistics of generated tokens, on seeded models whose noise is known."""
 
+import math
+
 import numpy as np
 import pytest
 from scipy.special import log_softmax
 
 from kiln.core.errors import KilnError
-from kiln.core.evaluation.continuations import continue_greedily
+from kiln.core.evaluation.continuations import Continuation, continue_greedily
 from kiln.core.evaluation.findings import Findings
 from kiln.core.evaluation.gate import judge
 from kiln.core.evaluation.generation import Generation, Grade, Reply, added_shortfall, grade_replies, summarise_grades
@@ -116,3 +118,11 @@ def test_grades_by_hand():
 def test_a_reference_that_computes_nan_agrees_with_nothing():
     with pytest.raises(KilnError, match="computes NaN"):
         grade_replies(Model(noise=np.nan), [Reply([1, 2], [3, 4])])
+
+
+def test_one_step_that_rounding_has_moved_far_leaves_a_sound_server_its_pass():
+    alone = continued(Model())[:14]
+    first, second = ({"0": math.log(p), "1": math.log(1 - p)} for p in (0.75, 0.3))
+    pair = Continuation("", ["0"], [first]), Continuation("", ["1"], [second])
+    found = compare_under_load([pair[0], *alone[1:]], [pair[1], *alone[1:]], TOP)
+    assert 0 < found.kl.value < found.kl.high < 0.12
