@@ -62,3 +62,21 @@ def test_a_seed_repeats_a_sampled_reply(home, tiny_source, monkeypatch):
         replies = [httpx.post(f"{url}/v1/completions", json=body | {"seed": seed}, timeout=60) for seed in (1, 1, 2)]
     first, again, other = (reply.raise_for_status().json()["choices"][0]["text"] for reply in replies)
     assert first == again != other
+
+
+def test_a_prepared_bundle_is_promoted(prepare, recipe_for, monkeypatch):
+    from kiln.flows.promote import promote
+
+    monkeypatch.setenv("KILN_VLLM_PYTHON", PLUGIN_PYTHON)
+    recipe = recipe_for(name="promoted", serving__backend="emulated", benchmark__samples=8, benchmark__max_samples=8)
+    outcome = promote(str(prepare().bundle), recipe)
+    assert outcome.release and outcome.backend == "emulated", outcome.reasons
+
+
+def test_a_sweep_names_a_winner_without_a_speed(home, recipe_for, monkeypatch):
+    from kiln.flows.sweep import sweep
+
+    monkeypatch.setenv("KILN_VLLM_PYTHON", PLUGIN_PYTHON)
+    recipe = recipe_for(name="swept", serving__backend="emulated", benchmark__samples=8, benchmark__max_samples=8)
+    winner = sweep(recipe, ("intel",)).winner
+    assert winner and winner.kl > 0 and winner.output_tokens_per_s is None
