@@ -46,8 +46,7 @@ class Renderer:
         return tokens
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # JSON can hold half of a surrogate pair, as when a log cuts an emoji. Tokenizers cannot.
-        text = text[: self.clip_characters].encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        text = well_formed(text[: self.clip_characters])
         return list(self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
 
     def _apply_template(self, chat: Chat) -> str:
@@ -68,6 +67,11 @@ class Renderer:
             except Exception as error:  # a template is a program, and what it raises may repeat the chat
                 refusal = str(error)
         raise RowError("the model's chat template refuses it", quote=refusal)
+
+
+def well_formed(text: str) -> str:
+    """JSON can hold half of a surrogate pair, as when a log cuts an emoji. Tokenizers and UTF-8 cannot."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _without_system_role(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

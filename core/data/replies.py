@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from kiln.core.data.chats import Chat
-from kiln.core.data.rendering import Renderer
+from kiln.core.data.rendering import Renderer, well_formed
 from kiln.core.data.samples import ChatSample
 
 OPENING_TOKENS = 4  # such as an empty block of reasoning
@@ -19,7 +19,8 @@ def cut_chat(renderer: Renderer, chat: Chat, max_tokens: int, max_characters: in
     opening = list(takewhile(lambda message: message["role"] == "system", chat.messages))
     recent = [*opening, *_last_turns(chat.messages[len(opening) :], max_characters)]
     has_reply = recent[-1]["role"] == "assistant" and len(recent) > len(opening) + 1
-    prompt, reply = renderer.tokens(replace(chat, messages=recent[: len(recent) - has_reply])), []
+    asked = replace(chat, messages=recent[:-1] if has_reply else recent)
+    prompt, reply = renderer.tokens(asked), []
     whole_prompt = len(prompt) if recent == chat.messages else max_characters
     if has_reply:
         whole = renderer.tokens(replace(chat, messages=recent))
@@ -31,8 +32,7 @@ def cut_chat(renderer: Renderer, chat: Chat, max_tokens: int, max_characters: in
     room = max(max_tokens - system, (max_tokens + 1) // 2)
     reply = reply[: max(room - (len(prompt) - system), room // 2)]
     prompt = keep_ends(prompt, system, system + room - len(reply))
-    request = chat_request(replace(chat, messages=recent[: len(recent) - has_reply]))
-    return prompt + reply, ChatSample(system, len(prompt), whole_prompt, request)
+    return prompt + reply, ChatSample(system, len(prompt), whole_prompt, chat_request(asked))
 
 
 def keep_ends(tokens: list[int], head: int, most: int) -> list[int]:
@@ -58,7 +58,7 @@ def chat_request(chat: Chat) -> dict[str, Any]:
     request = {"messages": messages, "tools": chat.tools, "chat_template_kwargs": chat.template_options}
     # Through JSON, since a table's cell may hold dates, and a log half of a surrogate pair.
     text = json.dumps({key: value for key, value in request.items() if value}, default=str, ensure_ascii=False)
-    return dict(json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")))
+    return dict(json.loads(well_formed(text)))
 
 
 def _last_turns(turns: list[dict[str, Any]], max_characters: int) -> list[dict[str, Any]]:

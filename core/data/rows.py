@@ -49,7 +49,7 @@ def read_rows(record: Any, column: str | None = None) -> list[Row]:
     if not isinstance(record, dict):
         return _read_value(record, "the row", {})
     keys = _keys_by_plain_name(tuple(record), column)
-    fields = {name: record[key] for name, key in keys.items() if not _is_empty(record[key])}
+    fields = {name: record[key] for name, key in keys.items() if not is_empty(record[key])}
     wanted = (_plain_column(column),) if column else CONTENT_COLUMNS
     filled = [name for name in wanted if name in fields]
     if filled and filled[0] in CHAT_COLUMNS:
@@ -67,7 +67,7 @@ def read_rows(record: Any, column: str | None = None) -> list[Row]:
             request = parse_nested(request, keys[name])
         if isinstance(request, dict):
             return read_rows(request, column)
-    if any(name in keys for name in wanted) or all(map(_is_empty, record.values())):
+    if any(name in keys for name in wanted) or all(map(is_empty, record.values())):
         return []
     if not column and any(name in keys and name not in fields for name in REQUEST_COLUMNS):
         return []
@@ -95,7 +95,7 @@ def _turns_in_cell(value: Any, key: str) -> list[Any] | None:
 
 
 def _read_value(value: Any, label: str, fields: dict[str, Any]) -> list[Row]:
-    if _is_empty(value):
+    if is_empty(value):
         return []
     if isinstance(value, str):
         return [tidy(value)]
@@ -133,7 +133,7 @@ def tidy(text: str) -> str:
     return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).strip()
 
 
-def _is_empty(value: Any) -> bool:
+def is_empty(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or value == [] or (isinstance(value, float) and math.isnan(value))

@@ -12,7 +12,7 @@ from kiln.core.data.chats import Chat, RowError, parse_nested, plain_name
 from kiln.core.data.formats.detection import read_records
 from kiln.core.data.formats.files import DataFile
 from kiln.core.data.replies import chat_request
-from kiln.core.data.rows import KNOWN_COLUMNS, read_rows, tidy
+from kiln.core.data.rows import KNOWN_COLUMNS, is_empty, read_rows, tidy
 from kiln.core.data.sources import resolve_source
 from kiln.core.errors import InputError
 from kiln.core.evaluation.cases import Case
@@ -42,7 +42,7 @@ def read_cases(source: str) -> tuple[Case, ...]:
 def _read_case(record: Any, number: int) -> Case | None:
     if not isinstance(record, dict):
         raise RowError("a case has named columns, such as prompt and contains. Save it as JSON Lines or CSV.")
-    filled = {plain_name(key): value for key, value in record.items() if not _is_blank(value)}
+    filled = {plain_name(key): value for key, value in record.items() if not is_empty(value)}
     if not filled:
         return None
     if unknown := sorted(filled.keys() - _COLUMNS):  # a mistyped demand would otherwise go unchecked
@@ -74,10 +74,6 @@ def _read_case(record: Any, number: int) -> Case | None:
         tool=_tool(filled, chat),
         arguments=_object(filled.get("arguments", {}), "arguments"),
     )
-
-
-def _is_blank(value: Any) -> bool:
-    return value is None or value == [] or value != value or (isinstance(value, str) and not value.strip())
 
 
 def _text(value: Any) -> str:

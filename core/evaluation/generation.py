@@ -5,6 +5,7 @@ Every token is scored after the server's own earlier ones, so one that differs d
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -62,15 +63,14 @@ def replies_of(prompts: Sequence[list[int]], continuations: Sequence[Continuatio
 def grade_replies(reference: Completions, replies: Sequence[Reply], progress: Progress = no_progress) -> list[Grade]:
     if not scoring_options(reference, 1):
         raise KilnError("The reference gives no logprobs for a prompt. Name a vLLM that does with --reference-url.")
-    grades = []
-    for done, reply in enumerate(replies):
-        progress(done, len(replies), "continuations scored")
-        scores, count = score(reference, [[*reply.prompt, *reply.tokens]]), len(reply.tokens)
-        best = [max(table.values()) for table in scores.likeliest[-count:]]
-        if min(best) <= LOWEST_LOGPROB:  # every token would tie with it, and so agree
-            raise KilnError("The reference computes NaN, so it can judge nothing. Read its log, or name another.")
-        grades.append(Grade(scores.logprobs[-count:], best))
-    return grades
+    texts, starts = [[*one.prompt, *one.tokens] for one in replies], tuple(len(one.prompt) for one in replies)
+    scores = score(
+        reference, texts, lambda done, total, _: progress(done, total, "continuations scored"), starts=starts
+    )
+    best = [max(table.values()) for table in scores.likeliest]
+    if any(logprob <= LOWEST_LOGPROB for logprob in best):  # every token would tie with it, and so agree
+        raise KilnError("The reference computes NaN, so it can judge nothing. Read its log, or name another.")
+    return [Grade(scores.logprobs[at:end], best[at:end]) for at, end in pairwise(accumulate(scores.lengths, initial=0))]
 
 
 def summarise_grades(grades: Sequence[Grade]) -> Graded:

@@ -31,9 +31,8 @@ def template_faults(original: Path, candidate: Path, requests: Sequence[ChatRequ
     """Render with both, now. The servers' prompts cannot be compared if the original's are cached from another day."""
     if chat_files_key(original) != chat_files_key(candidate):
         theirs, ours = (_prompts(folder, requests) for folder in (original, candidate))
-        yield from (
-            [OTHER_PROMPTS] if any(one not in (None, other) for one, other in zip(theirs, ours, strict=True)) else []
-        )
+        if any(one not in (None, other) for one, other in zip(theirs, ours, strict=True)):
+            yield OTHER_PROMPTS
 
 
 def chat_files_key(folder: Path) -> str:
