@@ -160,6 +160,9 @@ def _report(run: Run, purpose: str, samples: Samples, source: Source) -> None:
     tokens = sum(map(len, samples.tokens))
     account = ", ".join(f"{count} {what}" for what, count in counts.items())
     log.info("%s samples: %s; %s tokens.", purpose.capitalize(), account, f"{tokens:,}")
+    if not is_packaged(source.name) or samples.departures:
+        samples.warn(source.name)
+    counts["other_calls"] = samples.other_calls
     tracker = run.tracker
     tracker.metrics(
         {f"{purpose}/samples_{what}": count for what, count in counts.items()} | {f"{purpose}/tokens": tokens}

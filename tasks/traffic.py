@@ -4,9 +4,10 @@ import itertools
 import logging
 
 from kiln.core.bundle.origins import traffic_folder
+from kiln.core.data.chats import Row
 from kiln.core.data.rendering import MIN_CLIP_CHARACTERS
-from kiln.core.data.rows import Row
 from kiln.core.data.sampling import Lottery
+from kiln.core.data.shapes import as_record
 from kiln.core.disk.files import fingerprint
 from kiln.core.drift.traffic import Traffic, read_traffic, write_rows
 from kiln.core.errors import InputError
@@ -38,7 +39,9 @@ def collect_traffic(run: TrackedRun, recipe: Recipe) -> Traffic | None:
     )
     for note in traffic.notes:
         log.warning("%s", note)
-    run.tracker.metrics({f"traffic/{key}": getattr(traffic, key) for key in ("files", "requests", "unreadable")})
+    run.tracker.metrics(
+        {f"traffic/{key}": getattr(traffic, key) for key in ("files", "requests", "unreadable", "other_calls")}
+    )
     log.info("%d requests in %d log(s) from the last %g hours.", traffic.requests, traffic.files, schedule.window_hours)
     run.tracker.tags({"kiln.traffic_notes": " ".join(traffic.notes)})
     return traffic if len(traffic.rows) >= schedule.min_requests else None
@@ -81,7 +84,7 @@ def with_traffic_here(run: TrackedRun, recipe: Recipe) -> Recipe:
 
 
 def _saved(run: TrackedRun, rows: list[Row]) -> str:
-    path = traffic_folder(run.home) / f"{fingerprint(ascii(rows))[:32]}.jsonl"
+    path = traffic_folder(run.home) / f"{fingerprint([*map(as_record, rows)])[:32]}.jsonl"
     write_rows(path, rows)
     return str(path)
 

@@ -14,8 +14,7 @@ from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
 from huggingface_hub.file_download import repo_folder_name
 
 from kiln.core.checkpoint.hub_access import LOOKUP_TIMEOUT_SECONDS, ask, is_refusal
-from kiln.core.disk.files import atomic_file
-from kiln.core.disk.text import read_text
+from kiln.core.disk.files import atomic_file, read_bytes
 from kiln.core.errors import InputError, KilnError, WriteError
 
 log = logging.getLogger(__name__)
@@ -187,7 +186,7 @@ def read_weight_map(folder: Path) -> dict[str, str]:
 
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(read_text(path, MAX_JSON_BYTES))
+        value = json.loads(read_bytes(path, MAX_JSON_BYTES))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}. Restore the file from its source.") from None
     if not isinstance(value, dict):

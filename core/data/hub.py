@@ -13,8 +13,8 @@ from huggingface_hub import HfApi, constants, hf_hub_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from kiln.core.checkpoint.hub_access import LOOKUP_TIMEOUT_SECONDS, ask, is_refusal
-from kiln.core.data.formats.detection import READABLE, is_data_file
-from kiln.core.data.options import Options
+from kiln.core.data.formats.readers import READABLE, is_data_file
+from kiln.core.data.options import Options, choose_split
 from kiln.core.disk.files import fingerprint, write_json
 from kiln.core.errors import InputError, KilnError
 
@@ -50,7 +50,7 @@ def find_files(repository: str, revision: str | None, options: Options) -> tuple
             splits = _declared_splits(_choose_config(repository, listing.configs, options.config), names)
         else:
             splits = _splits_by_name(names)
-        names = _choose_split(repository, splits, options.split)
+        names = choose_split(repository, splits, options.split)
     names = [name for name in names if options.selects(name)]
     if not names:
         matching = f" that match {options.files}" if options.files else ""
@@ -152,15 +152,6 @@ def _splits_by_name(names: list[str]) -> dict[str, list[str]]:
         if split := next((split for split, keywords in SPLIT_WORDS.items() if words & keywords), None):
             splits.setdefault(split, []).append(name)
     return splits or {"train": names}
-
-
-def _choose_split(repository: str, splits: dict[str, list[str]], wanted: str | None) -> list[str]:
-    name = wanted or (next(iter(splits)) if len(splits) == 1 else "train")
-    if name not in splits:
-        raise InputError(
-            f"The dataset {repository} has no split named {name}. Add #split=NAME with one of: {', '.join(splits)}."
-        )
-    return splits[name]
 
 
 def _gated(repository: str) -> InputError:

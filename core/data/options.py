@@ -46,3 +46,12 @@ def absolute_source(source: str) -> str:
     location = split_options(source)[0]
     path = Path(location).expanduser()
     return str(path.absolute()) + source.removeprefix(location) if path.exists() else source
+
+
+def choose_split(repository: str, splits: dict[str, list[str]], wanted: str | None) -> list[str]:
+    name = wanted or (next(iter(splits)) if len(splits) == 1 else "train")
+    if name not in splits:
+        raise InputError(
+            f"The dataset {repository} has no split named {name}. Add #split=NAME with one of: {', '.join(splits)}."
+        )
+    return splits[name]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from kiln.core.data.chats import Chat
+from kiln.core.data.chats import Chat, Request
 from kiln.core.data.rendering import Renderer, well_formed
 from kiln.core.data.samples import ChatSample
 
@@ -16,11 +16,11 @@ _OTHER_TURN = {"role": "user", "content": "\N{OBJECT REPLACEMENT CHARACTER}"}
 
 def cut_chat(renderer: Renderer, chat: Chat, max_tokens: int, max_characters: int) -> tuple[list[int], ChatSample]:
     """The tokens of its prompt and its logged reply. A long system prompt may take them beyond `max_tokens`."""
-    opening = list(takewhile(lambda message: message["role"] == "system", chat.messages))
+    opening = list(takewhile(lambda message: message["role"] in ("system", "developer"), chat.messages))
     recent = [*opening, *_last_turns(chat.messages[len(opening) :], max_characters)]
-    has_reply = recent[-1]["role"] == "assistant" and len(recent) > len(opening) + 1
-    asked = replace(chat, messages=recent[:-1] if has_reply else recent)
-    prompt, reply = renderer.tokens(asked), []
+    has_reply = chat.is_finished and len(recent) > len(opening) + 1
+    asked = replace(chat, messages=recent[:-1], request=Request()) if has_reply else replace(chat, messages=recent)
+    prompt, reply = renderer.prompt_and_reply(asked)
     whole_prompt = len(prompt) if recent == chat.messages else max_characters
     if has_reply:
         whole = renderer.tokens(replace(chat, messages=recent))
@@ -28,7 +28,10 @@ def cut_chat(renderer: Renderer, chat: Chat, max_tokens: int, max_characters: in
         # turn: then this is not what was served, and the original writes a reply instead.
         if (start := common_length(prompt, whole)) >= max(len(prompt) - OPENING_TOKENS, 1):
             prompt, reply = whole[:start], whole[start:]
-    system = common_length(prompt, renderer.tokens(replace(chat, messages=[*opening, _OTHER_TURN])))
+    other = replace(chat.request, add_generation_prompt=None, continue_final_message=False)
+    system = common_length(
+        prompt, renderer.tokens(replace(chat, messages=[*opening, _OTHER_TURN], reply=None, request=other))
+    )
     room = max(max_tokens - system, (max_tokens + 1) // 2)
     reply = reply[: max(room - (len(prompt) - system), room // 2)]
     prompt = keep_ends(prompt, system, system + room - len(reply))
@@ -54,7 +57,10 @@ def chat_request(chat: Chat) -> dict[str, Any]:
             text = arguments if isinstance(arguments, str) else json.dumps(arguments, default=str)
             calls.append(call | {"id": call_id, "function": call["function"] | {"arguments": text}})
         answered = {"tool_call_id": call_id} if message["role"] == "tool" else {}
-        messages.append(answered | message | ({"tool_calls": calls} if calls else {}))
+        sent = answered | message | ({"tool_calls": calls} if calls else {})
+        if parts := sent.pop("parts", None):
+            sent["content"] = [{"type": "text", "text": part} for part in parts]
+        messages.append(sent)
     request = {"messages": messages, "tools": chat.tools, "chat_template_kwargs": chat.template_options}
     # Through JSON, since a table's cell may hold dates, and a log half of a surrogate pair.
     text = json.dumps({key: value for key, value in request.items() if value}, default=str, ensure_ascii=False)

@@ -1,34 +1,43 @@
-"""What a record holds, whatever file it came from: a text, or a chat."""
+"""What a record holds, whatever file it came from: find the request in it, its shape, and the reply."""
 
-import math
-import re
-import reprlib
-import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
-from kiln.core.data.chats import Chat, RowError, is_turn, parse_nested, plain_name, read_chat
+from kiln.core.data.apis.replies import read_reply
+from kiln.core.data.calls import MARK_COLUMNS, api_of, is_other_call, is_request
+from kiln.core.data.cells import is_empty, nested_or_text, parse_nested, plain_name, tidy
+from kiln.core.data.chats import Chat, Prompt, Row, RowError
+from kiln.core.data.fields import Fields
+from kiln.core.data.shapes import ANSWER_COLUMNS, OTHER_COLUMN, SHAPES, SIDE_COLUMNS, read_value
 
-Row = str | Chat
+# Where logs and batch files keep the request. Langfuse's `input` may be one too.
+ENVELOPES = ("proxyserverrequest", "body", "request", "requestbody")
+REPLY_COLUMNS = ("responsebody", *ANSWER_COLUMNS)
+REQUEST_SIGNS = ("messages", "model", "kwargs", "body")
+RIVALS = ("question", "text", "prompt")  # none of these implies the others
+MOST_NAMED = 12
+_plain_column = lru_cache(maxsize=8)(plain_name)
 
-CHAT_COLUMNS = ("messages", "conversations", "conversation")
-CONTENT_COLUMNS = (*CHAT_COLUMNS, "question", "text", "prompt")
-OPENING_COLUMNS = ("question", "prompt")  # beside a chat they repeat its first turn, as in UltraChat
-REQUEST_COLUMNS = ("body", "request", "requestbody")  # where logs and batch files keep the request
-SIDE_COLUMNS = ("systemprompt", "system", "tools", "chattemplatekwargs")
-CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
-KNOWN_COLUMNS = frozenset(CONTENT_COLUMNS + REQUEST_COLUMNS + SIDE_COLUMNS)
+
+@dataclass
+class Leftovers:
+    """What was passed over while a source was read."""
+
+    other_calls: int = 0
+    columns: set[str] = field(default_factory=set)  # that held text
 
 
 def holds_content(name: object, column: str | None) -> bool:
-    """Whether a column of this name is enough to read a row from."""
-    return plain_name(name) in ((plain_name(column),) if column else CONTENT_COLUMNS + REQUEST_COLUMNS)
+    """Whether a column of this name may be enough to read a row from."""
+    return plain_name(name) in ((plain_name(column),) if column else (*SHAPES, *ENVELOPES))
 
 
 def is_needed(name: object, column: str | None) -> bool:
-    return holds_content(name, column) or plain_name(name) in SIDE_COLUMNS
+    beside = (*SIDE_COLUMNS, *MARK_COLUMNS, *REPLY_COLUMNS, "input", "traceid")
+    return holds_content(name, column) or plain_name(name) in beside
 
 
 def no_content_column(names: Iterable[object], column: str | None, advice: str = "") -> RowError:
@@ -36,122 +45,79 @@ def no_content_column(names: Iterable[object], column: str | None, advice: str =
 
     The names are quoted, since in a file without a header they are the first row.
     """
-    found = ", ".join(repr(str(name)[:40]) for name in list(names)[:12]) or "none"
-    wanted = repr(column) if column else "text, messages, conversations, question or prompt"
+    found = ", ".join(repr(str(name)[:40]) for name in list(names)[:MOST_NAMED]) or "none"
+    wanted = repr(column) if column else "text, messages, conversations, question, prompt or instruction"
     return RowError(
         f"no column named {wanted}. Name the one to read by adding #column=NAME to the source.{advice}",
         quote=f"found: {found}",
     )
 
 
-def read_rows(record: Any, column: str | None = None) -> list[Row]:
-    """A record's rows. No row for an empty record, and several for a batch of prompts."""
+def read_rows(record: Any, column: str | None = None, leftovers: Leftovers | None = None) -> list[Row]:
+    """A record's rows. None for an empty record or another call, and several for a batch of prompts."""
     if not isinstance(record, dict):
-        return _read_value(record, "the row", {})
-    keys = _keys_by_plain_name(tuple(record), column)
-    fields = {name: record[key] for name, key in keys.items() if not is_empty(record[key])}
-    wanted = (_plain_column(column),) if column else CONTENT_COLUMNS
-    filled = [name for name in wanted if name in fields]
-    if filled and filled[0] in CHAT_COLUMNS:
-        filled = [name for name in filled if name not in OPENING_COLUMNS]
-    if len(filled) > 1:
-        first, second = (keys[name] for name in filled[:2])
-        raise RowError(
-            f"both '{first}' and '{second}' hold content. Choose one by adding #column={first} to the source."
-        )
-    if filled:
-        return _read_column(filled[0], keys[filled[0]], fields)
-    for name in REQUEST_COLUMNS:
-        request = fields.get(name)
-        if isinstance(request, str) and request.lstrip().startswith("{"):
-            request = parse_nested(request, keys[name])
-        if isinstance(request, dict):
-            return read_rows(request, column)
-    if any(name in keys for name in wanted) or all(map(is_empty, record.values())):
+        return [] if is_empty(record) else read_value(record, Fields({}, column))
+    leftovers, fields = leftovers or Leftovers(), Fields(record, column)
+    if (rows := _find_rows(fields, leftovers)) is None:
+        if api_of(fields) and not column:  # such as a health check
+            leftovers.other_calls += 1
+        elif fields.filled and not any(holds_content(name, column) for name in fields.keys.keys() - fields.filled):
+            raise no_content_column(record, column)
         return []
-    if not column and any(name in keys and name not in fields for name in REQUEST_COLUMNS):
+    if len(rows) == 1 and not column:
+        rows = [_with_reply(rows[0], fields)]
+    if rows and len(leftovers.columns) < MOST_NAMED:
+        leftovers.columns.update(fields.unread())
+    return rows
+
+
+def _find_rows(fields: Fields, leftovers: Leftovers) -> list[Row] | None:
+    """None if it has no content."""
+    if is_other_call(fields):
+        leftovers.other_calls += 1
         return []
-    raise no_content_column(record, column)
-
-
-def _read_column(name: str, key: str, fields: dict[str, Any]) -> list[Row]:
-    value = fields[name]
-    if name in CHAT_COLUMNS:
-        return _read_turns(parse_nested(value, key) or [], fields)
-    if turns := _turns_in_cell(value, key):
-        return _read_turns(turns, fields)
-    if isinstance(value, str) and (name == "question" or _system_prompt(fields)):
-        return _read_turns([{"role": "user", "content": tidy(value)}], fields)
-    return _read_value(value, f"'{key}'", fields)
-
-
-def _turns_in_cell(value: Any, key: str) -> list[Any] | None:
-    """The messages in a table's cell, if it holds a chat as text."""
-    if isinstance(value, str) and CHAT_START.match(value):
-        with suppress(RowError):
-            turns = parse_nested(value, key)
-            return turns if isinstance(turns, list) and all(map(is_turn, turns)) else None
+    named = _plain_column(fields.column) if fields.column else None
+    content = _content_column(fields, named)
+    for name in (named,) if content and named else (*ENVELOPES, "input", "kwargs"):
+        if name in fields.filled and isinstance(request := nested_or_text(fields.peek(name)), dict):
+            inner = Fields(request, None if name == named else fields.column, fields)
+            # A text may be JSON too, which is a request only if it looks like one.
+            is_text = name == content and isinstance(fields.peek(name), str) and inner.filled.isdisjoint(REQUEST_SIGNS)
+            if not is_text and (rows := _find_rows(inner, leftovers)) is not None:
+                fields.taken |= {name, "messages"}  # LiteLLM repeats them
+                return rows
+    if content:
+        return SHAPES.get(content, OTHER_COLUMN)(fields.take(content), fields)
+    for name in ENVELOPES:
+        if str(fields.peek(name)).lstrip().startswith("{"):
+            parse_nested(fields.peek(name), fields.keys[name])  # says what is wrong with it
     return None
 
 
-def _read_value(value: Any, label: str, fields: dict[str, Any]) -> list[Row]:
-    if is_empty(value):
-        return []
-    if isinstance(value, str):
-        return [tidy(value)]
-    if isinstance(value, list) and is_turn(value[0]):
-        return _read_turns(value, fields)
-    if isinstance(value, list) and all(isinstance(text, str) for text in value):
-        return [tidy(text) for text in value if text.strip()]
-    advice = "Make it a string, or remove the row."
-    if isinstance(value, dict):
-        advice = "If pandas wrote the file, use to_json(orient='records')."
-    elif isinstance(value, list) and isinstance(value[0], int):
-        advice = "Token ids depend on the tokenizer: give the text instead."
-    raise RowError(f"{label} holds neither text nor messages. {advice}", quote=reprlib.repr(value))
+def _content_column(fields: Fields, named: str | None) -> str | None:
+    if named:
+        return named if named in fields.filled else None
+    filled = [name for name in SHAPES if name in fields.filled and (name, fields.peek(name)) != ("messages", "{}")]
+    if "input" in filled and "messages" not in filled and is_request(fields) and "instruction" not in filled:
+        return "input"  # in the Responses API, `text`, `prompt` and `conversation` are settings
+    if len(filled) > 1 and filled[0] in RIVALS and filled[1] in RIVALS:
+        first, second = (fields.keys[name] for name in filled[:2])
+        raise RowError(
+            f"both '{first}' and '{second}' hold content. Choose one by adding #column={first} to the source."
+        )
+    # A lone text under `input` may be a question, a document or a search phrase.
+    if filled == ["input"] and isinstance(nested_or_text(fields.peek("input")), str):
+        return "input" if fields.keys.keys() & {"output", "instructions"} else None
+    return next(iter(filled), None)
 
 
-def _read_turns(turns: Any, fields: dict[str, Any]) -> list[Row]:
-    chat = read_chat(turns, fields.get("tools"), fields.get("chattemplatekwargs"))
-    if chat is None:
-        return []
-    if (system := _system_prompt(fields)) and chat.messages[0]["role"] != "system":
-        chat.messages.insert(0, {"role": "system", "content": system})
-    return [chat]
-
-
-def _system_prompt(fields: dict[str, Any]) -> str:
-    system = fields.get("systemprompt", fields.get("system", ""))
-    if not isinstance(system, str):
-        raise RowError("the system prompt is not text. Make it a string.", quote=reprlib.repr(system))
-    return tidy(system)
-
-
-def tidy(text: str) -> str:
-    """Normalize line endings, outer spaces and accents. Editors change those, and tokens must not."""
-    text = unicodedata.normalize("NFC", text.replace("\ufeff", ""))
-    return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).strip()
-
-
-def is_empty(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value or value.isspace()
-    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
-
-
-_plain_column = lru_cache(maxsize=8)(plain_name)
-
-
-@lru_cache(maxsize=256)
-def _keys_by_plain_name(keys: tuple[str, ...], column: str | None) -> dict[str, str]:
-    """The keys that matter. Cached, since millions of rows share a few sets of keys."""
-    found: dict[str, str] = {}
-    for key in keys:
-        name = plain_name(key)
-        if column and name == plain_name(column) and column in keys and key != column:
-            continue
-        if name in KNOWN_COLUMNS or holds_content(key, column):
-            if name in found:
-                raise RowError(f"'{found[name]}' and '{key}' name the same column. Rename one.")
-            found[name] = key
-    return found
+def _with_reply(row: Row, fields: Fields) -> Row:
+    if isinstance(row, str) or (isinstance(row, Chat) and (row.is_finished or row.reply)):
+        return row
+    for name in (name for name in REPLY_COLUMNS if name in fields.filled):
+        with suppress(RowError):  # the request is of use without it, and the column is named as left out
+            cell = fields.peek(name)
+            if reply := read_reply(tidy(cell) if isinstance(cell, str) and isinstance(row, Chat) else cell):
+                fields.take(name)
+                return replace(row, reply=reply["content"]) if isinstance(row, Prompt) else replace(row, reply=reply)
+    return row

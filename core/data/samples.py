@@ -1,15 +1,17 @@
 """Tokenized samples, with an account of how they were drawn."""
 
 import json
+import logging
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 
-from kiln.core.disk.files import atomic_file, fingerprint
-from kiln.core.disk.text import read_text
+from kiln.core.disk.files import atomic_file, fingerprint, read_bytes
 from kiln.core.errors import InputError
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 FILE_LIMIT_BYTES = 1 << 30
@@ -35,9 +37,26 @@ class Samples:
     example: str  # the first sample, decoded with its special tokens
     row_digests: list[str] = field(default_factory=list)  # identify each sample's row, wherever it was cut
     chats: dict[int, ChatSample] = field(default_factory=dict)  # by sample; only of those drawn for the gate
+    other_calls: int = 0  # of those skipped: records of a log in which no model writes text
+    unread_columns: list[str] = field(default_factory=list)  # that held text. Their names are the user's, and private
+    departures: list[str] = field(default_factory=list)  # where the tokens are not those that a server would make
 
     def fingerprint(self) -> str:
         return fingerprint(self.tokens)
+
+    def warn(self, source: str) -> None:
+        """Say what of the source is not in the samples."""
+        if self.other_calls:
+            log.info("%s: skipped %d record(s) of other calls, such as embeddings.", source, self.other_calls)
+        if self.unread_columns:
+            log.warning(
+                "%s: %d column(s) with text were left out. To read one, add #column=NAME to the source.",
+                source,
+                len(self.unread_columns),
+                extra={"quote": ", ".join(name[:40] for name in self.unread_columns)},
+            )
+        for departure in self.departures:
+            log.warning("%s", departure)
 
     def save(self, path: Path) -> None:
         with atomic_file(path) as scratch:
@@ -47,7 +66,7 @@ class Samples:
     def load(cls, path: Path) -> Self:
         damaged = InputError(f"{path} is damaged, or is not a file of samples. Delete it and draw the samples again.")
         try:
-            stored = json.loads(read_text(path, FILE_LIMIT_BYTES))
+            stored = json.loads(read_bytes(path, FILE_LIMIT_BYTES))
         except ValueError:
             raise damaged from None
         if not isinstance(stored, dict) or not isinstance(version := stored.pop("format_version", None), int):

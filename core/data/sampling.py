@@ -9,13 +9,13 @@ import logging
 import random
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kiln.core.data.chats import Chat, RowError
+from kiln.core.data.chats import Chat, Row, RowError, clipped, identity
 from kiln.core.data.rendering import MIN_CLIP_CHARACTERS, Renderer
 from kiln.core.data.replies import common_length, cut_chat
-from kiln.core.data.rows import Row
+from kiln.core.data.rows import Leftovers
 from kiln.core.data.samples import ChatSample, Samples
 from kiln.core.data.sources import Source
 from kiln.core.disk.files import fingerprint
@@ -55,6 +55,7 @@ class Lottery:
     barred: frozenset[str] = frozenset()  # left out before the draw, so that their copies cannot fill a pool
     empty_rows: int = 0
     barred_rows: int = 0
+    leftovers: Leftovers = field(default_factory=Leftovers)
 
     def __iter__(self) -> Iterator[Candidate]:
         last_ticket = -1.0
@@ -70,14 +71,15 @@ class Lottery:
     def _rows_after(self, last_ticket: float) -> Iterator[Candidate]:
         next_ticket = random.Random(self.seed).random
         self.empty_rows = self.barred_rows = 0
-        for place, rows in self.source.rows(self.column, self.progress):
+        self.leftovers = Leftovers()
+        for place, rows in self.source.rows(self.column, self.progress, self.leftovers):
             self.empty_rows += not rows
             for row in rows:
                 ticket = next_ticket()
                 if self.barred and row_digest(row)[:PREFIX_CHARACTERS] in self.barred:
                     self.barred_rows += 1
                 elif ticket > last_ticket:
-                    yield Candidate(ticket, place, _clipped(row, self.clip_characters))
+                    yield Candidate(ticket, place, clipped(row, self.clip_characters))
 
 
 class Exclusion:
@@ -112,7 +114,7 @@ def draw_samples(
     gate's: up to that many are drawn, and each chat is cut as a prompt and a reply.
     """
     wanted, count = count, max(count, held_out_budget or 0)
-    _check_request(count, max_tokens)
+    check_total(count, max_tokens)
     chat_renderer = Renderer(tokenizer) if held_out_budget and tokenizer.chat_template else None
     renderer, exclusion = Renderer(tokenizer, max_tokens), Exclusion(exclude)
     pool_size = count + count // 4 + len(exclusion.sorted_tokens) + SPARE_ROWS
@@ -151,7 +153,7 @@ def draw_samples(
     quote = unusable[0].quote if unusable else None
     if not drawn:
         repeats += lottery.barred_rows
-        raise (NoRowsLeft if repeats else InputError)(_why_none(source, unusable, repeats, max_tokens), quote=quote)
+        raise (NoRowsLeft if repeats else InputError)(_why_none(lottery, unusable, repeats, max_tokens), quote=quote)
     if len(drawn) > 1 and all(tokens == drawn[0] for tokens in drawn):
         raise InputError(_why_alike(source, len(drawn), len(set(digests)), len(shared)))
     if unusable:
@@ -169,15 +171,18 @@ def draw_samples(
         example=tokenizer.decode(drawn[0]),
         row_digests=digests,
         chats=chats,
+        other_calls=lottery.leftovers.other_calls,
+        unread_columns=sorted(lottery.leftovers.columns),
+        departures=sorted(renderer.departures | (chat_renderer or renderer).departures),
     )
 
 
 def row_digest(row: Row) -> str:
     """Hash a row, alike wherever it is cut."""
-    return fingerprint(ascii(_clipped(row, MIN_CLIP_CHARACTERS)))
+    return fingerprint(ascii(identity(clipped(row, MIN_CLIP_CHARACTERS))))
 
 
-def _check_request(count: int, max_tokens: int) -> None:
+def check_total(count: int, max_tokens: int) -> None:
     if count < 1 or max_tokens < MIN_TOKENS:
         raise InputError(
             f"Cannot draw {count} samples of {max_tokens} tokens. Ask for at least 1 sample of {MIN_TOKENS} tokens."
@@ -186,14 +191,6 @@ def _check_request(count: int, max_tokens: int) -> None:
         raise InputError(
             f"{count:,} samples of {max_tokens:,} tokens pass the limit of {MAX_TOTAL_TOKENS:,} tokens. Ask for fewer."
         )
-
-
-def _clipped(row: Row, characters: int) -> Row:
-    if isinstance(row, str):
-        return row[:characters]
-    if all(len(message["content"]) <= characters for message in row.messages):
-        return row
-    return replace(row, messages=[message | {"content": message["content"][:characters]} for message in row.messages])
 
 
 def _why_alike(source: Source, samples: int, rows: int, shared_tokens: int) -> str:
@@ -209,7 +206,8 @@ def _why_alike(source: Source, samples: int, rows: int, shared_tokens: int) -> s
     )
 
 
-def _why_none(source: Source, unusable: list[InputError], repeats: int, max_tokens: int) -> str:
+def _why_none(lottery: Lottery, unusable: list[InputError], repeats: int, max_tokens: int) -> str:
+    source, others = lottery.source, lottery.leftovers.other_calls
     if repeats:
         return (
             f"{source.name} has no rows left: within {max_tokens} tokens, each repeats a sample that is already in "
@@ -217,4 +215,6 @@ def _why_none(source: Source, unusable: list[InputError], repeats: int, max_toke
         )
     if unusable:
         return f"No row of {source.name} can be used. The first is {unusable[0]}. Correct the rows, or give other data."
+    if others:
+        return f"{source.name} holds {others:,} other calls, such as embeddings, and no request for text. Give a log of those."
     return f"{source.name} has no rows with any text. Check that it is the right data."

@@ -1,6 +1,7 @@
 """What a `--data` value names: a file, a folder, a dataset on the Hugging Face hub, or the packaged texts."""
 
 import difflib
+import fnmatch
 import logging
 import os
 import re
@@ -10,19 +11,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from kiln.core.data.chats import RowError
-from kiln.core.data.formats.detection import (
+from kiln.core.data.chats import Row, RowError
+from kiln.core.data.formats.files import DataFile
+from kiln.core.data.formats.readers import (
     READABLE,
     format_by_name,
-    has_unknown_format,
     is_data_file,
+    may_be_data,
     read_records,
 )
-from kiln.core.data.formats.files import DataFile
-from kiln.core.data.options import Options, split_options
-from kiln.core.data.rows import Row, read_rows
-from kiln.core.disk.files import file_sha256, fingerprint
-from kiln.core.disk.text import unreadable
+from kiln.core.data.options import Options, choose_split, split_options
+from kiln.core.data.rows import Leftovers, read_rows
+from kiln.core.disk.files import file_sha256, fingerprint, unreadable
 from kiln.core.errors import InputError
 from kiln.core.progress import Progress, no_progress
 
@@ -34,6 +34,8 @@ BUILTIN = {
 HUB_ID = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
 URL = re.compile(r"[\w+.-]+://")
 MAX_FOLDER_ENTRIES = 200_000
+MAX_SOURCE_BYTES = 10**12
+SAVED_STATE = "state.json"  # in a folder from `save_to_disk`
 MEGABYTE = 1_000_000
 
 
@@ -50,7 +52,9 @@ class Source(ABC):
     def files(self, progress: Progress = no_progress) -> dict[str, Path]:
         """The files on this machine, in reading order, by the names that messages use."""
 
-    def rows(self, column: str | None = None, progress: Progress = no_progress) -> Iterator[tuple[str, list[Row]]]:
+    def rows(
+        self, column: str | None = None, progress: Progress = no_progress, leftovers: Leftovers | None = None
+    ) -> Iterator[tuple[str, list[Row]]]:
         """For each record, where it is and the rows that it holds."""
         column = self.options.column or column
         files = self.files(progress)
@@ -63,7 +67,7 @@ class Source(ABC):
             file = DataFile(path, name, column, self.options.rows, report if total >= MEGABYTE else None)
             for place, record in read_records(file):
                 try:
-                    yield place, read_rows(record, column)
+                    yield place, read_rows(record, column, leftovers)
                 except RowError as error:
                     raise error.at(place) from None
                 except RecursionError:
@@ -116,7 +120,14 @@ def resolve_source(source: str) -> Source:
         raise InputError("The data source is empty. Name a file, a folder or a Hugging Face dataset.")
     path = BUILTIN.get(location) or Path(os.path.expanduser(location))  # noqa: PTH111, which raises for an unknown user
     if os.path.lexists(path):
-        if options.config or options.split:
+        if (path / "dataset_dict.json").is_file():
+            split = choose_split(
+                location,
+                {inner.parent.name: [inner.parent.name] for inner in sorted(path.glob(f"*/{SAVED_STATE}"))},
+                options.split,
+            )[0]
+            path, location = path / split, str(Path(location, split))
+        elif options.config or options.split:
             raise InputError(f"{source}: config and split apply to hub datasets. Use #files=PATTERN for a folder.")
         return LocalSource(source, options, _local_files(path, location, options))
     if location.startswith("builtin:"):
@@ -150,6 +161,8 @@ def _local_files(path: Path, name: str, options: Options) -> dict[str, Path]:
             if not stat.S_ISREG(file.stat().st_mode):
                 raise InputError(f"{label} is a pipe or a device, which cannot be read twice. Save the data to a file.")
             file.open("rb").close()
+        if sum(map(_size, paths.values())) > MAX_SOURCE_BYTES:
+            raise InputError(f"{name} is larger than the limit of {MAX_SOURCE_BYTES // 10**9:,} GB. Give a part of it.")
     except OSError as error:
         raise unreadable(error.filename or name, error) from None
     return paths
@@ -161,6 +174,8 @@ def _data_files_in(folder: Path, options: Options) -> list[str]:
 
     found, entries = [], 0
     for parent, folders, names in os.walk(folder, onerror=fail):
+        if SAVED_STATE in names and "dataset_info.json" in names:  # its other files are notes, and the caches of `map`
+            names = fnmatch.filter(names, "data-*.arrow") or fnmatch.filter(names, "dataset.arrow")
         folders[:] = [name for name in folders if not name.startswith((".", "__"))]
         entries += len(folders) + len(names)
         if entries > MAX_FOLDER_ENTRIES:
@@ -170,7 +185,9 @@ def _data_files_in(folder: Path, options: Options) -> list[str]:
     if not chosen:
         matching = f" that match {options.files}" if options.files else ""
         raise InputError(f"{folder} holds no data files{matching}. Kiln reads {READABLE}.")
-    if unread := sorted(name for name in found if options.selects(name) and has_unknown_format(name)):
+    if unread := sorted(
+        name for name in found if options.selects(name) and may_be_data(name) and not format_by_name(name)
+    ):
         log.warning("%s: left out %d file(s) of other formats, such as %s.", folder, len(unread), unread[0])
     return chosen
 

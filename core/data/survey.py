@@ -6,9 +6,8 @@ import string
 from collections.abc import Iterator
 from typing import Any
 
-from kiln.core.data.chats import RowError
+from kiln.core.data.chats import Prompt, Row, RowError
 from kiln.core.data.rendering import Renderer
-from kiln.core.data.rows import Row
 from kiln.core.data.sampling import row_digest
 from kiln.core.data.sources import Source
 
@@ -61,14 +60,16 @@ def _rows(source: Source, column: str | None) -> Iterator[Row]:
 def _content(row: Row) -> bytes:
     if isinstance(row, str):
         return row.encode(errors="replace")
+    if isinstance(row, Prompt):
+        return row.given.encode(errors="replace") if isinstance(row.given, str) else TURN_MARKS[:1] * len(row.given)
     texts = [message["content"] for message in row.messages]
-    attached = [row.tools, *(message.get("tool_calls") for message in row.messages)]
+    attached = [row.tools, row.template_options, *(message.get("tool_calls") for message in row.messages)]
     texts += [json.dumps(value, ensure_ascii=False, default=str) for value in attached if value]
     return b"".join(text.encode(errors="replace") + TURN_MARKS for text in texts)
 
 
 def _length(renderer: Renderer, row: Row) -> int:
     try:
-        return len(renderer.tokens(row))
+        return len(renderer.prompt_and_reply(row)[0])
     except RowError:  # a server would refuse it too
         return 0

@@ -21,7 +21,7 @@ LOCK_SUFFIX = ".building"
 KILN_VERSION = version("gaudi-kiln")
 # Raise a method's version when the same inputs give another output. Nothing else in an upgrade costs a user's cache.
 METHOD_VERSIONS = {
-    "dataset": 2,
+    "dataset": 3,
     "measure": 1,
     "recordings": 1,
     "sensitivity": 1,

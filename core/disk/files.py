@@ -1,4 +1,4 @@
-"""Hashing, and writes that appear whole or not at all."""
+"""Bounded reads, hashing, and writes that appear whole or not at all."""
 
 import hashlib
 import json
@@ -15,6 +15,25 @@ from filelock import FileLock, Timeout
 from kiln.core.errors import InputError, WriteError
 
 HASHING_THREADS = 4
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(limit + 1)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if len(content) > limit:
+        raise InputError(f"{path} is larger than the limit of {limit:,} bytes. Check that it is the right file.")
+    return content
+
+
+def unreadable(path: Path | str, error: OSError) -> InputError:
+    if isinstance(error, FileNotFoundError):
+        return InputError(f"{path} does not exist. Check the path.")
+    if isinstance(error, IsADirectoryError):
+        return InputError(f"{path} is a folder. Name a file in it.")
+    return InputError(f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions.")
 
 
 def file_sha256(path: Path) -> str:

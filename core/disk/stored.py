@@ -6,9 +6,8 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from kiln.core.disk.files import atomic_file
+from kiln.core.disk.files import atomic_file, read_bytes
 from kiln.core.disk.formats import check_format_version
-from kiln.core.disk.text import read_text
 from kiln.core.errors import InputError
 
 FORMAT_VERSION = 1
@@ -26,7 +25,7 @@ def save_results(path: Path, kind: Any, value: object, version: int = FORMAT_VER
 def load_results(path: Path, kind: type[Value], version: int = FORMAT_VERSION) -> Value:
     damaged = InputError(f"{path} is damaged, or is not a file of Kiln's benchmark results. Measure them again.")
     try:
-        document = json.loads(read_text(path, MAX_BYTES))
+        document = json.loads(read_bytes(path, MAX_BYTES))
         check_format_version(document["format_version"], version, path)
         return TypeAdapter(kind).validate_python(document["results"])
     except (ValueError, KeyError, TypeError, ValidationError, RecursionError):

@@ -9,7 +9,7 @@ from typing import Any
 from kiln.core.bundle.manifest import NO_DATA, Manifest, read_manifest
 from kiln.core.bundle.origins import draw_again, find_origin, traffic_folder
 from kiln.core.checkpoint.source import ModelSource
-from kiln.core.data.rows import Row
+from kiln.core.data.chats import Row
 from kiln.core.data.sampling import draw_samples
 from kiln.core.data.sources import resolve_source
 from kiln.core.disk.cache import BASELINES, Entry, cache_entry, input_key

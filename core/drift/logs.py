@@ -4,19 +4,22 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.util import find_spec
+from itertools import chain, islice
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
-from kiln.core.data.formats.detection import has_unknown_format, is_data_file
+from kiln.core.data.formats.readers import may_be_data
 from kiln.core.data.options import Options, split_options
-from kiln.core.disk.text import unreadable
+from kiln.core.disk.files import unreadable
+from kiln.core.disk.s3 import S3, check_address, open_prefix
 from kiln.core.errors import InputError
 
-S3 = "s3://"
 MAX_FILES = 200_000
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -30,12 +33,7 @@ class Log:
 def check_traffic(location: str) -> None:
     location = split_options(location)[0]
     if location.startswith(S3):
-        if find_spec("boto3") is None:
-            raise InputError(
-                'Traffic on S3 needs boto3. Install Kiln with its extra: pip install "gaudi-kiln[stores]".'
-            )
-        if "@" in location.removeprefix(S3).partition("/")[0]:
-            raise InputError("The traffic's address holds a login. Set AWS_ACCESS_KEY_ID and its secret instead.")
+        check_address(location)
     elif "://" in location:
         raise InputError("Traffic comes from a folder or an s3:// prefix. For other stores, set AWS_ENDPOINT_URL.")
     elif not Path(location).expanduser().exists():
@@ -43,23 +41,25 @@ def check_traffic(location: str) -> None:
 
 
 def find_logs(location: str, since: float, scratch: Path) -> Iterator[Log]:
-    """Yield the logs that were written to since `since`."""
+    """The logs that were written to since `since`."""
     check_traffic(location)
     location, options = split_options(location)
     if location.startswith(S3):
-        logs = _objects(location, options, since, scratch)
-    else:
-        logs = _files(Path(location).expanduser(), options, since)
-    for count, log in enumerate(logs):
-        if count == MAX_FILES:
-            raise InputError(f"{location} has over {MAX_FILES:,} logs in the window. Shorten it, or join them.")
-        yield log
+        return _objects(location, options, since, scratch)
+    return iter(_counted(_files(Path(location).expanduser(), options, since), location))
+
+
+def _counted(logs: Iterable[Item], location: str) -> list[Item]:
+    """All are listed before any is read, so that too many are refused at once."""
+    if len(listed := list(islice(logs, MAX_FILES + 1))) > MAX_FILES:
+        raise InputError(f"{location} has over {MAX_FILES:,} logs in the window. Shorten it, or join them.")
+    return listed
 
 
 def _is_log(name: str) -> bool:
     """Whether a name may be a log's. Logs have all sorts of endings, so the reader decides by content."""
     hidden = any(part.startswith(".") for part in PurePosixPath(name).parts)
-    return not hidden and (is_data_file(name) or has_unknown_format(name))
+    return not hidden and may_be_data(name)
 
 
 def _files(root: Path, options: Options, since: float) -> Iterator[Log]:
@@ -95,31 +95,14 @@ def _walk(root: Path) -> list[Path]:
 
 
 def _objects(location: str, options: Options, since: float, scratch: Path) -> Iterator[Log]:
-    """Yield the logs on S3. The prefix is one object or a folder, so that `logs` leaves out `logs-of-another/`."""
-    import boto3
-    from botocore.exceptions import BotoCoreError, ClientError
-
-    bucket, _, prefix = location.removeprefix(S3).partition("/")
-    folder = f"{prefix.rstrip('/')}/" if prefix else ""
-    is_matched = False
-    try:
-        store = boto3.Session().client("s3")
-        for page in store.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
-            for entry in page.get("Contents", []):
-                key, written_at = entry["Key"], entry["LastModified"].timestamp()
-                name = PurePosixPath(key).name if key == prefix else key.removeprefix(folder)
-                is_wanted = (key == prefix or key.startswith(folder)) and _is_log(name) and options.selects(name)
-                is_matched |= is_wanted
-                if is_wanted and entry["Size"] and written_at >= since:
-                    with tempfile.NamedTemporaryFile(dir=scratch) as copy:
-                        with suppress(store.exceptions.NoSuchKey):  # rotated away meanwhile, and so empty here
-                            shutil.copyfileobj(store.get_object(Bucket=bucket, Key=key)["Body"], copy)
-                        copy.flush()
-                        yield Log(name, Path(copy.name), written_at, copy.tell())
-    except (BotoCoreError, ClientError) as error:
-        raise InputError(
-            f"Cannot read {location}: {type(error).__name__}. Check the bucket, AWS_ENDPOINT_URL and the AWS keys."
-        ) from None
-    if not is_matched:  # an empty prefix cannot be told from a mistyped one
-        matching = " that matches" if options.files else ""
-        raise InputError(f"{location} holds no log of any age{matching}. Check its name.")
+    with open_prefix(location) as prefix:
+        logs = (one for one in prefix.objects() if _is_log(one.name) and options.selects(one.name))
+        if (first := next(logs, None)) is None:  # an empty prefix cannot be told from a mistyped one
+            matching = " that matches" if options.files else ""
+            raise InputError(f"{location} holds no log of any age{matching}. Check its name.")
+        for one in _counted((one for one in chain([first], logs) if one.size and one.written_at >= since), location):
+            with tempfile.NamedTemporaryFile(dir=scratch) as copy:
+                with suppress(prefix.client.exceptions.NoSuchKey):  # rotated away meanwhile, and so empty here
+                    shutil.copyfileobj(prefix.client.get_object(Bucket=prefix.bucket, Key=one.key)["Body"], copy)
+                copy.flush()
+                yield Log(one.name, Path(copy.name), one.written_at, copy.tell())

@@ -10,7 +10,8 @@ from typing import Any
 
 from dateutil import parser
 
-from kiln.core.data.chats import RowError, plain_name
+from kiln.core.data.cells import plain_name
+from kiln.core.data.chats import RowError
 
 DAY = 86_400
 # In order of trust, whatever their letter case and punctuation.

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kiln.core.data.chats import RowError
+from kiln.core.data.chats import Chat, Row, RowError, identity
 from kiln.core.data.formats.files import DataFile
+from kiln.core.data.formats.readers import read_records
 from kiln.core.data.options import Options, split_options
-from kiln.core.data.rows import Row, read_rows
+from kiln.core.data.rows import Leftovers, read_rows
+from kiln.core.data.shapes import as_record
 from kiln.core.disk.files import atomic_file, fingerprint
 from kiln.core.disk.text import DAMAGE
-from kiln.core.drift.log_records import read_log_records
 from kiln.core.drift.logs import Log, find_logs
 from kiln.core.drift.times import AmbiguousDateError, TimeError, time_of
 from kiln.core.errors import InputError
@@ -35,6 +36,7 @@ class Traffic:
     files: int = 0
     requests: int = 0  # within the window, repeats included
     unreadable: int = 0
+    other_calls: int = 0  # such as embeddings
     notes: list[str] = field(default_factory=list)
     longest: Row | None = None  # in bytes, of the whole window, which a sample would seldom hold
 
@@ -54,9 +56,11 @@ class _Reading:
     cut: bool = False
     unfinished: bool = False
     cause: InputError | None = None  # of the first loss
+    leftovers: Leftovers = field(default_factory=Leftovers)
 
     def lose(self, cause: InputError, records: int | None) -> None:
-        self.cause = self.cause or cause
+        self.unfinished |= records == 0
+        self.cause = self.cause or (None if records == 0 else cause)
         self.unreadable += records or 0
         self.cut |= records is None
 
@@ -65,6 +69,7 @@ class _Reading:
             "could not be read to its end.": self.cut,
             f"has {self.unreadable} record(s) in which no request could be read.": self.unreadable,
             "is still being written; its unfinished last line was left out.": self.unfinished,
+            f"has {len(self.leftovers.columns)} column(s) with text that were left out.": self.leftovers.columns,
         }
         return [f"{self.log.name} {note}" for note, applies in notes.items() if applies]
 
@@ -99,6 +104,7 @@ def read_traffic(
     _check_losses(readings, missing=least - sum(map(len, sides)))
     traffic.calibration, traffic.held_out = ([side[digest] for digest in sorted(side)[:most]] for side in sides)
     traffic.files, traffic.unreadable = len(readings), sum(reading.unreadable for reading in readings)
+    traffic.other_calls = sum(reading.leftovers.other_calls for reading in readings)
     traffic.notes = [note for reading in readings for note in reading.notes()]
     if len(traffic.notes) > NOTES_KEPT:
         traffic.notes[NOTES_KEPT:] = [f"There are {len(traffic.notes) - NOTES_KEPT} more such notes."]
@@ -107,13 +113,14 @@ def read_traffic(
 
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
     with atomic_file(path) as scratch:
-        scratch.write_text("".join(json.dumps(_as_record(row)) + "\n" for row in rows), encoding="ascii")
+        scratch.write_text("".join(json.dumps(as_record(row)) + "\n" for row in rows), encoding="ascii")
 
 
-def _as_record(row: Row) -> dict[str, Any]:
-    if isinstance(row, str):
-        return {"text": row}
-    record = {"messages": row.messages, "tools": row.tools, "chat_template_kwargs": row.template_options}
+def _hashed_form(row: Row) -> dict[str, Any]:
+    """Without its reply, so that a request stays on its side whatever was answered."""
+    if not isinstance(asked := identity(row), Chat):
+        return {"text": asked}
+    record = {"messages": asked.messages, "tools": asked.tools, "chat_template_kwargs": asked.template_options}
     return json.loads(json.dumps(record, default=str))
 
 
@@ -122,9 +129,9 @@ def _fresh_rows(reading: _Reading, since: float, options: Options) -> Iterator[t
     for place, record in _records(reading, options):
         try:
             written_at = time_of(record, options.dates) or reading.log.written_at
-            rows = read_rows(record, options.column) if written_at >= since else []
-            copies = [_as_record(row) for row in rows]
-            if DAMAGE in json.dumps(copies, ensure_ascii=False):
+            rows = read_rows(record, options.column, reading.leftovers) if written_at >= since else []
+            copies = [_hashed_form(row) for row in rows]
+            if DAMAGE in json.dumps([*map(as_record, rows)], ensure_ascii=False):
                 raise RowError("it holds bytes that are not text. Remove it.")
         except RowError as error:
             reading.unreadable_times += isinstance(error, TimeError)
@@ -142,7 +149,7 @@ def _records(reading: _Reading, options: Options) -> Iterator[tuple[str, Any]]:
     log = reading.log
     file = DataFile(log.path, log.name, options.column, options.rows, every_column=True, on_loss=reading.lose)
     try:
-        reading.unfinished = yield from read_log_records(file)
+        yield from read_records(file)
     except InputError as error:
         reading.lose(error, None)
 

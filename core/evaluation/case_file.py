@@ -8,11 +8,12 @@ import regex
 from jsonschema import Draft202012Validator, SchemaError
 from jsonschema.validators import validator_for
 
-from kiln.core.data.chats import Chat, RowError, parse_nested, plain_name
-from kiln.core.data.formats.detection import read_records
+from kiln.core.data.cells import is_empty, parse_nested, plain_name, tidy
+from kiln.core.data.chats import Chat, RowError
 from kiln.core.data.formats.files import DataFile
+from kiln.core.data.formats.readers import read_records
 from kiln.core.data.replies import chat_request
-from kiln.core.data.rows import KNOWN_COLUMNS, is_empty, read_rows, tidy
+from kiln.core.data.rows import ENVELOPES, read_rows
 from kiln.core.data.sources import resolve_source
 from kiln.core.errors import InputError
 from kiln.core.evaluation.cases import Case
@@ -20,7 +21,20 @@ from kiln.core.evaluation.cases import Case
 MAX_CASES = 10_000
 NAME_CHARACTERS = 80
 DEMANDS = ("equals", "expected", "contains", "matches", "schema", "tool", "arguments")
-_COLUMNS = KNOWN_COLUMNS | {*DEMANDS, "name", "id", "required", "note", ""}
+_CHAT = ("messages", "conversations", "conversation", "question", "text", "prompt", "system", "systemprompt", "tools")
+_COLUMNS = {
+    *_CHAT,
+    *ENVELOPES,
+    *DEMANDS,
+    "chattemplatekwargs",
+    "documents",
+    "reasoningeffort",
+    "name",
+    "id",
+    "required",
+    "note",
+    "",
+}
 _ANSWERS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 
 
@@ -53,9 +67,10 @@ def _read_case(record: Any, number: int) -> Case | None:
     if len(rows := read_rows(record)) != 1:
         raise RowError("a case needs one chat. Give it messages, or a prompt.")
     chat = rows[0]
-    if not isinstance(chat, Chat):
+    if isinstance(chat, str):
         (chat,) = read_rows(filled | {"prompt": None, "text": None, "messages": [{"role": "user", "content": chat}]})
-    assert isinstance(chat, Chat)
+    if not isinstance(chat, Chat):
+        raise RowError("a case needs one chat. Give it messages, or a prompt as text.")
     if chat.messages[-1]["role"] == "assistant":
         raise RowError("the chat ends with a reply. End it with the user's turn, and put the reply under equals.")
     if not filled.keys() & set(DEMANDS):

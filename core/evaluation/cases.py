@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import regex
 
-from kiln.core.data.rows import tidy
+from kiln.core.data.cells import tidy
 from kiln.core.errors import InputError
 from kiln.core.evaluation.client import Completions, RequestError
 from kiln.core.progress import Progress, no_progress

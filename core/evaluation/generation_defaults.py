@@ -6,7 +6,8 @@ from typing import Any
 
 from kiln.core.checkpoint.source import CHAT_TEMPLATES, TOKENIZER_FILES, read_json_object
 from kiln.core.checkpoint.tokenizer import read_tokenizer
-from kiln.core.data.chats import RowError, read_chat
+from kiln.core.data.apis.chat_completions import read_chat_request
+from kiln.core.data.chats import RowError
 from kiln.core.data.rendering import Renderer
 from kiln.core.disk.files import files_sha256, fingerprint
 from kiln.core.errors import InputError
@@ -48,7 +49,7 @@ def _prompts(folder: Path, requests: Sequence[ChatRequest]) -> list[list[int] | 
 
     def tokens(request: ChatRequest) -> list[int] | None:
         try:
-            chat = read_chat(request["messages"], request.get("tools"), request.get("chat_template_kwargs"))
+            chat = read_chat_request(request)
             return renderer.tokens(chat) if chat and renderer.tokenizer.chat_template else None
         except (RowError, InputError):
             return None

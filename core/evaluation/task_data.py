@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from kiln.core.data.formats.detection import read_records
+from kiln.core.data.cells import nested_or_text
 from kiln.core.data.formats.files import DataFile
+from kiln.core.data.formats.readers import format_by_name, read_records
 from kiln.core.data.sources import resolve_source
 from kiln.core.errors import InputError
 
@@ -18,10 +19,14 @@ def read_problems(source: str) -> list[Problem]:
     places: list[str] = []
     found = resolve_source(source)
     for name, path in found.files().items():
-        for place, record in read_records(DataFile(path, name, found.options.column, every_column=True)):
+        for place, record in read_records(
+            DataFile(path, name, found.options.column, every_column=True, any_columns=True)
+        ):
             if not isinstance(record, dict):
                 raise InputError(f"{place}: a problem has named columns, such as question and answer. Save it so.")
             problem = {_column(key): _tidy(value) for key, value in record.items()}
+            if format_by_name(name) in (".csv", ".tsv", ".txt"):
+                problem = {key: _listed(key, value) for key, value in problem.items()}
             if any(value not in ("", None) for value in problem.values()):
                 problems.append(problem)
                 places.append(place)
@@ -44,3 +49,8 @@ def _column(key: object) -> str:
 
 def _tidy(value: Any) -> Any:
     return value.replace("\r\n", "\n").replace("\r", "\n").strip() if isinstance(value, str) else value
+
+
+def _listed(key: str, value: Any) -> Any:
+    """A table keeps a list, such as the choices, as text. A question or an answer is text, whatever it looks like."""
+    return value if key in (*NEVER_EMPTY, "problem", "solution") else nested_or_text(value)

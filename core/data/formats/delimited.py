@@ -1,135 +1,103 @@
-"""CSV and TSV. The header is the first line that names a column we can read, and it decides the delimiter."""
+"""CSV and TSV. The header is the first line that names a column with content, and it decides the delimiter."""
 
 import csv
 import re
-from collections import Counter
+from collections import deque
+from collections.abc import Iterator
 from itertools import chain, islice
-from typing import NamedTuple
 
 from kiln.core.data.formats.files import ROW_LIMIT_CHARACTERS, DataFile, Records
 from kiln.core.data.rows import holds_content, no_content_column
 from kiln.core.errors import InputError
 
-DELIMITERS = ",;\t|"
-NO_DELIMITER = "\0"  # never in decoded text; a single column may hold any of the others unquoted
-CODE_FENCE = "```"  # around a table that was pasted from Markdown
-HEADER_SEARCH_LINES = 50
-LONGEST_HEADER = 65_536
-HEADER_CELL = re.compile(r"[\w .:#()-]{0,40}")
+DELIMITERS = "\0,;\t|"  # the first is in no text: a single column may hold the others unquoted
+HEADER_LINES = 50
+HEADING = re.compile(r"(?!\d+$)[\w .:#()/-]{0,40}")
+QUOTING = "Put double quotes around a cell that holds the delimiter, a line break or a quote, and double that quote."
 
 
-class Header(NamedTuple):
-    line: int
-    delimiter: str
-    names: list[str]
+def find_header(file: DataFile) -> tuple[int, str, list[str]]:
+    """Its line, the delimiter and the names. If no line names content, those of the first line with the most cells."""
+    lines = islice(((number, line) for number, line in enumerate(file.preview(), 1) if line.strip()), HEADER_LINES)
+    readings = [
+        (
+            number,
+            delimiter,
+            [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))],
+        )
+        for number, line in lines
+        for delimiter in DELIMITERS
+    ]
+    whole = [one for one in readings if len(one[2]) != 1 or one[2] == [file.column] or HEADING.fullmatch(one[2][0])]
+    named = [one for one in whole if any(holds_content(name, file.column) for name in one[2])]
+    for number, delimiter, names in named:
+        others = [(at, cells) for at, mark, cells in named if cells != names and (mark == delimiter or len(names) == 1)]
+        # In the rows `1,text,Hello` and `2,text,Bye`, the word is data. A title may be a column's name too.
+        is_data = number > readings[0][0] and (not all(map(HEADING.fullmatch, names)) or _recurs(names, others, file))
+        if not is_data and not (len(names) == 1 and any(at == number + 1 and _is_tidy(cells) for at, cells in others)):
+            return number, delimiter, names
+    return max(readings, key=lambda one: len(one[2]) * _is_tidy(one[2]), default=(0, ",", []))
+
+
+def _recurs(names: list[str], others: list[tuple[int, list[str]]], file: DataFile) -> bool:
+    return any(
+        a == b and holds_content(a, file.column) for _, cells in others for a, b in zip(names, cells, strict=False)
+    )
+
+
+def _is_tidy(cells: list[str]) -> bool:
+    return len(cells) > 1 and all(map(HEADING.fullmatch, cells))
 
 
 def read_delimited(file: DataFile) -> Records:
-    lines = file.lines()
-    top = list(islice(lines, HEADER_SEARCH_LINES))
-    if not any(map(str.strip, top)):
-        if any(map(str.strip, lines)):
-            raise InputError(
-                f"{file.name} has no header in its first {HEADER_SEARCH_LINES} lines. Remove the blank ones."
-            )
-        return
-    header = _find_header(top, file)
-    needed = {index: name for index, name in enumerate(header.names) if file.needs(name)}
-    if repeated := [name for name, count in Counter(needed.values()).items() if count > 1]:
-        raise InputError(f"{file.line(header.line)}: two columns have one name. Rename one.", quote=repr(repeated[0]))
-    width = max(index for index, name in enumerate(header.names) if name) + 1
-    fenced = any(line.startswith(CODE_FENCE) for line in top[: header.line])
-
     csv.field_size_limit(ROW_LIMIT_CHARACTERS)  # the module has no limit per reader
-    reader = csv.reader(
-        chain(top[header.line :], lines), delimiter=header.delimiter, skipinitialspace=True, strict=True
-    )
-    while True:
-        lines_before = reader.line_num
-        place = file.line(header.line + lines_before + 1)
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            advice = "Put the whole cell in double quotes, and double any quote within it."
-            file.lose(InputError(f"{place}: {_explain(error)}. {advice}"), records=reader.line_num - lines_before)
-            continue
-        if cells is None:
-            return
+    start, delimiter, names = find_header(file)
+    if names and not (file.any_columns or any(holds_content(name, file.column) for name in names)):
+        deque(islice(file.pieces(), HEADER_LINES), 0)  # it may be no text at all
+        advice = f" If the file has no header, add one. At most {HEADER_LINES - 1} lines may stand above it."
+        raise no_content_column(names, file.column, advice).at(file.line(start))
+    columns = {index: name for index, name in enumerate(names) if name}
+    content = [name for name in names if name and (file.any_columns or holds_content(name, file.column))]
+    if repeated := [name for name in content if names.count(name) > 1]:
+        raise InputError(f"{file.line(start)}: two columns have one name. Rename one.", quote=repr(repeated[0]))
+    is_tsv = delimiter == "\t" or (len(names) == 1 and ".tsv" in file.name.lower())
+    for number, cells in _split(file, start, delimiter, len(names) - 1 if is_tsv else None):
         stripped = [cell.strip() for cell in cells]
-        if not any(stripped) or stripped == header.names:  # files joined with `cat` repeat their header
+        if not any(stripped) or stripped in (names, ["```"]):  # joined files repeat the header; Markdown fences a table
             continue
-        if fenced and stripped == [CODE_FENCE]:
-            continue
-        if any(stripped[len(header.names) :]) or len(cells) < min(width, max(needed) + 1):
-            problem = f"{len(cells)} cell(s), but the header on line {header.line} has {width}"
-            advice = f"Put double quotes around a cell that holds {header.delimiter!r} or a line break"
-            file.lose(InputError(f"{place}: {problem}. {advice}, or remove the row."), records=1)
-            continue
-        yield place, {name: cells[index] for index, name in needed.items()}
+        if any(stripped[len(names) :]) or len(cells) <= max(map(names.index, content), default=0):
+            problem = f"{len(cells)} cell(s), but the header on line {start} has {len(names)}"
+            file.lose(InputError(f"{file.line(number)}: {problem}. {QUOTING}"), records=1)
+        else:
+            yield file.line(number), {name: cells[index] for index, name in columns.items() if index < len(cells)}
 
 
-def starts_with_header(text: str, column: str | None) -> bool:
-    """Whether a file that is not named as a table is one. Prose may have "text" between commas, hence the caution."""
-    header = _as_header(text.lstrip().partition("\n")[0], 1, column)
-    if header is None:
-        return False
-    if column or header.delimiter == "\t":
-        return True
-    return len(header.names) > 1 and all(name.isidentifier() for name in header.names)
+def _split(file: DataFile, skip: int, delimiter: str, tabs: int | None) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line and cells. In a TSV whose lines have `tabs` tabs, a quote may be plain text."""
+    lines, ahead, number = islice(file.lines(), skip, None), deque[str](), skip + 1
+    taken: list[str] = []
+    is_spaced = f"{delimiter} " in file.preview()[skip - 1] if skip else False
 
+    def take() -> str:
+        taken.append(ahead.popleft() if ahead else next(lines, ""))
+        return taken[-1]
 
-def _find_header(top: list[str], file: DataFile) -> Header:
-    filled = [(number, line) for number, line in enumerate(top, 1) if line.strip()]
-    candidates = [_as_header(line, number, file.column) for number, line in filled]
-    for header, following in zip(candidates, [*candidates[1:], None], strict=True):
-        if header is None or _is_data_row(header, top, file.column):
-            continue
-        # A title may itself be a column's name, such as "Prompt".
-        if not (following and _named(header) == 1 and _named(following) > 1 and _is_tidy(following)):
-            return header
-    readings = [
-        Header(number, delimiter, _cells(line, delimiter)) for number, line in filled for delimiter in DELIMITERS
-    ]
-    likeliest = next((header for header in readings if _named(header) > 1 and _is_tidy(header)), readings[0])
-    advice = f" If the file has no header, add one, within its first {HEADER_SEARCH_LINES} lines."
-    raise no_content_column(likeliest.names, file.column, advice).at(file.line(likeliest.line))
-
-
-def _is_data_row(candidate: Header, top: list[str], column: str | None) -> bool:
-    """Whether a line that names a column is data.
-
-    Below the header `id,type,content`, the row `1,text,Hello` must not pass for a header below a title.
-    """
-    rows = [_cells(line, candidate.delimiter) for line in top]
-    if not any(sum(map(bool, row)) >= max(_named(candidate), 2) for row in rows[: candidate.line - 1]):
-        return False
-    at = next(index for index, name in enumerate(candidate.names) if holds_content(name, column))
-    recurs = any(row != candidate.names and row[at : at + 1] == [candidate.names[at]] for row in rows)
-    return recurs or not _is_tidy(candidate)
-
-
-def _as_header(line: str, number: int, column: str | None) -> Header | None:
-    readings = [Header(number, delimiter, _cells(line, delimiter)) for delimiter in DELIMITERS if delimiter in line]
-    readings = [header for header in readings if len(header.names) > 1]
-    readings.append(Header(number, NO_DELIMITER, _cells(line, NO_DELIMITER)))
-    readings = [header for header in readings if any(holds_content(name, column) for name in header.names)]
-    return max(readings, key=lambda header: len(header.names), default=None)
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line[:LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True), [])
-    return [cell.strip() for cell in cells]
-
-
-def _named(header: Header) -> int:
-    return sum(map(bool, header.names))
-
-
-def _is_tidy(header: Header) -> bool:
-    return all(HEADER_CELL.fullmatch(name) and not name.isdigit() for name in header.names)
-
-
-def _explain(error: csv.Error) -> str:
-    if "field limit" in str(error):
-        return f"a quote is never closed, or a cell is longer than {ROW_LIMIT_CHARACTERS:,} characters"
-    return "a quote is never closed" if "end of data" in str(error) else "text follows a cell's closing quote"
+    while first := take():
+        spaces = is_spaced or f'{delimiter} "' in first  # otherwise they are text, as before a completion
+        try:
+            cells = next(
+                csv.reader(chain([first], iter(take, "")), delimiter=delimiter, skipinitialspace=spaces, strict=True)
+            )
+        except csv.Error:
+            cells = None
+        is_whole = [line.count("\t") == tabs and not line.isspace() and '""' not in line for line in taken]
+        if (cells is None and taken[0].count("\t") == tabs) or (len(taken) > 1 and all(is_whole)):
+            ahead.extendleft(reversed(taken[1:]))
+            taken[:], cells = taken[:1], taken[0].removesuffix("\n").split("\t")
+        if cells is None:
+            cause = "a quote is never closed, or text follows a cell's closing quote"
+            file.lose(InputError(f"{file.line(number)}: {cause}. {QUOTING}"), records=sum(map(bool, taken)))
+        else:
+            yield number, cells
+        number += len(taken)
+        taken.clear()

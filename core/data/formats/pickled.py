@@ -9,8 +9,9 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
+from kiln.core.data.cells import UNREAD
 from kiln.core.data.formats.files import DataFile, Records
-from kiln.core.data.rows import holds_content, no_content_column
+from kiln.core.data.rows import holds_content, is_needed, no_content_column
 from kiln.core.errors import InputError
 
 PICKLE_LIMIT_BYTES = 512_000_000  # unlike the other formats, a pickle is in memory whole
@@ -66,10 +67,13 @@ def read_pickle(file: DataFile) -> Records:
 
 def _unpickle(file: DataFile) -> Any:
     content = io.BytesIO()
-    for chunk in file.chunks():
-        content.write(chunk)
-        if max(content.tell(), file.path.stat().st_size) > PICKLE_LIMIT_BYTES:
-            raise InputError(f"{file.name} is over the limit of {PICKLE_LIMIT_BYTES:,} bytes for a pickle. {ADVICE}")
+    with file.opened() as stream:
+        while chunk := stream.read(1 << 20):
+            content.write(chunk)
+            if max(content.tell(), file.path.stat().st_size) > PICKLE_LIMIT_BYTES:
+                raise InputError(
+                    f"{file.name} is over the limit of {PICKLE_LIMIT_BYTES:,} bytes for a pickle. {ADVICE}"
+                )
     content.seek(0)
     return RecordingUnpickler(content).load()
 
@@ -84,20 +88,22 @@ def _needed_columns(frame: Any, file: DataFile) -> dict[str, list[Any]]:
         layout = manager.state[3]["0.14.1"]
         blocks, axes = [(block["values"], block["mgr_locs"]) for block in layout["blocks"]], layout["axes"]
     names = _index_values(axes[0])
-    if not any(holds_content(name, file.column) for name in names):
+    if not (file.any_columns or any(holds_content(name, file.column) for name in names)):
         raise no_content_column(names, file.column).at(file.name)
 
     columns: dict[str, list[Any]] = {}
     for values, placement in blocks:
         positions = _positions(placement, len(names))
-        needed = [(order, names[at]) for order, at in enumerate(positions) if file.needs(names[at])]
+        needed = [(order, names[at]) for order, at in enumerate(positions)]
+        needed = [(order, name) for order, name in needed if file.every_column or is_needed(name, file.column)]
         cells = _cells(values) if needed else []
         length = len(cells) // max(len(positions), 1)  # a block is [its columns, rows]
         for order, name in needed:
             if name in columns:
                 raise InputError(f"{file.name}: two columns have one name. Rename one.", quote=repr(name))
             columns[name] = cells[order * length : (order + 1) * length]
-    return columns
+    rows = max(map(len, columns.values()), default=0)
+    return {name: [UNREAD] * rows for name in names} | columns
 
 
 def _index_values(index: Call) -> list[Any]:

@@ -13,7 +13,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kiln.core.data.formats import files
 from kiln.core.data.sampling import draw_samples
 from kiln.core.data.sources import resolve_source
 from kiln.core.errors import InputError
@@ -137,12 +136,33 @@ def test_any_texts_survive_every_format(name, texts, save, read):
     assert read(save(name, WRITERS[name](texts))) == texts
 
 
-@pytest.mark.parametrize("name", ["rows.jsonl", "rows.json", "strings.json", "rows.csv"])
-@given(texts=tidy_texts, chunk_bytes=st.integers(4, 40))
-def test_rows_may_straddle_chunks(name, texts, chunk_bytes, save, read):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "CHUNK_BYTES", chunk_bytes)
-        assert read(save(name, WRITERS[name](texts))) == texts
+@pytest.mark.parametrize("name", ["rows.jsonl", "strings.json", "rows.csv"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_file_may_be_longer_than_its_head(name, encoding, save, read):
+    texts = [f"{number} " + "語🙂é" * 150 for number in range(1500)]
+    assert read(save(name, WRITERS[name](texts).encode(encoding))) == texts
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ('text\n"Open\nsecond\nsize 5"\n', ['"Open', "second", 'size 5"']),
+        ('id\ttext\n1\t"Hi" I said\n2\t"open\n3\t5"\n4\t"last\n', ['"Hi" I said', '"open', '5"', '"last']),
+        ('id\ttext\n1\t"two\nlines"\n2\t"""Hi"" I said"\n', ["two\nlines", '"Hi" I said']),
+    ],
+)
+def test_a_quote_in_a_tsv_is_text_unless_it_quotes_a_cell(content, rows, save, read):
+    assert read(save("rows.tsv", content)) == rows
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.txt"])
+def test_blank_lines_and_titles_above_a_header(name, save, read):
+    assert read(save(name, "\n" * 60 + "Export of March\n" + table(TEXTS))) == TEXTS
+
+
+def test_an_empty_cell_that_python_wrote_as_nan(save, read):
+    rows = [{"text": 'a": NaN', "score": float("nan")}]
+    assert read(save("rows.json", json.dumps(rows))) == ['a": NaN']
 
 
 @pytest.mark.parametrize("name", TEXT_FILES)
@@ -157,9 +177,8 @@ def test_a_damaged_file_gives_rows_or_a_message_that_names_it(name, at, removed,
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "strings.json", "rows.csv", "rows.txt", "rows.parquet"])
-def test_a_file_is_sampled_without_being_loaded(name, save, tokenizer, monkeypatch):
-    monkeypatch.setattr(files, "CHUNK_BYTES", 1 << 14)
-    texts = [f"{number} " + "word " * 200 for number in range(4000)]
+def test_a_file_is_sampled_without_being_loaded(name, save, tokenizer):
+    texts = [f"{number} " + "word " * 1000 for number in range(5000)]
     source = resolve_source(save(name, WRITERS[name](texts)))
     tracemalloc.start()
     try:

@@ -95,7 +95,7 @@ def test_not_even_an_expected_package_is_called(tmp_path, save, read):
         (["a list"], "it holds a list"),
         (pandas.DataFrame({"title": ["a"]}), "found: 'title'"),
         (pandas.DataFrame([["a", "b"]], columns=["text", "text"]), "two columns have one name"),
-        (pandas.DataFrame({"question": ["a", 3]}), "orca.pkl, row 2: 'question' holds neither"),
+        (pandas.DataFrame({"question": ["a", 3]}), "orca.pkl, row 2: its content is neither"),
     ],
 )
 def test_other_contents_are_explained(value, cause, save, refusal):

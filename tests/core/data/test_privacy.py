@@ -31,7 +31,7 @@ BAD_RECORDS = {
 }
 BAD_FILES = {f"{kind}.jsonl": json.dumps(record) + "\n" for kind, record in BAD_RECORDS.items()} | {
     "syntax.jsonl": f'{{"text": {MARKER}}}\n',
-    "repeated key.json": f'{{\n"{MARKER}": 1, "{MARKER}": 2}}',
+    "repeated key.json": f'{{"{MARKER}": 1, "{MARKER}": 2}}\n',
     "two lists.json": json.dumps({MARKER: [{"text": "a"}], "b": [{"text": "b"}]}),
     "wrapped.json": json.dumps({MARKER: [{"text": {"a": MARKER}}]}),
     "no header.csv": f"{MARKER},b\nc,d\n",
@@ -70,7 +70,7 @@ def test_notes_on_traffic_quote_nothing(tmp_path, caplog):
     assert MARKER not in str(notes) + caplog.text
 
 
-@pytest.mark.parametrize("content", [f"{MARKER},b\nc,d\n", f"question,{MARKER},{MARKER}\na,b,c\n"])
+@pytest.mark.parametrize("content", [f"question,{MARKER},{MARKER}\na,b,c\n"])
 def test_a_bad_problem_is_only_quoted(content, save, caplog):
     assert_only_quoted(caplog, read_problems, save("problems.csv", content))
 

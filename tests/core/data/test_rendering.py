@@ -1,8 +1,9 @@
 import pytest
 from tokenizers import processors
 
+from kiln.core.data import chat_template
 from kiln.core.data.chats import Chat, RowError
-from kiln.core.data.rendering import Renderer
+from kiln.core.data.rendering import NO_SYSTEM_ROLE, NO_TEMPLATE, Renderer
 from kiln.core.errors import InputError
 from support.tiny_models import CHAT_TEMPLATE, tiny_tokenizer
 
@@ -29,13 +30,10 @@ def test_a_finished_conversation_does_not():
     assert rendered(Chat([USER, ANSWER])) == "<s><|user|>Why?</s><|assistant|>Because.</s>"
 
 
-@pytest.mark.parametrize(
-    ("template", "adds_bos"),
-    [(CHAT_TEMPLATE, True), (CHAT_TEMPLATE, False), (WITHOUT_BOS, True), ("<s>" + CHAT_TEMPLATE, True)],
-    ids=["both", "template", "tokenizer", "template twice"],
-)
-def test_exactly_one_bos_whoever_adds_it(template, adds_bos):
-    assert rendered(Chat([USER]), template, adds_bos) == "<s><|user|>Why?</s><|assistant|>"
+@pytest.mark.parametrize("adds_bos", [True, False])
+@pytest.mark.parametrize(("template", "start"), [(CHAT_TEMPLATE, "<s>"), (WITHOUT_BOS, "")])
+def test_only_the_template_gives_a_chat_its_bos(template, start, adds_bos):
+    assert rendered(Chat([USER]), template, adds_bos) == start + "<|user|>Why?</s><|assistant|>"
 
 
 @pytest.mark.parametrize("text", ["Why?", "<s>Why?"])
@@ -60,7 +58,7 @@ def test_a_template_without_a_system_role_gets_the_instructions_from_the_user():
 def test_a_request_gives_tools_and_options_but_cannot_replace_the_template():
     options = {"enable_thinking": False, "chat_template": "replaced", "tokenize": True}
     chat = Chat([USER], [{"name": "weather"}], options)
-    assert rendered(chat, "{{ tools[0].name }} {{ enable_thinking }}") == "<s>weather False"
+    assert rendered(chat, "{{ tools[0].name }} {{ enable_thinking }}") == "weather False"
 
 
 def test_half_an_emoji_is_replaced():
@@ -75,3 +73,28 @@ def test_a_refused_chat_is_the_rows_fault_and_a_broken_template_the_models():
         rendered(Chat([USER]), "{{ range(1000000) }}")
     with pytest.raises(InputError, match="chat template, line 1"):
         rendered(Chat([USER]), "{% for %}")
+
+
+@pytest.mark.parametrize(
+    ("template", "departures"),
+    [
+        (CHAT_TEMPLATE, set()),
+        (None, {NO_TEMPLATE}),
+        ("{{ raise_exception('No') if messages[0].role == 'system' }}" + CHAT_TEMPLATE, {NO_SYSTEM_ROLE}),
+    ],
+)
+def test_no_fallback_from_a_template_is_silent(template, departures):
+    renderer = Renderer(tiny_tokenizer(template))
+    renderer.tokens(Chat([SYSTEM, USER]))
+    assert renderer.departures == departures
+
+
+def test_a_reply_follows_the_very_prompt_though_the_template_writes_a_past_turn_otherwise():
+    thinks = CHAT_TEMPLATE.replace("<|assistant|>", "<|assistant|><think></think>")
+    assert rendered(Chat([USER], reply=ANSWER), thinks) == "<s><|user|>Why?</s><|assistant|><think></think>Because.</s>"
+
+
+def test_a_template_that_runs_on_is_stopped(monkeypatch):
+    monkeypatch.setattr(chat_template, "MAX_STEPS", 10_000)
+    with pytest.raises(InputError, match="runs for over 10,000 steps"):
+        rendered(Chat([USER]), "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}")

@@ -2,10 +2,10 @@ import json
 
 import pandas
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.core.data.chats import Chat, RowError
+from kiln.core.data.chats import Chat, Prompt, RowError
 from kiln.core.data.rows import read_rows
 
 SYSTEM, USER, ANSWER = MESSAGES = [
@@ -22,17 +22,15 @@ CHAT_SHAPES = {
     "messages": {"messages": MESSAGES},
     "bare list": MESSAGES,
     "capitals": {"Messages": [{"Role": turn["role"].upper(), "Content": turn["content"]} for turn in MESSAGES]},
-    "request": {"model": "m", "temperature": 0, "messages": MESSAGES},
-    "batch file": {"custom_id": "1", "url": "/v1/chat/completions", "body": {"messages": MESSAGES}},
-    "proxy log": {"request": {"body": json.dumps({"messages": MESSAGES})}, "response": {"text": "ignored"}},
     "system beside": {"system": "Be brief.", "messages": [USER, ANSWER]},
     "parts": {"messages": [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in MESSAGES]},
     "prompt beside": {"prompt": "Why?", "prompt_id": "1", "messages": MESSAGES},
     "sharegpt": {"id": "1", "conversations": SHAREGPT},
 }
-TOOLS = [{"type": "function", "function": {"name": "weather"}}]
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Now", "parameters": {}}}]
 KEYS = st.sampled_from(
     ["text", "prompt", "question", "system", "messages", "body", "tools", "role", "content", "tool_calls", "function"]
+    + ["model", "input", "output", "instruction", "response", "choices", "type", "completion", "history", "input_ids"]
 )
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.sampled_from(["", "user", "assistant", "{}", "[1]", USER]),
@@ -60,13 +58,18 @@ def test_parquet_does_not_lend_one_message_the_keys_of_another(save, read):
 @pytest.mark.parametrize(
     ("record", "rows"),
     [
-        ({"system_prompt": "Be brief.", "question": "Why?", "response": "Because."}, [Chat([SYSTEM, USER])]),
+        (
+            {"system_prompt": "Be brief.", "question": "Why?", "response": "Because."},
+            [Chat([SYSTEM, USER], reply=ANSWER)],
+        ),
         ({"System Prompt": "Be brief.", "QUESTION": "Why?"}, [Chat([SYSTEM, USER])]),
         ({"system_prompt": "", "question": "Why?"}, [Chat([USER])]),
         ({"system_prompt": float("nan"), "question": "Why?"}, [Chat([USER])]),
         ({"text": "\ufeff one\r\ntwo "}, ["one\ntwo"]),
-        ({"model": "m", "prompt": "one"}, ["one"]),
-        ({"model": "m", "prompt": ["one", "two"]}, ["one", "two"]),
+        ({"model": "m", "prompt": "one "}, [Prompt("one ")]),
+        ({"model": "m", "prompt": ["one", [7, 8]]}, [Prompt("one"), Prompt([7, 8])]),
+        ({"prompt": ["one", "two"]}, ["one", "two"]),
+        ({"url": "https://example.org/v1/images/a", "text": "one"}, ["one"]),
         ({"text": None, "prompt": "one"}, ["one"]),
         ({"id": 1, "text": " "}, []),
         ({"messages": [{"role": "user", "content": None}]}, []),
@@ -90,7 +93,8 @@ def test_messages_reach_the_template_as_they_were_sent():
 
 def test_text_parts_are_joined_and_images_left_out():
     parts = [{"type": "text", "text": "a"}, {"type": "image_url", "image_url": {}}, {"type": "text", "text": "b"}]
-    assert read_rows([{"role": "user", "content": parts}]) == [Chat([{"role": "user", "content": "a\nb"}])]
+    (chat,) = read_rows([{"role": "user", "content": parts}])
+    assert chat.messages[0]["content"] == "a\nb" and chat.request.has_media
 
 
 def test_tool_calls_get_parsed_arguments():
@@ -103,7 +107,8 @@ def test_tool_calls_get_parsed_arguments():
     assert chat.messages[2] == result
 
 
-@given(st.dictionaries(KEYS, json_values, max_size=3), st.dictionaries(KEYS, json_values, max_size=3))
+@settings(max_examples=400)
+@given(st.dictionaries(KEYS, json_values, max_size=4), st.dictionaries(KEYS, json_values, max_size=3))
 def test_any_record_gives_rows_or_a_reason(record, turn):
     for candidate in (record, record | {"messages": [USER | turn]}):
         try:
@@ -112,4 +117,4 @@ def test_any_record_gives_rows_or_a_reason(record, turn):
             assert str(reason).endswith(".")
             continue
         for row in rows:
-            assert isinstance(row, str) or all(isinstance(message["content"], str) for message in row.messages)
+            assert not isinstance(row, Chat) or all(isinstance(message["content"], str) for message in row.messages)

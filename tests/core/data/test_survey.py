@@ -30,8 +30,10 @@ def test_the_longest_row_is_found_anywhere(most, expected, source, tokenizer):
 
 
 def test_tools_count_and_few_rows_are_tokenized(source, monkeypatch):
-    tokenized, tokens = [], Renderer.tokens
-    monkeypatch.setattr(Renderer, "tokens", lambda self, row: tokenized.append(row) or tokens(self, row))
+    tokenized, tokens = [], Renderer.prompt_and_reply
+    monkeypatch.setattr(Renderer, "prompt_and_reply", lambda self, row: tokenized.append(row) or tokens(self, row))
     request = {"messages": [{"role": "user", "content": "?"}], "tools": [{"name": "n" * 200}]}
-    assert longest_row_tokens(source([*SHORT, request]), tiny_tokenizer("{{ tools[0].name }}"), None, 1000) == 201
+    assert (
+        longest_row_tokens(source([*SHORT, request]), tiny_tokenizer("{{ tools[0].function.name }}"), None, 1000) == 200
+    )
     assert len(tokenized) <= 2 * survey.FINALISTS

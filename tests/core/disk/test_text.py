@@ -1,19 +1,44 @@
 import codecs
+import io
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.core.disk.text import decode, read_text, split_lines
+from kiln.core.disk.text import decode, read_text
 from kiln.core.errors import InputError
 
 TEXT = "model: café\nprice: 3 €\n"
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+WESTERN = [
+    TEXT,
+    "“quoted” – it’s 5° and £3, or ½ off",
+    "Größe und Gewicht der Lieferung für München",
+    "¿Dónde está mi pedido? El niño llegó ayer.",
+    "Não recebi as informações da irmã, você pode ajudar?",
+    "Où est ma commande\xa0? J'ai reçu un e-mail très étrange.",
+    "Jeg har ventet på den i fjorten døgn, kære",
+]
+OTHERS = [
+    ("Siparişim nerede? Yardımcı olur musunuz?", "cp1254"),
+    ("Gdzie jest moja przesyłka? Proszę o pomoc", "cp1250"),
+    ("Děkuji, čekám už týden", "cp1250"),
+    ("Köszönöm a gyors választ előre is", "cp1250"),
+    ("Aştept răspunsul", "cp1250"),
+    ("Kur mano užsakymas? Ačiū už pagalbą", "cp1257"),
+    ("Привет, где мой заказ?", "cp1251"),
+    ("Πού είναι η παραγγελία μου", "cp1253"),
+    ("你好世界", "gbk"),
+    ("注文はどこですか", "shift_jis"),
+    (WESTERN[2], "mac_roman"),
+    (WESTERN[5], "cp850"),
+]
+ENGLISH = "".join(f"Where is order {number}, and when will it come?\n" for number in range(200))
 texts = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"))
 
 
-def decoded(*chunks):
-    return "".join(decode(chunks, "notes.txt"))
+def decoded(content):
+    return "".join(decode(io.BytesIO(content), content, "notes.txt"))
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -23,16 +48,10 @@ def test_unicode_encodings_and_line_endings_give_the_same_text(encoding, mark, n
     assert decoded((mark + TEXT.replace("\n", newline)).encode(encoding)) == TEXT
 
 
-@given(texts, st.sampled_from(["utf-8", *WIDE]), st.sampled_from(["\n", "\r\n", "\r"]), st.integers(1, 9))
-def test_chunk_boundaries_do_not_matter(text, encoding, newline, size):
-    content = ("\ufeff" + text.replace("\n", newline)).encode(encoding)
-    chunks = [content[:4], *(content[start : start + size] for start in range(4, len(content), size))]
-    assert decoded(*chunks) == text
-
-
-@given(texts)
-def test_utf8_is_never_taken_for_another_encoding(text):
-    assert decoded(text.encode()) == text
+@settings(max_examples=300)
+@given(texts, st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
+def test_utf8_and_what_has_a_mark_are_never_taken_for_another_encoding(text, encoding):
+    assert decoded(text.encode(encoding)) == text
 
 
 @given(st.binary())
@@ -43,14 +62,17 @@ def test_any_bytes_give_text_or_a_message(content):
         assert str(error).startswith("notes.txt, line ")
 
 
-@pytest.mark.parametrize("text", [TEXT, "“quoted” – dash", "ends in café"])
-def test_windows_1252_is_read_with_a_warning(text, caplog):
-    assert decoded(b"ascii first\n", text.encode("cp1252")) == "ascii first\n" + text
-    assert "notes.txt is not UTF-8" in caplog.text
+@pytest.mark.parametrize("before", ["", ENGLISH], ids=["alone", "late"])
+@pytest.mark.parametrize("text", WESTERN)
+def test_windows_1252_is_read(text, before):
+    assert decoded((before + text).encode("cp1252")) == before + text
 
 
-def test_the_first_utf8_character_may_straddle_two_chunks():
-    assert decoded(b"3 \xe2", b"\x82\xac") == "3 €"
+@pytest.mark.parametrize("before", ["", ENGLISH], ids=["alone", "late"])
+@pytest.mark.parametrize(("text", "encoding"), OTHERS)
+def test_another_code_page_is_refused_and_never_garbled(text, encoding, before):
+    with pytest.raises(InputError, match=f"line {before.count(chr(10)) + 1}: .* save it as UTF-8"):
+        decoded((before + text).encode(encoding))
 
 
 def test_marks_of_joined_files_are_dropped():
@@ -58,28 +80,11 @@ def test_marks_of_joined_files_are_dropped():
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"one\n" + "Привет".encode("cp1251"), "line 2: byte 0xcf is not valid UTF-8"),
-        (b"one\n" + "你好世界".encode("gbk"), "line 2: byte 0xc4 is not valid UTF-8"),
-        ("é\r\ntwo\r\n".encode() + b"caf\xe9!", "line 3: byte 0xe9 is not valid UTF-8"),
-        (TEXT.encode("utf-16")[:-1], "line 2: byte 0x0a is not valid UTF-16"),
-        (b"one\ntwo\0\0\0 three", "line 2: binary data"),
-    ],
+    ("content", "line"), [("é\r\ntwo\r\n".encode() + b"caf\xe9!", 3), (b"one\ntwo\0\0\0 three", 2)]
 )
-def test_what_cannot_be_decoded_is_refused_with_its_line(content, message):
-    with pytest.raises(InputError, match=f"notes.txt, {message}"):
+def test_damage_is_refused_with_its_line(content, line):
+    with pytest.raises(InputError, match=f"notes.txt, line {line}: "):
         decoded(content)
-
-
-def test_lines_break_at_newlines_only():
-    assert list(split_lines(["a\u2028b\x0c", "c\nd"], "notes.txt", 10)) == ["a\u2028b\x0cc\n", "d"]
-
-
-@pytest.mark.parametrize("pieces", [["ok\n", "123", "456"], ["ok\n123456\nok\n"]])
-def test_a_line_over_the_limit_is_refused(pieces):
-    with pytest.raises(InputError, match="line 2: longer than 5 characters"):
-        list(split_lines(pieces, "notes.txt", 5))
 
 
 def test_read_text_keeps_to_its_limit(tmp_path):

@@ -75,8 +75,8 @@ DAMAGED = {
 }
 UNREADABLE = {
     "other heading.csv": ([b"id,input\n", *CSV[1:]], "#column=NAME"),
-    "one line.jsonl": ([b'{"prompt": no}\n'], "not a JSON record"),
-    "prefixed.txt": ([b"INFO " + line for line in JSONL], "not a JSON record"),
+    "one line.jsonl": ([b'{"prompt": no}\n'], "not valid JSON"),
+    "prefixed.txt": ([b"INFO " + line for line in JSONL], "not valid JSON"),
     "cut early.jsonl.gz": ([gzip.compress(b"".join(JSONL[:3]))[:-8]], "unfinished gzip"),
     "few left.jsonl": ([*JSONL[:3], *[b'{"input": "a"}\n'] * 13], "Too few requests can be read"),
 }
