@@ -33,11 +33,13 @@ def quantize(
         raise InputError("Several workers need Prefect. Set workers to 1, or call `release` with until='prepare'.")
     from kiln.core.bundle.output_folder import holds_release
     from kiln.core.planning.inputs import find_inputs
+    from kiln.tasks.locating import locate
 
-    inputs = find_inputs(loaded)
+    inputs = find_inputs(loaded, locate)
     if inputs.output and holds_release(inputs.output):
         raise InputError(f"{output} holds a bundle that has passed the gate. Choose another folder, or use `release`.")
     from kiln.flows.building import find_ranges, find_scales
+    from kiln.serving.plan import served_limit
     from kiln.tasks.checkpoint import fetch_checkpoint
     from kiln.tasks.dataset import draw_datasets
     from kiln.tasks.plan import plan_run
@@ -51,10 +53,11 @@ def quantize(
         outcome = begin_outcome(run, plan, None)
         pinned = fetch_checkpoint(run, plan.model)
         datasets = draw_datasets(run, plan, pinned)
+        pinned = pinned.served_at(served_limit(plan, datasets.longest))
         ranges = find_ranges(run, plan.quant, pinned, datasets.calibration)
         quant, scales = find_scales(run, plan.quant, pinned, datasets.calibration, ranges)
         outcome.bundle = prepare_bundle(run, plan, quant, pinned, datasets.texts, ranges, scales)
-        verify_prepared(run, outcome.bundle, scales)
+        outcome.fp8_share = verify_prepared(run, outcome.bundle, scales).fp8_share
         return outcome
 
 

@@ -39,8 +39,9 @@ def check(recipe: Recipe, inputs: Inputs | None = None) -> Plan:
     begin()
     LISTENER.get().progress(0, 0, "checking the recipe")
     from kiln.core.planning.inputs import find_inputs
+    from kiln.tasks.locating import locate
 
-    inputs = inputs or find_inputs(recipe)
+    inputs = inputs or find_inputs(recipe, locate)
     from kiln.tasks.plan import make_plan  # only now, since it loads torch
 
     try:

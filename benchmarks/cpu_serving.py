@@ -23,7 +23,7 @@ from statistics import median
 from cpu_limits import Limits, measure_limits, seconds
 from huggingface_hub import snapshot_download
 
-from kiln.core.checkpoint.source import read_json_object
+from kiln.core.checkpoint.files import read_json_object
 from kiln.core.evaluation.client import Completions
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.checkpoint import Checkpoint

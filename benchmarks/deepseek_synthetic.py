@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from kiln.core.checkpoint.deepseek.config import parse_v4_config
 from kiln.core.checkpoint.deepseek.names import LOOKUP_TABLE, ROUTED_EXPERT, model_shapes, scale_of
-from kiln.core.checkpoint.mapped import TORCH_DTYPES
+from kiln.core.checkpoint.tensors import TORCH_DTYPES
 
 FILE_BYTES = 11e9
 POOL_VALUES = 1 << 24

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 
@@ -43,5 +44,5 @@ def _buckets(args: argparse.Namespace) -> int:
     print(f"\n{'':<9}{'Graphs':>7}{'Prompt padding':>16}{'Decode padding':>16}{'Not covered':>13}")
     for name, cost in costs.items():
         print(f"{name:<9}{cost.graphs:>7}{cost.prompt_padding:>16.1%}{cost.decode_padding:>16.1%}{cost.uncovered:>13}")
-    print(f"\nWrote {args.output}. Serve with --buckets {args.output}.")
+    print(f"\nWrote {args.output}. Serve with --buckets {shlex.quote(str(args.output))}")
     return 0

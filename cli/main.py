@@ -1,6 +1,7 @@
 """The `kiln` command. Each subcommand imports what it needs only when it runs, so that help is instant."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -78,6 +79,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a recipe or a path may hold any letter, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     parser = build_parser()
     passed_on: list[str] = []
     if arguments[:1] == ["serve"] and "--" in arguments:

@@ -100,6 +100,10 @@ def _products(outcome: Outcome) -> list[Line]:
         lines.append(("Next", f"the flow run {outcome.handed_over_to} benchmarks and promotes it"))
     if outcome.bundle:
         lines.append(("Bundle", str(outcome.bundle)))
+        if outcome.fp8_share:
+            from kiln.core.bundle.fp8_share import describe_share
+
+            lines.append(("In FP8", describe_share(outcome.fp8_share)))
         if outcome.release:
             lines.append(("Registry", f"{outcome.release.name}, version {outcome.release.version}, is the champion"))
         elif waiting := outcome.challenger:

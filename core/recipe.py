@@ -331,8 +331,14 @@ class Recipe(Section):
     """Everything that decides a release."""
 
     format_version: Literal[1] = Field(1, description="The version of the recipe format.")
-    model: Text = Field(description="A Hugging Face model id, or a checkpoint folder.")
+    model: Text = Field(
+        description="A checkpoint or LoRA adapter: a hub id, a folder, or a models:/, runs:/ or s3:// address."
+    )
     revision: Text | None = Field(None, description="A branch, tag or commit of a hub model. Runs record the commit.")
+    base: Text | None = Field(
+        None, description="The model that an adapter is merged into. Unset: the one that it names."
+    )
+    base_revision: Text | None = Field(None, description="A branch, tag or commit of that base, if it is on the hub.")
     name: Name | None = Field(
         None, description="The name in the model registry: letters, digits, - and _. Unset: model and target."
     )
@@ -425,6 +431,6 @@ DEMO = Recipe(
 )
 # What the demo's limits are good for. A run that names another of these is no demo.
 DEMO_SUBJECT = (
-    *("model", "revision", "name", "data.source", "measure.recordings"),
+    *("model", "revision", "base", "name", "data.source", "measure.recordings"),
     *("benchmark.source", "benchmark.fresh_source", "schedule.traffic"),
 )

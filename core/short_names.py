@@ -7,7 +7,8 @@ from kiln.core.presets import PresetName
 
 # Name -> the recipe's key; its choices, `bool`, or a word for its value; and what it does.
 SETTINGS: dict[str, tuple[str, Any, str]] = {
-    "model": ("model", "MODEL", "a Hugging Face model id, or a checkpoint folder"),
+    "model": ("model", "MODEL", "a checkpoint or LoRA adapter: a hub id, a folder, models:/, runs:/ or s3://"),
+    "base": ("base", "MODEL", "the adapter's base model; default: the one that it names"),
     "revision": ("revision", "REV", "the hub model's branch, tag or commit"),
     "name": ("name", "NAME", "the name in the model registry"),
     "data": ("data.source", "DATA", "calibration text: a file, a folder or a dataset id"),

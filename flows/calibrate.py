@@ -8,6 +8,7 @@ from kiln.core.planning.inc_tree import locate_tree
 from kiln.core.recipe import Recipe
 from kiln.flows.building import find_ranges
 from kiln.flows.outcome import Outcome, begin_outcome
+from kiln.serving.plan import served_limit
 from kiln.tasks.checkpoint import fetch_checkpoint
 from kiln.tasks.dataset import draw_datasets
 from kiln.tasks.inc_files import write_calibration_tree
@@ -30,6 +31,9 @@ def calibrate(recipe: Recipe, output: Path, unified_size: int | None = None) -> 
         outcome = begin_outcome(run, plan, None)
         outcome.tree, sizes = locate_tree(plan, output, unified_size)
         model = fetch_checkpoint(run, plan.model)
+        if model.is_imported:
+            outcome.model = str(model.checkpoint.folder)  # which is what vLLM must be given beside these files
+        model = model.served_at(served_limit(plan, 0))
         ranges = find_ranges(run, plan.quant, model, draw_datasets(run, plan, model).calibration)
         outcome.card_counts = write_calibration_tree(
             run, plan.quant, plan.model.source, model, ranges, outcome.tree, sizes

@@ -11,6 +11,7 @@ from kiln.core.bundle.manifest import Bundle
 from kiln.core.bundle.output_folder import install
 from kiln.core.evaluation.checks import Decision
 from kiln.core.evaluation.datasets import Datasets
+from kiln.core.models.pinned import Model
 from kiln.core.planning.plan import Plan
 from kiln.flows.outcome import Outcome
 from kiln.tasks.benchmark import serve_and_benchmark
@@ -28,13 +29,19 @@ MAX_MESSAGE_CHARACTERS = 1000
 
 
 def judge_and_promote(
-    run: TrackedRun, outcome: Outcome, plan: Plan, datasets: Datasets, original: ServedModel, bundle: Bundle
+    run: TrackedRun,
+    outcome: Outcome,
+    plan: Plan,
+    model: Model,
+    datasets: Datasets,
+    original: ServedModel,
+    bundle: Bundle,
 ) -> None:
     """Benchmark, gate and register. If another run moves the champion first, the candidate meets the new one."""
     served, promotes = original.plan, plan.recipe.until != "gate"
     while True:
         figures = outcome.figures = serve_and_benchmark(run, datasets, original, bundle)
-        decision, judged = apply_gate(run, plan, served, bundle, figures, datasets)
+        decision, judged = apply_gate(run, plan, served, model, bundle, figures, datasets)
         outcome.note(decision)
         outcome.bundle, outcome.report = judged.folder, report_path(run)
         if decision.verdict != "pass" or not promotes:

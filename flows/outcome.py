@@ -48,6 +48,7 @@ class Outcome:
     challenger: Release | None = None  # where it waits
     checks: list[CheckRecord] = field(default_factory=list)
     next_step: str | None = None  # a command to type
+    fp8_share: float | None = None  # of the weights in the layers' matrices
 
     @property
     def passed(self) -> bool:

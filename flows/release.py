@@ -6,6 +6,7 @@ from kiln.core.recipe import Recipe
 from kiln.flows.building import find_ranges, find_scales
 from kiln.flows.judging import concluded, judge_and_promote
 from kiln.flows.outcome import Outcome, begin_outcome
+from kiln.serving.plan import served_limit
 from kiln.tasks.benchmark import start_original
 from kiln.tasks.checkpoint import fetch_checkpoint
 from kiln.tasks.dataset import draw_datasets
@@ -31,6 +32,7 @@ def release(recipe: Recipe) -> Outcome:
         model = fetch_checkpoint(run, plan.model)
         datasets = draw_datasets(run, plan, model)
         original = start_original(run, serving, model, datasets, plan.quant.data) if serving else None
+        model = model.served_at(original.plan.served_limit if original else served_limit(plan, datasets.longest))
         ranges = find_ranges(run, plan.quant, model, datasets.calibration)
         if recipe.until == "measure":
             return outcome
@@ -39,8 +41,9 @@ def release(recipe: Recipe) -> Outcome:
             install_if_champion(run, plan.name, plan.output)
         outcome.bundle = prepare_bundle(run, plan, quant, model, datasets.texts, ranges, scales)
         bundle = verify_prepared(run, outcome.bundle, scales)
+        outcome.fp8_share = bundle.fp8_share
         if original:
-            judge_and_promote(run, outcome, plan, datasets, original, bundle)
+            judge_and_promote(run, outcome, plan, model, datasets, original, bundle)
         elif recipe.hand_over and not recipe.until:
             outcome.handed_over_to = hand_over(run, plan, bundle)
         return concluded(outcome, outcome)

@@ -7,12 +7,13 @@ from pathlib import Path
 from kiln.core.bundle.deepseek_v4.view import view_of
 from kiln.core.bundle.manifest import Manifest, is_bundle, read_manifest
 from kiln.core.bundle.origins import find_origin
-from kiln.core.checkpoint.digests import hash_files
+from kiln.core.checkpoint.adapter_config import with_base
 from kiln.core.checkpoint.source import locate_model
 from kiln.core.choices import Backend, Target
 from kiln.core.disk.home import Home
 from kiln.core.errors import InputError
 from kiln.core.inc.tree import quant_config_path
+from kiln.core.models.importing import import_model
 from kiln.core.numerics.devices import DEVICES
 from kiln.serving.backends import BACKENDS
 from kiln.serving.deployment import Deployment, family_in
@@ -119,19 +120,21 @@ def _by_inc(deployment: Deployment, options: ServeOptions, home: Home, dry_run: 
 
 def _find_original(options: ServeOptions, bundle: Path, manifest: Manifest, home: Home, dry_run: bool) -> Path:
     recorded, advice = manifest.source, "Name its original with --original."
+    origin = find_origin(home, manifest)
     if options.original:
         source = locate_model(options.original)
-    elif (known := find_origin(home, manifest).model) and (recorded.revision or Path(known).is_dir()):
-        source = locate_model(known, recorded.revision)
+    elif origin.model and (recorded.revision or Path(origin.model).is_dir()):
+        source = locate_model(origin.model, recorded.revision)
     else:
         raise InputError(f"The checkpoint that {options.model} was made from is not known here, or has moved. {advice}")
-    if dry_run:
+    if recorded.base:
+        source = with_base(source, origin.base, recorded.base.revision, locate_model)
+    if dry_run and not recorded.base:
         return source.config_path().parent
-    folder = source.fetch()
-    found = hash_files(folder, [name for name in recorded.loaded if (folder / name).is_file()], home.cache / "digests")
-    if other := recorded.first_difference(found[0]):
-        raise InputError(f"{bundle} was not made from {folder}: {other} differs. {advice}")
-    return folder
+    model, _ = import_model(source, home.cache)
+    if other := recorded.first_difference(model.digests):
+        raise InputError(f"{bundle} was not made from {source.model}: {other} differs. {advice}")
+    return model.checkpoint.folder
 
 
 def _with_limits(deployment: Deployment, options: ServeOptions, cache: Path, notes: list[str]) -> Deployment:

@@ -54,24 +54,39 @@ class ServePlan:
     @property
     def served_limit(self) -> int:
         """The context that is judged, and that the bundle is then served up to."""
-        config = self.recipe.benchmark
-        needed, requested = needed_context(config), self.longest_request + config.output_tokens
-        if self.longest_request and requested > needed:
-            needed = CONTEXT_STEP * math.ceil(requested / CONTEXT_STEP)
-        return self.recipe.serving.max_model_len or min(max(needed, self.least_context), self.max_positions)
+        return _limit(self.recipe, self.longest_request, self.least_context, self.max_positions)
+
+
+def served_limit(plan: Plan, longest_request: int) -> int:
+    """That of a run which serves nothing: the limit that a gate would choose for it."""
+    return _limit(plan.recipe, longest_request, 0, _sound_positions(plan))
+
+
+def _limit(recipe: Recipe, longest_request: int, least: int, most: int) -> int:
+    needed, requested = needed_context(recipe.benchmark), longest_request + recipe.benchmark.output_tokens
+    if longest_request and requested > needed:
+        needed = CONTEXT_STEP * math.ceil(requested / CONTEXT_STEP)
+    return recipe.serving.max_model_len or min(max(needed, least), most)
+
+
+def _is_for_the_plugin(plan: Plan) -> bool:
+    return (
+        engine_facts(plan.recipe).is_gaudi_plugin
+        and plan.quant.kind.loader == "stock"
+        and plan.recipe.until != "measure"
+    )
+
+
+def _sound_positions(plan: Plan) -> int:
+    positions = plan.model.architecture.max_positions
+    return min(positions, (_is_for_the_plugin(plan) and limits.sound_context(plan.model.architecture)) or positions)
 
 
 def plan_serving(plan: Plan) -> ServePlan | None:
     """Check that this host can serve the run. None if the run stops before that."""
-    spec, architecture = BACKENDS[plan.backend], plan.model.architecture
-    positions = architecture.max_positions
-    if (
-        engine_facts(plan.recipe).is_gaudi_plugin
-        and plan.quant.kind.loader == "stock"
-        and plan.recipe.until != "measure"
-    ):
+    spec, architecture, positions = BACKENDS[plan.backend], plan.model.architecture, _sound_positions(plan)
+    if _is_for_the_plugin(plan):
         _check_plugin_serves(plan)
-        positions = min(positions, limits.sound_context(architecture) or positions)
     if not (plan.recipe.serves and plan.held_out):
         return None
     serving, target, original_tp = plan.recipe.serving, plan.quant.scheme.target, None

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from kiln.core.bundle.adopted import check_same_shape, files_to_adopt, largest_fp8_value, write_adopted
-from kiln.core.bundle.manifest import NO_DATA, LaunchSettings, Manifest, SourceRecord
+from kiln.core.bundle.manifest import NO_DATA, LaunchSettings, Manifest
 from kiln.core.bundle.origins import Origin, remember_origin
 from kiln.core.bundle.writing import holds_build
-from kiln.core.checkpoint.source import locate_model
+from kiln.core.checkpoint.adapter_config import with_base
 from kiln.core.disk.cache import KILN_VERSION
 from kiln.core.disk.files import files_sha256, fingerprint
 from kiln.core.errors import InputError
@@ -23,6 +23,8 @@ from kiln.serving.backends import BACKENDS, choose_backend
 from kiln.serving.deployment import config_in, declares_fp8_cache, family_in, quant_method
 from kiln.serving.gaudi.fork_launchers import LAUNCHERS
 from kiln.serving.gaudi.limits import check_format
+from kiln.tasks.checkpoint import source_record
+from kiln.tasks.locating import locate
 from kiln.tasks.runtime.run import Run, stage
 
 log = logging.getLogger(__name__)
@@ -44,7 +46,10 @@ class ForeignCheckpoint:
 
     def resolve(self, recipe: Recipe) -> Recipe:
         """Refuse what could not be served, and drop the keys that only make a bundle."""
-        folder, original = self.folder, locate_model(recipe.model, recipe.revision)
+        folder, original = (
+            self.folder,
+            with_base(locate(recipe.model, recipe.revision), recipe.base, recipe.base_revision, locate),
+        )
         check_format(config_in(folder))
         if family_in(folder) in LAUNCHERS:
             raise InputError("This model is served from files that Kiln cuts for it. Use `kiln run --model`.")
@@ -85,12 +90,12 @@ def adopt_checkpoint(run: Run, plan: Plan, given: ForeignCheckpoint, model: Mode
         beyond_range=beyond_range,
         **plan.recipe.serving.model_dump(include=set(LaunchSettings.model_fields)),
     )
-    source = SourceRecord(model=origin.model if origin.commit else None, revision=origin.commit, files=model.digests)
+    source = source_record(origin, model)
     digests = files_sha256({name: given.folder / name for name in files_to_adopt(given.folder)})
     key = fingerprint("adopted", digests, source.model_dump(), launch.model_dump(), target)
     folder = run.home.bundles / f"{plan.name}-{key[:12]}"
     run.resources.enter_context(run.entry("in-use", fingerprint(str(folder))).locked())
-    remember_origin(run.home, key, Origin(origin.model, None))
+    remember_origin(run.home, key, Origin(origin.model, None, origin.base.model if origin.base else None))
     run.tracker.tags({"kiln.bundle": str(folder)})
     run.cached = holds_build(folder, key)
     if not run.cached:

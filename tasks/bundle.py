@@ -22,6 +22,7 @@ from kiln.core.recipe import DEMO, DEMO_SUBJECT, Data, Recipe, changed, default_
 from kiln.serving.plan import ServePlan
 from kiln.tasks.adopt import ForeignCheckpoint
 from kiln.tasks.dataset import describe_texts
+from kiln.tasks.locating import locate
 from kiln.tasks.registry.stored_bundle import fetch_version
 from kiln.tasks.registry.versions import resolve_version
 from kiln.tasks.runtime.run import Run, stage
@@ -69,6 +70,9 @@ class GivenBundle:
         values["benchmark.source"], values["benchmark.column"] = self._held_out(recipe, changed(recipe, values))
         if recipe.model == manifest.source.model:
             values["revision"] = manifest.source.revision
+        if base := manifest.source.base:
+            values["base"] = recipe.base or (self.origin.base if recipe.model == self.origin.model else None)
+            values["base_revision"] = base.revision if values["base"] in (None, base.model) else recipe.base_revision
         return changed(recipe, values)
 
     def _held_out(self, given: Recipe, made_with: Recipe) -> tuple[str, str | None]:
@@ -89,9 +93,9 @@ def find_prepared(bundle: str) -> GivenBundle | ForeignCheckpoint:
         return ForeignCheckpoint(folder)
     manifest = read_manifest(folder)
     origin = find_origin(home, manifest)
-    return GivenBundle(
-        folder, manifest, Origin(origin.model or (version and version.tags.get("kiln.model")), origin.data), version
-    )
+    tags = version.tags if version else {}
+    known = Origin(origin.model or tags.get("kiln.model"), origin.data, origin.base or tags.get("kiln.base"))
+    return GivenBundle(folder, manifest, known, version)
 
 
 def inputs_to_judge(recipe: Recipe) -> Inputs:
@@ -102,7 +106,7 @@ def inputs_to_judge(recipe: Recipe) -> Inputs:
     source, column = recipe.held_out
     unneeded = ("benchmark.source", "measure.recordings", "hand_over", "output")
     values = dict.fromkeys(unneeded) | {"data.source": Data().source, "measure.device": "cpu", "workers": 1}
-    inputs = find_inputs(changed(recipe, values))
+    inputs = find_inputs(changed(recipe, values), locate)
     held_out = inputs.held_out and replace(inputs.held_out, source=_find_source(source) or inputs.held_out.source)
     recipe = changed(inputs.recipe, {"benchmark.source": source, "benchmark.column": column})
     return replace(inputs, recipe=recipe, data=None, held_out=held_out)
@@ -119,7 +123,7 @@ def take_bundle(run: Run, prepared: GivenBundle, model: Model, given: Recipe) ->
     retokenized = min((name for name, _ in theirs.items() ^ manifest.source.tokenizer.items()), default=None)
     if other := manifest.source.first_difference(model.digests) or retokenized:
         raise InputError(
-            f"The bundle was not made from {model.checkpoint.folder}: {other} differs. Name its original with --model."
+            f"The bundle was not made from {given.model}: {other} differs. Name its original with --model."
         )
     if prepared.version:
         folder = run.home.bundles / f"{prepared.version.name}-{manifest.build_key[:12]}-judged"

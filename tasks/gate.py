@@ -14,7 +14,7 @@ from kiln.core.evaluation.datasets import Datasets
 from kiln.core.evaluation.diagnosis import inspect_bundle, read_symptoms
 from kiln.core.evaluation.gaps import Question
 from kiln.core.evaluation.gate import judge
-from kiln.core.models.checkpoint import Checkpoint
+from kiln.core.models.pinned import Model
 from kiln.core.planning.plan import Plan
 from kiln.serving.backends import backend_rank
 from kiln.serving.plan import ServePlan
@@ -26,7 +26,7 @@ from kiln.tasks.runtime.tracked_run import TrackedRun
 
 @stage("gate")
 def apply_gate(
-    run: TrackedRun, plan: Plan, served: ServePlan, bundle: Bundle, figures: Figures, datasets: Datasets
+    run: TrackedRun, plan: Plan, served: ServePlan, model: Model, bundle: Bundle, figures: Figures, datasets: Datasets
 ) -> tuple[Decision, Bundle]:
     """The decision, and the bundle whose manifest now has the verdict."""
     if read_manifest(bundle.folder).files != bundle.manifest.files:
@@ -35,7 +35,7 @@ def apply_gate(
     decision = judge(figures.findings, limits, plan.backend)
     causes = []
     if kind_of(bundle.manifest).has_own_scales:
-        source = Checkpoint(plan.model.source.fetch())
+        source = model.checkpoint
         checks, faults = check_scales(run, plan, bundle, source, datasets)
         decision = replace(decision, checks=(*decision.checks, *checks))
         if any(check.subject not in ("speed", "engine", "load") and not check.passed for check in decision.checks):

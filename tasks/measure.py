@@ -1,7 +1,7 @@
 """Stage `measure`: run the samples through the model, a layer at a time."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
@@ -35,12 +35,12 @@ UNMEASURED = Ranges("", NO_DATA, ActivationRanges(), lambda size: [])
 def measure_ranges(run: Run, plan: QuantPlan, model: Model, samples: Samples) -> Ranges:
     config, target = plan.measure, plan.scheme.target
     stop = StopRule(target, config.settle_tolerance) if config.stop_when_settled else None
-    settings = MeasureSettings(plan.device, config.batch_size, config.round_samples, stop)
+    settings = MeasureSettings(plan.device, config.batch_size, config.round_samples, stop, model.checkpoint.context)
     # How samples are batched changes no range, and the target matters only in deciding when to stop.
     key = input_key(
         "measure", model.values_key, samples.fingerprint(), plan.device, stop and [asdict(stop), config.round_samples]
     )
-    journal = run.entry("journal", fingerprint(key, asdict(settings))).folder
+    journal = run.entry("journal", fingerprint(key, asdict(replace(settings, context=None)))).folder
 
     def build(folder: Path) -> None:
         output = folder / STATISTICS_FILE

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from kiln.core.inc.selection import half_matched
 from kiln.core.planning.inputs import Inputs, find_inputs
 from kiln.core.planning.plan import Plan, explain_changes, plan_release, warn_of_shortages
 from kiln.core.recipe import Recipe
@@ -11,7 +12,9 @@ from kiln.serving.backends import BACKENDS
 from kiln.serving.gaudi.buckets.bucket_file import DERIVE, read_buckets
 from kiln.serving.plan import ServePlan, engine_facts, plan_serving
 from kiln.serving.process.ports import claim_port, release_port
+from kiln.tasks.checkpoint import source_tags
 from kiln.tasks.cluster.address import check_ray
+from kiln.tasks.locating import SOURCE_PAGE, locate
 from kiln.tasks.runtime.run import Run, stage
 
 log = logging.getLogger(__name__)
@@ -22,7 +25,7 @@ def plan_run(run: Run, recipe: Recipe, inputs: Inputs | None = None) -> tuple[Pl
     """`inputs` stand in for those that the recipe names."""
     if recipe.serving.port:
         run.resources.callback(release_port, recipe.serving.port)
-    plan, serving = make_plan(inputs or find_inputs(recipe))
+    plan, serving = make_plan(inputs or find_inputs(recipe, locate))
     explain_changes(recipe, plan)
     registry_bytes = 0
     if not recipe.until:
@@ -37,6 +40,7 @@ def plan_run(run: Run, recipe: Recipe, inputs: Inputs | None = None) -> tuple[Pl
         log.warning("The kernels run on a fallback: %s.", kernels.fallback)
     run.tracker.tags(
         {
+            **source_tags(plan.model.source),
             "kiln.name": plan.name,
             "kiln.commit": plan.model.source.commit,
             "kiln.family": plan.model.architecture.config.model_type,
@@ -48,6 +52,12 @@ def plan_run(run: Run, recipe: Recipe, inputs: Inputs | None = None) -> tuple[Pl
             "kiln.kernels_fallback": kernels.fallback or "no",
         }
     )
+    if page := plan.model.source.links.get(SOURCE_PAGE):
+        run.tracker.describe(f"[The run that made the model]({page})")
+    for pattern, module in half_matched(plan.quant.config.block_names or (), plan.model.architecture):
+        log.warning(
+            "The block list's pattern '%s' also keeps %s in BF16. If that is not meant, end it with $.", pattern, module
+        )
     return plan, serving
 
 

@@ -11,6 +11,7 @@ from kiln.core.bundle.compressed.split import RoundedElsewhere
 from kiln.core.bundle.compressed.stored_scales import activation_ranges
 from kiln.core.bundle.compressed.weights import Overrides
 from kiln.core.bundle.conversion import REPORT_FILE
+from kiln.core.bundle.fp8_share import describe_share, fp8_share
 from kiln.core.bundle.kind import Contents
 from kiln.core.bundle.manifest import (
     CARD,
@@ -18,7 +19,6 @@ from kiln.core.bundle.manifest import (
     Bundle,
     LaunchSettings,
     Manifest,
-    SourceRecord,
     TextRecord,
     read_manifest,
 )
@@ -27,7 +27,7 @@ from kiln.core.bundle.output_folder import candidate_folder, holds_release
 from kiln.core.bundle.ranges import Ranges
 from kiln.core.bundle.verify import verify_bundle
 from kiln.core.bundle.writing import holds_build, write_bundle
-from kiln.core.checkpoint.source import read_json_object
+from kiln.core.checkpoint.files import read_json_object
 from kiln.core.data.options import absolute_source
 from kiln.core.disk.cache import KILN_VERSION, input_key
 from kiln.core.disk.files import fingerprint
@@ -36,6 +36,7 @@ from kiln.core.models.pinned import Model
 from kiln.core.planning.plan import Plan
 from kiln.core.planning.quantization import QuantPlan
 from kiln.core.recipe import Recipe, is_packaged
+from kiln.tasks.checkpoint import source_record
 from kiln.tasks.reporting.bundle_scales import log_bundle_scales
 from kiln.tasks.runtime.run import Run, stage
 from kiln.tasks.scales import ChosenScales
@@ -51,8 +52,7 @@ def prepare_bundle(
     run: Run, plan: Plan, quant: QuantPlan, model: Model, texts: TextRecord | None, ranges: Ranges, chosen: ChosenScales
 ) -> Path:
     recipe, origin = plan.recipe, plan.model.source
-    hub_id = origin.model if origin.commit else None
-    source = SourceRecord(model=hub_id, revision=origin.commit, files=model.digests)
+    source = source_record(origin, model)
     layout = recipe.serving.model_dump(include=set(LaunchSettings.model_fields))
     launch = LaunchSettings(kv_cache=quant.scheme.kv_cache, **layout)
     key = input_key(
@@ -68,7 +68,15 @@ def prepare_bundle(
         folder = candidate_folder(folder)
         log.info("%s holds a release, which stays until this one has passed. This one goes to %s.", plan.output, folder)
         run.cached = holds_build(folder, key, plan.output)
-    remember_origin(run.home, key, Origin(origin.model, absolute_source(quant.data.name) if quant.data else None))
+    remember_origin(
+        run.home,
+        key,
+        Origin(
+            origin.model,
+            absolute_source(quant.data.name) if quant.data else None,
+            origin.base.model if origin.base else None,
+        ),
+    )
     for obstacle in stock_vllm_obstacles(quant.scheme, quant.architecture):
         log.warning("%s", obstacle)
     if not run.cached:
@@ -136,7 +144,10 @@ def verify_prepared(run: Run, folder: Path, chosen: ChosenScales | None = None) 
     run.tracker.tags({"kiln.build_key": manifest.build_key})
     size = sum((folder / name).stat().st_size for name in manifest.files.keys() - {CARD})
     run.tracker.metrics({"bundle/megabytes": size / 1e6})
+    if (share := fp8_share(folder)) is not None:
+        run.tracker.metrics({"bundle/fp8_share": share})
+        log.info("FP8 holds %s.", describe_share(share))
     log_bundle_scales(
         run.tracker, folder, manifest, activation_ranges(chosen.scales) | chosen.moved_ranges if chosen else None
     )
-    return Bundle(folder, manifest)
+    return Bundle(folder, manifest, fp8_share=share)

@@ -11,6 +11,7 @@ from kiln.core.disk.files import fingerprint
 from kiln.core.planning.plan import Plan
 from kiln.core.recipe import PACKAGED_HELD_OUT, changed
 from kiln.serving.plan import ServePlan
+from kiln.tasks.checkpoint import source_tags
 from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.copies import copy_to_registry
 from kiln.tasks.registry.promotion import add_version, promote_over
@@ -73,7 +74,7 @@ def hand_over(run: TrackedRun, plan: Plan, bundle: Bundle) -> str:
     from prefect.deployments import run_deployment
 
     deployment = str(plan.recipe.hand_over)
-    tags = _identity(plan, bundle) | {"kiln.model": plan.model.source.model}
+    tags = _identity(plan, bundle) | source_tags(plan.model.source)
     address = f"models:/{plan.name}/{_put_under(run, CANDIDATE, plan.name, bundle, tags)}"
     recipe = changed(plan.recipe, {"name": plan.name, "hand_over": None, "output": None, "workers": 1})
     parameters = {"bundle": address, "recipe": recipe.model_dump(mode="json")}
@@ -149,7 +150,7 @@ def _verdict_tags(plan: ServePlan) -> dict[str, str]:
 
 
 def _conditions(run: TrackedRun, plan: Plan, served: ServePlan, bundle: Bundle) -> dict[str, str]:
-    tags = {"kiln.model": plan.model.source.model, "kiln.hardware": served.engine.hardware}
+    tags = source_tags(plan.model.source) | {"kiln.hardware": served.engine.hardware}
     if plan.quant.data and kind_of_text(run.home, plan.quant.data.name) != "traffic":
         tags[version_tags.BASE_DATA] = plan.quant.data.name
     return tags | {version_tags.TESTS: tests_key(plan), version_tags.CHECKS: _checks_tag(bundle)}

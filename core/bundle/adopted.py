@@ -9,7 +9,7 @@ import torch
 
 from kiln.core.bundle.compressed.kind import CompressedTensors
 from kiln.core.bundle.manifest import Manifest
-from kiln.core.checkpoint.source import CHAT_TEMPLATES, COMPANION_FILES, WEIGHTS_INDEX, read_json_object
+from kiln.core.checkpoint.files import CHAT_TEMPLATES, COMPANION_FILES, WEIGHTS_INDEX, read_json_object
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.disk.files import atomic_folder, folder_sha256
 from kiln.core.errors import InputError

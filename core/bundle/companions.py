@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from kiln.core.checkpoint.source import read_json_object
+from kiln.core.checkpoint.files import read_json_object
 
 _SETTINGS = ("config.json", "tokenizer_config.json", "generation_config.json")
 # Such as _name_or_path and tokenizer_file. Loaders replace them with the folder that they are given.

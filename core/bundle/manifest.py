@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from kiln.core.checkpoint.source import TOKENIZER_FILES, read_json_object
+from kiln.core.checkpoint.files import ADAPTER_CONFIG, TOKENIZER_FILES, is_weights, read_json_object
 from kiln.core.choices import Backend, KvCache, ScaleMethodName, Target, Verdict
 from kiln.core.disk.files import files_sha256, fingerprint, write_json
 from kiln.core.disk.formats import check_format_version
@@ -30,10 +30,18 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
+class BaseRecord(Record):
+    """The model that an adapter was merged into. Both are None unless it is on the hub."""
+
+    model: str | None
+    revision: str | None
+
+
 class SourceRecord(Record):
     model: str | None  # a hub id. None for a folder, whose path only version 1 recorded
     revision: str | None
-    files: dict[str, str]  # name -> sha256
+    files: dict[str, str]  # name -> sha256. Of an adapter, its base's too
+    base: BaseRecord | None = None
 
     @property
     def loaded(self) -> dict[str, str]:
@@ -58,7 +66,9 @@ class SourceRecord(Record):
 
 
 def _loaded(files: dict[str, str]) -> dict[str, str]:
-    return {name: digest for name, digest in files.items() if name.endswith(".safetensors") or name == "config.json"}
+    return {
+        name: digest for name, digest in files.items() if is_weights(name) or name in ("config.json", ADAPTER_CONFIG)
+    }
 
 
 class DataRecord(Record):
@@ -162,6 +172,7 @@ class Bundle:
     folder: Path
     manifest: Manifest
     spares_release: bool = True  # False where this very folder was given to be judged, and takes this verdict
+    fp8_share: float | None = None
 
 
 def _is_loaded(name: str) -> bool:

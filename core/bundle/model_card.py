@@ -26,6 +26,9 @@ def write_card(bundle: Path, manifest: Manifest, header: str, form: str, facts: 
     """
     hub_id, revision = public_name(manifest), manifest.source.revision
     source = f"{shown(hub_id)} at {shown(revision)}" if hub_id else "a checkpoint whose hashes are in `manifest.json`"
+    if base := manifest.source.base:
+        merged_into = f"{shown(base.model)} at {shown(base.revision)}" if base.revision else "a checkpoint of its own"
+        source += f": a LoRA adapter, merged into {merged_into}"
     rows = "\n".join(f"| {name} | {fact} |" for name, fact in ({"Source": source} | facts).items())
     text = f"""---
 {header}

@@ -24,6 +24,7 @@ class Origin:
 
     model: str | None  # a hub id, or a folder
     data: str | None  # the calibration data's source
+    base: str | None = None  # if the model is an adapter
 
 
 def remember_origin(home: Home, build_key: str, origin: Origin) -> None:
@@ -33,7 +34,10 @@ def remember_origin(home: Home, build_key: str, origin: Origin) -> None:
 def find_origin(home: Home, manifest: Manifest) -> Origin:
     if (note := _note(home, manifest.build_key)).is_file():
         return load_results(note, Origin)
-    return Origin(manifest.source.model, manifest.recipe.get("data", {}).get("source"))
+    source = manifest.source
+    return Origin(
+        source.model, manifest.recipe.get("data", {}).get("source"), source.base.model if source.base else None
+    )
 
 
 def draw_again(manifest: Manifest, sources: Iterable[str | None], tokenizer: Any) -> Samples | None:

@@ -39,7 +39,6 @@ def packed_attention(
     *,
     packing: Packing,
     scaling: float,
-    sliding_window: int | None = None,
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
@@ -48,8 +47,9 @@ def packed_attention(
     heads, tokens, size = q.shape
     kv_heads = k.shape[0]
     layer_types = getattr(module.config, "layer_types", None)
-    if layer_types and layer_types[module.layer_idx] == "sliding_attention":
-        sliding_window = module.config.sliding_window  # some families leave the window to the mask
+    # As vLLM decides, whatever the family. In transformers, Llama has no window, and Mistral one in every layer.
+    slides = not layer_types or layer_types[module.layer_idx] == "sliding_attention"
+    sliding_window = getattr(module.config, "sliding_window", None) if slides else None
     output = q.new_empty(tokens, heads, v.shape[2])
     least_peak = q.new_ones(heads)
     future = q.new_full((QUERY_BLOCK, QUERY_BLOCK), -torch.inf).triu(1)

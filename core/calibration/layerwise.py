@@ -53,7 +53,7 @@ class LayerwiseModel:
         transformers.AttentionInterface.register(IMPLEMENTATION, packed_attention)
         with torch.device("meta"):
             self._model = transformers.AutoModel.from_config(
-                copy.deepcopy(checkpoint.architecture.config),
+                checkpoint.architecture.config_at(checkpoint.context),
                 attn_implementation=IMPLEMENTATION,
                 trust_remote_code=False,
             ).eval()
@@ -73,7 +73,8 @@ class LayerwiseModel:
         if tokens[-1] >= len(table):
             raise InputError(
                 f"The tokenizer gives token {int(tokens[-1])}, but the model has {len(table)} embeddings. "
-                f"The tokenizer in {self.checkpoint.folder} must be the model's own."
+                "Resize the model's embeddings to its tokenizer, or remove that token from the data and the chat "
+                "template."
             )
         # Only the rows in use are cast: the whole table can be larger than a layer.
         rows = finite(table[tokens], f"{EMBEDDING}.weight").to(self.device, self.dtype)

@@ -46,6 +46,7 @@ class MeasureSettings:
     batch_size: int = 32
     round_samples: int = 128
     stop: StopRule | None = None
+    context: int | None = None  # as a checkpoint's
 
 
 def measure_to_file(
@@ -68,7 +69,7 @@ def _measure_and_save(
     output: Path,
     progress: Progress,
 ) -> None:
-    measure(Checkpoint(checkpoint), samples, settings, journal, progress).save(output)
+    measure(Checkpoint(checkpoint).served_at(settings.context), samples, settings, journal, progress).save(output)
     shutil.rmtree(journal, ignore_errors=True)
     return_freed_memory()
 

@@ -1,6 +1,6 @@
 """Hashes of a source's files, remembered so that a large model is read once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from kiln.core.disk.files import HASHING_THREADS, atomic_file, files_sha256, fingerprint
@@ -8,16 +8,16 @@ from kiln.core.progress import Progress, no_progress
 
 
 def hash_files(
-    folder: Path, names: Sequence[str], memory: Path, progress: Progress = no_progress
+    paths: Mapping[str, Path], memory: Path, progress: Progress = no_progress
 ) -> tuple[dict[str, str], bool]:
     """The hash of each file, and whether all of them were remembered."""
-    notes = {name: memory / _identity((folder / name).resolve()) for name in names}
+    notes = {name: memory / _identity(path.resolve()) for name, path in paths.items()}
     digests = {name: _remembered(note) for name, note in notes.items()}
     unknown = [name for name, digest in digests.items() if not digest]
     for done in range(0, len(unknown), HASHING_THREADS):
         progress(done, len(unknown), "files hashed")
         for name, digest in files_sha256(
-            {name: folder / name for name in unknown[done : done + HASHING_THREADS]}
+            {name: paths[name] for name in unknown[done : done + HASHING_THREADS]}
         ).items():
             digests[name] = digest
             with atomic_file(notes[name]) as scratch:

@@ -79,12 +79,7 @@ class DequantizedTensors(TensorFiles):
         for scale in self._scale_of.values():
             del self.info[scale]
 
-    def read(self, name: str) -> Tensor:
-        if name not in self._scale_of:
-            return self._stored.read(name)
-        return self.read_rows(name, 0, self.info[name].shape[0])
-
-    def read_rows(self, name: str, start: int, stop: int) -> Tensor:
+    def read_rows(self, name: str, start: int, stop: int | None) -> Tensor:
         codes = self._stored.read_rows(name, start, stop)
         if name not in self._scale_of:
             return codes

@@ -1,52 +1,32 @@
-"""Tensors of any safetensors dtype, a few rows at a time, so that one larger than memory can be read."""
+"""Map a span of a file into memory, so that a tensor larger than memory can be read a few rows at a time."""
 
+import ctypes
 import mmap
-import warnings
+import os
+import weakref
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from kiln.core.checkpoint.tensors import TensorInfo
-from kiln.core.errors import InputError
-
-TORCH_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E8M0": torch.uint8,  # an exponent, which must never be converted as a number
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U64": torch.uint64,
-    "U32": torch.uint32,
-    "U16": torch.uint16,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC.mmap.restype = ctypes.c_ssize_t
+_LIBC.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+_LIBC.munmap.argtypes = (ctypes.c_ssize_t, ctypes.c_size_t)
 
 
-def map_rows(folder: Path, info: TensorInfo, start: int = 0, stop: int | None = None) -> Tensor:
-    """Map some rows of a tensor into memory.
+def map_bytes(path: Path, offset: int, size: int, *, writable: bool) -> Tensor:
+    """The pages leave the process with the tensor, and writing to them never changes the file.
 
-    Read only: writing to the result ends the process. Its pages leave the process when it is dropped.
+    torch maps a file from its start, and Python's `mmap` holds a descriptor: a layer has thousands of experts.
     """
-    rows, dtype = info.shape[0] if info.shape else 1, TORCH_DTYPES[info.dtype]
-    count = min(rows if stop is None else stop, rows) - start
-    shape = (count, *info.shape[1:]) if info.shape else ()
-    if not (info.nbytes and count):
-        return torch.zeros(shape, dtype=dtype, device="cpu")
-    offset, size = info.offset + info.nbytes // rows * start, info.nbytes // rows * count
-    lead = offset % mmap.ALLOCATIONGRANULARITY
-    try:
-        with (folder / info.file).open("rb") as file:
-            pages = mmap.mmap(file.fileno(), lead + size, access=mmap.ACCESS_READ, offset=offset - lead)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{folder / info.file} cannot be read ({error}). Fetch it again.") from None
-    with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors, and says so
-        raw = torch.frombuffer(pages, dtype=torch.uint8, offset=lead)
-    return (raw.clone() if offset % dtype.itemsize else raw).view(dtype).view(shape)
+    lead, access = offset % mmap.ALLOCATIONGRANULARITY, mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    with path.open("rb") as file:
+        if offset + size > os.fstat(file.fileno()).st_size:
+            raise OSError("it has become shorter")
+        address = _LIBC.mmap(None, lead + size, access, mmap.MAP_PRIVATE, file.fileno(), offset - lead)
+    if address == -1:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    pages = (ctypes.c_char * (lead + size)).from_address(address)
+    weakref.finalize(pages, _LIBC.munmap, address, lead + size).atexit = False
+    return torch.frombuffer(pages, dtype=torch.uint8, offset=lead)

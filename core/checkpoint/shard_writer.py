@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from kiln.core.checkpoint.source import SINGLE_FILE, WEIGHTS_INDEX
+from kiln.core.checkpoint.files import SINGLE_FILE, WEIGHTS_INDEX
 from kiln.core.disk.files import write_json
 from kiln.core.disk.ledger import Ledger
 from kiln.core.errors import WriteError

@@ -2,7 +2,6 @@
 
 import errno
 import glob
-import json
 import logging
 import re
 from contextlib import suppress
@@ -13,40 +12,27 @@ from typing import Any
 from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.file_download import repo_folder_name
 
+from kiln.core.checkpoint.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    CHAT_TEMPLATES,
+    COMPANION_FILES,
+    PICKLED_FILE,
+    PICKLED_INDEX,
+    SINGLE_FILE,
+    WEIGHTS_INDEX,
+    read_json_object,
+    read_weight_map,
+    weight_files,
+)
 from kiln.core.checkpoint.hub_access import LOOKUP_TIMEOUT_SECONDS, ask, is_refusal
-from kiln.core.disk.files import atomic_file, read_bytes
+from kiln.core.disk.files import atomic_file
 from kiln.core.errors import InputError, KilnError, WriteError
 
 log = logging.getLogger(__name__)
 
-MAX_JSON_BYTES = 64 << 20
-SINGLE_FILE = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
-# Copied into a bundle as they are.
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "tokenizer.model.v3",
-    "tekken.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-)
-COMPANION_FILES = (
-    *TOKENIZER_FILES,
-    "generation_config.json",
-    "LICENSE",
-    "LICENSE.txt",
-    "LICENSE.md",
-    "NOTICE",
-    "USE_POLICY.md",
-)
-CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
-
+ADDRESSES = ("models:/", "runs:/", "s3://")
+EMBEDDING_MODULES = "modules.json"  # sentence-transformers'
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SNAPSHOT = re.compile(r"(?:.*/)?models--([^/]+)/snapshots/[0-9a-f]{40}/?")
@@ -55,41 +41,73 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 @dataclass(frozen=True)
 class ModelSource:
-    model: str  # a hub id, or an absolute folder
-    commit: str | None  # None for a folder
+    model: str  # a hub id, an absolute folder, or an address
+    commit: str | None  # None unless it is on the hub
     revision: str | None = field(default=None, compare=False)  # the branch or tag that led to the commit
+    base: "ModelSource | None" = None  # if this is an adapter
 
     @property
     def label(self) -> str:
         return model_label(self.model)
 
+    @property
+    def folder(self) -> Path | None:
+        """Where all its files lie already. None if they must be fetched."""
+        return None if self.commit else Path(self.model)
+
+    @property
+    def links(self) -> dict[str, str]:
+        """Where it came from, as tags of a run."""
+        return {}
+
     def read_config(self) -> dict[str, Any]:
         return read_json_object(self.config_path())
 
     def config_path(self) -> Path:
-        """config.json in the folder that `fetch` gives, without fetching the weights."""
+        """config.json in the folder that `fetch` gives, or in its base's, without fetching the weights."""
+        if self.base:
+            return self.base.config_path()
         if self.commit is None:
-            return Path(self.model) / "config.json"
+            return self.download(["config.json"]) / "config.json"
         try:
             return Path(hf_hub_download(self.model, "config.json", revision=self.commit))
         except Exception as error:
             raise _hub_error(self.model, self.commit, error) from None
 
+    def adapter_config(self) -> Path | None:
+        if self.commit is None:
+            return path if (path := self.download([ADAPTER_CONFIG]) / ADAPTER_CONFIG).is_file() else None
+        if cached := try_to_load_from_cache(self.model, ADAPTER_CONFIG, revision=self.commit):
+            return Path(cached) if isinstance(cached, str) else None
+        with suppress(Exception):  # if the hub is away, the next request says so
+            return Path(hf_hub_download(self.model, ADAPTER_CONFIG, revision=self.commit))
+        return None
+
+    def has_own_weights(self) -> bool:
+        """Whether a whole model's weights are here, and not only an adapter's."""
+        if self.folder:
+            return bool(weight_files(self.folder))
+        return not {SINGLE_FILE, WEIGHTS_INDEX, PICKLED_FILE, PICKLED_INDEX}.isdisjoint(self.file_names())
+
+    def file_names(self) -> list[str]:
+        try:
+            return [one.path for one in ask(lambda: list(HfApi().list_repo_tree(self.model, revision=self.commit)))]
+        except Exception as error:
+            raise _hub_error(self.model, str(self.commit), error) from None
+
     def fetch(self) -> Path:
         """The local folder, downloading only what Kiln reads."""
-        if self.commit is None:
-            return Path(self.model)
-        names = ["config.json", SINGLE_FILE, WEIGHTS_INDEX, *COMPANION_FILES, CHAT_TEMPLATES]
-        folder = self._snapshot(names)
-        if not ((folder / SINGLE_FILE).exists() or (folder / WEIGHTS_INDEX).exists()):
-            # If the hub does not list the files, its client gives what the cache has, without a word.
-            try:
-                ask(lambda: list(HfApi().list_repo_tree(self.model, revision=self.commit)))
-            except Exception as error:
-                raise _hub_error(self.model, self.commit, error) from None
-            self._snapshot(names)
-        shards = sorted(set(read_weight_map(folder).values()))
-        return self.download([glob.escape(shard) for shard in shards] or [SINGLE_FILE])
+        if self.folder:
+            return self.folder
+        small = ["config.json", ADAPTER_CONFIG, EMBEDDING_MODULES, *COMPANION_FILES, CHAT_TEMPLATES]
+        if self.base:
+            return self.download([*small, *ADAPTER_FILES])
+        for index, pattern in ((WEIGHTS_INDEX, "model*.safetensors"), (PICKLED_INDEX, "pytorch_model*.bin")):
+            shards = set(read_weight_map(self.download([*small, index]), index).values())
+            if weight_files(folder := self.download(sorted(map(glob.escape, shards)) or [pattern])):
+                return folder
+            self.file_names()  # if the hub does not list the files, its client gives what the cache has, without a word
+        return folder
 
     def download(self, patterns: list[str]) -> Path:
         """The local folder, with those of these files that exist."""
@@ -110,7 +128,9 @@ class ModelSource:
 
 
 def model_label(model: str) -> str:
-    """What a model is called: a snapshot in a Hugging Face cache by its hub id, and anything else as it is given."""
+    """What a model is called in all its revisions: a cached snapshot by its hub id, a version by its name."""
+    if model.startswith("models:/"):
+        return re.split("[/@]", model)[1]
     snapshot = _SNAPSHOT.fullmatch(model)
     return snapshot[1].replace("--", "/") if snapshot else model
 
@@ -120,9 +140,11 @@ def locate_model(model: str, revision: str | None = None) -> ModelSource:
     if path.is_dir():
         if revision:
             raise InputError(f"{model} is a folder, which has no revision. Remove the revision.")
-        if not (path / "config.json").is_file():
-            raise InputError(f"{model} has no config.json. Give the folder that holds it and the safetensors files.")
+        if not any((path / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
+            raise InputError(f"{model} has no config.json. Give the folder that holds it and the weights.")
         return ModelSource(str(path.resolve()), None)
+    if model.startswith(ADDRESSES):
+        raise InputError("This command cannot fetch a model from MLflow or S3. Give its folder.")
     if path.exists():
         raise InputError(f"The model {model} is a file. Give the checkpoint's folder.")
     if not _HUB_ID.fullmatch(model):
@@ -163,32 +185,3 @@ def _hub_error(model: str, revision: str, error: Exception) -> KilnError:
         f"cannot be reached ({type(error).__name__}). Check the name and the network, or give a checkpoint folder."
         + cached
     )
-
-
-def read_weight_map(folder: Path) -> dict[str, str]:
-    """Tensor -> shard. Empty for a checkpoint in a single file."""
-    if (folder / SINGLE_FILE).exists():
-        return {}
-    index = folder / WEIGHTS_INDEX
-    if not index.exists():
-        raise InputError(
-            f"{folder} has neither {SINGLE_FILE} nor {WEIGHTS_INDEX}. Kiln does not load pickled weights (.bin, .pt), "
-            "which can run code. If you trust them, convert them to safetensors with transformers' save_pretrained."
-        )
-    weight_map = read_json_object(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise InputError(f"{index} has no weight_map. Restore the file from its source.")
-    for file in weight_map.values():
-        if not isinstance(file, str) or Path(file).name != file or file in ("", "..") or "\0" in file:
-            raise InputError(f"{index} names {file!r}, which is not a file in its own folder. Fetch it again.")
-    return weight_map
-
-
-def read_json_object(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(read_bytes(path, MAX_JSON_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}. Restore the file from its source.") from None
-    if not isinstance(value, dict):
-        raise InputError(f"{path} must hold a JSON object. Restore the file from its source.")
-    return value

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kiln.core.checkpoint.mapped import TORCH_DTYPES
+from kiln.core.checkpoint.tensors import TORCH_DTYPES
 from kiln.core.disk.ledger import Ledger
 from kiln.core.errors import KilnError, WriteError
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from kiln.core.checkpoint.source import read_json_object
+from kiln.core.checkpoint.files import read_json_object
 from kiln.core.errors import InputError
 
 TEKKEN = "tekken.json"  # Mistral's own format, whose version implies the template
@@ -12,9 +12,13 @@ VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 REMEDY = "Copy the model's tokenizer.json and tokenizer_config.json into its folder."
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).is_file() for file in (*VOCABULARIES, TEKKEN))
+
+
 def read_tokenizer(folder: Path, name: str) -> Any:
     has_vocabulary, has_tekken = any((folder / file).is_file() for file in VOCABULARIES), (folder / TEKKEN).is_file()
-    if not (has_vocabulary or has_tekken):
+    if not has_tokenizer(folder):
         raise InputError(f"{name} has no tokenizer. {REMEDY}")
     try:
         tokenizer = _from_transformers_files(folder)

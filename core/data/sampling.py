@@ -216,5 +216,5 @@ def _why_none(lottery: Lottery, unusable: list[InputError], repeats: int, max_to
     if unusable:
         return f"No row of {source.name} can be used. The first is {unusable[0]}. Correct the rows, or give other data."
     if others:
-        return f"{source.name} holds {others:,} other calls, such as embeddings, and no request for text. Give a log of those."
+        return f"{source.name} holds only {others:,} other calls, such as embeddings. Give a log of chats."
     return f"{source.name} has no rows with any text. Check that it is the right data."

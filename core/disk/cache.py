@@ -21,8 +21,9 @@ LOCK_SUFFIX = ".building"
 KILN_VERSION = version("gaudi-kiln")
 # Raise a method's version when the same inputs give another output. Nothing else in an upgrade costs a user's cache.
 METHOD_VERSIONS = {
+    "import": 1,
     "dataset": 3,
-    "measure": 1,
+    "measure": 2,
     "recordings": 1,
     "sensitivity": 1,
     "scales": 1,
@@ -34,6 +35,8 @@ METHOD_VERSIONS = {
     "drift": 1,
 }
 
+HashFolder = Callable[[Path], dict[str, str]]
+
 
 def input_key(method: str, *inputs: Any) -> str:
     """The key of what `method` makes of these inputs."""
@@ -44,9 +47,9 @@ def input_key(method: str, *inputs: Any) -> str:
 class Entry:
     folder: Path
 
-    def is_whole(self) -> bool:
+    def is_whole(self, hash_folder: HashFolder = folder_sha256) -> bool:
         try:
-            found = folder_sha256(self.folder)
+            found = hash_folder(self.folder)
             found.pop(CONTENTS, None)
             return bool(json.loads((self.folder / CONTENTS).read_bytes()) == found)
         except (OSError, ValueError):
@@ -61,17 +64,17 @@ class Entry:
             log.info("Another run is working on the same files. Waiting for it.")
             return lock.acquire()
 
-    def ensure(self, build: Callable[[Path], object]) -> bool:
+    def ensure(self, build: Callable[[Path], object], hash_folder: HashFolder = folder_sha256) -> bool:
         """Have `build` fill an empty folder, unless the entry is whole already. True if it was reused."""
         with self.locked():
-            if self.is_whole():
+            if self.is_whole(hash_folder):
                 self.folder.touch()  # pruning goes by the last use
                 return True
             if self.folder.exists():
                 log.warning("The cached files in %s are damaged, and will be made again.", self.folder)
             with atomic_folder(self.folder) as scratch:
                 build(scratch)
-                write_json(scratch / CONTENTS, folder_sha256(scratch))
+                write_json(scratch / CONTENTS, hash_folder(scratch))
             return False
 
 

@@ -51,6 +51,9 @@ def _encoding_of(head: bytes) -> str:
     # Nearly any bytes pass for Windows-1252, even UTF-8 with one bad byte.
     is_narrow = head.decode("utf-8", "ignore").isascii() and not head.startswith((codecs.BOM_LE, codecs.BOM_BE))
     found = from_bytes(
-        head, cp_isolation=MARKED + UNMARKED * is_wide + ["cp1252"] * is_narrow, preemptive_behaviour=False
+        head,
+        cp_isolation=MARKED + UNMARKED * is_wide + ["cp1252"] * is_narrow,
+        threshold=0.5,
+        preemptive_behaviour=False,
     )
     return found[0].encoding if found else "utf_8"

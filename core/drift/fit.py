@@ -85,11 +85,13 @@ class _BundleCheckpoint(Checkpoint):
 @torch.no_grad()
 def _measure(bundle: Path, samples: Sequence[list[int]], device: DeviceName, progress: Progress) -> Fit:
     reuse_freed_memory()
+    manifest = read_manifest(bundle)
+    context = (manifest.verification and manifest.verification.max_model_len) or manifest.launch.max_model_len
     model, fit = (
-        LayerwiseModel(_BundleCheckpoint(bundle), open_device(device)),
+        LayerwiseModel(_BundleCheckpoint(bundle).served_at(context), open_device(device)),
         Fit(len(samples), sum(map(len, samples))),
     )
-    counter = _Counter(fit, TensorFiles(bundle), DEVICES[read_manifest(bundle).target].fp8_max)
+    counter = _Counter(fit, TensorFiles(bundle), DEVICES[manifest.target].fp8_max)
     layers, starts = model.checkpoint.architecture.layers, range(0, len(samples), ROUND_SAMPLES)
     for number, start in enumerate(starts):
         states = [model.embed(batch) for batch in in_batches(samples[start : start + ROUND_SAMPLES])]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from kiln.core.checkpoint.source import CHAT_TEMPLATES, TOKENIZER_FILES, read_json_object
+from kiln.core.checkpoint.files import CHAT_TEMPLATES, TOKENIZER_FILES, read_json_object
 from kiln.core.checkpoint.tokenizer import read_tokenizer
 from kiln.core.data.apis.chat_completions import read_chat_request
 from kiln.core.data.chats import RowError

@@ -76,9 +76,7 @@ def measure_engine(
     folder: Path, probes: Sequence[Probe], served_limit: int, progress: Progress = no_progress
 ) -> dict[str, EngineError]:
     """The engine's error by part. It runs on the CPU, with one layer in memory."""
-    architecture = (checkpoint := Checkpoint(folder)).architecture
-    if served_limit > (architecture.long_rope_beyond or served_limit):  # vLLM then takes them at every position
-        architecture.config.rope_parameters["short_factor"] = architecture.config.rope_parameters["long_factor"]
+    architecture = (checkpoint := Checkpoint(folder).served_at(served_limit)).architecture
     model = LayerwiseModel(checkpoint, torch.device("cpu"))
     batch, exact = model.embed([probe.tokens for probe in probes])
     rounded, layers = _in_bf16(exact), len(architecture.layers)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from kiln.core.checkpoint.source import CHAT_TEMPLATES, TOKENIZER_FILES, ModelSource
+from kiln.core.checkpoint.files import CHAT_TEMPLATES, TOKENIZER_FILES
+from kiln.core.checkpoint.source import ModelSource
 from kiln.core.checkpoint.tokenizer import read_tokenizer
 
 

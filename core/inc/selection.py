@@ -53,6 +53,16 @@ def resolve_scheme(config: Quantization, target: Target, architecture: Architect
     return Scheme(target, method, kv_cache, modules, asdict(lists), (*config.inc_options, *defaults.inc_options))
 
 
+def half_matched(patterns: Iterable[str], architecture: Architecture) -> list[tuple[str, str]]:
+    """Each pattern that names one module and begins another, as mlp.gate does mlp.gate_up_proj, with that other."""
+    names, found = list(model_modules(architecture)), []
+    for pattern in patterns:
+        rests = {name: name[match.end() :] for name in names if (match := re.search(pattern, name))}
+        if "" in rests.values():
+            found += [(pattern, name) for name, rest in rests.items() if rest and not rest.startswith(".")][:1]
+    return found
+
+
 def selected_nodes(scheme: Scheme, architecture: Architecture, expert_ranks: int = 1) -> list[str]:
     """The modules that INC quantizes on the QUANT_CONFIG route."""
     lists = ModuleFilter(**scheme.inc_lists)

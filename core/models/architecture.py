@@ -1,5 +1,6 @@
 """A model's layers: their names in the checkpoint, which linears are fused, and how they are sharded."""
 
+import copy
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,14 @@ from kiln.core.models.layers import Experts, Latent, Layer, Linear, Span
 EMBEDDING = "model.embed_tokens"
 FINAL_NORM = "model.norm"
 HEAD = "lm_head"
+# The largest value of each key. transformers and Kiln make an object for each layer, and for each expert.
+LARGEST = {
+    **dict.fromkeys(("num_hidden_layers", "num_attention_heads", "decoder_sparse_step"), MAX_LAYERS),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4096),
+    **dict.fromkeys(("hidden_size", "intermediate_size"), 1 << 20),
+    "vocab_size": 1 << 24,
+}
+MAX_EXPERTS = 200_000  # over all layers
 
 
 class Architecture:
@@ -20,6 +29,7 @@ class Architecture:
     def __init__(self, raw_config: dict[str, Any], source_block: tuple[int, ...] | None = None) -> None:
         """`source_block` is the shape of the weights that share a scale in the source, if that is block FP8."""
         self.raw_config, self.source_block = raw_config, source_block
+        _check_sizes(raw_config)
         self.family, self.config = self._read_config()
         self.hidden: int = self.config.hidden_size
         self.heads: int = self.config.num_attention_heads
@@ -28,8 +38,6 @@ class Architecture:
         self.head_size: int = getattr(self.config, "head_dim", None) or self.hidden // self.heads
         self.tied: bool = bool(self.config.tie_word_embeddings)
         self.max_positions: int = self.config.max_position_embeddings
-        if not 1 <= self.config.num_hidden_layers <= MAX_LAYERS:
-            raise InputError(f"config.json has {self.config.num_hidden_layers} layers; Kiln takes 1 to {MAX_LAYERS}.")
         depth, latent = self.config.num_hidden_layers, self.latent
         self.layers = tuple(self._deepseek_layer(i, latent) if latent else self._layer(i) for i in range(depth))
         # For speculative decoding. They follow the model's own layers, and the model does not load them.
@@ -47,6 +55,18 @@ class Architecture:
         """With LongRoPE, the context past which it takes its long factors."""
         rope = getattr(self.config, "rope_parameters", None) or {}
         return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+    def rope_factors(self, context: int | None) -> str | None:
+        """With LongRoPE, the factors that vLLM takes at every position, under this served limit."""
+        beyond = self.long_rope_beyond
+        return None if not (beyond and context) else "long_factor" if context > beyond else "short_factor"
+
+    def config_at(self, context: int | None) -> Any:
+        """A copy of the config, with which transformers computes as a server with this limit does."""
+        config = copy.deepcopy(self.config)
+        if factors := self.rope_factors(context):
+            config.rope_parameters |= dict.fromkeys(("short_factor", "long_factor"), config.rope_parameters[factors])
+        return config
 
     @cached_property
     def experts(self) -> tuple[Experts, ...]:
@@ -136,6 +156,16 @@ class Architecture:
         name = f"{layer}.{moe.block}.{stored}"
         spans = (Span(rows, 1),)  # one unit: every rank holds all of it
         return Linear(name, "router", (name,), f"{moe.module}.{module}", (rows, self.hidden), spans)
+
+
+def _check_sizes(raw_config: dict[str, Any]) -> None:
+    sizes = {key: size for key in LARGEST if isinstance(size := raw_config.get(key), int)}
+    for key, size in sizes.items():
+        if not 1 <= size <= LARGEST[key]:
+            raise InputError(f"config.json has {key} {size:,}; Kiln takes 1 to {LARGEST[key]:,}. Check the file.")
+    experts = max((size for key, size in sizes.items() if key.endswith("experts")), default=0)
+    if experts * sizes.get("num_hidden_layers", 1) > MAX_EXPERTS:
+        raise InputError(f"config.json has over {MAX_EXPERTS:,} experts in all its layers. Check the file.")
 
 
 def _parse_config(raw_config: dict[str, Any]) -> Any:

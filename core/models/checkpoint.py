@@ -1,13 +1,14 @@
 """A source checkpoint: its architecture joined to its tensors."""
 
+import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from kiln.core.checkpoint.files import companions_in, read_json_object
 from kiln.core.checkpoint.fp8_source import DequantizedTensors, check_source_quantization, source_block
-from kiln.core.checkpoint.source import CHAT_TEMPLATES, COMPANION_FILES, read_json_object
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.checkpoint.tokenizer import read_tokenizer
 from kiln.core.errors import InputError
@@ -33,6 +34,8 @@ def read_architecture(folder: Path) -> Architecture:
 class Checkpoint:
     """A model's folder, with its tensors checked against its config."""
 
+    context: int | None = None  # the served limit, by which vLLM chooses LongRoPE's factors
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         raw_config = read_json_object(folder / "config.json")
@@ -41,10 +44,14 @@ class Checkpoint:
         self.tensors = DequantizedTensors(folder, raw_config[QUANTIZATION]) if self.is_fp8 else TensorFiles(folder)
         self._check_shapes()
 
+    def served_at(self, context: int | None) -> Self:
+        served = copy.copy(self)
+        served.context = context
+        return served
+
     @property
     def companions(self) -> list[str]:
-        templates = sorted(path.relative_to(self.folder).as_posix() for path in self.folder.glob(CHAT_TEMPLATES))
-        return [name for name in (*COMPANION_FILES, *templates) if (self.folder / name).is_file()]
+        return companions_in(self.folder)
 
     @property
     def files(self) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 from kiln.core.checkpoint.deepseek.catalog import Catalog
 from kiln.core.checkpoint.deepseek.config import V4Config, parse_v4_config
 from kiln.core.checkpoint.deepseek.sizes import cpu_state_bytes
-from kiln.core.checkpoint.source import read_json_object
+from kiln.core.checkpoint.files import read_json_object
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.errors import InputError
 from kiln.core.models.architecture import Architecture

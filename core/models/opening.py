@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from kiln.core.checkpoint.deepseek.config import is_v4_config
-from kiln.core.checkpoint.source import read_json_object
+from kiln.core.checkpoint.files import read_json_object
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.checkpoint import Checkpoint, source_architecture
 from kiln.core.models.deepseek_v4 import V4Architecture, V4Checkpoint

@@ -1,8 +1,8 @@
 """A checkpoint with the hashes of its files, from which cache keys are made."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from kiln.core.checkpoint.source import TOKENIZER_FILES
+from kiln.core.checkpoint.files import ADAPTER_CONFIG, TOKENIZER_FILES, is_weights
 from kiln.core.disk.cache import input_key
 from kiln.core.disk.files import fingerprint
 from kiln.core.models.checkpoint import Checkpoint
@@ -11,16 +11,26 @@ from kiln.core.models.checkpoint import Checkpoint
 @dataclass(frozen=True)
 class Model:
     checkpoint: Checkpoint
-    digests: dict[str, str]  # file -> sha256
+    digests: dict[str, str]  # file -> sha256, of the files that were given: an adapter's and its base's
+    is_imported: bool = False  # `checkpoint` was made from those
+
+    def served_at(self, context: int) -> "Model":
+        return replace(self, checkpoint=self.checkpoint.served_at(context))
 
     @property
     def weights_key(self) -> str:
-        return fingerprint([self.digests[name] for name in ("config.json", *self.checkpoint.tensors.files)])
+        names = ["config.json", *sorted(name for name in self.digests if is_weights(name) or name == ADAPTER_CONFIG)]
+        return fingerprint([self.digests[name] for name in names])
 
     @property
     def values_key(self) -> str:
-        """A hash of the weights as they are read, which for an FP8 source depends on how it is dequantized."""
-        return input_key("dequantize", self.weights_key) if self.checkpoint.is_fp8 else self.weights_key
+        """A hash of what it computes with, which also depends on how it is read, and on the served limit."""
+        checkpoint, key = self.checkpoint, self.weights_key
+        key = input_key("import", key) if self.is_imported else key
+        key = input_key("dequantize", key) if checkpoint.is_fp8 else key
+        return (
+            fingerprint(key, factors) if (factors := checkpoint.architecture.rope_factors(checkpoint.context)) else key
+        )
 
     @property
     def tokenizer_key(self) -> str:

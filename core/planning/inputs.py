@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kiln.core.bundle.output_folder import check_output
+from kiln.core.checkpoint.adapter_config import Locate, with_base
 from kiln.core.checkpoint.source import ModelSource, locate_model
 from kiln.core.data.sources import Source, resolve_source
 from kiln.core.evaluation.cases import Case
@@ -41,11 +42,11 @@ class Inputs:
     output: Path | None
 
 
-def find_inputs(recipe: Recipe) -> Inputs:
+def find_inputs(recipe: Recipe, locate: Locate = locate_model) -> Inputs:
     output = Path(recipe.output).expanduser().resolve() if recipe.output else None
     if output and recipe.until != "measure":
         check_output(output)
-    model = locate_model(recipe.model, recipe.revision)
+    model = with_base(locate(recipe.model, recipe.revision), recipe.base, recipe.base_revision, locate)
     recording = read_recording(Path(recipe.measure.recordings).expanduser()) if recipe.measure.recordings else None
     stand_in = PRESETS[recipe.quantization.preset].without_text
     if recording and stand_in and recipe.data.source == Data().source:

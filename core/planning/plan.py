@@ -8,6 +8,7 @@ from pathlib import Path
 from kiln.core.bundle.estimate import Estimate, describe_layouts
 from kiln.core.bundle.kinds import kind_for
 from kiln.core.choices import Backend
+from kiln.core.data.sampling import check_total
 from kiln.core.planning.inputs import HeldOut, Inputs
 from kiln.core.planning.model import ModelPlan, check_folder, fit_lengths, plan_model
 from kiln.core.planning.quantization import CorruptsCache, QuantPlan, plan_quantization
@@ -43,9 +44,19 @@ def plan_release(inputs: Inputs, engine: EngineFacts) -> Plan:
     architecture = model.architecture
     kind = kind_for(architecture, recipe.quantization)
     recipe = kind.fit_recipe(recipe, architecture, engine.is_emulated and (recipe.serves or not recipe.until))
-    check_folder(model, kind, inputs.output, needs_weights=recipe.until != "plan")
+    check_folder(
+        model,
+        kind,
+        inputs.output,
+        needs_weights=recipe.until != "plan",
+        needs_text=bool(inputs.held_out or (inputs.data and kind.loader == "stock")),
+    )
     quant = plan_quantization(recipe, architecture, inputs.data, inputs.recording, engine.corrupts_cache)
-    recipe = fit_lengths(recipe, architecture.max_positions)
+    recipe = fit_lengths(recipe, architecture)
+    if quant.data:
+        check_total(recipe.data.samples, recipe.data.max_tokens)
+    if inputs.held_out:
+        check_total(recipe.benchmark.budget, recipe.benchmark.max_tokens)
     estimate = kind.estimate(recipe, architecture, quant.scheme, model.is_fp8)
     if model.is_fp8 and inputs.held_out:
         estimate = replace(estimate, scratch_bytes=estimate.scratch_bytes + kind.dequantized_bytes(estimate))

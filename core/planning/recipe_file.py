@@ -26,6 +26,7 @@ KNOWN_KEYS = tuple(DEMO.flat())
 SECTIONS = {key.partition(".")[0] for key in KNOWN_KEYS if "." in key}
 INPUT_PATHS = (
     "model",
+    "base",
     "data.source",
     "measure.recordings",
     "serving.buckets",
@@ -51,6 +52,14 @@ CHOICES = (
 )
 # Left blank, as by a template's unset variable, these would mean other inputs, another name or other limits.
 _NEVER_BLANK = (*INPUT_PATHS, "name", "revision", *(key for key in KNOWN_KEYS if key.startswith("gate.")))
+MERGED_AT_ONCE, MERGE_DEPTH = 8, 3
+_FIELDS = {
+    f"{section}.{key}": str(field.annotation)
+    for section in SECTIONS
+    for key, field in type(getattr(DEMO, section)).model_fields.items()
+}
+LISTS = {key for key, kind in _FIELDS.items() if kind.startswith("tuple")}
+WHOLE_NUMBERS = {key for key, kind in _FIELDS.items() if re.search(r"\bint\b", kind)} - LISTS
 _SHOWN = reprlib.Repr()
 _SHOWN.maxstring = 80
 
@@ -66,6 +75,8 @@ def load_recipe(
     overrides = dict(overrides or {})
     if "model" in overrides and overrides["model"] != from_file.get("model", overrides["model"]):
         from_file.pop("revision", None)  # it belongs to the model that was replaced
+    if "base" in overrides and overrides["base"] != from_file.get("base", overrides["base"]):
+        from_file.pop("base_revision", None)
     given = from_file | overrides
     if unknown := [key for key in given if key not in KNOWN_KEYS]:
         raise InputError(f"{origins.get(unknown[0], 'Recipe')}: {_unknown_key(unknown[0])}")
@@ -151,8 +162,12 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def _parse_yaml(text: str, path: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    loader = yaml.SafeLoader(text)
-    root = loader.get_single_node()
+    documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value]  # a closing --- opens another
+    if len(documents) > 1:
+        raise InputError(
+            f"{path}, line {documents[1].start_mark.line + 1}: a second recipe begins. Keep one in a file."
+        )
+    root = next(iter(documents), None)
     if not isinstance(root, yaml.MappingNode):
         raise InputError(
             f"{path} is not a recipe: it has no 'key: value' lines. `kiln recipe` prints one to start from."
@@ -161,11 +176,13 @@ def _parse_yaml(text: str, path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     origins: dict[str, str] = {}
 
     def walk(mapping: yaml.MappingNode, prefix: str) -> None:
-        for key_node, node in mapping.value:
+        for key_node, node in _with_merged(mapping):
             where = f"{path}, line {key_node.start_mark.line + 1}"
             if not isinstance(key_node, yaml.ScalarNode):
                 raise InputError(f"{where}: a key must be a plain word.")
             key = prefix + key_node.value.strip().lower().replace("-", "_")
+            if key.startswith(("x_", ".")):  # by convention, it only holds what `<<` takes in elsewhere
+                continue
             if key in origins:
                 raise InputError(f"{where}: {_SHOWN.repr(key)} is given twice. Keep one.")
             origins[key] = where
@@ -180,12 +197,33 @@ def _parse_yaml(text: str, path: Path) -> tuple[dict[str, Any], dict[str, str]]:
                     raise InputError(f"{where}: '{key}' has no value. Give it one, or remove the line.")
                 if key not in (*KNOWN_KEYS, *SECTIONS):
                     raise InputError(f"{where}: {_unknown_key(key)}")
+            elif key in WHOLE_NUMBERS and re.fullmatch(r"\d+\.\d{3}", node.value):
+                raise InputError(f"{where}: {key} is {node.value}, which may mean thousands. Write it in digits alone.")
+            elif key in LISTS:
+                values[key] = [node.value]
             else:
                 # Left as typed: YAML would read the revision 0123 as octal, and the column `no` as false.
                 values[key] = int(node.value) if key == "format_version" else node.value
 
     walk(root, "")
     return values, origins
+
+
+def _with_merged(mapping: yaml.MappingNode, depth: int = 0) -> list[tuple[yaml.Node, yaml.Node]]:
+    """A mapping's entries, and those of the mappings under its `<<` that it does not give itself."""
+    entries = [entry for entry in mapping.value if not entry[0].tag.endswith(":merge")]
+    for merged in (node for key, node in mapping.value if key.tag.endswith(":merge")):
+        others = merged.value if isinstance(merged, yaml.SequenceNode) else [merged]
+        if (
+            depth == MERGE_DEPTH
+            or len(others) > MERGED_AT_ONCE
+            or not all(isinstance(one, yaml.MappingNode) for one in others)
+        ):
+            raise ValueError(f"<< takes up to {MERGED_AT_ONCE} mappings, {MERGE_DEPTH} deep")
+        for other in others:
+            given = {str(key.value) for key, _ in entries}
+            entries += [entry for entry in _with_merged(other, depth + 1) if str(entry[0].value) not in given]
+    return entries
 
 
 def _from_quant_config(config: QuantConfig, path: Path) -> dict[str, Any]:

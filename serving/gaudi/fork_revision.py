@@ -4,7 +4,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from kiln.core.checkpoint.source import read_json_object
+from kiln.core.checkpoint.files import read_json_object
 from kiln.core.disk.files import files_sha256, fingerprint
 from kiln.core.errors import KilnError
 from kiln.serving.engine_python import package_folders

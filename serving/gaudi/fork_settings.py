@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kiln.core.checkpoint.deepseek.prepared import SIDECARS
-from kiln.core.checkpoint.source import read_json_object
+from kiln.core.checkpoint.files import read_json_object
 from kiln.core.disk.cache import cache_entry
 from kiln.core.disk.files import file_sha256, fingerprint, write_json
 from kiln.core.errors import InputError

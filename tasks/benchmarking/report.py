@@ -40,7 +40,9 @@ def publish_report(
     made_by = f"{plan.recipe.quantization.preset}, {method}" if method else "quantized by another tool"
     calibrated = bundle.manifest.data.samples
     facts = {
-        "Model": f"{source.model} at {source.commit}" if source.commit else source.model,
+        "Model": ", merged into ".join(
+            f"{one.model} at {one.commit}" if one.commit else one.model for one in (source, source.base) if one
+        ),
         "Date": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         "Run": f"{run.tracker.run_id}, of the bundle {bundle.manifest.model_fingerprint[:12]}",
         "Recipe": f"{made_by}, KV cache in {figures.kv_cache}"

@@ -11,6 +11,8 @@ from typing import Any
 
 from prefect.context import TaskRunContext
 
+from kiln.core.checkpoint.digests import hash_files
+from kiln.core.disk.home import open_home
 from kiln.core.errors import InputError, KilnError
 from kiln.core.models.pinned import Model
 from kiln.core.parts import Part, Spread
@@ -62,7 +64,8 @@ def _spread(workers: int, model: Model, key: str, device: str, parts: Iterable[P
 
     nodes = [node["Resources"] for node in live_nodes()]
     options = claim(nodes, workers, device)
-    digests = {name: model.digests[name] for name in ("config.json", *model.checkpoint.tensors.files)}
+    paths = {name: model.checkpoint.folder / name for name in ("config.json", *model.checkpoint.tensors.files)}
+    digests, _ = hash_files(paths, open_home().cache / "digests")
     assignment = Assignment(
         key, code_fingerprint(), model.checkpoint.folder.absolute(), digests, device, options["num_cpus"]
     )

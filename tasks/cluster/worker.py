@@ -64,7 +64,7 @@ class Assignment:
             raise InputError(f"{node} has another Kiln than this run. Install the same one on every node.")
         advice = "Mount or copy the model to that path on every node."
         try:
-            found, _ = hash_files(self.checkpoint, list(self.digests), home.cache / "digests")
+            found, _ = hash_files({name: self.checkpoint / name for name in self.digests}, home.cache / "digests")
         except OSError as error:
             raise InputError(f"{node} cannot read {error.filename}: {error.strerror}. {advice}") from None
         if others := [name for name in self.digests if found[name] != self.digests[name]]:

@@ -13,6 +13,9 @@ class Recorder:
     def tags(self, values: Mapping[str, Any]) -> None:
         """Record tags. Values that are not text are recorded as JSON."""
 
+    def describe(self, markdown: str) -> None:
+        """Add a paragraph to the run's description."""
+
     def metrics(self, values: Mapping[str, float]) -> None:
         self.series({key: {0: value} for key, value in values.items()})
 

@@ -33,7 +33,7 @@ from kiln.tasks.runtime.notifications import announce
 from kiln.tasks.runtime.permissions import check_permitted, is_from_a_deployment
 from kiln.tasks.runtime.recordable import logs_sent_to_prefect, recordable_errors
 from kiln.tasks.runtime.run import Run
-from kiln.tasks.runtime.tracking import Tracker
+from kiln.tasks.runtime.tracking import DESCRIPTION, Tracker
 from kiln.tasks.servers.addresses import lasting_addresses
 from kiln.tasks.servers.prefect_patience import outlast_restarts
 
@@ -104,7 +104,7 @@ def tracked_run(recipe: Recipe) -> Iterator[TrackedRun]:
         "kiln.version": KILN_VERSION,
         "kiln.flow": str(flow_run.flow_name),
         "prefect.flow_run_id": str(flow_run.id),
-        "mlflow.note.content": f"[This run in Prefect]({addresses.prefect_page(str(flow_run.id))})",
+        DESCRIPTION: f"[This run in Prefect]({addresses.prefect_page(str(flow_run.id))})",
     }
     if parent:
         tags["mlflow.parentRunId"] = parent.tracker.run_id

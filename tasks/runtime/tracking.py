@@ -37,6 +37,8 @@ LOGIN_VARIABLES = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD")
 _SERVER = re.compile(r"(?P<scheme>https?://)(?:(?P<login>.*)@)?(?P<rest>.*)")
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
+DESCRIPTION = "mlflow.note.content"
+
 
 @cache
 def mlflow_client(home: Home) -> MlflowClient:
@@ -110,6 +112,9 @@ class Tracker(Recorder):
 
     def tags(self, values: Mapping[str, Any]) -> None:
         self.client.log_batch(self.run_id, tags=[RunTag(key, _text(value)) for key, value in values.items()])
+
+    def describe(self, markdown: str) -> None:
+        self.tags({DESCRIPTION: f"{self.client.get_run(self.run_id).data.tags.get(DESCRIPTION, '')}\n\n{markdown}"})
 
     def series(self, values: Mapping[str, Mapping[int, float]]) -> None:
         now = int(time.time() * 1000)

@@ -69,7 +69,7 @@ def submit(home, recipe_for, bundle_of, tmp_path, monkeypatch):
         monkeypatch.setattr(judging, "serve_and_benchmark", lambda *_: figures)
         monkeypatch.setattr(judging, "apply_gate", lambda *_: (decision, bundle))
         outcome = begin_outcome(run, plan, served)
-        judging.judge_and_promote(run, outcome, plan, None, SimpleNamespace(plan=served), bundle)
+        judging.judge_and_promote(run, outcome, plan, None, None, SimpleNamespace(plan=served), bundle)
         return outcome
 
     return submit

@@ -7,7 +7,7 @@ from kiln.core.checkpoint.shard_writer import SHARD_BYTES
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.layers import Experts, Layer, Linear
 from kiln.core.quantization.scheme import Scheme
-from kiln.core.recipe import Recipe
+from kiln.core.recipe import Data, Recipe
 
 
 def estimate_release(
@@ -45,7 +45,7 @@ def estimate_release(
     round_tokens = min(recipe.data.samples, recipe.measure.round_samples) * recipe.data.max_tokens
     journal = 2 * round_tokens * architecture.hidden * 4  # one layer's input and output
     tuned = converted if recipe.quantization.tunes and scheme.rounds_weights else 0
-    working = _working_bytes(architecture, max(by_layer), bool(tuned))
+    working = _working_bytes(architecture, max(by_layer), recipe.data, bool(tuned))
     if not measures:
         journal, working = 0, SHARD_BYTES
     return Estimate(
@@ -72,9 +72,10 @@ def _layer_size(layer: Layer, architecture: Architecture) -> int:
     )
 
 
-def _working_bytes(architecture: Architecture, layer_size: int, tuned: bool) -> int:
+def _working_bytes(architecture: Architecture, layer_size: int, data: Data, tuned: bool) -> int:
     """One layer in float32, its batches' widest activations, and for tuning that layer's second moments."""
     linears = architecture.layers[-1].linears
     widest = max(max(linear.shape) for linear in linears)
     moments = 3 * sum(linear.shape[1] ** 2 for linear in linears) if tuned else 0
-    return 4 * (layer_size + 3 * MOST_AT_ONCE * batch_tokens(architecture, "cpu") * widest + moments)
+    tokens = min(MOST_AT_ONCE, data.samples) * max(batch_tokens(architecture, "cpu"), data.max_tokens)  # none is split
+    return 4 * (layer_size + 3 * tokens * widest + moments)

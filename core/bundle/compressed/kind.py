@@ -9,10 +9,11 @@ from kiln.core.bundle.compressed.rank_files import write_rank_files
 from kiln.core.bundle.compressed.verify import find_tensor_problems
 from kiln.core.bundle.compressed.weights import write_checkpoint
 from kiln.core.bundle.estimate import Estimate
+from kiln.core.bundle.fp8_share import describe_share, fp8_share
 from kiln.core.bundle.kind import BundleKind, Contents
 from kiln.core.bundle.manifest import NO_DATA, Manifest
 from kiln.core.bundle.model_card import public_name, shown, write_card
-from kiln.core.checkpoint.source import read_json_object
+from kiln.core.checkpoint.files import read_json_object
 from kiln.core.choices import Target
 from kiln.core.disk.ledger import Ledger
 from kiln.core.errors import InputError
@@ -108,6 +109,7 @@ class CompressedTensors(BundleKind):
         measured = f"{data.samples} samples, on {shown(data.measured_on)}" if data.samples else "recordings from cards"
         facts = {
             "Preset": shown(manifest.recipe["quantization"]["preset"]),
+            "In FP8": describe_share(fp8_share(bundle) or 0),
             "Scales": f"{self._describe_scales(scheme)}; no value exceeds {scheme.device.fp8_max:g}",
             "KV cache": scheme.kv_cache,
             "Measured from": "nothing: all activation scales are dynamic" if data == NO_DATA else measured,

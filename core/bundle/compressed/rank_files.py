@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from kiln.core.checkpoint.files import read_json_object
 from kiln.core.checkpoint.shard_writer import LazyTensors, write_shards
-from kiln.core.checkpoint.source import read_json_object
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.disk.files import write_json
 from kiln.core.disk.formats import check_format_version

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kiln.core.bundle.manifest import Manifest
-from kiln.core.checkpoint.source import read_json_object
+from kiln.core.checkpoint.files import read_json_object
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.models.architecture import Architecture
 from kiln.core.numerics.devices import DEVICES

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kiln.core.bundle.manifest import Manifest
-from kiln.core.checkpoint.source import read_json_object
+from kiln.core.checkpoint.files import read_json_object
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.models.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
 from kiln.core.numerics.devices import DEVICES

@@ -11,7 +11,7 @@ from kiln.core.checkpoint.deepseek.catalog import Catalog
 from kiln.core.checkpoint.deepseek.names import LOOKUP_TABLE
 from kiln.core.checkpoint.deepseek.prepared import ENGRAM_FILE, PREPARED
 from kiln.core.checkpoint.deepseek.shares import checked, decode_scales, row_pieces
-from kiln.core.checkpoint.source import read_json_object
+from kiln.core.checkpoint.files import read_json_object
 from kiln.core.checkpoint.streamed_file import Entries, write_streamed
 from kiln.core.checkpoint.tensors import TensorInfo, read_header
 from kiln.core.disk.files import file_sha256, write_json

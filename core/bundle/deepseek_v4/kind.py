@@ -13,7 +13,7 @@ from kiln.core.bundle.manifest import Manifest
 from kiln.core.checkpoint.deepseek.catalog import check_index
 from kiln.core.checkpoint.deepseek.config import is_v4_config
 from kiln.core.checkpoint.deepseek.sizes import lasting_values, weight_sizes
-from kiln.core.checkpoint.source import WEIGHTS_INDEX, read_weight_map
+from kiln.core.checkpoint.files import WEIGHTS_INDEX, read_weight_map
 from kiln.core.choices import Target
 from kiln.core.errors import InputError
 from kiln.core.models.architecture import Architecture

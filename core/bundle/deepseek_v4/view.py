@@ -17,7 +17,7 @@ from kiln.core.bundle.manifest import (
     read_manifest,
 )
 from kiln.core.checkpoint.deepseek.prepared import ENGRAM_FILE, PREPARED, SIDECARS
-from kiln.core.checkpoint.source import read_json_object
+from kiln.core.checkpoint.files import read_json_object
 from kiln.core.disk.cache import cache_entry
 from kiln.core.disk.files import atomic_folder, file_sha256, fingerprint, write_json
 from kiln.core.errors import KilnError

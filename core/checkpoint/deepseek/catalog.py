@@ -19,8 +19,7 @@ from kiln.core.checkpoint.deepseek.names import (
     published_name,
     scale_of,
 )
-from kiln.core.checkpoint.mapped import TORCH_DTYPES, map_rows
-from kiln.core.checkpoint.tensors import TensorFiles, TensorInfo
+from kiln.core.checkpoint.tensors import TORCH_DTYPES, TensorFiles, TensorInfo, map_rows
 from kiln.core.errors import InputError
 from kiln.kernels.mxfp4 import GROUP
 

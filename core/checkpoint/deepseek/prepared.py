@@ -12,9 +12,8 @@ from torch import Tensor
 
 from kiln.core.checkpoint.deepseek.config import parse_v4_config
 from kiln.core.checkpoint.deepseek.plan import LAYOUT_VERSION, Spec, rank_name
-from kiln.core.checkpoint.mapped import map_rows
-from kiln.core.checkpoint.source import read_json_object
-from kiln.core.checkpoint.tensors import TensorInfo, read_header
+from kiln.core.checkpoint.files import read_json_object
+from kiln.core.checkpoint.tensors import TensorInfo, map_rows, read_header
 from kiln.core.disk.files import file_sha256
 from kiln.core.disk.formats import check_format_version
 from kiln.core.errors import KilnError

@@ -10,7 +10,7 @@ from kiln.core.checkpoint.deepseek.catalog import TensorSource
 from kiln.core.checkpoint.deepseek.names import Shape
 from kiln.core.checkpoint.deepseek.plan import Spec, Specs
 from kiln.core.checkpoint.finite import finite
-from kiln.core.checkpoint.mapped import TORCH_DTYPES
+from kiln.core.checkpoint.tensors import TORCH_DTYPES
 from kiln.core.errors import InputError
 from kiln.kernels.mxfp4 import decode_e8m0, interleave_codes, interleave_scales
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from kiln.core.checkpoint.source import read_json_object
+from kiln.core.checkpoint.files import read_json_object
 from kiln.core.disk.files import atomic_file, write_json
 from kiln.core.disk.formats import check_format_version
 from kiln.core.errors import InputError

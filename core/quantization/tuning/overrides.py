@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from kiln.core.checkpoint.source import read_json_object
+from kiln.core.checkpoint.files import read_json_object
 from kiln.core.disk.formats import check_format_version
 from kiln.core.errors import KilnError
 from kiln.core.quantization.tuning.report import FORMAT_VERSION

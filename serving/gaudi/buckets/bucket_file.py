@@ -81,6 +81,8 @@ def _dimensions(code: str) -> tuple[list[int], list[int], list[int]]:
 
 def _values(node: ast.expr) -> list[int]:
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "range":
+        if node.keywords:  # Python's range takes none, and so the plugin would stop too
+            raise ValueError
         return list(range(*map(ast.literal_eval, node.args))[: MAX_BUCKETS + 1])
     value = ast.literal_eval(node)
     values = value if isinstance(value, list) else [value]

@@ -29,8 +29,11 @@ CHAT_SHAPES = {
 }
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Now", "parameters": {}}}]
 KEYS = st.sampled_from(
-    ["text", "prompt", "question", "system", "messages", "body", "tools", "role", "content", "tool_calls", "function"]
-    + ["model", "input", "output", "instruction", "response", "choices", "type", "completion", "history", "input_ids"]
+    [
+        *("text", "prompt", "question", "system", "messages", "body", "tools", "role", "content", "tool_calls"),
+        *("function", "model", "input", "output", "instruction", "response", "choices", "type", "completion"),
+        *("history", "input_ids"),
+    ]
 )
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.sampled_from(["", "user", "assistant", "{}", "[1]", USER]),

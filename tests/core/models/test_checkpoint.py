@@ -5,7 +5,8 @@ import torch
 from safetensors.torch import save_file
 
 from kiln.core.checkpoint.digests import hash_files
-from kiln.core.checkpoint.source import WEIGHTS_INDEX, locate_model
+from kiln.core.checkpoint.files import WEIGHTS_INDEX
+from kiln.core.checkpoint.source import locate_model
 from kiln.core.errors import InputError
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.checkpoint import Checkpoint
