@@ -80,20 +80,20 @@ def _on_s3(address: str) -> StoredModel:
 def _in_mlflow(address: str) -> StoredModel:
     from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
+    from kiln.tasks.registry.search import copy_id
     from kiln.tasks.registry.versions import resolve_version
     from kiln.tasks.runtime.tracking import mlflow_client
     from kiln.tasks.servers.addresses import lasting_addresses
 
-    client, identity = mlflow_client(home := open_home()), None  # a run's files may be logged again
+    client, logged_id = mlflow_client(home := open_home()), None  # a logged model is final, and a run's files are not
     if run := _RUN.match(address):
         run_id = run[1]
     elif logged := _LOGGED_MODEL.fullmatch(address):
-        run_id = client.get_logged_model(logged[1]).source_run_id
+        logged_id, run_id = logged[1], client.get_logged_model(logged[1]).source_run_id
     else:
         version = resolve_version(client, address)
         address, run_id = f"models:/{version.name}/{version.version}", version.run_id
-        if not str(version.source).startswith("runs:"):
-            identity = [client.tracking_uri, address, version.source, version.creation_timestamp]
+        logged_id = copy_id(client, version)
     tags = {}
     if run_id:
         page = lasting_addresses(home).mlflow_page(client.get_run(run_id).info.experiment_id, run_id)
@@ -112,7 +112,7 @@ def _in_mlflow(address: str) -> StoredModel:
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             Path(store.download_artifacts(path, scratch)).replace(target)
 
-    return _stored(address, {path: path for path in listed("") if _may_be_read(path)}, copy, identity, tags)
+    return _stored(address, {path: path for path in listed("") if _may_be_read(path)}, copy, logged_id, tags)
 
 
 def _may_be_read(path: str) -> bool:

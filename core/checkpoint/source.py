@@ -106,7 +106,7 @@ class ModelSource:
             shards = set(read_weight_map(self.download([*small, index]), index).values())
             if weight_files(folder := self.download(sorted(map(glob.escape, shards)) or [pattern])):
                 return folder
-            self.file_names()  # if the hub does not list the files, its client gives what the cache has, without a word
+        self.file_names()  # if the hub does not list the files, its client gives what the cache has, without a word
         return folder
 
     def download(self, patterns: list[str]) -> Path:

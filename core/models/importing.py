@@ -35,7 +35,7 @@ def import_model(source: ModelSource, cache: Path, progress: Progress = no_progr
         paths = {path.relative_to(written).as_posix(): path for path in sorted(written.rglob("*")) if path.is_file()}
         return hash_files(paths, cache / "digests", progress)[0]
 
-    entry = cache_entry(cache, "imported", input_key("import", digests, given.needs == "config" and str(folder)))
+    entry = cache_entry(cache, "import", input_key("import", digests, given.needs == "config" and str(folder)))
     is_cached &= entry.ensure(partial(_write, given, progress), hash_folder)
     done = f"merged into {source.base.model}" if source.base else "brought into the form that vLLM loads"
     log.info("%s is %s, in %s.", source.model, done, entry.folder)

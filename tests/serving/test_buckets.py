@@ -100,6 +100,7 @@ def test_the_command_writes_a_small_file_that_serving_takes(tiny_source, tmp_pat
     ("text", "message"),
     [
         ("(1, 128, 0)\n(1, 1)", "line 2: not a bucket"),
+        ("(1, 1, range(8, 64, step=8))", "line 1: not a bucket"),
         ("(1, 128, __import__('os'))", "line 1: not a bucket"),
         ("(1, [128, 256], range(0, 8, 4))", "both prompt buckets and decode"),
         ("(range(1, 999), 1, range(1, 999999999))", "more than 100,000"),

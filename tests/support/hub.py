@@ -36,6 +36,8 @@ class Handler(BaseHTTPRequestHandler):
         commit, _, name = path.partition("/resolve/")[2].partition("/")
         if name in hub.broken:
             return self.answer(400, {})
+        if name not in hub.files:
+            return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if self.command == "GET":
             hub.downloads.append((commit, name))
         content = hub.files[name]

@@ -18,8 +18,10 @@ from kiln.core.evaluation.reference import Probe, measure_engine
 from kiln.core.evaluation.suite import ask
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.recipe import Benchmark
+from support.adapters import save_adapter
 from support.bundles import random_samples
 from support.deepseek_models import SharedModels
+from support.edits import editing_json
 from support.tiny_models import save_tiny_model
 
 QUICK = {"samples": 6, "max_tokens": 32, "target": "gaudi3", "device": "cpu"}
@@ -52,6 +54,11 @@ def bundles(scratch):
     yield quantize(moe, output=scratch / "experts", data=ROWS, preset="dynamic", tp=2, **QUICK)
     yield quantize(dense, output=scratch / "plain", data=ROWS, preset="intel", **QUICK)
     yield quantize(dense, output=scratch / "recorded", measurements=scratch / "plain" / "inc", preset="intel")
+    save_adapter(dense, scratch / "adapter")
+    with editing_json(scratch / "adapter" / "adapter_config.json") as config:
+        del config["base_model_name_or_path"]  # a path, and a set in no fixed order
+        config["target_modules"].sort()
+    yield quantize(scratch / "adapter", base=dense, output=scratch / "merged", data=ROWS, preset="intel", **QUICK)
     yield quantize(SharedModels(folder).source("v4").folder, output=scratch / "ranks", target="gaudi2")
 
 
@@ -66,7 +73,7 @@ def outputs(scratch):
         manifest = verify(outcome.bundle)
         measured = {name: sha for name, sha in manifest.files.items() if name.endswith(".npz")}
         yield "prepare", manifest.build_key, fingerprint(manifest.model_fingerprint, measured)
-    for method in ("dataset", "measure", "sensitivity", "scales", "tune"):
+    for method in ("import", "dataset", "measure", "sensitivity", "scales", "tune"):
         for folder in (scratch / "home" / "cache" / method).glob("[!.]*"):
             yield method, folder.name, digest(folder)
     bundle, samples = scratch / "plain", random_samples()

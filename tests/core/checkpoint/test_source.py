@@ -23,11 +23,11 @@ def test_a_snapshot_in_a_cache_is_called_by_its_hub_id(model, label):
     assert model_label(model) == ModelSource(model, None).label == label
 
 
-@pytest.fixture(params=["one file", "shards"])
+@pytest.fixture(params=["model.safetensors", "pytorch_model.bin", "shards"])
 def hub(request, tmp_path, monkeypatch):
     index = json.dumps({"weight_map": {"w": "part.safetensors"}}).encode()
     shards = {"model.safetensors.index.json": index, "part.safetensors": b"weights"}
-    files = {"config.json": b"{}"} | (shards if request.param == "shards" else {"model.safetensors": b"weights"})
+    files = {"config.json": b"{}"} | (shards if request.param == "shards" else {request.param: b"weights"})
     with running_hub(files, tmp_path, monkeypatch) as server:
         yield server
 

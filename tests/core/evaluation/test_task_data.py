@@ -17,6 +17,11 @@ def test_a_problem_without_its_question_is_refused(start, tmp_path):
         read_problems(str(path))
 
 
+def test_a_table_of_problems_has_any_headings_and_lists_in_its_cells(tmp_path):
+    (path := tmp_path / "a.csv").write_text('Week 3\nproblem,solution,choices\nSort them,"[1, 2]","[""a"",""b""]"\n')
+    assert read_problems(str(path)) == [{"problem": "Sort them", "solution": "[1, 2]", "choices": ["a", "b"]}]
+
+
 @pytest.mark.extended
 def test_what_lm_eval_raises_is_only_quoted():
     pytest.importorskip("lm_eval")

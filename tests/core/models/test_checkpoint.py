@@ -1,5 +1,6 @@
 import json
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -7,6 +8,7 @@ from safetensors.torch import save_file
 from kiln.core.checkpoint.digests import hash_files
 from kiln.core.checkpoint.files import WEIGHTS_INDEX
 from kiln.core.checkpoint.source import locate_model
+from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.errors import InputError
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.checkpoint import Checkpoint
@@ -49,13 +51,6 @@ def test_a_broken_weights_file_is_named(own_source, content):
         Checkpoint(path.parent)
 
 
-def test_pickled_weights_are_refused_with_the_remedy(own_source):
-    folder = own_source()
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(InputError, match=r"pickled.*save_pretrained"):
-        Checkpoint(folder)
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -63,6 +58,11 @@ def test_pickled_weights_are_refused_with_the_remedy(own_source):
         ({"num_hidden_layers": 3}, r"lacks the tensor model\.layers\.2"),
         ({"model_type": "deepseek_v32"}, "V3.2, whose sparse attention"),
         ({"model_type": "mamba"}, r"'mamba'.*Known families: llama"),
+        ({"num_hidden_layers": 10**9, "model_type": "qwen3"}, "num_hidden_layers 1,000,000,000; Kiln takes 1 to"),
+        ({"num_attention_heads": 10**9}, "num_attention_heads .* Kiln takes 1 to"),
+        ({"num_experts": 10**6, "model_type": "qwen3_moe"}, "num_experts .* Kiln takes 1 to"),
+        ({"num_experts": 4000, "num_hidden_layers": 999, "model_type": "qwen3_moe"}, "over 200,000 experts"),
+        ({"decoder_sparse_step": 0, "model_type": "qwen3_moe"}, "decoder_sparse_step 0"),
         ({"hidden_size": "wide"}, "not a valid llama config"),
         ({"quantization_config": {"quant_method": "awq"}}, r"\(AWQ\).*Give the BF16"),
         ({"quantization_config": {"quant_method": "gptq"}}, r"\(GPTQ\).*Give the BF16"),
@@ -125,19 +125,31 @@ def test_a_model_that_is_not_there_is_named(tmp_path):
 
 
 def test_hashes_are_remembered_until_the_file_changes(own_source, tmp_path):
-    folder, names = own_source(), ["model.safetensors"]
-    first, remembered = hash_files(folder, names, tmp_path / "memory")
+    folder = own_source()
+    paths = {"weights": folder / "model.safetensors"}
+    first, remembered = hash_files(paths, tmp_path / "memory")
     assert not remembered
-    assert hash_files(folder, names, tmp_path / "memory") == (first, True)
+    assert hash_files(paths, tmp_path / "memory") == (first, True)
     with editing_tensors(folder) as tensors:
         tensors["model.norm.weight"][0] = 3
-    assert hash_files(folder, names, tmp_path / "memory")[0] != first
+    assert hash_files(paths, tmp_path / "memory")[0] != first
 
 
 def test_a_note_with_a_changed_digit_is_not_trusted(tmp_path):
     (tmp_path / "file").write_text("weights")
-    right, _ = hash_files(tmp_path, ["file"], tmp_path / "memory")
+    right, _ = hash_files({"file": tmp_path / "file"}, tmp_path / "memory")
     (note,) = (tmp_path / "memory").iterdir()
     note.write_text(f"{int(right['file'][0], 16) ^ 1:x}{note.read_text()[1:]}")
-    assert hash_files(tmp_path, ["file"], tmp_path / "memory") == (right, False)
-    assert hash_files(tmp_path, ["file"], tmp_path / "memory") == (right, True)
+    assert hash_files({"file": tmp_path / "file"}, tmp_path / "memory") == (right, False)
+    assert hash_files({"file": tmp_path / "file"}, tmp_path / "memory") == (right, True)
+
+
+def test_many_tensors_take_no_descriptors_and_no_more_addresses_than_their_size(tmp_path):
+    save_file({f"w{number}": torch.full((8192,), float(number)) for number in range(2000)}, tmp_path / "a.safetensors")
+    files, process = TensorFiles(tmp_path), psutil.Process()
+    before = process.memory_info().vms, process.num_fds()
+    held = [files.read(f"w{number}") for number in range(2000)]
+    assert [int(tensor[-1]) for tensor in held] == list(range(2000))
+    assert process.memory_info().vms - before[0] < 4 * 2000 * 8192 * 4 and process.num_fds() == before[1]
+    del held
+    assert not any("a.safetensors" in region.path for region in process.memory_maps())

@@ -1,3 +1,4 @@
+import io
 import json
 
 import pytest
@@ -6,8 +7,11 @@ from hypothesis import strategies as st
 
 from kiln.cli.main import main
 from kiln.core.errors import InputError
+from kiln.core.planning.inputs import find_inputs
 from kiln.core.planning.recipe_file import load_recipe
 from kiln.core.recipe import DEMO, Data
+from kiln.tasks.plan import make_plan
+from support.tiny_models import LLAMA_405B
 
 CLEAN = "model: org/modèle\nrevision: 0123\ntarget: gaudi3\ndata:\n  samples: 8\n  max_tokens: 64\n"
 
@@ -140,3 +144,41 @@ def test_any_text_gives_a_recipe_or_a_message(tmp_path_factory, words):
         assert load_recipe(path).model
     except InputError as error:
         assert str(path) in str(error)
+
+
+def test_yaml_as_people_write_it(load):
+    recipe = load(
+        "---\nx-short: &short {samples: 5, max_tokens: 9}\nmodel: org/a\ndata:\n  <<: *short\n  samples: 7\n"
+        "quantization:\n  block_names: lm_head\n---\n"
+    )
+    assert (recipe.data.samples, recipe.data.max_tokens, recipe.quantization.block_names) == (7, 9, ("lm_head",))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("data: {samples: 1.000}", "line 2: data.samples is 1.000, which may mean thousands"),
+        ("---\nmodel: org/b", "line 3: a second recipe begins"),
+        ("data: &self {<<: *self}", "<< takes up to"),
+    ],
+)
+def test_what_could_be_read_in_two_ways_is_refused(content, message, load):
+    with pytest.raises(InputError, match=message):
+        load(f"model: org/a\n{content}\n")
+
+
+def test_a_recipe_is_printed_whatever_the_locale(monkeypatch):
+    monkeypatch.setattr("sys.stdout", output := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["recipe", "--model", "Zoë"]) == 0 and '"Zoë"' in output.buffer.getvalue().decode()
+
+
+def test_the_plan_refuses_too_many_tokens_and_counts_memory_for_long_samples(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_405B))
+
+    def plan(**keys):
+        return make_plan(find_inputs(load_recipe(None, {"model": str(tmp_path), "until": "plan", **keys})))[0]
+
+    short, long = (plan(**{"data.max_tokens": tokens}).estimate.memory_bytes for tokens in (1024, 10_240))
+    assert long - short > 9216 * 2 * LLAMA_405B["intermediate_size"] * 4  # one sample's gate and up, in float32
+    with pytest.raises(InputError, match="pass the limit of 100,000,000 tokens"):
+        plan(**{"data.samples": 100_000})
