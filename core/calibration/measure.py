@@ -179,8 +179,9 @@ def _measure_layer(
                 statistics.tokens += sum(batch.lengths)
     bound_wide_partials(layer, module, sizes, statistics)
 
+    own = (f"{layer.name}.", HEAD)
     for key, values in statistics.maxima.items():
-        if key.startswith((f"{layer.name}.", HEAD)) and not values.isfinite().all():
+        if key.startswith(own) and not values.isfinite().all():
             raise KilnError(
                 f"Measuring met NaN or infinity at {key}. Check the norms and biases before it: "
                 "a model that does this in its original precision cannot be quantized."

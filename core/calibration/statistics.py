@@ -53,12 +53,16 @@ class Statistics:
         tables = maxima, dict(self.counts), dict(self.history)
         return Statistics(*tables, list(self.samples_after_batch), self.tokens, self.device)
 
+    def tensors(self) -> dict[str, Tensor]:
+        """Every table's entries, under the names that files give them."""
+        return {f"{table}:{key}": values for table in _TABLES for key, values in getattr(self, table).items()}
+
+    def put(self, name: str, values: Tensor) -> None:
+        table, _, key = name.partition(":")
+        getattr(self, table)[key] = values
+
     def save(self, path: Path) -> None:
-        tensors = {
-            f"{table}:{key}": values.cpu().contiguous()
-            for table in _TABLES
-            for key, values in getattr(self, table).items()
-        }
+        tensors = {name: values.cpu().contiguous() for name, values in self.tensors().items()}
         header = {
             "format_version": FORMAT_VERSION,
             "samples_after_batch": self.samples_after_batch,
@@ -81,5 +85,5 @@ def load_statistics(path: Path, version_1_names: Mapping[str, str] = {}) -> Stat
             if header["format_version"] == 1 and "/" in key:
                 module, quantity = key.split("/")
                 key = f"{version_1_names.get(module, module)}/{_VERSION_1_QUANTITIES.get(quantity, quantity)}"
-            getattr(statistics, table)[key] = file.get_tensor(name).clone()
+            statistics.put(f"{table}:{key}", file.get_tensor(name).clone())
     return statistics

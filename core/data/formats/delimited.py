@@ -19,15 +19,7 @@ QUOTING = "Put double quotes around a cell that holds the delimiter, a line brea
 def find_header(file: DataFile) -> tuple[int, str, list[str]]:
     """Its line, the delimiter and the names. If no line names content, those of the first line with the most cells."""
     lines = islice(((number, line) for number, line in enumerate(file.preview(), 1) if line.strip()), HEADER_LINES)
-    readings = [
-        (
-            number,
-            delimiter,
-            [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))],
-        )
-        for number, line in lines
-        for delimiter in DELIMITERS
-    ]
+    readings = [(number, delimiter, _headings(line, delimiter)) for number, line in lines for delimiter in DELIMITERS]
     whole = [one for one in readings if len(one[2]) != 1 or one[2] == [file.column] or HEADING.fullmatch(one[2][0])]
     named = [one for one in whole if any(holds_content(name, file.column) for name in one[2])]
     for number, delimiter, names in named:
@@ -37,6 +29,10 @@ def find_header(file: DataFile) -> tuple[int, str, list[str]]:
         if not is_data and not (len(names) == 1 and any(at == number + 1 and _is_tidy(cells) for at, cells in others)):
             return number, delimiter, names
     return max(readings, key=lambda one: len(one[2]) * _is_tidy(one[2]), default=(0, ",", []))
+
+
+def _headings(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
 
 
 def _recurs(names: list[str], others: list[tuple[int, list[str]]], file: DataFile) -> bool:

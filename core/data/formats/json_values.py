@@ -70,7 +70,5 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _invalid(file: DataFile, number: int, error: Exception, line: str) -> InputError:
-    cause = (
-        str(getattr(error, "msg", error)).partition("\n")[0].removesuffix(" at").removesuffix(" starting").rstrip(".")
-    )
+    cause = re.sub(r"(( starting)? at|\.)?(\n.*|$)", "", str(getattr(error, "msg", error)))
     return InputError(f"{file.line(number)}: not valid JSON ({cause}). Correct or remove the row.", quote=line[:80])

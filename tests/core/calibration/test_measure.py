@@ -111,12 +111,19 @@ class TestResuming:
         self.interrupted(checkpoint, tmp_path / "journal", at)
         assert self.resumed(checkpoint, tmp_path / "journal") == list(range(at, 4))
 
-    @pytest.mark.parametrize("file", ["step0-batch1.safetensors", "step0-statistics.safetensors"])
+    @pytest.mark.parametrize("file", ["step0-batch1.safetensors", "statistics"])
     def test_starts_again_if_the_journal_is_damaged(self, tiny_source, tmp_path, file):
         checkpoint, path = Checkpoint(tiny_source()), tmp_path / "journal" / file
         self.interrupted(checkpoint, path.parent, 1)
         path.write_bytes(path.read_bytes()[:-1] + b"\x7e")
         assert self.resumed(checkpoint, path.parent) == [0, 1, 2, 3]
+
+    def test_the_journal_grows_by_one_layers_statistics_at_each_step(self, tiny_source, tmp_path):
+        checkpoint, sizes = Checkpoint(tiny_source(num_hidden_layers=6)), []
+        for at in (2, 3, 4, 5):
+            self.interrupted(checkpoint, tmp_path / "journal", at)
+            sizes.append((tmp_path / "journal" / "statistics").stat().st_size)
+        assert sizes[3] - sizes[2] == sizes[1] - sizes[0] < sizes[0] / 2
 
 
 def test_stops_after_a_round_that_moved_no_scale(tiny_source):
