@@ -84,7 +84,7 @@ def _renamed_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
             "ffn_norm": read(f"{layer.name}.post_attention_layernorm"),
         }
         if experts := layer.experts:
-            tensors["ffn_gate_inp"] = read(f"{experts.block}.{experts.names.router}")
+            tensors["ffn_gate_inp"] = read(next(one.name for one in layer.linears if one.kind == "router"))
             gate_up = torch.stack([checkpoint.expert_gate_up(experts, expert) for expert in range(experts.count)])
             tensors["ffn_gate_exps"], tensors["ffn_up_exps"] = gate_up.chunk(2, dim=1)
             tensors["ffn_down_exps"] = torch.stack([checkpoint.expert_down(experts, e) for e in range(experts.count)])

@@ -129,7 +129,7 @@ def plan_engine(plan: Plan) -> Engine:
 
 
 def _launcher(plan: Plan) -> Launcher | None:
-    return LAUNCHERS.get(plan.model.architecture.config.model_type) if BACKENDS[plan.backend].gaudi_plugin else None
+    return LAUNCHERS.get(plan.model.architecture.model_type) if BACKENDS[plan.backend].gaudi_plugin else None
 
 
 def _check_fork_serves(plan: Plan, launcher: Launcher, limit: int) -> None:
@@ -154,7 +154,7 @@ def _check_plugin_serves(plan: Plan) -> None:
     limits.check_model(architecture, serving.max_model_len)
     scheme = plan.quant.scheme
     has_fp8_experts = bool(scheme.experts(architecture) if scheme.rounds_weights else architecture.experts)
-    limits.check_bundle(architecture.config.model_type, has_fp8_experts, serving.dp)
+    limits.check_bundle(architecture.model_type, has_fp8_experts, serving.dp)
 
 
 def engine_facts(recipe: Recipe) -> EngineFacts:

@@ -43,7 +43,7 @@ def plan_run(run: Run, recipe: Recipe, inputs: Inputs | None = None) -> tuple[Pl
             **source_tags(plan.model.source),
             "kiln.name": plan.name,
             "kiln.commit": plan.model.source.commit,
-            "kiln.family": plan.model.architecture.config.model_type,
+            "kiln.family": plan.model.architecture.model_type,
             "kiln.target": scheme.target,
             "kiln.preset": plan.quant.config.preset,
             "kiln.scale_method": scheme.scale_method,

@@ -1,17 +1,23 @@
 """How much of a bundle is in FP8, counted from its own files."""
 
 import math
+import re
 from pathlib import Path
 
 from kiln.core.checkpoint.files import weight_files
 from kiln.core.checkpoint.tensors import TensorFiles
 
+LAYERS = re.compile(r"\D+\.(?=\d+\.)")  # what stands before a layer's number
+
 
 def fp8_share(bundle: Path) -> float | None:
     """Of the weights in the layers' matrices, so without the embedding and the head. None for other formats."""
     infos = TensorFiles(bundle).info if weight_files(bundle) else {}
+    layers = {found[0] for name, info in infos.items() if info.dtype == "F8_E4M3" and (found := LAYERS.match(name))}
     matrices = [
-        info for name, info in infos.items() if ".layers." in name and name.endswith(".weight") and len(info.shape) > 1
+        info
+        for name, info in infos.items()
+        if name.startswith(tuple(layers)) and name.endswith((".weight", "_proj")) and len(info.shape) > 1
     ]
     in_fp8 = sum(math.prod(info.shape) for info in matrices if info.dtype == "F8_E4M3")
     return in_fp8 / sum(math.prod(info.shape) for info in matrices) if in_fp8 else None

@@ -31,8 +31,7 @@ class Journal:
         step, batches, samples_after_batch, tokens = self._ledger.notes.get(self._changes) or (-1, 0, [], 0)
         files = {self._changes, *(self._file(step, f"batch{n}") for n in range(batches))}
         if not files <= self._ledger.notes.keys():
-            self._ledger.remove(*self._ledger.notes)  # or a commit would delete them after they have been written anew
-            return Statistics(), 0
+            return self.start_again()
         self._ledger.remove(*self._ledger.notes.keys() - files)
         with self._changes.open("rb") as changes:
             while size := int.from_bytes(changes.read(SIZE_BYTES)):
@@ -41,6 +40,10 @@ class Journal:
         for name, values in self._entered.items():
             statistics.put(name, values)
         return statistics, step + 1
+
+    def start_again(self) -> tuple[Statistics, int]:
+        self._ledger.remove(*self._ledger.notes)  # or a commit would delete them after they have been written anew
+        return Statistics(), 0
 
     def read(self, step: int, batch: int) -> Tensor:
         return load_file(self._file(step, f"batch{batch}"))["hidden"]

@@ -96,18 +96,19 @@ def _measure_rounds(
     model: LayerwiseModel, samples: Sequence[Sample], settings: MeasureSettings, journal: Journal, progress: Progress
 ) -> Statistics:
     checkpoint = model.checkpoint
-    statistics, first_step = journal.resume()
+    # The keys and values that layers share are not in the journal.
+    statistics, first_step = journal.start_again() if checkpoint.architecture.shares_cache else journal.resume()
     statistics.device = settings.device
     if first_step == 0:
         record_head_weights(checkpoint, statistics)
 
     depth = len(checkpoint.architecture.layers)
-    most_tokens = batch_tokens(checkpoint.architecture, settings.device)
     starts = range(0, len(samples), settings.round_samples)
     for number, start in enumerate(starts):
         steps = range(max(first_step, number * depth), (number + 1) * depth)
-        groups = list(pack_batches(samples[start : start + settings.round_samples], settings, most_tokens))
-        batches = [model.embed(group)[0] for group in groups] if steps else []
+        groups = list(pack_batches(samples[start : start + settings.round_samples], settings, checkpoint.architecture))
+        is_resumed = steps and steps.start % depth
+        batches = {at: model.embed(group)[0] for at, group in enumerate(groups)} if is_resumed else {}
         for step in steps:
             progress(step, len(starts) * depth, "layers")
             if number == 0:
@@ -134,7 +135,10 @@ def every_parallel_size(architecture: Architecture) -> list[int]:
     return sorted({*architecture.parallel_sizes(False), *architecture.parallel_sizes(True)})
 
 
-def pack_batches(samples: Sequence[Sample], settings: MeasureSettings, most_tokens: int) -> Iterator[list[Sample]]:
+def pack_batches(
+    samples: Sequence[Sample], settings: MeasureSettings, architecture: Architecture
+) -> Iterator[list[Sample]]:
+    most_tokens = batch_tokens(architecture, settings.device) if architecture.family.packs else 0
     group: list[Sample] = []
     for sample in samples:
         too_long = sum(map(len, group)) + len(sample) > most_tokens
@@ -149,7 +153,7 @@ def _measure_layer(
     model: LayerwiseModel,
     step: int,
     groups: list[list[Sample]],
-    batches: list[PackedBatch],
+    batches: dict[int, PackedBatch],
     journal: Journal,
     statistics: Statistics,
 ) -> None:
@@ -162,7 +166,10 @@ def _measure_layer(
     def measure_batch(position: int) -> Statistics:
         found, replica = Statistics(), model.replica(module)
         observer = LayerObserver(layer, replica, sizes, found)
-        hidden = journal.read(step - 1, position).to(model.device) if index else model.embed(groups[position])[1]
+        if index:
+            hidden = journal.read(step - 1, position).to(model.device)
+        else:
+            batches[position], hidden = model.embed(groups[position])
         hidden = model.run_layer(replica, index, batches[position], hidden, observer.see_attention)
         if is_last:
             found.raise_to(f"{HEAD}/input", column_maxabs(model.final_norm(hidden)[0]))
@@ -170,13 +177,13 @@ def _measure_layer(
             journal.write(step, position, hidden)
         return found
 
-    with closing(map_in_threads(measure_batch, len(batches), model.device)) as results:
-        for batch, found in zip(batches, results, strict=True):
+    with closing(map_in_threads(measure_batch, len(groups), model.device)) as results:
+        for group, found in zip(groups, results, strict=True):
             statistics.merge(found)
             note_history(layer, statistics)
             if is_last:
-                statistics.samples_after_batch.append(statistics.samples + len(batch.lengths))
-                statistics.tokens += sum(batch.lengths)
+                statistics.samples_after_batch.append(statistics.samples + len(group))
+                statistics.tokens += sum(map(len, group))
     bound_wide_partials(layer, module, sizes, statistics)
 
     own = (f"{layer.name}.", HEAD)

@@ -49,10 +49,10 @@ class LayerObserver:
             if linear.kind == "row":
                 target.forward = partial(self._row_product, linear, target.weight, target.bias)
         if experts := layer.experts:
-            routed: Any = module.get_submodule(f"{experts.names.module}.experts")
+            routed: Any = module.get_submodule(experts.module)
             routed.register_forward_pre_hook(partial(self._see_input, experts.name))
             routed.register_forward_hook(partial(self._see_experts, experts))
-            self._inner = torch.zeros(experts.count, experts.width, device=target.weight.device)
+            self._inner = torch.zeros(experts.count, experts.width, device=next(module.parameters()).device)
             routed.observe = self._see_expert
 
     def see_attention(self, attention: AttentionTensors) -> None:
@@ -114,7 +114,9 @@ def note_history(layer: Layer, statistics: Statistics) -> None:
     maxima = statistics.maxima
     keys = [f"{linear.name}/input" for linear in layer.linears]
     quantities = ("q", "k", "v", "latent_q", "latent") if layer.latent else ("q", "k", "v")
-    keys += [f"{layer.attention}/{quantity}" for quantity in quantities]
+    keys += [f"{layer.attention}/{quantity}" for quantity in quantities if layer.attention]
+    if not keys:
+        return
     ranges = torch.stack([maxima[key].max() for key in keys])
     if layer.experts:
         ranges = torch.cat([ranges, maxima[f"{layer.experts.name}/inner"].amax(1)])

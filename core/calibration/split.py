@@ -17,7 +17,6 @@ from kiln.core.calibration.layerwise import LayerwiseModel
 from kiln.core.calibration.measure import (
     MeasureSettings,
     Sample,
-    batch_tokens,
     every_parallel_size,
     measure_to_file,
     pack_batches,
@@ -67,9 +66,9 @@ def _cut_samples(
     starts = range(0, len(samples), settings.round_samples)
     # Each part reads every layer, so parts are as long as can be. But a run that may stop needs its first rounds first.
     per_round = workers if settings.stop else math.ceil(workers / len(starts))
-    most_tokens, cuts = batch_tokens(architecture, settings.device), {0}
+    cuts = {0}
     for start in starts:
-        batches = pack_batches(samples[start : start + settings.round_samples], settings, most_tokens)
+        batches = pack_batches(samples[start : start + settings.round_samples], settings, architecture)
         edges = list(accumulate(map(len, batches), initial=start))
         cuts |= {edges[(len(edges) - 1) * part // per_round] for part in range(1, per_round + 1)}
     return [slice(start, stop) for start, stop in pairwise(sorted(cuts))]

@@ -6,7 +6,7 @@ from kiln.core.calibration.observers import maxabs
 from kiln.core.calibration.statistics import Statistics
 from kiln.core.checkpoint.finite import finite
 from kiln.core.models.architecture import HEAD
-from kiln.core.models.checkpoint import Checkpoint, expert_tensors
+from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.models.layers import Layer
 from kiln.kernels.maxabs import column_maxabs
 
@@ -25,10 +25,8 @@ def record_layer_weights(checkpoint: Checkpoint, layer: Layer, statistics: Stati
         gate_ups, downs = [], []
         for expert in range(experts.count):
             gate_up, down = checkpoint.expert_gate_up(experts, expert), checkpoint.expert_down(experts, expert)
-            names = (
-                expert_tensors(experts) if experts.names.stacked else [f"{m}.weight" for m in experts.members(expert)]
-            )
-            gate_ups.append(finite(maxabs(gate_up, 1).view(2, -1).amax(0), " or ".join(names[:-1])))
+            names = experts.stacked or [f"{member}.weight" for member in experts.members(expert)]
+            gate_ups.append(finite(maxabs(gate_up, 1).view(-1, experts.width).amax(0), " or ".join(names[:-1])))
             downs.append(finite(column_maxabs(down), names[-1]))
         statistics.raise_to(f"{experts.name}/gate_up", torch.stack(gate_ups))
         statistics.raise_to(f"{experts.name}/down", torch.stack(downs))

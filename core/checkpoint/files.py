@@ -30,8 +30,10 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 COMPANION_FILES = (
     *TOKENIZER_FILES,
+    *PROCESSOR_FILES,
     "generation_config.json",
     "LICENSE",
     "LICENSE.txt",

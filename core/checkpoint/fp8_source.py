@@ -1,4 +1,4 @@
-"""Read sources that are quantized already: FP8 ones as if they were BF16. The rest are refused."""
+"""Read sources that are quantized already: FP8 and MXFP4 ones as if they were BF16. The rest are refused."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kiln.core.checkpoint.mxfp4_source import WidenedExperts
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.errors import InputError
 
 FP8_DTYPES = ("F8_E4M3", "F8_E5M2")
+WEIGHTS = ("weight", "gate_up_proj", "down_proj")  # the last two are stacks of experts
 # Despite its name, the second multiplies the stored values just as the first does.
-WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
+SCALE_SUFFIXES = ("_scale", "_scale_inv")
 # These describe the source's own quantization, which Kiln's replaces.
 OTHER_SCALES = (
     "input_scale",
@@ -37,12 +39,17 @@ def check_source_quantization(quantization: Any) -> None:
         if not (others := kinds - {("float", 8)}):
             return
         method += ", " + " and ".join(sorted(f"{kind}{bits}" for kind, bits in others))
-    elif method in ("fp8", "fbgemm_fp8") or (method, described.get("quant_algo")) == ("modelopt", "FP8"):
+    elif method in ("fp8", "fbgemm_fp8", "mxfp4") or (method, described.get("quant_algo")) == ("modelopt", "FP8"):
         return
     raise InputError(
         f"The model is already quantized ({method.upper() if method in ('awq', 'gptq') else method}), and the "
         "precision that FP8 needs is lost. Give the BF16, FP16, FP32 or FP8 checkpoint that it was made from."
     )
+
+
+def dequantized(folder: Path, quantization: dict[str, Any]) -> TensorFiles:
+    is_mxfp4 = str(quantization.get("quant_method")).lower() == "mxfp4"
+    return WidenedExperts(folder) if is_mxfp4 else DequantizedTensors(folder, quantization)
 
 
 def source_block(quantization: dict[str, Any]) -> tuple[int, ...] | None:
@@ -73,7 +80,7 @@ class DequantizedTensors(TensorFiles):
                 raise InputError(f"{name} is not zero, and Kiln reads symmetric FP8 only. Give the BF16 original.")
             if leaf in (*OTHER_SCALES, *ZERO_POINTS):
                 del self.info[name]
-            elif info.dtype in FP8_DTYPES and leaf == "weight":
+            elif info.dtype in FP8_DTYPES and leaf in WEIGHTS:
                 self._scale_of[name] = self._find_scale(name)
                 self.info[name] = replace(info, dtype="BF16", nbytes=2 * info.nbytes)
         for scale in self._scale_of.values():
@@ -104,8 +111,8 @@ class DequantizedTensors(TensorFiles):
         return codes, grid
 
     def _find_scale(self, name: str) -> str:
-        for leaf in WEIGHT_SCALES:
-            if (scale := name.removesuffix("weight") + leaf) in self._stored.info:
+        for suffix in SCALE_SUFFIXES:
+            if (scale := name + suffix) in self._stored.info:
                 return scale
         raise InputError(f"{name} is FP8, but {self.folder} has no weight_scale for it. Fetch the checkpoint again.")
 

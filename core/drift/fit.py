@@ -92,9 +92,10 @@ def _measure(bundle: Path, samples: Sequence[list[int]], device: DeviceName, pro
         Fit(len(samples), sum(map(len, samples))),
     )
     counter = _Counter(fit, TensorFiles(bundle), DEVICES[manifest.target].fp8_max)
-    layers, starts = model.checkpoint.architecture.layers, range(0, len(samples), ROUND_SAMPLES)
+    architecture = model.checkpoint.architecture
+    layers, starts = architecture.layers, range(0, len(samples), ROUND_SAMPLES)
     for number, start in enumerate(starts):
-        states = [model.embed(batch) for batch in in_batches(samples[start : start + ROUND_SAMPLES])]
+        states = [model.embed(batch) for batch in in_batches(samples[start : start + ROUND_SAMPLES], architecture)]
         for index, layer in enumerate(layers):
             progress(number * len(layers) + index, len(starts) * len(layers), "layers")
             module = model.load_layer(index)
@@ -115,15 +116,16 @@ class _Counter:
         for linear in layer.linears:
             see = partial(self._see, index, linear.name, f"{linear.members[0]}.input_scale")
             module.get_submodule(linear.module).register_forward_pre_hook(lambda _, inputs, see=see: see(inputs[0]))
-        module.get_submodule(layer.linears[-1].module).register_forward_pre_hook(partial(self._see_channels, index))
+        for last in layer.linears[-1:]:
+            module.get_submodule(last.module).register_forward_pre_hook(partial(self._see_channels, index))
         if layer.latent:
             expanding = module.get_submodule(layer.linear(EXPANDING).module)
             expanding.register_forward_pre_hook(lambda _, inputs: self._see_cached(index, layer, "k", inputs[0]))
         if experts := layer.experts:
-            routed: Any = module.get_submodule(f"{experts.names.module}.experts")
+            routed: Any = module.get_submodule(experts.module)
             routed.register_forward_pre_hook(partial(self._see_routed, index, experts))
             down = f"{experts.name}.down"
-            routed.observe = lambda at, inner: self._see(index, down, f"{experts.members(at)[2]}.input_scale", inner)
+            routed.observe = lambda at, inner: self._see(index, down, f"{experts.members(at)[-1]}.input_scale", inner)
 
     def see_attention(self, index: int, layer: Layer, module: nn.Module, attention: AttentionTensors) -> None:
         if layer.latent:  # the rest of a cache entry is counted where it is expanded

@@ -170,6 +170,7 @@ def _activation_scales(source: Checkpoint) -> Iterator[tuple[str, str, str, str]
             yield "input", linear.name, f"{linear.members[0]}.input_scale", linear_node(layer, linear)
         if experts := layer.experts:
             yield "input", f"{experts.name}.gate_up", f"{experts.members(0)[0]}.input_scale", experts_node(experts)
+    for layer in source.architecture.attention_layers:
         nodes = (f"{attention_node(layer)}.{FUSED_ATTENTION}", *cache_nodes(layer))
         for part, node in zip("qk" if layer.latent else "qkv", nodes, strict=False):  # a latent cache has one scale
             yield "cache", f"{layer.attention}.{part}", f"{layer.attention}.{part}_scale", node

@@ -7,6 +7,7 @@ is made twice, exactly and with that rounding, and the engine's error is counted
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kiln.core.calibration.layerwise import LayerwiseModel
+from kiln.core.calibration.layerwise import HEAD_TOKENS, LayerwiseModel
 from kiln.core.evaluation.generation import Grade, Reply
 from kiln.core.evaluation.suite import Answers, Suite
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.progress import Progress, no_progress
-from kiln.core.quantization.sensitivity.logits import HEAD_TOKENS, Head
+from kiln.core.quantization.tuning.texts import in_batches
 
 SAMPLES, SAMPLE_TOKENS = 4, 256
 LEAST_NOISE = 1e-3  # nats. Below this a ratio means nothing
@@ -78,30 +79,31 @@ def measure_engine(
     """The engine's error by part. It runs on the CPU, with one layer in memory."""
     architecture = (checkpoint := Checkpoint(folder).served_at(served_limit)).architecture
     model = LayerwiseModel(checkpoint, torch.device("cpu"))
-    batch, exact = model.embed([probe.tokens for probe in probes])
-    rounded, layers = _in_bf16(exact), len(architecture.layers)
+    embedded = [model.embed(batch) for batch in in_batches([probe.tokens for probe in probes], architecture)]
+    batches, exact = [batch for batch, _ in embedded], [hidden for _, hidden in embedded]
+    rounded, layers = [*map(_in_bf16, exact)], len(architecture.layers)
     for index in range(layers):
         progress(index, layers, "layers of the engine's check")
-        layer = model.load_layer(index)
-        exact = model.run_layer(layer, index, batch, exact)
+        run = partial(model.run_layer, layer := model.load_layer(index), index)
+        exact = [*map(run, batches, exact)]
         for part in layer.modules():
             part.register_forward_pre_hook(lambda _, inputs: _in_bf16(inputs))
             part.register_forward_hook(lambda _, inputs, output: _in_bf16(output))
-        rounded = model.run_layer(layer, index, batch, rounded)
+        rounded = [*map(run, batches, rounded)]
 
-    head, errors = Head(model), dict[str, list[Any]]()
-    for probe, *states in zip(probes, exact[0].split(batch.lengths), rounded[0].split(batch.lengths), strict=True):
+    lengths, errors = [len(probe.tokens) for probe in probes], dict[str, list[Any]]()
+    for probe, *states in zip(probes, *(torch.cat(one, 1)[0].split(lengths) for one in (exact, rounded)), strict=True):
         count = len(probe.served)
         targets = torch.tensor(probe.tokens[-count:])
-        true = _logprobs(head, nn.Identity(), states[0][-count - 1 : -1], targets)
-        noisy = _logprobs(head, _in_bf16, states[1][-count - 1 : -1], targets)
+        true = _logprobs(model, nn.Identity(), states[0][-count - 1 : -1], targets)
+        noisy = _logprobs(model, _in_bf16, states[1][-count - 1 : -1], targets)
         errors.setdefault(probe.part, []).append(np.abs(np.array([probe.served, noisy]) - true))
     return {part: EngineError(*np.hstack(found).mean(1).tolist()) for part, found in errors.items()}
 
 
-def _logprobs(head: Head, rounding: Any, states: Tensor, targets: Tensor) -> list[float]:
+def _logprobs(model: LayerwiseModel, rounding: Any, states: Tensor, targets: Tensor) -> list[float]:
     chunks = zip(states.split(HEAD_TOKENS), targets.split(HEAD_TOKENS), strict=True)
-    found = [rounding(head.logits(some)).log_softmax(-1).gather(1, wanted[:, None]) for some, wanted in chunks]
+    found = [rounding(model.logits(some)).log_softmax(-1).gather(1, wanted[:, None]) for some, wanted in chunks]
     return torch.cat(found)[:, 0].tolist()
 
 

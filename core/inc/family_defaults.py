@@ -25,4 +25,4 @@ _BY_MODEL_TYPE = {
 
 
 def family_defaults(architecture: Architecture) -> FamilyDefaults:
-    return _BY_MODEL_TYPE.get(architecture.raw_config["model_type"], FamilyDefaults())
+    return _BY_MODEL_TYPE.get(architecture.model_type, FamilyDefaults())

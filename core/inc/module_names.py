@@ -27,7 +27,7 @@ _LINEAR_CLASSES = {  # by kind, and by how many outputs are fused
 
 
 def linear_node(layer: Layer, linear: Linear) -> str:
-    if layer.experts and linear.name == f"{layer.experts.block}.{layer.experts.names.router}":
+    if layer.experts and linear.kind == "router" and linear.name.endswith(".router.layer"):
         return f"{layer.experts.block}.gate"
     if layer.latent and linear.name.startswith(f"{layer.attention}."):
         owner = attention_node(layer) if linear.is_absorbed else f"{layer.attention}.mla_attn"
@@ -65,7 +65,7 @@ def vllm_names(architecture: Architecture) -> dict[str, str]:
 def checkpoint_names(architecture: Architecture) -> dict[str, str]:
     """vLLM's name -> Kiln's. Version 1 of Kiln's files used the former."""
     names = {node: name for name, node in vllm_names(architecture).items()}
-    return names | {attention_node(layer): layer.attention for layer in architecture.layers}
+    return names | {attention_node(layer): layer.attention for layer in architecture.attention_layers}
 
 
 def model_modules(architecture: Architecture, expert_ranks: int = 1) -> dict[str, str]:
@@ -74,7 +74,7 @@ def model_modules(architecture: Architecture, expert_ranks: int = 1) -> dict[str
     for layer in architecture.layers:
         modules |= {linear_node(layer, linear): _linear_class(layer, linear) for linear in layer.linears}
         caches = dict(zip(("k_cache", "v_cache"), cache_nodes(layer), strict=True))
-        for leaf, name in ATTENTION_CLASSES.items():
+        for leaf, name in ATTENTION_CLASSES.items() if layer.attention else ():
             modules[caches.get(leaf, f"{attention_node(layer)}.{leaf}")] = name
         if experts := layer.experts:
             node, local = experts_node(experts), range(experts.count // expert_ranks)
@@ -87,4 +87,4 @@ def model_modules(architecture: Architecture, expert_ranks: int = 1) -> dict[str
 def _linear_class(layer: Layer, linear: Linear) -> str:
     if layer.latent and linear.kind == "router":
         return "GateLinear"
-    return _LINEAR_CLASSES[linear.kind, len(linear.spans)]
+    return _LINEAR_CLASSES[linear.kind, min(len(linear.spans), 3)]

@@ -38,7 +38,8 @@ def rank_nodes(
         nodes: Nodes = {}
         for layer in architecture.layers:
             nodes |= {linear_node(layer, linear): _linear_node(linear, maxima, rank) for linear in layer.linears}
-            nodes |= _attention_nodes(layer, maxima, rank, carries_denominator)
+            if layer.attention:
+                nodes |= _attention_nodes(layer, maxima, rank, carries_denominator)
             if layer.experts:
                 nodes |= _expert_nodes(layer.experts, maxima, rank, expert_parallel)
         nodes[HEAD] = _head_node(maxima, rank)
@@ -58,7 +59,7 @@ def _linear_node(linear: Linear, maxima: dict[str, Tensor], rank: _Rank) -> Node
 def _attention_nodes(layer: Layer, maxima: dict[str, Tensor], rank: _Rank, carries_denominator: bool) -> Nodes:
     prefix, name = attention_node(layer), layer.attention
     q, scaled_q, k, v = (rank.peak(maxima[f"{name}/{quantity}"]) for quantity in ("q", "scaled_q", "k", "v"))
-    output = rank.peak(maxima[f"{layer.linear('self_attn.o_proj').name}/input"])
+    output = rank.peak(maxima[f"{layer.attention_linears[-1].name}/input"])
     denominator = rank.peak(maxima[f"{name}/denominator"]) if carries_denominator else 0.0
     keys, values, mixed = k, v, output
     if layer.latent:  # a mix of cache entries is no larger than they are

@@ -9,7 +9,7 @@ from kiln.core.numerics.devices import DeviceProfile
 from kiln.core.numerics.scale_methods import ScaleMethod
 
 NAMED_AT_MOST = 3
-_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
+_LAYER = re.compile(r"\D+\.(\d+)\.(.+)")
 
 
 def clipped_modules(nodes: Nodes, method: ScaleMethod, device: DeviceProfile) -> dict[str, tuple[float, float]]:

@@ -30,6 +30,13 @@ def resolve_scheme(config: Quantization, target: Target, architecture: Architect
     lists.check(known)
 
     caches = [lists.selects(name, kind) for name, kind in known.items() if leaf_name(name) in CACHES]
+    if not architecture.family.fp8_cache:
+        if config.kv_cache == "fp8":
+            raise InputError(
+                f"vLLM is not known to load the scales of an FP8 KV cache for {architecture.model_type}, and would "
+                "take 1 for them. Set kv_cache to auto."
+            )
+        config = config.model_copy(update={"kv_cache": "bf16"})
     if any(caches) and not all(caches) and config.kv_cache != "bf16":
         raise InputError(
             "The allow and block lists keep only some layers' KV caches in BF16, but vLLM has one cache type for "
@@ -84,7 +91,8 @@ def _roundable(architecture: Architecture) -> list[str]:
     """The modules that a bundle can hold in FP8. vLLM builds routers unquantized, whatever a checkpoint says.
 
     It dequantizes an absorbed weight by passing ones through it, which a static input scale would round or clip.
+    vllm-gaudi's FP8 experts have no biases.
     """
     linears = (linear for layer in architecture.layers for linear in layer.linears)
     names = [linear.name for linear in linears if linear.kind != "router" and not linear.is_absorbed]
-    return names + [experts.name for experts in architecture.experts]
+    return names + [experts.name for experts in architecture.experts if not experts.is_biased]

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from kiln.core.checkpoint.files import companions_in, read_json_object
-from kiln.core.checkpoint.fp8_source import DequantizedTensors, check_source_quantization, source_block
+from kiln.core.checkpoint.fp8_source import check_source_quantization, dequantized, source_block
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.checkpoint.tokenizer import read_tokenizer
 from kiln.core.errors import InputError
-from kiln.core.models.architecture import EMBEDDING, HEAD, Architecture
+from kiln.core.models.architecture import Architecture
 from kiln.core.models.layers import Experts, Linear
 
 QUANTIZATION = "quantization_config"
@@ -41,7 +41,7 @@ class Checkpoint:
         raw_config = read_json_object(folder / "config.json")
         self.architecture = source_architecture(raw_config)
         self.is_fp8 = bool(raw_config.get(QUANTIZATION))
-        self.tensors = DequantizedTensors(folder, raw_config[QUANTIZATION]) if self.is_fp8 else TensorFiles(folder)
+        self.tensors = dequantized(folder, raw_config[QUANTIZATION]) if self.is_fp8 else TensorFiles(folder)
         self._check_shapes()
 
     def served_at(self, context: int | None) -> Self:
@@ -60,47 +60,56 @@ class Checkpoint:
 
     @property
     def head_weight(self) -> str:
-        return f"{EMBEDDING if self.architecture.tied else HEAD}.weight"
+        return f"{self.architecture.embedding if self.architecture.tied else self.architecture.head}.weight"
 
     def fused_weight(self, linear: Linear) -> Tensor:
         parts = [self.tensors.read(f"{member}.weight") for member in linear.members]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def expert_gate_up(self, experts: Experts, expert: int) -> Tensor:
-        """One expert's gate weight over its up weight: [2 * width, hidden]."""
+        """One expert's gate weight over its up weight: [2 * width, hidden]. Without a gate, [width, hidden]."""
         if self._stacks(experts):
-            return self.tensors.read_rows(expert_tensors(experts)[0], expert, expert + 1)[0]
-        return torch.cat([self.tensors.read(f"{member}.weight") for member in experts.members(expert)[:2]])
+            return self._from_stack(experts, experts.stacked[0], expert)
+        return torch.cat([self.tensors.read(f"{member}.weight") for member in experts.members(expert)[:-1]])
 
     def expert_down(self, experts: Experts, expert: int) -> Tensor:
         """One expert's down weight: [hidden, width]."""
         if self._stacks(experts):
-            return self.tensors.read_rows(expert_tensors(experts)[1], expert, expert + 1)[0]
-        return self.tensors.read(f"{experts.members(expert)[2]}.weight")
+            return self._from_stack(experts, experts.stacked[1], expert)
+        return self.tensors.read(f"{experts.members(expert)[-1]}.weight")
 
     def load_tokenizer(self) -> Any:
         return read_tokenizer(self.folder, str(self.folder))
 
     def _stacks(self, experts: Experts) -> bool:
         """Whether the experts lie in two tensors. A bundle may store one by one those that its source stacks."""
-        return bool(experts.names.stacked) and expert_tensors(experts)[0] in self.tensors.info
+        return bool(experts.stacked) and experts.stacked[0] in self.tensors.info
+
+    def _from_stack(self, experts: Experts, name: str, expert: int) -> Tensor:
+        matrix = self.tensors.read_rows(name, expert, expert + 1)[0]
+        return matrix.T.contiguous() if self._is_transposed(experts) else matrix
+
+    def _is_transposed(self, experts: Experts) -> bool:
+        """Whether the stacks are [experts, in, out]. At most one of the two is square."""
+        return tuple(self.tensors.describe(name).shape[1:] for name in experts.stacked) == (
+            (experts.hidden, sum(experts.first_rows)),
+            (experts.width, experts.hidden),
+        )
 
     def _check_shapes(self) -> None:
-        hidden = self.architecture.hidden
-        self._expect([f"{EMBEDDING}.weight"], (self.architecture.config.vocab_size, hidden))
-        self._expect([self.head_weight], (self.architecture.config.vocab_size, hidden))
+        for name in (f"{self.architecture.embedding}.weight", self.head_weight):
+            self._expect([name], tuple(self.architecture.blueprint.embedding.weight.shape))
         for layer in self.architecture.layers:
             for linear in layer.linears:
                 self._expect([f"{member}.weight" for member in linear.members], linear.shape)
         for experts in self.architecture.experts:
-            names = expert_tensors(experts)
-            if experts.names.stacked:
-                self._expect(names[:1], (experts.count, 2 * experts.width, hidden))
-                self._expect(names[1:], (experts.count, hidden, experts.width))
-                continue
-            for first in range(0, len(names), 3):
-                self._expect(names[first : first + 2], (2 * experts.width, hidden))
-                self._expect([names[first + 2]], (hidden, experts.width))
+            shapes = (sum(experts.first_rows), experts.hidden), (experts.hidden, experts.width)
+            for name, shape in zip(experts.stacked, shapes, strict=False):
+                self._expect([name], (experts.count, *(shape[::-1] if self._is_transposed(experts) else shape)))
+            for expert in range(0 if experts.stacked else experts.count):
+                *first, down = (f"{member}.weight" for member in experts.members(expert))
+                self._expect(first, shapes[0])
+                self._expect([down], shapes[1])
 
     def _expect(self, names: list[str], shape: tuple[int, ...]) -> None:
         """Check that the tensors, joined along their rows, have this shape."""
@@ -121,6 +130,6 @@ class Checkpoint:
 
 def expert_tensors(experts: Experts) -> list[str]:
     """The names under which the source stores a layer's experts."""
-    if experts.names.stacked:
-        return [f"{experts.block}.{name}.weight" for name in experts.names.stacked]
+    if experts.stacked:
+        return list(experts.stacked)
     return [f"{member}.weight" for expert in range(experts.count) for member in experts.members(expert)]

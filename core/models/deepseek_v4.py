@@ -1,5 +1,6 @@
 """V4 and V4.1 behind the interfaces that the stages use for every family."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.errors import InputError
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.checkpoint import Checkpoint
-from kiln.core.models.families import Family
 from kiln.core.models.layers import Layer
 from kiln.kernels.mxfp4 import GROUP
 
@@ -20,6 +20,10 @@ class V4Architecture(Architecture):
     """The description of V4 or V4.1. Its layers list no linears, since nothing in it is measured or rounded."""
 
     config: V4Config
+
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        return tuple(Layer(f"layers.{index}") for index in range(self.config.num_hidden_layers))
 
     def cache_bytes(self, length: int, requests: int, block: int, step_tokens: int) -> int:
         return cpu_state_bytes(self.config, length, requests, block, step_tokens)
@@ -48,11 +52,8 @@ class V4Architecture(Architecture):
                 f"The sizes that fit: 1 to {most}."
             )
 
-    def _read_config(self) -> tuple[Family, Any]:
-        return Family(), parse_v4_config(self.raw_config)
-
-    def _layer(self, index: int) -> Layer:
-        return Layer(f"layers.{index}", (), None)
+    def _read_config(self) -> Any:
+        return parse_v4_config(self.raw_config)
 
 
 class V4Checkpoint(Checkpoint):

@@ -18,22 +18,21 @@ from kiln.core.checkpoint.files import (
     read_json_object,
     weight_files,
 )
-from kiln.core.checkpoint.fp8_source import DequantizedTensors
+from kiln.core.checkpoint.fp8_source import dequantized
 from kiln.core.checkpoint.pickled import open_tensors
 from kiln.core.checkpoint.source import EMBEDDING_MODULES
 from kiln.core.checkpoint.tensors import TORCH_DTYPES, TensorFiles, Tensors
 from kiln.core.checkpoint.tokenizer import has_tokenizer
 from kiln.core.errors import InputError
-from kiln.core.models.architecture import FINAL_NORM
 from kiln.core.models.checkpoint import QUANTIZATION, SOURCE_DTYPES, source_architecture
-from kiln.core.models.lora import ENDS, merge_lora, open_adapter
+from kiln.core.models.lora import merge_lora, open_adapter
 from kiln.core.models.opening import open_checkpoint
-from kiln.core.models.served_config import as_served, check_generates, lacks_some_biases
+from kiln.core.models.served_config import as_served, check_generates, lacks_some_biases, with_text_key
 from kiln.core.models.stored_names import StoredNames
 
 # Mistral's name -> transformers', for tensors that the two formats store alike.
 MISTRAL_TWINS = {
-    "norm.weight": f"{FINAL_NORM}.weight",
+    "norm.weight": "model.norm.weight",
     "layers.0.attention.wv.weight": "model.layers.0.self_attn.v_proj.weight",
 }
 
@@ -74,33 +73,33 @@ def read_given(folder: Path, adapter_folder: Path | None = None) -> GivenModel:
     architecture = source_architecture(config)
     check_generates(config)
     _check_is_one_model(folder, has_adapter=bool(adapter_folder))
-    stored = DequantizedTensors(folder, config[QUANTIZATION]) if config.get(QUANTIZATION) else open_tensors(folder)
+    stored = dequantized(folder, config[QUANTIZATION]) if config.get(QUANTIZATION) else open_tensors(folder)
     tensors, names, tokenizer_folder = DerivedTensors(stored), StoredNames(architecture), folder
     names.rename(tensors)
-    if architecture.tied and ENDS[1] in tensors.info and ENDS[0] not in tensors.info:  # safetensors keeps either one
-        tensors.put(ENDS[0], *tensors.pop(ENDS[1]))
+    if (
+        architecture.tied and names.ends[1] in tensors.info and names.ends[0] not in tensors.info
+    ):  # safetensors keeps either one
+        tensors.put(names.ends[0], *tensors.pop(names.ends[1]))
     if lacks_some_biases(raw):
         _add_zero_biases(tensors, names)
     if adapter_folder:
         names.check(tensors)
-        if architecture.tied and ENDS[1] in tensors.info and _ends_are_equal(tensors):
-            tensors.pop(ENDS[1])
+        if architecture.tied and names.ends[1] in tensors.info and _ends_are_equal(tensors, names):
+            tensors.pop(names.ends[1])
         merge_lora(tensors, adapter := open_adapter(adapter_folder), names)
-        config |= {"vocab_size": tensors.info[ENDS[0]].shape[0]}
+        config = with_text_key(config, "vocab_size", tensors.info[names.ends[0]].shape[0])
         if has_tokenizer(adapter_folder):
             tokenizer_folder = adapter_folder
             files = {name: path for name, path in files.items() if name not in TOKENIZER_FILES and "/" not in name}
         files |= {
             name: adapter_folder / name for name in (ADAPTER_CONFIG, *adapter.files, *companions_in(adapter_folder))
         }
-    if architecture.tied and ENDS[1] in tensors.info:
-        if not _ends_are_equal(tensors):  # as vLLM does
-            config |= {"tie_word_embeddings": False}
+    if architecture.tied and names.ends[1] in tensors.info:
+        if not _ends_are_equal(tensors, names):  # as vLLM does
+            config = with_text_key(config, "tie_word_embeddings", False) | {"tie_word_embeddings": False}
         elif tensors.is_changed:
-            tensors.pop(ENDS[1])
-    if config.get("vocab_size") != raw.get("vocab_size") or config.get("tie_word_embeddings") != raw.get(
-        "tie_word_embeddings"
-    ):
+            tensors.pop(names.ends[1])
+    if config != raw:
         names = StoredNames(source_architecture(config))
     _check_dtypes(tensors, names)
     names.check(tensors)
@@ -125,8 +124,8 @@ def _check_is_one_model(folder: Path, *, has_adapter: bool) -> None:
         )
 
 
-def _ends_are_equal(tensors: Tensors) -> bool:
-    embedding, head = map(tensors.read, ENDS)
+def _ends_are_equal(tensors: Tensors, names: StoredNames) -> bool:
+    embedding, head = map(tensors.read, names.ends)
     return torch.equal(embedding, head.to(embedding.dtype))
 
 

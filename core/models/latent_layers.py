@@ -6,9 +6,11 @@ from typing import Any
 from kiln.core.errors import InputError
 from kiln.core.models.layers import Latent, Linear, Span
 
+EXPERT_COUNTS = ("n_routed_experts", "n_shared_experts")
+
 
 def latent_widths(config: Any) -> Latent:
-    if getattr(config, "moe_layer_freq", 1) != 1 or not (config.n_routed_experts and config.n_shared_experts):
+    if not all(getattr(config, key, 1) for key in EXPERT_COUNTS) or getattr(config, "moe_layer_freq", 1) != 1:
         raise InputError(
             "Kiln reads DeepSeek models that have routed and shared experts in every layer after the dense ones. "
             "Check moe_layer_freq, n_routed_experts and n_shared_experts in config.json."
@@ -16,15 +18,15 @@ def latent_widths(config: Any) -> Latent:
     return Latent(config.kv_lora_rank, config.qk_rope_head_dim, config.qk_nope_head_dim, config.v_head_dim)
 
 
-def latent_linears(layer: str, config: Any, latent: Latent) -> tuple[Linear, ...]:
+def latent_linears(attention: str, module: str, config: Any, latent: Latent) -> tuple[Linear, ...]:
     hidden, heads, query_rank = config.hidden_size, config.num_attention_heads, config.q_lora_rank
 
     def linear(name: str, kind: Any, inputs: int, **members: Span) -> Linear:
         return Linear(
-            f"{layer}.self_attn.{name}",
+            f"{attention}.{name}",
             kind,
-            tuple(f"{layer}.self_attn.{member}" for member in members),
-            f"self_attn.{next(iter(members))}",
+            tuple(f"{attention}.{member}" for member in members),
+            tuple(f"{module}.{member}" for member in members),
             (sum(span.size for span in members.values()), inputs),
             tuple(members.values()),
         )

@@ -15,12 +15,10 @@ from kiln.core.checkpoint.files import ADAPTER_CONFIG, ADAPTER_FILES
 from kiln.core.checkpoint.pickled import open_tensors
 from kiln.core.checkpoint.tensors import TORCH_DTYPES, Tensors
 from kiln.core.errors import InputError
-from kiln.core.models.architecture import EMBEDDING, HEAD
 from kiln.core.models.stored_names import WRAPPERS, StoredNames
 
 FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<table>embedding_)?(?P<side>[AB])(\.default)?(\.weight)?")
 WHOLE = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.)")  # peft saves these in full
-ENDS = (f"{EMBEDDING}.weight", f"{HEAD}.weight")
 ROWS_AT_ONCE = 4096
 
 
@@ -40,17 +38,17 @@ def merge_lora(tensors: DerivedTensors, adapter: Tensors, names: StoredNames) ->
         raise InputError(
             f"In the adapter {adapter.folder}, {empty} is empty. Gather its weights from the trainer's shards."
         )
-    is_tied = ENDS[1] not in tensors.info
+    is_tied = names.ends[1] not in tensors.info
     if is_tied:
-        tensors.copy(*ENDS)
+        tensors.copy(*names.ends)
     pairs: dict[tuple[str, bool], dict[str, str]] = {}
     for name, in_file in stored.items():
         if factor := FACTOR.fullmatch(name):
             pairs.setdefault((factor["module"], bool(factor["table"])), {})[factor["side"]] = in_file
             continue
         target = _in_base(WHOLE.sub("", name), tensors, names, in_file)
-        is_shared = is_tied and target in ENDS and ".base_layer." in name  # peft loads it into the tied tensor
-        for one in ENDS if is_shared else (target,):
+        is_shared = is_tied and target in names.ends and ".base_layer." in name  # peft loads it into the tied tensor
+        for one in names.ends if is_shared else (target,):
             old, new = tensors.describe(one), adapter.info[in_file]
             dtype = TORCH_DTYPES[old.dtype]
             nbytes = new.nbytes // TORCH_DTYPES[new.dtype].itemsize * dtype.itemsize

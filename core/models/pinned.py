@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from kiln.core.checkpoint.files import ADAPTER_CONFIG, TOKENIZER_FILES, is_weights
+from kiln.core.checkpoint.files import ADAPTER_CONFIG, PROCESSOR_FILES, TOKENIZER_FILES, is_weights
 from kiln.core.disk.cache import input_key
 from kiln.core.disk.files import fingerprint
 from kiln.core.models.checkpoint import Checkpoint
@@ -35,5 +35,5 @@ class Model:
     @property
     def tokenizer_key(self) -> str:
         """The family is part of it, because transformers picks the tokenizer's class by it."""
-        files = {name: digest for name, digest in self.digests.items() if name in TOKENIZER_FILES}
-        return fingerprint(files, self.checkpoint.architecture.config.model_type)
+        files = {name: digest for name, digest in self.digests.items() if name in (*TOKENIZER_FILES, *PROCESSOR_FILES)}
+        return fingerprint(files, self.checkpoint.architecture.model_type)

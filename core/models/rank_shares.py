@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kiln.core.checkpoint.depth import stage_depths
 from kiln.core.checkpoint.tensors import TensorInfo
-from kiln.core.models.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
+from kiln.core.models.architecture import Architecture
 from kiln.core.models.checkpoint import expert_tensors
 from kiln.core.models.layers import Experts, Linear, Span
 
@@ -39,7 +39,8 @@ def rank_shares(
     depths = stage_depths(len(architecture.layers), layout.pp)
     own_layers = range(sum(depths[:stage]), sum(depths[: stage + 1]))
     is_last = stage == layout.pp - 1
-    ends = {EMBEDDING: stage == 0 or (is_last and architecture.tied), FINAL_NORM: is_last, HEAD: is_last}
+    embedding, head = architecture.embedding, architecture.head
+    ends = {embedding: stage == 0 or (is_last and architecture.tied), architecture.final_norm: is_last, head: is_last}
 
     shares: dict[str, Share] = {}
     for index in own_layers:
@@ -50,13 +51,13 @@ def rank_shares(
             shares |= _expert_shares(layer.experts, tensors, layout, rank)
     rows = architecture.config.vocab_size
     each = (rows + -rows % VOCABULARY_PADDING) // layout.tp
-    for name in (EMBEDDING, HEAD):
+    for name in (embedding, head):
         shares[f"{name}.weight"] = Share(0, ((min(rank * each, rows), min((rank + 1) * each, rows)),))
 
     def is_needed(name: str) -> bool:
         if (match := _LAYER.match(name)) and int(match[1]) < len(architecture.layers):
             return int(match[1]) in own_layers and (name not in shares or bool(shares[name].runs))
-        if match and int(match[1]) in architecture.draft_layers:
+        if architecture.is_draft(name):
             return is_last and rank == 0  # kept whole, and once
         return ends.get(name.rpartition(".")[0], True)  # what Kiln does not know goes to every worker
 
@@ -94,7 +95,7 @@ def _linear_shares(linear: Linear, tensors: dict[str, TensorInfo], tp: int, rank
 def _expert_shares(experts: Experts, tensors: dict[str, TensorInfo], layout: Layout, rank: int) -> dict[str, Share]:
     width = Span(experts.width, experts.width)
     local = _runs((Span(experts.count, experts.count),), layout.tp, rank)
-    if experts.names.stacked and expert_tensors(experts)[0] in tensors:  # left in BF16, as the source stores them
+    if experts.stacked and expert_tensors(experts)[0] in tensors:  # left in BF16, as the source stores them
         gate_up, down = expert_tensors(experts)
         if layout.expert_parallel:
             return {gate_up: Share(0, local), down: Share(0, local)}

@@ -25,12 +25,6 @@ ALIKE = {"LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM"}  # one im
 
 def as_served(raw_config: dict[str, Any]) -> dict[str, Any]:
     config = dict(raw_config)
-    if "vision_config" in config and "text_config" in config:
-        raise InputError(
-            f"This {config.get('model_type')} model has a vision tower, and Kiln takes only checkpoints of text "
-            "models. "
-            "Save its language model alone, as a causal LM."
-        )
     if renamed := RENAMED.get(str(config.get("model_type"))):
         config["model_type"] = renamed[0]
         config |= {"architectures": [renamed[2]]} if config.get("architectures") == [renamed[1]] else {}
@@ -52,6 +46,13 @@ def as_served(raw_config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
+def with_text_key(config: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """Set a key of the language model, which a model with towers keeps under `text_config`."""
+    if isinstance(text := config.get("text_config"), dict):
+        return config | {"text_config": text | {key: value}}
+    return config | {key: value}
+
+
 def lacks_some_biases(config: dict[str, Any]) -> bool:
     """In vLLM, Llama's q, k and v may have biases and its output none, or the reverse. Not so in transformers."""
     has_output_bias = bool(config.get("attention_bias") or config.get("bias"))
@@ -60,9 +61,11 @@ def lacks_some_biases(config: dict[str, Any]) -> bool:
 
 def check_generates(config: dict[str, Any]) -> None:
     """vLLM goes by `architectures`, and transformers by `model_type`."""
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto import modeling_auto as auto
 
-    expected, named = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config["model_type"]), config.get("architectures")
+    classes = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    classes = classes | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if "vision_config" in config else classes
+    expected, named = classes.get(config["model_type"]), config.get("architectures")
     if not (expected and isinstance(named, list) and named) or expected in named or {expected, str(named[0])} <= ALIKE:
         return
     if str(named[0]).endswith("ForCausalLM"):

@@ -1,10 +1,8 @@
 """Bring a checkpoint's tensors to the names and layout that `save_pretrained` writes by default, and vLLM loads."""
 
-import copy
 import re
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,40 +10,24 @@ from torch import Tensor
 from kiln.core.checkpoint.derived import DerivedTensors
 from kiln.core.checkpoint.tensors import TORCH_DTYPES, TensorInfo, Tensors
 from kiln.core.errors import InputError
-from kiln.core.models.architecture import EMBEDDING, HEAD, Architecture
+from kiln.core.models.architecture import Architecture
 
 # Left by DDP, torch.compile, FSDP, activation checkpointing, peft and TRL.
 WRAPPERS = re.compile(
     r"^(?:(?:module|base_model\.model|pretrained_model|_orig_mod)\.)+|(?:_orig_mod|_(?:fsdp|checkpoint)_wrapped_module)\."
 )
 IGNORED = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)")  # by vLLM too
-LAYER = re.compile(r"model\.layers\.(\d+)\.")
 
 
 class StoredNames:
     """What transformers knows of a model's tensors, from a model without weights."""
 
     def __init__(self, architecture: Architecture) -> None:
-        from transformers import AutoModelForCausalLM
-
-        self.architecture = architecture
-        try:
-            with torch.device("meta"):
-                self._model: Any = AutoModelForCausalLM.from_config(
-                    copy.deepcopy(architecture.config), trust_remote_code=False
-                )
-        except Exception as error:  # whatever a module makes of a value that it cannot use
-            raise InputError(
-                f"transformers cannot build a model from this config.json ({error!r:.200}). Correct it."
-            ) from None
-        self.in_modules: dict[str, Tensor] = self._model.state_dict()
+        self.architecture, self._model = architecture, architecture.blueprint.model
+        self.ends = f"{architecture.embedding}.weight", f"{architecture.head}.weight"
+        self.in_modules, self.as_saved = architecture.blueprint.tensors, architecture.blueprint.as_saved
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self.as_saved(self.in_modules).items()}
-
-    def as_saved(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """From the modules' own names and layout, in which a layer's experts are stacked."""
-        from transformers.core_model_loading import revert_weight_conversion
-
-        return dict(revert_weight_conversion(self._model, tensors))
+        self._stacks = {name for experts in architecture.experts for name in experts.stacked}
 
     def rename(self, tensors: DerivedTensors) -> None:
         known, prefix = self.shapes.keys() | self.in_modules.keys(), f"{self._model.base_model_prefix}."
@@ -91,26 +73,27 @@ class StoredNames:
                 f"{empty} in {folder} is empty, as when DeepSpeed ZeRO-3 saves without gathering the weights. "
                 "Gather them from the trainer's shards with its zero_to_fp32.py."
             )
+        unused = [IGNORED, *(self._model._keys_to_ignore_on_load_unexpected or ())]
         for name in sorted(tensors.info.keys() - self.shapes.keys()):
-            layer = int(found[1]) if (found := LAYER.match(name)) else -1
-            if not (IGNORED.search(name) or layer in architecture.draft_layers):
-                raise InputError(f"{folder / tensors.info[name].file} holds {name}, {self._why_extra(name, layer)}")
+            if not (any(re.search(pattern, name) for pattern in unused) or architecture.is_draft(name)):
+                raise InputError(f"{folder / tensors.info[name].file} holds {name}, {self._why_extra(name)}")
         for name, shape in self.shapes.items():
-            is_tied = architecture.tied and name == f"{HEAD}.weight"
-            if name == f"{HEAD}.weight" and not is_tied and name not in tensors.info:
+            is_tied = architecture.tied and name == self.ends[1]
+            if name == self.ends[1] and not is_tied and name not in tensors.info:
                 raise InputError(
-                    f"{folder} has no {name}. If the model shares it with {EMBEDDING}, set tie_word_embeddings to true "
-                    "in config.json. An embedding model has none, and Kiln cannot judge one."
+                    f"{folder} has no {name}. If the model shares it with its embedding, set tie_word_embeddings to "
+                    "true in config.json. An embedding model has none, and Kiln cannot judge one."
                 )
-            if not is_tied and (found_shape := tensors.describe(name).shape) != shape:
+            if not (is_tied or name in self._stacks) and (found_shape := tensors.describe(name).shape) != shape:
                 cure = f"The config and the weights in {folder} must come from the same model."
-                if name == f"{EMBEDDING}.weight" and found_shape[1:] == shape[1:]:
+                if name == self.ends[0] and found_shape[1:] == shape[1:]:
                     cure = f"If tokens were added, set vocab_size to {found_shape[0]}."
                 raise InputError(f"{name} has shape {list(found_shape)}, but config.json implies {list(shape)}. {cure}")
 
-    def _why_extra(self, name: str, layer: int) -> str:
+    def _why_extra(self, name: str) -> str:
         model, depth = type(self._model).__name__, len(self.architecture.layers)
-        if layer >= depth:
+        number = name.removeprefix(self.architecture.layers[0].name.removesuffix("0")).partition(".")[0]
+        if number.isdecimal() and int(number) >= depth:
             return f"but config.json has {depth} layers. Correct num_hidden_layers, or remove those tensors."
         if name.removesuffix("bias") + "weight" in self.shapes:
             return (

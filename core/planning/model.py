@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kiln.core.bundle.kind import BundleKind
+from kiln.core.calibration.proof import prove_layerwise
 from kiln.core.checkpoint.files import weight_files
 from kiln.core.checkpoint.source import ModelSource
 from kiln.core.checkpoint.tokenizer import has_tokenizer, read_tokenizer
@@ -13,6 +14,7 @@ from kiln.core.data.rendering import Renderer
 from kiln.core.errors import InputError
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.checkpoint import QUANTIZATION
+from kiln.core.models.families import FAMILIES, OWN_FORMAT_FAMILIES
 from kiln.core.models.given import check_is_quantized, read_given, served_config
 from kiln.core.models.opening import open_architecture
 from kiln.core.models.served_config import check_generates
@@ -35,6 +37,8 @@ def plan_model(source: ModelSource) -> ModelPlan:
     config = served_config(raw_config, has_adapter=bool(source.base))
     architecture = open_architecture(config)
     check_generates(config)
+    if architecture.model_type not in (*FAMILIES, *OWN_FORMAT_FAMILIES):
+        prove_layerwise(architecture)
     return ModelPlan(source, architecture, bool(config.get(QUANTIZATION)))
 
 
@@ -53,7 +57,7 @@ def check_folder(
         return
     given = read_given(folder, source.folder if source.base else None)
     if needs_text and (needs_weights or has_tokenizer(given.tokenizer_folder)):
-        check_tokens_fit(given.tokenizer_folder, given.config.get("vocab_size"))
+        check_tokens_fit(given.tokenizer_folder, given.config.get("text_config", given.config).get("vocab_size"))
 
 
 def check_tokens_fit(folder: Path, embeddings: int | None) -> None:

@@ -34,8 +34,10 @@ def fused_groups(checkpoint: Checkpoint, scheme: Scheme) -> list[Group]:
 
 
 def _expert_groups(checkpoint: Checkpoint, experts: Experts) -> Iterator[Group]:
-    hidden, width = checkpoint.architecture.hidden, experts.width
+    hidden, width = experts.hidden, experts.width
     for expert in range(experts.count):
         (gate_up, down), members = experts.matrices(expert), experts.members(expert)
-        yield Group(gate_up, members[:2], (width, width), hidden, partial(checkpoint.expert_gate_up, experts, expert))
-        yield Group(down, members[2:], (hidden,), width, partial(checkpoint.expert_down, experts, expert))
+        yield Group(
+            gate_up, members[:-1], experts.first_rows, hidden, partial(checkpoint.expert_gate_up, experts, expert)
+        )
+        yield Group(down, members[-1:], (hidden,), width, partial(checkpoint.expert_down, experts, expert))

@@ -28,15 +28,16 @@ def measured_ranges(architecture: Architecture, statistics: Statistics) -> Activ
     for layer in architecture.layers:
         for name in (linear.name for linear in layer.linears):
             channels[name], peaks[name, "input"] = maxima[f"{name}/input"], peak(name, "input")
-        q, k, v = (peak(layer.attention, quantity) for quantity in "qkv")
-        if layer.latent:
-            q = layer.latent.query_range(q, peak(layer.attention, "scaled_q"))
-            k = v = peak(layer.attention, "latent")
-        peaks |= {(layer.attention, "q"): q, (layer.attention, "k"): k, (layer.attention, "v"): v}
         if experts := layer.experts:
             outer, widest = peak(experts.name, "input"), peak(experts.name, "inner")
             for expert, inner in enumerate(maxima[f"{experts.name}/inner"]):
                 gate_up, down = experts.matrices(expert)
                 channels[down] = inner.clone()  # a view would be pickled with every other expert's
                 peaks |= {(gate_up, "input"): outer, (down, "input"): float(inner.max()) or widest}
+    for layer in architecture.attention_layers:
+        q, k, v = (peak(layer.attention, quantity) for quantity in "qkv")
+        if layer.latent:
+            q = layer.latent.query_range(q, peak(layer.attention, "scaled_q"))
+            k = v = peak(layer.attention, "latent")
+        peaks |= {(layer.attention, "q"): q, (layer.attention, "k"): k, (layer.attention, "v"): v}
     return ActivationRanges(peaks, channels)

@@ -99,7 +99,7 @@ def compute_scales(
             scales.tensors |= {f"{name}.input_scale": input_scale.clone() for name in group.members}
 
     if scheme.kv_cache == "fp8":
-        for attention in (layer.attention for layer in checkpoint.architecture.layers):
+        for attention in (layer.attention for layer in checkpoint.architecture.attention_layers):
             if (attention, "q") not in ranges.peaks:
                 raise InputError(f"The recordings lack the range of q in {attention}. Set kv_cache to bf16.")
             scales.tensors |= {f"{attention}.{quantity}_scale": activation(attention, quantity) for quantity in "qkv"}

@@ -5,6 +5,7 @@ from typing import Any
 
 from kiln.core.choices import IncOption, KvCache, ScaleMethodName, Target
 from kiln.core.models.architecture import Architecture
+from kiln.core.models.families import Family
 from kiln.core.models.layers import Experts, Linear
 from kiln.core.numerics.devices import DEVICES, DeviceProfile
 from kiln.core.numerics.scale_methods import SCALE_METHODS, ScaleMethod
@@ -43,5 +44,5 @@ class Scheme:
         return [experts for experts in architecture.experts if experts.name in self.modules]
 
     def unstacks_experts(self, architecture: Architecture) -> bool:
-        """Whether experts that the source stacks in one tensor are stored one by one, each with its scales."""
-        return any(experts.names.stacked for experts in self.experts(architecture))
+        """Whether experts that the source stacks are stored one by one, under names that only some loaders know."""
+        return any(one.stacked and one.projections != Family.projections for one in self.experts(architecture))

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from kiln.core.quantization.sensitivity.logits import HEAD_TOKENS, Head
+from kiln.core.calibration.layerwise import HEAD_TOKENS
 from kiln.core.quantization.sensitivity.simulation import Fp8Matrix, Fp8Model
 from kiln.core.quantization.tuning.matrix import group_scales
 from kiln.core.quantization.tuning.texts import in_batches
@@ -25,7 +25,7 @@ class StoredModel(Fp8Model):
 @torch.no_grad()
 def last_hidden(model, texts, fp8=None):
     """[tokens, hidden], of the original or of an `Fp8Model`."""
-    embedded = [model.embed(batch) for batch in in_batches(texts)]
+    embedded = [model.embed(batch) for batch in in_batches(texts, model.checkpoint.architecture)]
     for index, layer in enumerate(model.checkpoint.architecture.layers):
         module = model.load_layer(index)
         if fp8:
@@ -37,12 +37,12 @@ def last_hidden(model, texts, fp8=None):
 @torch.no_grad()
 def token_divergences(model, original, candidates):
     """[candidates, tokens]: KL(original || candidate) in nats, from the results of `last_hidden`."""
-    head, columns = Head(model), []
+    columns = []
     for start in range(0, len(original), HEAD_TOKENS):
         here = slice(start, start + HEAD_TOKENS)
-        expected = head.logits(original[here]).log_softmax(-1)
+        expected = model.logits(original[here]).log_softmax(-1)
         likelihood = expected.exp()
-        gaps = (expected - head.logits(candidate[here]).log_softmax(-1) for candidate in candidates)
+        gaps = (expected - model.logits(candidate[here]).log_softmax(-1) for candidate in candidates)
         columns.append(torch.stack([gap.mul_(likelihood).sum(-1) for gap in gaps]))
     return torch.cat(columns, 1).cpu()
 

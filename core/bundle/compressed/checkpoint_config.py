@@ -1,11 +1,14 @@
 """The bundle's config.json: the source's, with a compressed-tensors `quantization_config`."""
 
+import re
 from typing import Any
+
+from torch import nn
 
 from kiln.core.bundle.compressed.loader_guards import guarded_cache_scheme
 from kiln.core.inc.module_names import linear_node
 from kiln.core.models.architecture import HEAD, Architecture
-from kiln.core.models.layers import Experts, Linear
+from kiln.core.models.layers import Experts, Layer, Linear
 from kiln.core.quantization.scheme import Scheme
 
 
@@ -14,7 +17,7 @@ def rounded_config(architecture: Architecture, scheme: Scheme) -> dict[str, Any]
     weights = fp8_args("channel" if scheme.method.per_row else "tensor")
     inputs = fp8_args("token", dynamic=True) if scheme.method.dynamic else fp8_args("tensor")
     ignore = ignored_modules(architecture, scheme.linears(architecture), scheme.experts(architecture))
-    ignore += [rf"re:model\.layers\.{index}\..*" for index in architecture.draft_layers]
+    ignore += [f"re:{pattern}" for pattern in architecture.draft_patterns]
     return bundle_config(architecture, scheme, weights, inputs, ignore)
 
 
@@ -42,12 +45,28 @@ def fp8_args(strategy: str, dynamic: bool = False) -> dict[str, Any]:
 def ignored_modules(architecture: Architecture, linears: list[Linear], experts: list[Experts]) -> list[str]:
     """The `ignore` list that leaves all modules but these unquantized."""
     quantized = {linear.name for linear in linears} | {some.name for some in experts}
-    names = [HEAD]
-    for layer in architecture.layers:
+    blueprint, names = architecture.blueprint, [HEAD, architecture.head]
+    for layer, module in zip(architecture.layers, blueprint.layers, strict=True):
+        in_fp8 = {path for linear in layer.linears if linear.name in quantized for path in linear.modules}
         for linear in (linear for linear in layer.linears if linear.name not in quantized):
             # A router has another name in the checkpoint, in vLLM and in transformers.
             aliases = (linear_node(layer, linear), f"{layer.name}.{linear.module}") if linear.kind == "router" else ()
             names += [*linear.members, *aliases]
+        for path, part in module.named_modules():
+            if isinstance(part, nn.Linear) and path not in in_fp8:
+                names += [blueprint.module_name(part), blueprint.paths[part]]
         if layer.experts and layer.experts.name not in quantized:
-            names.append("re:" + layer.experts.name.replace(".", r"\.") + ".*")
-    return names
+            names.append(experts_pattern(architecture, layer))
+    beside = (part for part in blueprint.decoder.children() if isinstance(part, nn.Linear))
+    names += [name for part in beside for name in (blueprint.module_name(part), blueprint.paths[part])]
+    # Within a tower, vLLM has names of its own.
+    towers = (blueprint.paths[tower].rpartition(".")[2] for tower in blueprint.towers())
+    return names + [rf"re:(.*\.)?{tower}(\..*)?$" for tower in towers]
+
+
+def experts_pattern(architecture: Architecture, layer: Layer) -> str:
+    """The entry of `ignore` for a layer's experts. What precedes the layers differs between loaders."""
+    assert layer.experts
+    if architecture.family.has_nodes:
+        return f"re:{re.escape(layer.experts.name)}.*"
+    return rf"re:.*layers\.{layer.name.rpartition('.')[2]}\.(\w+\.)?experts.*"

@@ -5,7 +5,7 @@ from kiln.core.calibration.measure import batch_tokens
 from kiln.core.calibration.threads import MOST_AT_ONCE
 from kiln.core.checkpoint.shard_writer import SHARD_BYTES
 from kiln.core.models.architecture import Architecture
-from kiln.core.models.layers import Experts, Layer, Linear
+from kiln.core.models.layers import Experts, Linear
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.recipe import Data, Recipe
 
@@ -21,10 +21,10 @@ def estimate_release(
 ) -> Estimate:
     """Norms and biases are left out: they are under a thousandth of a model."""
     table = architecture.config.vocab_size * architecture.hidden
-    by_layer = [_layer_size(layer, architecture) for layer in architecture.layers]
-    ends = table * (1 if architecture.tied else 2)
+    by_layer = [layer.size for layer in architecture.layers]
+    ends = architecture.outer_size
     converted = sum(linear.shape[0] * linear.shape[1] for linear in fp8_modules[0])
-    converted += sum(_experts_size(experts, architecture) for experts in fp8_modules[1])
+    converted += sum(experts.size for experts in fp8_modules[1])
     width = 4 if str(architecture.config.dtype).endswith("float32") else 2
     unconverted = ends + sum(by_layer) - converted
     in_layers = 1 if fp8_source else width
@@ -62,19 +62,9 @@ def estimate_release(
     )
 
 
-def _experts_size(experts: Experts | None, architecture: Architecture) -> int:
-    return 3 * experts.count * experts.width * architecture.hidden if experts else 0
-
-
-def _layer_size(layer: Layer, architecture: Architecture) -> int:
-    return sum(linear.shape[0] * linear.shape[1] for linear in layer.linears) + _experts_size(
-        layer.experts, architecture
-    )
-
-
 def _working_bytes(architecture: Architecture, layer_size: int, data: Data, tuned: bool) -> int:
     """One layer in float32, its batches' widest activations, and for tuning that layer's second moments."""
-    linears = architecture.layers[-1].linears
+    linears = next(layer.linears for layer in reversed(architecture.layers) if layer.linears)
     widest = max(max(linear.shape) for linear in linears)
     moments = 3 * sum(linear.shape[1] ** 2 for linear in linears) if tuned else 0
     tokens = min(MOST_AT_ONCE, data.samples) * max(batch_tokens(architecture, "cpu"), data.max_tokens)  # none is split

@@ -33,7 +33,7 @@ KEPT_BLOCK = (128, 128)  # the only one that vLLM's FP8 layers take
 class KeptBlocks(CompressedTensors):
     def takes(self, architecture: Architecture, config: Quantization) -> bool:
         """Whether the source is one of DeepSeek's, whose blocks are made for dynamic activations, and may stay so."""
-        is_published = architecture.family.latent and architecture.source_block == KEPT_BLOCK
+        is_published = architecture.source_block == KEPT_BLOCK and bool(architecture.latent)
         return is_published and PRESETS[config.preset].dynamic and not keys_that_round_anew(config)
 
     def scheme(self, config: Quantization, target: Target, architecture: Architecture) -> Scheme:

@@ -20,6 +20,7 @@ from kiln.core.errors import InputError
 from kiln.core.inc.selection import resolve_scheme
 from kiln.core.inc.tree import dump_stats_path, quant_config_path
 from kiln.core.models.architecture import Architecture
+from kiln.core.models.families import check_has_nodes
 from kiln.core.models.layers import Experts, Linear
 from kiln.core.models.rank_shares import Layout
 from kiln.core.numerics.devices import DEVICES
@@ -41,6 +42,8 @@ class CompressedTensors(BundleKind):
         linears, experts = self._fp8_modules(scheme, architecture)
         if not (linears or experts):
             raise InputError("The allow and block lists leave no weight that a bundle can hold in FP8. Widen them.")
+        if serving.rank_files:
+            check_has_nodes(architecture.model_type, "Rank files", "Remove --rank-files.")
         if experts and scheme.method.per_row != scheme.method.dynamic:
             raise InputError(
                 f"Stock vLLM cannot load experts quantized by {scheme.scale_method}: it takes per-tensor weights with "
@@ -68,7 +71,7 @@ class CompressedTensors(BundleKind):
             "expert_parallel": launch.expert_parallel,
             **manifest.data.model_dump(),
         }
-        if contents.ranks:
+        if contents.ranks and architecture.family.has_nodes:
             write_inc_files(
                 folder / "inc",
                 place / "inc" if place else None,

@@ -23,11 +23,11 @@ LATENT_CACHE = (
 def stock_vllm_obstacles(scheme: Scheme, architecture: Architecture) -> list[str]:
     obstacles = {
         UNSTACKED_EXPERTS: scheme.unstacks_experts(architecture),
-        LATENT_CACHE: architecture.family.latent and scheme.kv_cache == "fp8",
+        LATENT_CACHE: architecture.latent and scheme.kv_cache == "fp8",
     }
     return [text for text, applies in obstacles.items() if applies]
 
 
 def guarded_cache_scheme(cache_scheme: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
     """Drop `symmetric` for a latent cache, so that stock vLLM refuses a bundle whose scales it would lose."""
-    return {key: value for key, value in cache_scheme.items() if key != "symmetric" or not architecture.family.latent}
+    return {key: value for key, value in cache_scheme.items() if key != "symmetric" or not architecture.latent}

@@ -38,7 +38,7 @@ def read_stored_scales(bundle: Path, manifest: Manifest, ranges: Peaks) -> Scale
     for matrix, members in _matrices(architecture):
         for quantity in ("weight", "input"):
             note(matrix, quantity, [f"{member}.{quantity}_scale" for member in members])
-    for layer in architecture.layers:
+    for layer in architecture.attention_layers:
         for quantity in "qkv":
             note(layer.attention, quantity, [f"{layer.attention}.{quantity}_scale"])
     return scales
@@ -49,7 +49,7 @@ def _matrices(architecture: Architecture) -> Iterator[tuple[str, tuple[str, ...]
     for experts in architecture.experts:
         for expert in range(experts.count):
             members = experts.members(expert)
-            yield from zip(experts.matrices(expert), (members[:2], members[2:]), strict=True)
+            yield from zip(experts.matrices(expert), (members[:-1], members[-1:]), strict=True)
 
 
 def _largest(weight: Tensor, scale: Tensor, block: list[int] | None) -> float:

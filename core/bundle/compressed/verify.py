@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from kiln.core.bundle.compressed.checkpoint_config import experts_pattern
 from kiln.core.bundle.manifest import Manifest
 from kiln.core.checkpoint.files import read_json_object
 from kiln.core.checkpoint.tensors import TensorFiles
-from kiln.core.models.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
+from kiln.core.models.architecture import Architecture
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS
 from kiln.core.progress import Progress
@@ -23,19 +24,19 @@ def find_tensor_problems(bundle: Path, manifest: Manifest, progress: Progress) -
     architecture = Architecture(config)
     inspector = _Inspector(TensorFiles(bundle), manifest, quantization)
 
-    ends = [EMBEDDING, FINAL_NORM] if architecture.tied else [EMBEDDING, FINAL_NORM, HEAD]
+    ends = filter(None, (architecture.embedding, architecture.final_norm, not architecture.tied and architecture.head))
     problems = [f"{name}.weight is missing" for name in ends if f"{name}.weight" not in inspector.tensors.info]
     groups = [linear.members for layer in architecture.layers for linear in layer.linears]
-    for experts in architecture.experts:
-        if not any(pattern.replace("\\", "").startswith(f"re:{experts.block}.") for pattern in quantization["ignore"]):
+    for layer in architecture.layers:
+        if (experts := layer.experts) and experts_pattern(architecture, layer) not in quantization["ignore"]:
             members = [experts.members(expert) for expert in range(experts.count)]
-            groups += [names[:2] for names in members] + [names[2:] for names in members]
+            groups += [names[:-1] for names in members] + [names[-1:] for names in members]
     for done, group in enumerate(groups):
         progress(done, len(groups), "matrices")
         problems += inspector.check_group(group)
     if quantization["kv_cache_scheme"]:
         # vLLM silently takes 1.0 for a cache scale that is missing.
-        for layer in architecture.layers:
+        for layer in architecture.attention_layers:
             for quantity in "qkv":
                 problems += inspector.check_scale(f"{layer.attention}.{quantity}_scale", (1,), activation=True)
     return problems

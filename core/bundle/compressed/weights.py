@@ -15,7 +15,6 @@ from kiln.core.checkpoint.finite import finite
 from kiln.core.checkpoint.shard_writer import LazyTensors, write_shards
 from kiln.core.disk.files import write_json
 from kiln.core.disk.ledger import Ledger
-from kiln.core.models.architecture import EMBEDDING, HEAD
 from kiln.core.models.checkpoint import Checkpoint, expert_tensors
 from kiln.core.progress import Progress, no_progress
 from kiln.core.quantization.groups import Group, fused_groups
@@ -69,7 +68,7 @@ def write_weights(
     placed |= set(cache_scales)
     placed |= {name for experts in scheme.experts(architecture) for name in expert_tensors(experts)}
     if _head_is_duplicate(checkpoint):
-        placed.add(f"{HEAD}.weight")
+        placed.add(f"{architecture.head}.weight")
     entries += _copies(checkpoint, checkpoint.tensors.info.keys() - placed, overrides)
     if scheme.unstacks_experts(architecture):
         entries.append(LazyTensors({EXPERTS_GUARD: 4}, lambda: {EXPERTS_GUARD: torch.zeros(1, dtype=torch.float32)}))
@@ -107,7 +106,7 @@ def _copies(checkpoint: Checkpoint, names: Iterable[str], overrides: Overrides) 
 
 
 def _head_is_duplicate(checkpoint: Checkpoint) -> bool:
-    head, tensors = f"{HEAD}.weight", checkpoint.tensors
+    head, tensors = f"{checkpoint.architecture.head}.weight", checkpoint.tensors
     if not checkpoint.architecture.tied or head not in tensors.info:
         return False
-    return torch.equal(tensors.read(head), tensors.read(f"{EMBEDDING}.weight"))
+    return torch.equal(tensors.read(head), tensors.read(f"{checkpoint.architecture.embedding}.weight"))

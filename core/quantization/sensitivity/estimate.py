@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from kiln.core.calibration.attention import AttentionTensors
-from kiln.core.calibration.layerwise import LayerwiseModel, PackedBatch
+from kiln.core.calibration.layerwise import HEAD_TOKENS, LayerwiseModel, PackedBatch
 from kiln.core.checkpoint.shard_writer import save_tensors
 from kiln.core.errors import KilnError
 from kiln.core.host.accelerators import DeviceName, open_device
@@ -31,7 +31,6 @@ from kiln.core.progress import Progress, no_progress
 from kiln.core.quantization.grid import through_fp8
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
-from kiln.core.quantization.sensitivity.logits import HEAD_TOKENS, Head
 from kiln.core.quantization.sensitivity.ranking import KV_CACHE, Damage, Sensitivity
 from kiln.core.quantization.sensitivity.simulation import Fp8Model
 from kiln.core.quantization.tuning.texts import Text, count_tokens, in_batches, take_tokens, usable
@@ -72,7 +71,7 @@ def _measure(
     reuse_freed_memory()
     model, fp8 = LayerwiseModel(checkpoint, open_device(device)), Fp8Model(checkpoint, scheme, scales.tensors)
     layers, tokens = checkpoint.architecture.layers, count_tokens(texts)
-    batches, hidden = zip(*map(model.embed, in_batches(texts)), strict=True)
+    batches, hidden = zip(*map(model.embed, in_batches(texts, checkpoint.architecture)), strict=True)
     for index in range(len(layers)):
         progress(index, 2 * len(layers), "layers, there and back")
         save_tensors(
@@ -97,9 +96,7 @@ def _measure(
                 "A model that does this in its original precision cannot be quantized."
             )
         cache_kl += probe.costs.pop(KV_CACHE, 0.0) / tokens
-        groups += [
-            Damage(name, index, _weights(checkpoint, layer, name), cost / tokens) for name, cost in probe.costs.items()
-        ]
+        groups += [Damage(name, index, _weights(layer, name), cost / tokens) for name, cost in probe.costs.items()]
         del probe
     groups.sort(key=lambda damage: (-damage.kl, damage.module))
     return Sensitivity(groups, cache_kl if scheme.kv_cache == "fp8" else None, tokens)
@@ -111,7 +108,7 @@ def _logit_gradients(model: LayerwiseModel, hidden: Sequence[Tensor]) -> list[Te
     With random signs s, sqrt(p) s - p (sqrt(p) . s) has the Fisher matrix as its covariance. So has the gradient for
     a sampled token, but that one is nearly zero most of the time and now and then huge.
     """
-    head, generator = Head(model), torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
 
     def signs(*shape: int) -> Tensor:
         return (torch.randint(2, shape, generator=generator) * 2.0 - 1).to(model.device)
@@ -121,7 +118,7 @@ def _logit_gradients(model: LayerwiseModel, hidden: Sequence[Tensor]) -> list[Te
     def gradient(rows: Tensor) -> Tensor:
         with torch.enable_grad():
             rows = rows.detach().requires_grad_()
-            logits = head.logits(rows)
+            logits = model.logits(rows)
         likelihood = logits.softmax(-1)
         probe = likelihood.sqrt().mul_(table[: len(rows)])
         probe -= likelihood.mul_(probe.sum(-1, keepdim=True))
@@ -138,9 +135,8 @@ class _LayerProbe:
         self.costs: dict[str, float] = defaultdict(float)
         self._index, self._module, self._limit = index, model.load_layer(index), scheme.device.fp8_max
         self._sites: list[tuple[str, Tensor, Tensor]] = []  # name, an output in the graph, its error
-        self._cache_scales = [
-            float(scales.tensors[f"{layer.attention}.{name}_scale"]) for name in "qkv" if scheme.kv_cache == "fp8"
-        ]
+        has_cache = layer.attention and scheme.kv_cache == "fp8"
+        self._cache_scales = [float(scales.tensors[f"{layer.attention}.{name}_scale"]) for name in "qkv" if has_cache]
         self._latent = layer.latent
         if self._latent and self._cache_scales:
             self._module.get_submodule("self_attn.kv_b_proj").register_forward_pre_hook(
@@ -200,7 +196,7 @@ def _square_of_sum(terms: Tensor, lengths: Sequence[int]) -> float:
     return float((same_token + same_output - terms.square().sum()).clamp_min(0))
 
 
-def _weights(checkpoint: Checkpoint, layer: Layer, name: str) -> int:
+def _weights(layer: Layer, name: str) -> int:
     if layer.experts and name == layer.experts.name:
-        return 3 * layer.experts.count * layer.experts.width * checkpoint.architecture.hidden
+        return layer.experts.size
     return next(math.prod(linear.shape) for linear in layer.linears if linear.name == name)

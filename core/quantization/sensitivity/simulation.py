@@ -44,13 +44,13 @@ class Fp8Model:
         """For each part of a loaded layer that becomes FP8: its group's name, the part, and its forward in FP8."""
         for linear in (linear for linear in layer.linears if linear.name in self._groups):
             fused = self._matrix(linear.name, device)
-            for member, rows in zip(
-                linear.members, fused.weight.split(list(self._groups[linear.name].rows)), strict=True
+            for path, rows in zip(
+                linear.modules, fused.weight.split(list(self._groups[linear.name].rows)), strict=True
             ):
-                part: Any = module.get_submodule(member.removeprefix(f"{layer.name}."))
+                part: Any = module.get_submodule(path)
                 yield linear.name, part, replace(fused, weight=rows, bias=part.bias)
         if (experts := layer.experts) and experts.matrices(0)[0] in self._groups:
-            routed: Any = module.get_submodule(f"{experts.names.module}.experts")
+            routed: Any = module.get_submodule(experts.module)
             names = map(experts.matrices, range(experts.count))
             matrices = [(self._matrix(gate_up, device), self._matrix(down, device)) for gate_up, down in names]
             yield experts.name, routed, partial(_mix_experts, matrices, routed.activation)
@@ -67,6 +67,5 @@ def _mix_experts(
     output, chosen = torch.zeros_like(hidden, dtype=torch.float32), chosen.cpu()
     for expert, (gate_up, down) in enumerate(matrices):
         tokens, choices = (chosen == expert).nonzero().to(hidden.device).unbind(1)
-        gate, up = gate_up(hidden[tokens]).chunk(2, dim=-1)
-        output.index_add_(0, tokens, down(activation(gate) * up) * shares[tokens, choices][:, None])
+        output.index_add_(0, tokens, down(activation(gate_up(hidden[tokens]))) * shares[tokens, choices][:, None])
     return output

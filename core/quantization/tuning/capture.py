@@ -55,7 +55,7 @@ class LayerInputs:
                 target = module.get_submodule(linear.module)
                 hooks.enter_context(target.register_forward_pre_hook(partial(self._see_linear, linear.name)))
             if layer.experts:
-                routed: Any = module.get_submodule(f"{layer.experts.names.module}.experts")
+                routed: Any = module.get_submodule(layer.experts.module)
                 hooks.enter_context(routed.register_forward_pre_hook(self._see_routing))
                 routed.observe = self._keep
                 hooks.callback(setattr, routed, "observe", None)

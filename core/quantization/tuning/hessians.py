@@ -59,16 +59,15 @@ def attention_hessian(
         projected.append(output.requires_grad_())
         return output
 
-    def end_graph(module: nn.Module, arguments: Any, output: tuple[Tensor, ...]) -> None:
-        attended.append(output[0])
+    def end_graph(module: nn.Module, arguments: Any, output: Tensor) -> None:
+        attended.append(output)
         raise _AttentionDone
 
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
-        for member in layer.linears[0].members:
-            projection = module.get_submodule(member.removeprefix(f"{layer.name}."))
+        for projection in map(module.get_submodule, layer.linears[0].modules):
             stack.enter_context(projection.register_forward_hook(start_graph))
-        stack.enter_context(module.get_submodule("self_attn").register_forward_hook(end_graph))
+        stack.enter_context(module.get_submodule(layer.linears[1].module).register_forward_hook(end_graph))
         stack.enter_context(suppress(_AttentionDone))
         model.run_layer(module, index, batch, hidden.to(model.dtype))
 
@@ -77,7 +76,7 @@ def attention_hessian(
         0
     ].float()
     gradients /= torch.linalg.vector_norm(gradients, dim=1, keepdim=True) + 1e-20
-    by_head = gradients.unflatten(1, (-1, model.checkpoint.architecture.head_size)).transpose(0, 1)
+    by_head = gradients.unflatten(1, (-1, layer.head_size)).transpose(0, 1)
     return _damped(by_head.mT @ by_head, 0.05)
 
 

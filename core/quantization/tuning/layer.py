@@ -13,6 +13,7 @@ from kiln.core.quantization.groups import Group
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.quantization.tuning.capture import Activations, LayerInputs
+from kiln.core.quantization.tuning.folds import Folds, scales_with_up
 from kiln.core.quantization.tuning.hessians import second_moment
 from kiln.core.quantization.tuning.matrix import (
     Matrix,
@@ -29,8 +30,6 @@ from kiln.kernels.fp8 import to_fp8
 from kiln.kernels.maxabs import column_maxabs
 
 LEAST_SMOOTHING = 2.0**-7  # Gemma stores a gain less one, and BF16 cannot come much nearer to -1
-# Attention's linears that are alone in reading a norm. Smoothing o_proj would change what the KV cache holds.
-SOLE_READERS = {"qkv_proj": "input_layernorm", "q_b_proj": "self_attn.q_a_layernorm"}
 
 
 @dataclass(frozen=True)
@@ -54,28 +53,23 @@ class LayerTuner:
     fit: LayerInputs
     held_out: dict[str, LayerInputs]
     outputs: dict[str, Tensor]  # by group, where the Hessian over the outputs is known
+    folds: Folds
     overrides: dict[str, Tensor] = field(default_factory=dict)
     reports: list[MatrixReport] = field(default_factory=list)
 
     def tune(self) -> None:
-        mlp = []
-        for linear in (linear for linear in self.layer.linears if linear.kind != "router"):
-            if linear.module.startswith("self_attn."):
-                self._tune(linear.name, self._data(linear.name), norm=SOLE_READERS.get(linear.name.rpartition(".")[2]))
-            else:
-                mlp.append(linear.name)
-        if mlp:
-            gate_up, down = mlp
-            sandwiched = hasattr(self.module, "pre_feedforward_layernorm")
-            norm = "pre_feedforward_layernorm" if sandwiched else "post_attention_layernorm"
-            outer, inner = self._data(gate_up), self._data(down)
-            # In a sparse layer the norm also feeds the router, whose choices must not move.
-            self._tune_mlp(gate_up, down, outer, inner, None if self.layer.experts else norm)
+        attention = self.layer.attention_linears
+        for linear in attention:
+            self._tune(linear.name, self._data(linear.name))
+        mlps = [linear.name for linear in self.layer.linears if linear.kind != "router" and linear not in attention]
+        for gate_up, down in zip(mlps[::2], mlps[1::2], strict=True):
+            self._tune_mlp(gate_up, down, self._data(gate_up), self._data(down), down in self.folds.downs)
         if (experts := self.layer.experts) and experts.matrices(0)[0] in self.job.groups:
             self._tune_experts(experts)
 
     def _tune_experts(self, experts: Experts) -> None:
         prior = second_moment(self.fit.of_all_experts())
+        folds = len(experts.first_rows) == 2 and scales_with_up(self.module.get_submodule(experts.module))
         for expert in range(experts.count):
             gate_up, down = experts.matrices(expert)
             fit = self.fit.of_expert(expert)
@@ -85,14 +79,14 @@ class LayerTuner:
                 continue
             outer = TuningData(fit[0], {text: pair[0] for text, pair in held_out.items()}, prior=prior)
             inner = TuningData(fit[1], {text: pair[1] for text, pair in held_out.items()})
-            self._tune_mlp(gate_up, down, outer, inner, None)
+            self._tune_mlp(gate_up, down, outer, inner, folds)
 
-    def _tune_mlp(self, gate_up: str, down: str, outer: TuningData, inner: TuningData, norm: str | None) -> None:
+    def _tune_mlp(self, gate_up: str, down: str, outer: TuningData, inner: TuningData, folds: bool) -> None:
         """Tune down, and then gate and up: down's smoothing scales change the rows of up."""
         group = self.job.groups.get(gate_up)
-        if not group or down not in self.job.groups or f"{group.members[-1]}.bias" in self.job.checkpoint.tensors.info:
+        if not (folds and group and down in self.job.groups):
             self._tune(down, inner)
-            self._tune(gate_up, outer, norm=norm)
+            self._tune(gate_up, outer)
             return
 
         matrix = self._matrix(group)
@@ -106,17 +100,17 @@ class LayerTuner:
             # In case it falls back: the writer would round the source's rows, which are not smoothed.
             nearest = snap(matrix.weight / matrix.weight_scale, self.job.scheme.device.fp8_max)
             self._store(group, nearest, matrix.weight_scale, matrix.input_scale)
-        self._tune(gate_up, outer, norm=norm, matrix=matrix)
+        self._tune(gate_up, outer, matrix)
 
-    def _tune(self, name: str, data: TuningData, norm: str | None = None, matrix: Matrix | None = None) -> None:
+    def _tune(self, name: str, data: TuningData, matrix: Matrix | None = None) -> None:
         if not (group := self.job.groups.get(name)):
             return
-        if norm is None:
+        if name not in self.folds.norms:
             self._tune_group(group, data, None, matrix)
             return
 
-        gain = f"{self.layer.name}.{norm}.weight"
-        folding = NormFolding(self.job.checkpoint.tensors.read(gain), self.module.get_submodule(norm))
+        gain, norm = self.folds.norms[name]
+        folding = NormFolding(self.job.checkpoint.tensors.read(gain), norm)
         ranges = self._ranges(name, data)
         limits = SmoothingLimits(ranges, torch.full_like(ranges, LEAST_SMOOTHING), folding.nearest)
         if (smoothing := self._tune_group(group, data, limits, matrix)) is not None:

@@ -1,4 +1,4 @@
-"""The gain of an RMS norm, and smoothing scales folded into it."""
+"""The gain of a norm, and smoothing scales folded into it."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 
-def norm_gain(norm: Any) -> Tensor:
-    return norm.weight.float() + _offset(norm)
+def norm_gain(norm: Any) -> Tensor | int:
+    return 1 if getattr(norm, "weight", None) is None else norm.weight.float() + _offset(norm)
 
 
 class NormFolding:
@@ -28,4 +28,6 @@ class NormFolding:
 
 def _offset(norm: Any) -> int:
     """What a norm adds to its weight to get its gain: 1 in Gemma, and otherwise 0."""
-    return round(float((norm(torch.ones_like(norm.weight)[None])[0].float() - norm.weight.float()).median()))
+    signs = (torch.arange(len(norm.weight)) % 2 * 2 - 1).to(norm.weight)[None]  # a mean of 0, and a variance of 1
+    gain = (norm(signs).float() - norm(-signs).float()) * signs / 2  # without any bias
+    return round(float((gain[0] - norm.weight.float()).median()))

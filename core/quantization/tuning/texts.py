@@ -9,6 +9,7 @@ from kiln.core.data.chats import RowError
 from kiln.core.data.rendering import Renderer
 from kiln.core.data.sources import resolve_source
 from kiln.core.errors import InputError
+from kiln.core.models.architecture import Architecture
 from kiln.core.models.checkpoint import Checkpoint
 
 Text = Sequence[int]
@@ -66,7 +67,9 @@ def count_tokens(texts: Sequence[Text]) -> int:
     return sum(map(len, texts))
 
 
-def in_batches(texts: Sequence[Text]) -> list[list[Text]]:
+def in_batches(texts: Sequence[Text], architecture: Architecture) -> list[list[Text]]:
+    if not architecture.family.packs:
+        return [[text] for text in texts]
     batches: list[list[Text]] = []
     for text in texts:
         held = count_tokens(batches[-1]) if batches else BATCH_TOKENS

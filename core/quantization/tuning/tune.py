@@ -25,6 +25,7 @@ from kiln.core.quantization.groups import fused_groups
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.quantization.tuning.capture import LayerInputs
+from kiln.core.quantization.tuning.folds import PROBE_TOKENS, prove_folds
 from kiln.core.quantization.tuning.hessians import attention_hessian, head_hessian
 from kiln.core.quantization.tuning.layer import Job, LayerTuner
 from kiln.core.quantization.tuning.overrides import REPORT_FILE, layer_file
@@ -83,7 +84,8 @@ def _tune(
         groups = {group.name: group for group in fused_groups(checkpoint, scheme)}
         job = Job(checkpoint, scheme, scales, groups, channels, budget, model.device)
         stream = _Stream(model, texts)
-        if start := max((index for index in range(missing[0] + 1) if ledger.has(hidden[index])), default=0):
+        reached = range(0 if checkpoint.architecture.shares_cache else missing[0] + 1)  # shared keys are not saved
+        if start := max((index for index in reached if ledger.has(hidden[index])), default=0):
             stream.restore(load_file(hidden[start]))
         for index in range(start, missing[-1] + 1):
             progress(index, depth, "layers")
@@ -110,10 +112,11 @@ class _Stream:
 
     def __init__(self, model: LayerwiseModel, texts: Texts) -> None:
         self._model, self._texts = model, texts
+        self._probe = model.embed([list(texts.fit[0])[:PROBE_TOKENS]])[0]
         self._batches: dict[str, list[PackedBatch]] = {}
         self._hidden: dict[str, list[Tensor]] = {}
         for name, part in {FIT: texts.fit, **texts.held_out}.items():
-            embedded = [model.embed(batch) for batch in in_batches(part)]
+            embedded = [model.embed(batch) for batch in in_batches(part, model.checkpoint.architecture)]
             self._batches[name] = [batch for batch, _ in embedded]
             self._hidden[name] = [hidden.bfloat16() for _, hidden in embedded]
 
@@ -133,12 +136,18 @@ class _Stream:
         model, layers = self._model, job.checkpoint.architecture.layers
         layer, module = layers[index], model.load_layer(index)
         outputs = {}
-        if (qkv := layer.linears[0].name) in job.groups and not layer.latent:
+        if layer.head_size and (qkv := layer.linears[0].name) in job.groups:
             outputs[qkv] = attention_hessian(model, layer, index, module, self._batches[FIT][0], self._hidden[FIT][0])
-        if layer is layers[-1] and not layer.experts and not hasattr(module, "post_feedforward_layernorm"):
+        if (
+            layer is layers[-1]
+            and layer.linears
+            and not layer.experts
+            and not hasattr(module, "post_feedforward_layernorm")
+        ):
             outputs[layer.linears[-1].name] = head_hessian(model, self._texts.fit)  # down feeds the head directly
+        folds = prove_folds(model, layer, index, module, self._probe)
         inputs = {
             name: LayerInputs(layer, index, module, batches, self._hidden[name], model.dtype)
             for name, batches in self._batches.items()
         }
-        return LayerTuner(job, layer, module, inputs.pop(FIT), inputs, outputs)
+        return LayerTuner(job, layer, module, inputs.pop(FIT), inputs, outputs, folds)
