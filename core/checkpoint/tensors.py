@@ -72,13 +72,12 @@ class Tensors(ABC):
         self.files, self.info = list(by_file), {}
         for file, infos in by_file.items():
             for name, info in infos.items():
-                if name in self.info and not weight_map:
+                if name in self.info:  # vLLM would load both, whatever an index says
                     raise InputError(
-                        f"{self.folder} has {name} in both {self.info[name].file} and {file}, and no index to choose. "
+                        f"{self.folder} has {name} in both {self.info[name].file} and {file}. "
                         "Remove the files that are not of this model."
                     )
-                if name not in self.info or weight_map.get(name) == file:
-                    self.info[name] = info
+                self.info[name] = info
         if missing := weight_map.keys() - self.info.keys():
             name = min(missing)
             raise InputError(

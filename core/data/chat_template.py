@@ -85,8 +85,9 @@ def _adapted(messages: list[Message], source: str) -> list[Message]:
     adapted = []
     for message in map(dict, messages):
         parts = message.pop("parts", [message["content"]])
-        if takes_parts(source) and message["role"] != "tool" and parts is not None:
-            message["content"] = [{"type": "text", "text": text} for text in parts]
+        if takes_parts(source) and parts is not None:
+            listed = [{"type": "text", "text": text} for text in parts]
+            message["content"] = "\n".join(parts) if message["role"] == "tool" else listed
         adapted.append(message)
     return adapted
 

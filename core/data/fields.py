@@ -10,9 +10,11 @@ from kiln.core.data.chats import RowError
 
 # Columns that describe a row or a call, and hold none of its text.
 BOOKKEEPING = re.compile(
-    r".*(id|time|timestamp|date|url|type|model|status|tokens|hash|key|format)|ts|created(at)?|updatedat|method|path"
-    r"|endpoint|route|user|metadata|stop|toolchoice|streamoptions|usage|headers|unnamed\d+|index(level\d+)?|"
+    r"(.* )?(id|uuid|time|timestamp|date(time)?|url|type|model|status|tokens|hash|key|format)"
+    r"|ts|(created|updated)( at)?|method|path|endpoint|route|metadata|stop|tool choice|stream options|usage|headers"
+    r"|unnamed \d+|index( level \d+)?|"
 )
+WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+|[^\W\d_]+")
 NUMBER = re.compile(r"[\d\s.,:+-]*|true|false|null|\{\}|\[\]", re.IGNORECASE)
 
 
@@ -45,15 +47,18 @@ class Fields:
 
     def unread(self) -> list[str]:
         """The columns that hold text which has not been taken."""
-        keys = (self.keys[name] for name in self.filled - self.taken if not _is_bookkeeping(name))
-        return [str(key) for key in keys if _holds_text(self.record[key])]
+        is_handle = " " not in str(self.peek("user"))  # the API's field names a user, and a dataset's holds a turn
+        keys = (self.keys[name] for name in self.filled - self.taken if not (name == "user" and is_handle))
+        return [str(key) for key in keys if not _is_bookkeeping(key) and _holds_text(self.record[key])]
 
 
 def _holds_text(value: Any) -> bool:
     return not NUMBER.fullmatch(value) if isinstance(value, str) else value is UNREAD or isinstance(value, list | dict)
 
 
-_is_bookkeeping = lru_cache(maxsize=1024)(BOOKKEEPING.fullmatch)
+@lru_cache(maxsize=1024)
+def _is_bookkeeping(key: Any) -> bool:
+    return bool(BOOKKEEPING.fullmatch(" ".join(WORD.findall(str(key))).lower()))
 
 
 @lru_cache(maxsize=256)

@@ -44,6 +44,10 @@ def read_message(turn: Any, number: int = 1, *, as_sent: bool = True) -> Message
     if not (is_turn(turn) or role == "assistant" or (as_sent and len(fields) == 1)):
         raise RowError(f"message {number} has no 'content'. Put its text under that key.")
     content, calls = fields.get("content", fields.get("value")), fields.get("tool_calls")
+    if not as_sent and content is None:
+        if fields.keys() & {"text", "parts"}:
+            raise RowError(f"message {number} has no 'content'. Put its text under that key.")
+        calls = calls or fields.get("function_call")
     if speaker in CALLING_ROLES and (called := objects_in(nested_or_text(content))):
         content, calls = None, called
     if role == "assistant" and not content and isinstance(fields.get("refusal"), str):
@@ -106,7 +110,7 @@ def _read_call(call: Any, number: int) -> dict[str, Any]:
     function = as_object(as_object(call).get("function", call))
     if not function.get("name"):
         raise RowError(f"message {number} has a tool call that names no function. Give it 'function': {{'name': ...}}.")
-    arguments = as_object(_json_or_none(function.get("arguments")))
+    arguments = as_object(_json_or_none(function.get("arguments", function.get("parameters"))))
     named = {"id": call["id"]} if call.get("id") else {}
     return named | {"function": {"name": function["name"], "arguments": arguments}, "type": "function"}
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
+from kiln.core.data.cells import as_object
 from kiln.core.data.chats import Chat, Request
 from kiln.core.data.rendering import Renderer, well_formed
 from kiln.core.data.samples import ChatSample
@@ -61,7 +62,12 @@ def chat_request(chat: Chat) -> dict[str, Any]:
         if parts := sent.pop("parts", None):
             sent["content"] = [{"type": "text", "text": part} for part in parts]
         messages.append(sent)
-    request = {"messages": messages, "tools": chat.tools, "chat_template_kwargs": chat.template_options}
+    tools = [
+        tool | {"function": {key: value for key, value in function.items() if value is not None}} if function else tool
+        for tool in chat.tools or ()
+        for function in [as_object(as_object(tool).get("function"))]
+    ]
+    request = {"messages": messages, "tools": tools, "chat_template_kwargs": chat.template_options}
     # Through JSON, since a table's cell may hold dates, and a log half of a surrogate pair.
     text = json.dumps({key: value for key, value in request.items() if value}, default=str, ensure_ascii=False)
     return dict(json.loads(well_formed(text)))

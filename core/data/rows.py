@@ -7,17 +7,18 @@ from functools import lru_cache
 from typing import Any
 
 from kiln.core.data.apis.replies import read_reply
-from kiln.core.data.calls import MARK_COLUMNS, api_of, is_other_call, is_request
+from kiln.core.data.calls import MARK_COLUMNS, SAMPLING_FIELDS, api_of, is_other_call, is_request
 from kiln.core.data.cells import is_empty, nested_or_text, parse_nested, plain_name, tidy
 from kiln.core.data.chats import Chat, Prompt, Row, RowError
 from kiln.core.data.fields import Fields
-from kiln.core.data.shapes import ANSWER_COLUMNS, OTHER_COLUMN, SHAPES, SIDE_COLUMNS, read_value
+from kiln.core.data.shapes import ANSWER_COLUMNS, OTHER_COLUMN, REDACTED, SHAPES, SIDE_COLUMNS, read_value
 
 # Where logs and batch files keep the request. Langfuse's `input` may be one too.
 ENVELOPES = ("proxyserverrequest", "body", "request", "requestbody")
 REPLY_COLUMNS = ("responsebody", *ANSWER_COLUMNS)
 REQUEST_SIGNS = ("messages", "model", "kwargs", "body")
 RIVALS = ("question", "text", "prompt")  # none of these implies the others
+FAILED = ("4", "5", "fail", "error")  # how the status of a call without a reply begins
 MOST_NAMED = 12
 _plain_column = lru_cache(maxsize=8)(plain_name)
 
@@ -36,7 +37,7 @@ def holds_content(name: object, column: str | None) -> bool:
 
 
 def is_needed(name: object, column: str | None) -> bool:
-    beside = (*SIDE_COLUMNS, *MARK_COLUMNS, *REPLY_COLUMNS, "input", "traceid")
+    beside = (*SIDE_COLUMNS, *MARK_COLUMNS, *REPLY_COLUMNS, "input", "traceid", "statuscode", *SAMPLING_FIELDS)
     return holds_content(name, column) or plain_name(name) in beside
 
 
@@ -114,9 +115,15 @@ def _content_column(fields: Fields, named: str | None) -> str | None:
 def _with_reply(row: Row, fields: Fields) -> Row:
     if isinstance(row, str) or (isinstance(row, Chat) and (row.is_finished or row.reply)):
         return row
+    if any(str(fields.peek(name)).startswith(FAILED) for name in ("status", "statuscode")):
+        fields.take(*REPLY_COLUMNS)
+        return row
     for name in (name for name in REPLY_COLUMNS if name in fields.filled):
         with suppress(RowError):  # the request is of use without it, and the column is named as left out
-            cell = fields.peek(name)
+            cell = str(cell) if type(cell := fields.peek(name)) in (int, float) else cell
+            if cell == REDACTED:
+                fields.take(name)
+                return row
             if reply := read_reply(tidy(cell) if isinstance(cell, str) and isinstance(row, Chat) else cell):
                 fields.take(name)
                 return replace(row, reply=reply["content"]) if isinstance(row, Prompt) else replace(row, reply=reply)

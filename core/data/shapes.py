@@ -97,8 +97,10 @@ def _prompt(value: Any, fields: Fields) -> list[Row]:
 
 
 def _alpaca(value: Any, fields: Fields) -> list[Row]:
-    history = [pair for pair in as_list(nested_or_text(fields.take("history"))) if isinstance(pair, list)]
-    turns = [_turn(role, text) for pair in history for role, text in zip(("user", "assistant"), pair, strict=False)]
+    history = as_list(nested_or_text(fields.take("history")))
+    pairs = [zip(("user", "assistant"), pair, strict=False) for pair in history if isinstance(pair, list)]
+    turns = [_turn(role, text) for pair in pairs for role, text in pair] or objects_in(history)
+    fields.taken -= set() if turns else {"history"}
     asked = [_turn("user", text)["content"] for text in (value, fields.take("input", "context")) if text is not None]
     answered = [] if (answer := _answer(fields)) is None else [_turn("assistant", answer)]
     return _chat([*turns, _turn("user", "\n".join(asked)), *answered], fields)
@@ -159,7 +161,10 @@ def _chat(turns: Any, fields: Fields, tools: list[Any] | None = None) -> list[Ro
     if api_of(fields).endswith("messages") or anthropic.is_anthropic(body):
         return _rows(anthropic.read_anthropic_request(body, as_sent=as_sent))
     chat = chat_completions.read_chat_request(body, as_sent=as_sent)
-    if chat and (system := _system_prompt(fields)) and chat.messages[0]["role"] != "system":
+    fields.taken -= {"reasoning", "thinking", "instructions"}  # fields of other APIs, or a dataset's own text
+    if chat and (system := _system_prompt(fields)) and chat.messages[0]["role"] == "system":
+        fields.taken -= set() if system in chat.messages[0]["content"] else set(SYSTEM_COLUMNS)
+    elif chat and system:
         text = body["system"] if as_sent and isinstance(body.get("system"), str) else system
         chat = replace(chat, messages=[{"role": "system", "content": text}, *chat.messages])
     return [] if chat and chat.messages[-1]["content"] == REDACTED else _rows(chat)

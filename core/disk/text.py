@@ -16,7 +16,9 @@ HEAD_BYTES = 1 << 20
 MARKED = ["utf_8", "utf_16", "utf_32"]
 UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]  # any bytes pass for these, but their text has NULs
 # What other code pages look like in Windows-1252. charset-normalizer takes Turkish, Czech and more for it.
-NOT_WESTERN = re.compile(r"[¡-ÿ]{4}|[ðþýÐÞÝšžŠŽŸ]|[a-z][\u201a„†‡‰¡-³¹-¿][a-z]|õ(?!e)|ì\w|ã(?![oe]|s?\b)")
+NOT_WESTERN = re.compile(
+    r"[¡-ÿ]{4}|[ðþýÐÞÝšžŠŽŸ]|[a-z][À-Þ\u201a]|[a-z][„†‡‰¡-¬¯-³¹-¿][a-z]|õ(?!e)|ì\w|ã(?![oez]|s?\b)|œ[æ\s]|µ[À-ÿ]|[aeiou]è[aiou]"
+)
 UNKNOWN = "its encoding cannot be told, or it is damaged or no text. Unpack or export it, and save it as UTF-8."
 DAMAGE = "\udfff"  # half a surrogate pair, which no sound text decodes to
 codecs.register_error("kiln.damage", lambda error: (DAMAGE, cast(UnicodeDecodeError, error).end))

@@ -22,9 +22,9 @@ from kiln.core.checkpoint.fp8_source import DequantizedTensors
 from kiln.core.checkpoint.pickled import open_tensors
 from kiln.core.checkpoint.source import EMBEDDING_MODULES
 from kiln.core.checkpoint.tensors import TORCH_DTYPES, TensorFiles, Tensors
-from kiln.core.checkpoint.tokenizer import has_tokenizer
+from kiln.core.checkpoint.tokenizer import has_tokenizer, read_tokenizer
 from kiln.core.errors import InputError
-from kiln.core.models.architecture import FINAL_NORM
+from kiln.core.models.architecture import FINAL_NORM, Architecture
 from kiln.core.models.checkpoint import QUANTIZATION, SOURCE_DTYPES, source_architecture
 from kiln.core.models.lora import ENDS, merge_lora, open_adapter
 from kiln.core.models.opening import open_checkpoint
@@ -36,6 +36,8 @@ MISTRAL_TWINS = {
     "norm.weight": f"{FINAL_NORM}.weight",
     "layers.0.attention.wv.weight": "model.layers.0.self_attn.v_proj.weight",
 }
+TEMPLATE_FILE = "chat_template.jinja"
+POSITION_KEYS = ("rope_parameters", "max_position_embeddings", "sliding_window")  # a trainer may have changed them
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,11 @@ def served_config(raw_config: dict[str, Any], *, has_adapter: bool) -> dict[str,
 
 def check_is_quantized(folder: Path, raw_config: dict[str, Any]) -> None:
     """Refuse a `quantization_config` that was left behind, as by merging a QLoRA adapter."""
-    infos = open_tensors(folder).info.values() if raw_config.get(QUANTIZATION) and weight_files(folder) else ()
+    key = next((key for key in (QUANTIZATION, "compression_config") if raw_config.get(key)), None)  # vLLM reads both
+    infos = open_tensors(folder).info.values() if key and weight_files(folder) else ()
     if infos and all(info.dtype in SOURCE_DTYPES for info in infos):
         raise InputError(
-            f"config.json in {folder} has a {QUANTIZATION}, but no weight is quantized, and vLLM would load them "
+            f"config.json in {folder} has a {key}, but no weight is quantized, and vLLM would load them "
             "wrongly. Remove that key."
         )
 
@@ -83,13 +86,21 @@ def read_given(folder: Path, adapter_folder: Path | None = None) -> GivenModel:
         _add_zero_biases(tensors, names)
     if adapter_folder:
         names.check(tensors)
+        _check_same_positions(adapter_folder, architecture)
         if architecture.tied and ENDS[1] in tensors.info and _ends_are_equal(tensors):
             tensors.pop(ENDS[1])
         merge_lora(tensors, adapter := open_adapter(adapter_folder), names)
         config |= {"vocab_size": tensors.info[ENDS[0]].shape[0]}
         if has_tokenizer(adapter_folder):
             tokenizer_folder = adapter_folder
-            files = {name: path for name, path in files.items() if name not in TOKENIZER_FILES and "/" not in name}
+            has_template = read_tokenizer(adapter_folder, str(adapter_folder)).chat_template
+            if not has_template and read_tokenizer(folder, str(folder)).chat_template and TEMPLATE_FILE not in files:
+                raise InputError(
+                    f"The tokenizer in {adapter_folder} has no chat template, and its base's has one. Save that as "
+                    f"{TEMPLATE_FILE} in the adapter's folder, or remove the tokenizer's files from there."
+                )
+            replaced = set(TOKENIZER_FILES) - (set() if has_template else {TEMPLATE_FILE})
+            files = {name: path for name, path in files.items() if name not in replaced and "/" not in name}
         files |= {
             name: adapter_folder / name for name in (ADAPTER_CONFIG, *adapter.files, *companions_in(adapter_folder))
         }
@@ -123,6 +134,18 @@ def _check_is_one_model(folder: Path, *, has_adapter: bool) -> None:
             f"{folder} is an embedding model by its {EMBEDDING_MODULES}, so vLLM would not let it write text, and Kiln "
             "cannot judge it. If it is meant to write text, remove that file."
         )
+
+
+def _check_same_positions(adapter_folder: Path, base: Architecture) -> None:
+    if not (path := adapter_folder / "config.json").is_file():
+        return
+    own = source_architecture({key: value for key, value in read_json_object(path).items() if key != QUANTIZATION})
+    for key in POSITION_KEYS:
+        if getattr(own.config, key, None) != getattr(base.config, key, None):
+            raise InputError(
+                f"{path} has other {key} than the adapter's base. If the adapter was trained with them, put them "
+                "into a copy of the base, and name that with --base. Otherwise remove the file."
+            )
 
 
 def _ends_are_equal(tensors: Tensors) -> bool:

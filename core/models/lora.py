@@ -44,7 +44,7 @@ def merge_lora(tensors: DerivedTensors, adapter: Tensors, names: StoredNames) ->
     if is_tied:
         tensors.copy(*ENDS)
     pairs: dict[tuple[str, bool], dict[str, str]] = {}
-    for name, in_file in stored.items():
+    for name, in_file in sorted(stored.items(), key=lambda pair: ".base_layer." not in pair[0]):  # saved modules last
         if factor := FACTOR.fullmatch(name):
             pairs.setdefault((factor["module"], bool(factor["table"])), {})[factor["side"]] = in_file
             continue

@@ -17,6 +17,8 @@ def all_tensors(folder):
 def editing_tensors(folder):
     tensors = all_tensors(folder)
     yield tensors
+    for stale in [*folder.glob("*.safetensors"), *folder.glob("*.index.json")]:
+        stale.unlink()
     save_file(
         {name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
     )

@@ -23,10 +23,11 @@ def find_header(file: DataFile) -> tuple[int, str, list[str]]:
     whole = [one for one in readings if len(one[2]) != 1 or one[2] == [file.column] or HEADING.fullmatch(one[2][0])]
     named = [one for one in whole if any(holds_content(name, file.column) for name in one[2])]
     for number, delimiter, names in named:
-        others = [(at, cells) for at, mark, cells in named if cells != names and (mark == delimiter or len(names) == 1)]
+        is_alone, below = len([*filter(None, names)]) == 1, next((at for at, _, _ in readings if at > number), 0)
+        others = [(at, cells) for at, mark, cells in named if cells != names and (mark == delimiter or is_alone)]
         # In the rows `1,text,Hello` and `2,text,Bye`, the word is data. A title may be a column's name too.
         is_data = number > readings[0][0] and (not all(map(HEADING.fullmatch, names)) or _recurs(names, others, file))
-        if not is_data and not (len(names) == 1 and any(at == number + 1 and _is_tidy(cells) for at, cells in others)):
+        if not is_data and not (is_alone and any(at == below and _is_tidy(cells) for at, cells in others)):
             return number, delimiter, names
     return max(readings, key=lambda one: len(one[2]) * _is_tidy(one[2]), default=(0, ",", []))
 

@@ -13,13 +13,13 @@ from kiln.core.disk.text import DAMAGE
 from kiln.core.errors import InputError
 
 DOCUMENT = re.compile(r'\s*(\[\s*[\[\]{"]|\{([^\n]*[\[{]|[^\n]*[^}\s],)?[ \t]*\n)')  # an array, or a value over lines
-MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"', re.IGNORECASE)  # such an array is one row
-NAN = re.compile(r'(?<=\w":) ?NaN')  # as Python writes an empty cell. ijson refuses it
+MESSAGES = re.compile(r'\s*\[\s*\{(?=[^{}]*"(role|from)")(?=[^{}]*"(content|value)")')  # such an array is one row
+NAN = re.compile(r'(?<=\w":) ?(NaN|-?Infinity)')  # as Python writes an empty cell. ijson refuses it
 
 
 def read_json(file: DataFile) -> Records:
     head = "".join(file.preview())
-    is_array = head.lstrip().startswith("[") and not MESSAGES.match(head)
+    is_array = head.lstrip().startswith("[") and bool(file.column or not MESSAGES.match(head))
     records = _read_document(file, "item" * is_array) if DOCUMENT.match(head) else _read_lines(file)
     for number, (place, value) in enumerate(records):
         rows = _rows_within(value, file) if number == 0 and not is_array else None
@@ -39,13 +39,13 @@ def _read_lines(file: DataFile) -> Records:
 
 def _read_document(file: DataFile, prefix: str) -> Records:
     values, number, size = ijson.sendable_list(), 1, 0
-    parser = ijson.items_coro(values, prefix, use_float=True, multiple_values=True)
+    parser = ijson.items_coro(values, prefix, multiple_values=True)
     try:
         for piece in file.pieces():
             parser.send(NAN.sub("null", piece).encode(errors="replace") or b" ")
             if (size := 0 if values else size + len(piece)) > ROW_LIMIT_CHARACTERS:
                 raise file.too_long(number)
-            yield from ((file.line(number), value) for value in values)
+            yield from ((file.line(number), json.loads(json.dumps(value, default=float))) for value in values)
             values.clear()
             number += piece.endswith("\n")
         parser.close()
@@ -70,5 +70,6 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _invalid(file: DataFile, number: int, error: Exception, line: str) -> InputError:
-    cause = re.sub(r"(( starting)? at|\.)?(\n.*|$)", "", str(getattr(error, "msg", error)))
-    return InputError(f"{file.line(number)}: not valid JSON ({cause}). Correct or remove the row.", quote=line[:80])
+    detail = re.sub("( starting)? at$", "", getattr(error, "msg", str(error)))
+    cause, quote = (f" ({detail})", line[:80]) if line else ("", detail[:200])  # ijson's words may repeat the row
+    return InputError(f"{file.line(number)}: not valid JSON{cause}. Correct or remove the row.", quote=quote)

@@ -53,7 +53,7 @@ def read_records(file: DataFile) -> Records:
     lines, (_, delimiter, names) = [line for line in file.preview() if line.strip()], find_header(file)
     is_table = file.column or delimiter == "\t" or (len(names) > 1 and all(map(str.isidentifier, names)))
     objects = sum(bool(JSON_OBJECT.match(line)) for line in lines)
-    if 8 * objects > len(lines) or JSON_OBJECT.match("".join(lines).lstrip("[ \t\n")):
+    if 2 * objects > len(lines) or (file.on_loss and objects) or JSON_OBJECT.match("".join(lines).lstrip("[ \t\n")):
         return read_json(file)
     if is_table and any(holds_content(name, file.column) for name in names):
         return read_delimited(file)

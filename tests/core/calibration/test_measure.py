@@ -12,7 +12,7 @@ from kiln.core.models.checkpoint import Checkpoint
 from support.bundles import measure_samples, random_samples
 from support.edits import editing_tensors
 from support.resident_layers import resident_layers
-from support.tiny_models import family_cases
+from support.tiny_models import family_cases, save_tiny_model
 
 SAMPLES = random_samples((150, 17, 64, 2, 33))  # past the sliding window, and past one block of queries
 
@@ -118,8 +118,8 @@ class TestResuming:
         path.write_bytes(path.read_bytes()[:-1] + b"\x7e")
         assert self.resumed(checkpoint, path.parent) == [0, 1, 2, 3]
 
-    def test_the_journal_grows_by_one_layers_statistics_at_each_step(self, tiny_source, tmp_path):
-        checkpoint, sizes = Checkpoint(tiny_source(num_hidden_layers=6)), []
+    def test_the_journal_grows_by_one_layers_statistics_at_each_step(self, tmp_path):
+        checkpoint, sizes = Checkpoint(save_tiny_model(tmp_path / "model", num_hidden_layers=6)), []
         for at in (2, 3, 4, 5):
             self.interrupted(checkpoint, tmp_path / "journal", at)
             sizes.append((tmp_path / "journal" / "statistics").stat().st_size)

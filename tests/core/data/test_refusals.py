@@ -62,7 +62,7 @@ FILE_CASES = [
     ("a.parquet.gz", gzip.compress(PARQUET), "Parquet inside gzip"),
     ("a.parquet", pandas.DataFrame({"title": ["a"]}).to_parquet(), "found: 'title'"),
     ("a.parquet", "version https://git-lfs.example/spec/v1\n", "git lfs pull"),
-    ("a.csv", b"PK\x03\x04\x14\0", "Unpack or export it"),
+    ("a.csv", b"PK\x03\x04\x14\0\0\0\x08\0", "Unpack or export it"),
     ("a.jsonl.xz", lzma.compress(GOOD.encode()), "Unpack, export or rename"),
     ("a.tar.gz", tar_archive(), "Cannot tell the format of"),
     ("a.csv", "note\n" * 50 + "text\nfine\n", "At most 49 lines may stand above it"),

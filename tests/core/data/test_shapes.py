@@ -82,6 +82,14 @@ RECORDS = {
     "prompt and response": ({"prompt": "Why?", "response": "Because."}, ANSWERED),
     "prompt and completion": ({"prompt": "The sky is", "completion": " blue."}, "<s>The sky is blue."),
     "the same as messages": ({"prompt": [ASK], "completion": [SAY]}, ANSWERED),
+    "with the model that answered": ({"prompt": "Why?", "response": "Because.", "model": "m"}, ANSWERED),
+    "a number for an answer": ({"question": "Why?", "answer": 4}, ASKED + "4;"),
+    "a path beside a question": ({"question": "Why?", "answer": "Because.", "path": "/data/image_1"}, ANSWERED),
+    "history as messages": ({"history": [ASK, SAY], "instruction": "Why?", "output": "Because."}, ANSWERED * 2),
+    "failed with a status": ({"request": {"messages": [ASK]}, "response": "Bad Gateway", "status": 502}, ASKED),
+    "a redacted reply": ({"request": {"messages": [ASK]}, "response": "redacted-by-litellm"}, ASKED),
+    "a legacy call": ({"messages": [ASK, {"role": "assistant", "function_call": CALL["function"]}]}, CALLED),
+    "a role beside a prompt": ({"role": "chef", "prompt": "Why?", "hash": 2**64 - 1}, "<s>Why?"),
     "preferences": ({"prompt": "Why?", "chosen": [ASK, SAY]}, ANSWERED),
     "sharegpt": (
         {
@@ -180,6 +188,32 @@ def test_no_column_with_text_is_dropped_in_silence(name, save, tmp_path, caplog)
     Samples.load(tmp_path / "cached.json").warn(name)
     assert "1 column(s) with text were left out" in caplog.text and "rationale" not in caplog.text
     assert caplog.records[-1].quote == "rationale"
+
+
+@pytest.mark.parametrize(
+    ("record", "column"),
+    [
+        ({"question": "Why?", "reasoning": "Hm.", "answer": "So."}, "reasoning"),
+        ({"instruction": "Why?", "thinking": "Hm.", "output": "So."}, "thinking"),
+        ({"system": "Be brief.", "messages": [{"role": "system", "content": "Be long."}, ASK]}, "system"),
+        ({"text": "One", "valid": "It is.", "requestId": "a b", "start_time": "4 May"}, "valid"),
+        ({"text": "One", "user": "Why so?"}, "user"),
+    ],
+)
+def test_columns_named_like_a_requests_fields_are_not_dropped_in_silence(record, column, save):
+    assert draw(save("rows.jsonl", lines([record]))).unread_columns == [column]
+
+
+@pytest.mark.parametrize("title", ["Prompt\n\n", "Prompt,\n"])
+def test_a_title_that_is_a_columns_name_is_no_header(title, save):
+    assert draw(save("rows.csv", title + "id,prompt\n1,hello\n")).example == "<s>hello"
+
+
+def test_a_broken_array_is_not_repeated_in_the_message(save):
+    for padding in range(4):
+        with pytest.raises(InputError, match="not valid JSON") as refusal:
+            draw(save("rows.json", '[{"text": "' + "潮" * 20 + "x" * padding + ' secret" "b": 1}]'))
+        assert "secret" not in str(refusal.value)
 
 
 def test_a_folder_from_save_to_disk(tmp_path, read):

@@ -18,6 +18,7 @@ WESTERN = [
     "Não recebi as informações da irmã, você pode ajudar?",
     "Où est ma commande\xa0? J'ai reçu un e-mail très étrange.",
     "Jeg har ventet på den i fjorten døgn, kære",
+    "Acme®s irmãzinha",
 ]
 OTHERS = [
     ("Siparişim nerede? Yardımcı olur musunuz?", "cp1254"),
@@ -31,6 +32,11 @@ OTHERS = [
     ("你好世界", "gbk"),
     ("注文はどこですか", "shift_jis"),
     (WESTERN[2], "mac_roman"),
+    ("It’s a nice day", "mac_roman"),
+    ("Cześć, proszę", "cp1250"),
+    ("A café please", "cp437"),
+    ("ačiū", "cp1257"),
+    ("Use 的 here", "gbk"),
     (WESTERN[5], "cp850"),
 ]
 ENGLISH = "".join(f"Where is order {number}, and when will it come?\n" for number in range(200))

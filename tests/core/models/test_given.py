@@ -122,6 +122,7 @@ REFUSED = {
     "a pickle with code": (with_code, "holds more than tensors"),
     "left over from QLoRA": (configured(quantization_config={"quant_method": "bitsandbytes"}), "Remove that key"),
     "left over from FP8": (configured(quantization_config={"quant_method": "fp8"}), "no weight is quantized"),
+    "left over from llm-compressor": (configured(compression_config={"format": "dense"}), "has a compression_config"),
     "a value head": (with_tensors(**{"v_head.summary.weight": torch.ones(1, 64)}), "holds v_head.* extra head"),
     "a layer too many": (configured(num_hidden_layers=1), "Correct num_hidden_layers"),
     "a layer too few": (configured(num_hidden_layers=3), "lacks the tensor model.layers.2"),

@@ -40,6 +40,7 @@ TIED = {
     "both kept tied": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     "on the embedding": {"target_modules": ["embed_tokens"]},
     "on the head, with added tokens": {"target_modules": ["lm_head"], "vocabulary": 328},
+    "on the embedding, the head saved": {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]},
     "on the embedding, kept tied": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
 }
 
@@ -84,6 +85,22 @@ def test_the_adapters_tokenizer_replaces_the_bases(tiny_source, tmp_path, merged
     after = merged(adapter)
     assert before.checkpoint.load_tokenizer().chat_template != after.checkpoint.load_tokenizer().chat_template == "Mine"
     assert before.weights_key == after.weights_key and before.tokenizer_key != after.tokenizer_key
+
+
+def test_a_tokenizer_without_a_template_keeps_the_bases(tiny_source, tmp_path, merged):
+    save_adapter(tiny_source(), adapter := tmp_path / "adapter")
+    tiny_tokenizer(None).save_pretrained(adapter)
+    assert merged(adapter).checkpoint.load_tokenizer().chat_template == tiny_tokenizer().chat_template
+
+
+def test_a_config_beside_the_adapter_must_compute_as_the_bases(tiny_source, tmp_path, merged):
+    save_adapter(tiny_source(), adapter := tmp_path / "adapter")
+    shutil.copy(tiny_source() / "config.json", adapter)
+    merged(adapter)
+    with editing_json(adapter / "config.json") as config:
+        config["rope_parameters"]["rope_theta"] = 5.0
+    with pytest.raises(InputError, match="other rope_parameters"):
+        merged(adapter)
 
 
 def test_an_adapter_beside_weights_is_ambiguous_until_the_base_is_named(own_source, tmp_path, merged):
