@@ -61,6 +61,17 @@ def paged_attention(
     launch("attention", out, q, k, v, cache, *batch, *scores, *(settings.rounding or NO_ROUNDING))
 
 
+def cached(cache: Tensor, blocks: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """A request's keys and values, [length, kv_heads, D], as the cache holds them."""
+    size = cache.shape[-1] // 2
+    used = cache[blocks[: -(-length // cache.shape[2])].long()].transpose(0, 1)
+    values, keys = used.reshape(len(used), -1, 2, PAGE * size).unbind(2)
+    keys = keys.unflatten(2, (size, PAGE)).mT
+    return keys.flatten(1, 2)[:, :length].transpose(0, 1), values.reshape(len(used), -1, size)[:, :length].transpose(
+        0, 1
+    )
+
+
 def reference_attention(q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings) -> Tensor:
     """One step of one request: `k` and `v` hold all its tokens so far, and `q` the new ones."""
     k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))

@@ -45,11 +45,11 @@ def reference_mix_experts(
     out = torch.zeros(x.shape, dtype=torch.float32)
     for expert in range(len(down.values)):
         tokens, choices = torch.where(ids == expert)
-        inner = reference_gated_activation(reference_linear(x[tokens], _one(gate_up, expert)), activation)
-        out.index_add_(0, tokens, reference_linear(inner, _one(down, expert)) * shares[tokens, choices, None])
+        inner = reference_gated_activation(reference_linear(x[tokens], one_expert(gate_up, expert)), activation)
+        out.index_add_(0, tokens, reference_linear(inner, one_expert(down, expert)) * shares[tokens, choices, None])
     return out.to(x.dtype)
 
 
-def _one(stack: Weight, expert: int) -> Weight:
+def one_expert(stack: Weight, expert: int) -> Weight:
     scale, input_scale = (None if t is None else t[expert] for t in (stack.scale, stack.input_scale))
     return replace(stack, values=stack.values[expert], scale=scale, input_scale=input_scale)

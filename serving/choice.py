@@ -103,7 +103,10 @@ def _by_inc(deployment: Deployment, options: ServeOptions, home: Home, dry_run: 
     if deployment.prepared:
         manifest = read_manifest(folder)
         if not (config or any(name.startswith("inc/") for name in manifest.files)):
-            raise InputError(f"{options.model} was made without calibration, so it has no route inc. Leave that out.")
+            raise InputError(
+                f"{options.model} has no files for the route inc: it was made without calibration, or its family's "
+                "nodes are not checked. Leave that route out."
+            )
         preset = manifest.recipe.get("quantization", {}).get("preset")
         if manifest.is_tuned and not options.allow_untuned:
             raise InputError(

@@ -5,11 +5,12 @@ import os
 import sys
 from dataclasses import asdict, replace
 
+from kiln.core.checkpoint.files import has_processor
 from kiln.core.choices import Backend
 from kiln.core.errors import InputError
 from kiln.core.host.accelerators import find_cards
 from kiln.serving.backends import BACKENDS
-from kiln.serving.deployment import Deployment, declares_fp8_cache
+from kiln.serving.deployment import Deployment, config_in, declares_fp8_cache
 from kiln.serving.engine_python import engine_versions
 from kiln.serving.flags import CACHE_FLAG, flag_value
 from kiln.serving.gaudi.buckets.bucket_file import check_within, read_buckets
@@ -76,6 +77,8 @@ def _stock_launch(deployment: Deployment, backend: Backend, port: int) -> Launch
         command.append("--enable-expert-parallel")
     command += spec.flags(deployment) + _cache_flags(deployment) + _limit_flags(deployment, backend)
     command += deployment.parser_flags
+    if config_in(deployment.folder).get("vision_config") and not has_processor(deployment.folder):
+        command.append("--language-model-only")  # or vLLM would stop for want of one
     # Merely being set, even to nothing, QUANT_CONFIG turns Intel's quantizer on.
     env = {"QUANT_CONFIG": None, **spec.environment(deployment)}
     if deployment.rank_files and not engine_versions(spec.python())["gaudi-kiln"]:

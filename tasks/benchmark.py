@@ -19,6 +19,7 @@ from kiln.core.evaluation.findings import FIXED, FRESH, Findings
 from kiln.core.evaluation.gaps import Gap
 from kiln.core.evaluation.generation_defaults import default_faults, template_faults
 from kiln.core.evaluation.metrics import flat_metrics, length_series
+from kiln.core.evaluation.pictured import NOT_JUDGED
 from kiln.core.evaluation.reference import choose_probes, reference_probes
 from kiln.core.evaluation.report import pick_examples
 from kiln.core.evaluation.slowdown import SpeedRecord
@@ -156,6 +157,8 @@ def serve_and_benchmark(run: TrackedRun, datasets: Datasets, original: ServedMod
             f"What was judged is the published checkpoint as the fork serves it, to one sequence of up to "
             f"{plan.served_limit} tokens. The bundle's own weights were not loaded.",
         )
+    if plan.architecture.sees_images and not any(one.samples.with_images for one in questions.values()):
+        findings.notes.append(NOT_JUDGED)
     champions = (challenge.served_champion, challenge.rival) if challenge else ()
     models = list(filter(None, (original, candidate, *champions, reference.served)))
     for model in models:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shutil
 from collections.abc import Callable, Collection
 from functools import cache
 from importlib.metadata import version
@@ -138,7 +139,12 @@ class _Sampler:
             drawn.save(folder / SAMPLES_FILE)
 
         run.cached &= (entry := run.entry("dataset", key)).ensure(draw)
-        return Samples.load(entry.folder / SAMPLES_FILE)
+        if (samples := Samples.load(entry.folder / SAMPLES_FILE)).is_stale:
+            with entry.locked():
+                shutil.rmtree(entry.folder, ignore_errors=True)
+            run.cached &= entry.ensure(draw)
+            return Samples.load(entry.folder / SAMPLES_FILE)
+        return samples
 
     def _count(self, source: Source, asked: list[Any], count: Callable[[], int]) -> int:
         entry = self._run.entry("dataset", input_key("dataset", self._hash(source), asked))
@@ -157,8 +163,9 @@ class _Sampler:
 
 def _report(run: Run, purpose: str, samples: Samples, source: Source) -> None:
     counts = {"asked": samples.asked, "used": samples.used, "cut": samples.cut, "skipped": samples.skipped}
+    counts |= {"with_images": samples.with_images} if samples.with_images else {}
     tokens = sum(map(len, samples.tokens))
-    account = ", ".join(f"{count} {what}" for what, count in counts.items())
+    account = ", ".join(f"{count} {what.replace('_', ' ')}" for what, count in counts.items())
     log.info("%s samples: %s; %s tokens.", purpose.capitalize(), account, f"{tokens:,}")
     if not is_packaged(source.name) or samples.departures:
         samples.warn(source.name)

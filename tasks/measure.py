@@ -46,10 +46,12 @@ def measure_ranges(run: Run, plan: QuantPlan, model: Model, samples: Samples) ->
         output = folder / STATISTICS_FILE
         if (workers := plan.workers) > 1:
             spread = run.spread(workers, model, journal.name, plan.device)
-            measure_in_parts(model.checkpoint, samples.tokens, settings, journal, output, spread, workers, run.progress)
+            measure_in_parts(
+                model.checkpoint, samples.sequences, settings, journal, output, spread, workers, run.progress
+            )
             return
         with hold_device(plan.device):
-            measure_to_file(model.checkpoint.folder, samples.tokens, settings, journal, output, run.progress)
+            measure_to_file(model.checkpoint.folder, samples.sequences, settings, journal, output, run.progress)
 
     entry = run.entry("measure", key)
     run.cached = entry.ensure(build)

@@ -30,7 +30,7 @@ def spare_sensitive_layers(run: Run, plan: QuantPlan, model: Model, samples: Sam
         scales = compute_scales(model.checkpoint, plan.scheme, ranges.activations, run.progress)
         with hold_device(plan.device):
             found = measure_sensitivity(
-                model.checkpoint, plan.scheme, scales, samples.tokens, plan.device, folder, run.progress
+                model.checkpoint, plan.scheme, scales, samples.sequences, plan.device, folder, run.progress
             )
         found.save(folder, labels)
         plot_sensitivity(found, folder / "sensitivity.png")

@@ -37,7 +37,7 @@ def tune_rounding(
     # Tuning checks its own files, and keeps each finished layer even after Ctrl-C.
     with entry.locked(), hold_device(plan.device):
         run.cached = True
-        arguments = (model.checkpoint, plan.scheme, chosen.scales, samples.tokens, settings, entry.folder, progress)
+        arguments = (model.checkpoint, plan.scheme, chosen.scales, samples.sequences, settings, entry.folder, progress)
         report = tune_weights(*arguments, channels=channels)
     overrides = Overrides(entry.folder)
     run.tracker.json(f"tuning/{REPORT_FILE}", report.as_json(vllm_names(plan.architecture)))

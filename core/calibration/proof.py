@@ -28,6 +28,10 @@ CAPS = dict.fromkeys(WINDOWS, 16) | {"intermediate_size": 256, "moe_intermediate
 
 def prove_layerwise(architecture: Architecture) -> None:
     """Refuse a model for which it does not, naming what differs."""
+    if not architecture.attention_layers:
+        raise InputError(
+            f"Kiln finds no attention made of linears in {architecture.model_type}, so it has none to round."
+        )
     if difference := _difference(json.dumps(architecture.raw_config)):
         raise InputError(
             f"Kiln has not been tested on {architecture.model_type}, and could not prove that its layer-by-layer pass "
@@ -54,7 +58,9 @@ def differences(whole: Any, checkpoint: Checkpoint, samples: Sequence[list[int]]
     model, architecture = LayerwiseModel(checkpoint, torch.device("cpu")), checkpoint.architecture
     layers, expected = whole.get_submodule(architecture.blueprint.paths[architecture.blueprint.layers]), list[Tensor]()
     for module in layers:
-        module.register_forward_hook(lambda _, __, out: expected.append((out[0] if isinstance(out, tuple) else out) + 0))
+        module.register_forward_hook(
+            lambda _, __, out: expected.append((out[0] if isinstance(out, tuple) else out) + 0)
+        )
     for sample in samples:
         expected.clear()
         logits = whole(input_ids=torch.tensor([sample]), use_cache=False).logits[0]

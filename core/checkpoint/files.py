@@ -60,6 +60,10 @@ def weight_files(folder: Path) -> list[str]:
     return []
 
 
+def has_processor(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in PROCESSOR_FILES[:2])
+
+
 def is_weights(name: str) -> bool:
     return name.endswith((".safetensors", ".bin"))
 

@@ -84,12 +84,20 @@ def _adapted(messages: list[Message], source: str) -> list[Message]:
         messages = _one_system_message(renamed, "\n\n")
     adapted = []
     for message in map(dict, messages):
-        parts = message.pop("parts", [message["content"]])
+        parts, images = message.pop("parts", [message["content"]]), message.pop("images", ())
         if takes_parts(source) and parts is not None:
-            listed = [{"type": "text", "text": text} for text in parts]
+            listed = with_images(parts, [(place, {"type": "image"}) for place, _ in images])
             message["content"] = "\n".join(parts) if message["role"] == "tool" else listed
         adapted.append(message)
     return adapted
+
+
+def with_images(texts: list[str], images: list[tuple[int, dict[str, Any]]]) -> list[dict[str, Any]]:
+    """A message's parts in order. Each image comes with the number of texts before it."""
+    parts: list[dict[str, Any]] = [{"type": "text", "text": text} for text in texts]
+    for place, image in reversed(images):
+        parts.insert(place, image)
+    return parts
 
 
 def _one_system_message(messages: list[Message], separator: str) -> list[Message]:

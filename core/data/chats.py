@@ -7,6 +7,7 @@ from kiln.core.errors import InputError
 
 QUOTE_CHARACTERS = 300
 # With a `role`, and a string for `content`. It has `parts`, a list of strings, unless it was sent as one text.
+# A user's may have `images`: for each, the number of parts before it, and its address.
 Message = dict[str, Any]
 
 
@@ -44,6 +45,11 @@ class Chat:
     # Manifests name rows by the hash of their repr. A request is the same one whatever was replied.
     reply: Message | None = field(default=None, repr=False)
     request: Request = field(default=Request(), repr=False)
+    folder: str | None = field(default=None, repr=False)  # of its file, beside which its images may lie
+
+    @property
+    def images(self) -> list[str]:
+        return [address for message in self.messages for _, address in message.get("images", ())]
 
     @property
     def is_finished(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from kiln.core.data.cells import as_list, as_object, nested_or_text, objects_in, parse_nested
 from kiln.core.data.chats import Message, RowError
+from kiln.core.data.images import KINDS, references
 
 SERVED_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 ROLES = {
@@ -57,6 +58,7 @@ def read_message(turn: Any, number: int = 1, *, as_sent: bool = True) -> Message
         parts = [rest for part in parts if (rest := _without_billing_header(part)) is not None]
     message: Message = {"role": role, "content": "\n".join(filter(None, parts))}
     message |= {"parts": parts} if len(parts) != 1 else {}
+    message |= {"images": images} if role == "user" and (images := references(content)) else {}
     if role == "assistant":
         message |= {"tool_calls": [_read_call(call, number) for call in as_list(calls)]} if calls else {}
         if (reasoning := fields.get("reasoning", fields.get("reasoning_content"))) is not None:
@@ -84,7 +86,13 @@ def text_parts(content: Any, number: int = 1) -> list[str]:
 
 
 def has_media(turns: Any) -> bool:
-    kinds = (str(part.get("type")) for turn in objects_in(turns) for part in objects_in(turn.get("content")))
+    """Whether they have any but the images in a user's turn."""
+    kinds = {
+        str(part.get("type"))
+        for turn in objects_in(turns)
+        for part in objects_in(turn.get("content"))
+        if not (turn.get("role") == "user" and part.get("type") in KINDS)
+    }
     return any(word in kind for kind in kinds for word in ("image", "audio", "video", "file", "document"))
 
 

@@ -3,11 +3,14 @@
 import json
 import sys
 from dataclasses import replace
+from functools import cached_property
 from itertools import dropwhile
+from pathlib import Path
 from typing import Any
 
-from kiln.core.data.chat_template import ChatTemplate
+from kiln.core.data.chat_template import ChatTemplate, takes_parts
 from kiln.core.data.chats import Chat, Message, Request, Row, RowError
+from kiln.core.data.images import as_data_url, load_processor, pictured
 
 # Far more than any tokenizer packs into a token on average, so clipping a text here changes no token that is kept.
 CHARACTERS_PER_TOKEN = 64
@@ -17,7 +20,8 @@ NO_TEMPLATE = (
     "copy its chat_template.jinja into its folder."
 )
 NO_SYSTEM_ROLE = "The chat template refuses a system message, so its text was put before the user's first turn."
-NO_MEDIA = "Images, audio and files in messages were left out."
+NO_MEDIA = "Audio, files, and images that the model cannot take were left out of messages."
+NOT_FETCHED = "Images that are neither data URLs nor files in the data's folder were left out. Kiln fetches none."
 
 
 class Renderer:
@@ -36,7 +40,27 @@ class Renderer:
     def tokens(self, row: Row) -> list[int]:
         """Tokenize a row, with its logged reply. Raises RowError for one that a server would refuse."""
         prompt, reply = self.prompt_and_reply(row)
-        return prompt + reply
+        prompt += reply  # which keeps its images
+        return prompt
+
+    def with_usable_images(self, chat: Chat) -> Chat:
+        """Each of its images as a data URL, and without those that cannot be had or that the model cannot take."""
+        if not chat.images:
+            return chat
+        if not (self._processor and self.tokenizer.chat_template and takes_parts(self.tokenizer.get_chat_template())):
+            self.departures.add(NO_MEDIA)
+            return without_images(chat)
+        messages = []
+        for message in chat.messages:
+            loaded = [[place, as_data_url(address, chat.folder)] for place, address in message.get("images", ())]
+            self.departures |= set() if all(url for _, url in loaded) else {NOT_FETCHED}
+            messages.append(message | {"images": [image for image in loaded if image[1]]} if loaded else message)
+        return replace(chat, messages=messages)
+
+    @cached_property
+    def _processor(self) -> Any:
+        folder = self.tokenizer.name_or_path
+        return load_processor(Path(folder)) if folder else None
 
     def prompt_and_reply(self, row: Row) -> tuple[list[int], list[int]]:
         if isinstance(row, str):  # one that was templated already has its own BOS
@@ -45,7 +69,11 @@ class Renderer:
         if row.request.obstacle:
             raise RowError(row.request.obstacle)
         if isinstance(row, Chat):
-            prompt, reply = self._chat_text(row)
+            prompt, reply = self._chat_text(row := self.with_usable_images(row))
+            if row.images:
+                return pictured(self._processor, well_formed(prompt), row.images), self._encode(
+                    reply, add_special_tokens=False
+                )
             return self._with_reply(prompt, reply, row.request, by_default=not self.tokenizer.chat_template)
         if isinstance(row.given, str):
             return self._with_reply(row.given, row.reply, row.request, by_default=True)
@@ -102,6 +130,10 @@ class Renderer:
         return whole[start:] if start >= 0 else content
 
 
+def without_images(chat: Chat) -> Chat:
+    return replace(chat, messages=[{k: v for k, v in message.items() if k != "images"} for message in chat.messages])
+
+
 def well_formed(text: str) -> str:
     """JSON can hold half of a surrogate pair, as when a log cuts an emoji. Tokenizers and UTF-8 cannot."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
@@ -121,9 +153,10 @@ def _without_system_role(messages: list[Message]) -> list[Message]:
     others = [message for message in messages if message["role"] not in ("system", "developer")]
     if not instructions:
         return others
-    if others and others[0]["role"] == "user":
-        instructions.append(others.pop(0)["content"])
-    return [{"role": "user", "content": "\n\n".join(instructions)}, *others]
+    first = others.pop(0) if others and others[0]["role"] == "user" else {}
+    instructions += [first["content"]] if first else []
+    images = {"images": [[0, address] for _, address in first["images"]]} if first.get("images") else {}
+    return [{"role": "user", "content": "\n\n".join(instructions), **images}, *others]
 
 
 def _paragraphs(messages: list[Message]) -> str:

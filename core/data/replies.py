@@ -7,9 +7,10 @@ from itertools import takewhile
 from typing import Any
 
 from kiln.core.data.cells import as_object
+from kiln.core.data.chat_template import with_images
 from kiln.core.data.chats import Chat, Request
-from kiln.core.data.rendering import Renderer, well_formed
-from kiln.core.data.samples import ChatSample
+from kiln.core.data.rendering import Renderer, well_formed, without_images
+from kiln.core.data.samples import ChatSample, PicturedChat
 
 OPENING_TOKENS = 4  # such as an empty block of reasoning
 _OTHER_TURN = {"role": "user", "content": "\N{OBJECT REPLACEMENT CHARACTER}"}
@@ -17,6 +18,9 @@ _OTHER_TURN = {"role": "user", "content": "\N{OBJECT REPLACEMENT CHARACTER}"}
 
 def cut_chat(renderer: Renderer, chat: Chat, max_tokens: int, max_characters: int) -> tuple[list[int], ChatSample]:
     """The tokens of its prompt and its logged reply. A long system prompt may take them beyond `max_tokens`."""
+    if chat.images:  # a token cannot stand for an image, so the chat is asked once with them and once without
+        tokens, sample = cut_chat(renderer, without_images(chat), max_tokens, max_characters)
+        return tokens, replace(sample, pictured=_with_images(renderer, renderer.with_usable_images(chat)))
     opening = list(takewhile(lambda message: message["role"] in ("system", "developer"), chat.messages))
     recent = [*opening, *_last_turns(chat.messages[len(opening) :], max_characters)]
     has_reply = chat.is_finished and len(recent) > len(opening) + 1
@@ -39,6 +43,16 @@ def cut_chat(renderer: Renderer, chat: Chat, max_tokens: int, max_characters: in
     return prompt + reply, ChatSample(system, len(prompt), whole_prompt, chat_request(asked))
 
 
+def _with_images(renderer: Renderer, chat: Chat) -> PicturedChat | None:
+    if not chat.images:
+        return None
+    has_reply = chat.is_finished and len(chat.messages) > 1
+    asked = replace(chat, messages=chat.messages[:-1], request=Request()) if has_reply else replace(chat, reply=None)
+    reply = well_formed((chat.messages[-1] if has_reply else chat.reply or {"content": ""})["content"].strip())
+    reply_tokens = len(renderer.tokenizer(reply, add_special_tokens=False, verbose=False)["input_ids"])
+    return PicturedChat(chat_request(asked), len(renderer.tokens(asked)), reply, reply_tokens)
+
+
 def keep_ends(tokens: list[int], head: int, most: int) -> list[int]:
     """At most that many tokens: the first `head`, and the last."""
     return tokens if len(tokens) <= most else tokens[:head] + tokens[len(tokens) - (most - head) :]
@@ -58,9 +72,10 @@ def chat_request(chat: Chat) -> dict[str, Any]:
             text = arguments if isinstance(arguments, str) else json.dumps(arguments, default=str)
             calls.append(call | {"id": call_id, "function": call["function"] | {"arguments": text}})
         answered = {"tool_call_id": call_id} if message["role"] == "tool" else {}
-        sent = answered | message | ({"tool_calls": calls} if calls else {})
-        if parts := sent.pop("parts", None):
-            sent["content"] = [{"type": "text", "text": part} for part in parts]
+        sent: dict[str, Any] = answered | message | ({"tool_calls": calls} if calls else {})
+        images = [(at, {"type": "image_url", "image_url": {"url": url}}) for at, url in sent.pop("images", ())]
+        if (parts := sent.pop("parts", None)) or images:
+            sent["content"] = with_images([sent["content"]] if parts is None else parts, images)
         messages.append(sent)
     tools = [
         tool | {"function": {key: value for key, value in function.items() if value is not None}} if function else tool

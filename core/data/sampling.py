@@ -13,12 +13,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kiln.core.data.chats import Chat, Row, RowError, clipped, identity
+from kiln.core.data.images import Pictured, cut_sample, image_file
 from kiln.core.data.rendering import MIN_CLIP_CHARACTERS, Renderer
 from kiln.core.data.replies import common_length, cut_chat
 from kiln.core.data.rows import Leftovers
 from kiln.core.data.samples import ChatSample, Samples
 from kiln.core.data.sources import Source
-from kiln.core.disk.files import fingerprint
+from kiln.core.disk.files import file_sha256, fingerprint
 from kiln.core.errors import InputError
 from kiln.core.progress import Progress, no_progress
 
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 MIN_TOKENS = 2  # one to read and one to predict
 MAX_TOTAL_TOKENS = 100_000_000
+MAX_IMAGE_TOTAL = 800_000_000  # bytes, as data URLs
 SPARE_ROWS = 64  # so that a few unusable rows do not cost a second pass
 MAX_PASSES = 4
 TOKENS_PAST_SHARED = 256  # advised beyond a start that all rows share
@@ -89,10 +91,10 @@ class Exclusion:
         self.digests = set(samples.row_digests if samples else [])
         self.sorted_tokens = sorted(samples.tokens if samples else [])
 
-    def covers(self, digest: str, tokens: list[int]) -> bool:
+    def covers(self, tokens: list[int]) -> bool:
         position = bisect_left(self.sorted_tokens, tokens)
         following = self.sorted_tokens[position : position + 1]
-        return digest in self.digests or any(other[: len(tokens)] == tokens for other in following)
+        return any(other[: len(tokens)] == tokens for other in following)
 
 
 def draw_samples(
@@ -125,7 +127,8 @@ def draw_samples(
     chats: dict[int, ChatSample] = {}
     unusable: list[InputError] = []
     shared: list[int] = []  # the start of every row drawn, also beyond the limit
-    cut = repeats = 0
+    image_files: dict[str, str] = {}
+    cut = repeats = image_bytes = 0
     for _, place, row in lottery:
         try:
             if chat_renderer and isinstance(row, Chat):
@@ -137,15 +140,25 @@ def draw_samples(
         except RowError as reason:
             unusable.append(reason.at(place))
             continue
-        tokens, digest = whole if chat else whole[:max_tokens], row_digest(row)
-        if exclusion.covers(digest, tokens):
+        tokens, digest = whole if chat else cut_sample(whole, max_tokens), row_digest(row)
+        has_images = isinstance(tokens, Pictured) or bool(chat and chat.pictured)  # whose tokens are all alike
+        if digest in exclusion.digests or (not has_images and exclusion.covers(tokens)):
             repeats += 1
             continue
         shared = shared[: common_length(shared, whole)] if drawn else whole
         chats |= {len(drawn): chat} if chat else {}
+        if has_images and isinstance(row, Chat):
+            files = [*filter(None, (image_file(address, row.folder) for address in row.images))]
+            image_files |= {str(path): file_sha256(path) for path in files}
+            image_bytes += sum(map(len, row.images)) + sum(path.stat().st_size * 4 // 3 for path in files)
+            if image_bytes > MAX_IMAGE_TOTAL:
+                raise InputError(
+                    f"The images of {len(drawn) + 1:,} samples of {source.name} take over "
+                    f"{MAX_IMAGE_TOTAL // 10**6} MB. Ask for fewer samples, or shrink the images."
+                )
         drawn.append(tokens)
         digests.append(digest)
-        cut += chat.whole_prompt > chat.prompt if chat else len(whole) > max_tokens
+        cut += chat.whole_prompt > chat.prompt if chat else len(whole) > len(tokens)
         progress(len(drawn), count, "samples")
         if len(drawn) == count:
             break
@@ -154,7 +167,7 @@ def draw_samples(
     if not drawn:
         repeats += lottery.barred_rows
         raise (NoRowsLeft if repeats else InputError)(_why_none(lottery, unusable, repeats, max_tokens), quote=quote)
-    if len(drawn) > 1 and all(tokens == drawn[0] for tokens in drawn):
+    if len(drawn) > 1 and not image_bytes and all(tokens == drawn[0] for tokens in drawn):
         raise InputError(_why_alike(source, len(drawn), len(set(digests)), len(shared)))
     if unusable:
         log.warning(
@@ -163,7 +176,7 @@ def draw_samples(
     if len(drawn) < wanted:
         log.warning("%s gives %d of the %d samples asked for.", source.name, len(drawn), wanted)
     return Samples(
-        tokens=drawn,
+        tokens=[*map(list, drawn)],
         asked=max(wanted, len(drawn)),
         used=len(drawn),
         cut=cut,
@@ -173,6 +186,8 @@ def draw_samples(
         chats=chats,
         other_calls=lottery.leftovers.other_calls,
         unread_columns=sorted(lottery.leftovers.columns),
+        pictures={at: (one.text, one.images, one.prompt) for at, one in enumerate(drawn) if isinstance(one, Pictured)},
+        image_files=image_files,
         departures=sorted(renderer.departures | (chat_renderer or renderer).departures),
     )
 

@@ -8,10 +8,10 @@ import re
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kiln.core.data.chats import Row, RowError
+from kiln.core.data.chats import Chat, Row, RowError
 from kiln.core.data.formats.files import DataFile
 from kiln.core.data.formats.readers import (
     READABLE,
@@ -67,12 +67,16 @@ class Source(ABC):
             file = DataFile(path, name, column, self.options.rows, report if total >= MEGABYTE else None)
             for place, record in read_records(file):
                 try:
-                    yield place, read_rows(record, column, leftovers)
+                    yield place, [_beside(row, path) for row in read_rows(record, column, leftovers)]
                 except RowError as error:
                     raise error.at(place) from None
                 except RecursionError:
                     raise InputError(f"{place}: nested too deeply. Remove the row.") from None
             before += _size(path)
+
+
+def _beside(row: Row, path: Path) -> Row:
+    return replace(row, folder=str(path.parent)) if isinstance(row, Chat) and row.images else row
 
 
 @dataclass(frozen=True)

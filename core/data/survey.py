@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from kiln.core.data.chats import Prompt, Row, RowError
+from kiln.core.data.images import LEAST_REPLY_TOKENS, Pictured
 from kiln.core.data.rendering import Renderer
 from kiln.core.data.sampling import row_digest
 from kiln.core.data.sources import Source
 
 FINALISTS = 32  # by each of two measures of length
 BYTES_PER_TOKEN = 8  # twice that of prose, so a row of so many for each token of the limit should end the search
+IMAGE_BYTES = 256  # so that a row with images ranks among the long ones
 TURN_MARKS = b"<|><|>"  # a template spends several tokens on each turn
 WORD_BYTES = (string.ascii_letters + " ").encode()
 
@@ -65,11 +67,13 @@ def _content(row: Row) -> bytes:
     texts = [message["content"] for message in row.messages]
     attached = [row.tools, row.template_options, *(message.get("tool_calls") for message in row.messages)]
     texts += [json.dumps(value, ensure_ascii=False, default=str) for value in attached if value]
+    texts += ["#" * IMAGE_BYTES] * len(row.images)
     return b"".join(text.encode(errors="replace") + TURN_MARKS for text in texts)
 
 
 def _length(renderer: Renderer, row: Row) -> int:
     try:
-        return len(renderer.prompt_and_reply(row)[0])
+        prompt, _ = renderer.prompt_and_reply(row)
+        return len(prompt) + (LEAST_REPLY_TOKENS if isinstance(prompt, Pictured) else 0)  # it cannot be cut for one
     except RowError:  # a server would refuse it too
         return 0

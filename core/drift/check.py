@@ -94,7 +94,7 @@ def _calibrated_fit(home: Home, bundle: Path, recipe: Recipe, device: DeviceName
         return load_fit(entry.folder, bundle)
     sources = find_origin(home, manifest).data, recipe.data.source
     drawn = draw_again(manifest, sources, load_tokenizer(ModelSource(str(bundle), None)))
-    return _fit(entry, bundle, drawn.tokens[: recipe.schedule.drift_samples], device, progress) if drawn else None
+    return _fit(entry, bundle, drawn.sequences[: recipe.schedule.drift_samples], device, progress) if drawn else None
 
 
 def _baseline(home: Home, manifest: Manifest) -> Entry:
@@ -105,7 +105,7 @@ def _draw(home: Home, rows: list[Row], tokenizer: Any, most: int, data: Data) ->
     with tempfile.TemporaryDirectory(dir=traffic_folder(home)) as scratch:
         write_rows(path := Path(scratch) / "traffic.jsonl", rows)
         source, count = resolve_source(str(path)), min(len(rows), most)
-        return draw_samples(source, tokenizer, count=count, max_tokens=data.max_tokens).tokens
+        return draw_samples(source, tokenizer, count=count, max_tokens=data.max_tokens).sequences
 
 
 def _data_of(manifest: Manifest) -> Data:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from kiln.core.data.samples import PicturedChat
 from kiln.core.evaluation.cases import Case, Mark
 from kiln.core.evaluation.continuations import Continuation
 from kiln.core.evaluation.generation import Grade, Reply
@@ -42,6 +43,10 @@ class BenchmarkedModel(Participant):
     def write(self, prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
         """A reply to each prompt. Without a server they are empty."""
         return [[] for _ in prompts]
+
+    def write_pictured(self, chats: list[PicturedChat], max_tokens: int) -> list[tuple[str, int]]:
+        """The same for chats with images: each reply's text, and its number of tokens."""
+        return [("", 0) for _ in chats]
 
     def follow(self, suite: Suite, paths: Sequence[Continuation], own: Answers) -> list[Decoded]:
         """Decode along the original's continuations. Without a server, that goes only as far as `own` stay on them."""

@@ -7,14 +7,15 @@ from functools import cache
 from kiln.core.evaluation.benchmarked import BenchmarkedModel, LiveModel, Participant, Reference
 from kiln.core.evaluation.chat_api import chat_faults
 from kiln.core.evaluation.continuations import Continuation
-from kiln.core.evaluation.findings import EARLIER, FIXED, Findings
+from kiln.core.evaluation.findings import EARLIER, FIXED, WITH_IMAGES, Findings
 from kiln.core.evaluation.gaps import Gap
 from kiln.core.evaluation.gate import judge
 from kiln.core.evaluation.generation import Generation, Grade, Reply, added_shortfall, replies_of, summarise_grades
 from kiln.core.evaluation.logprob_gaps import BROKEN_LOGPROBS, NO_LOGPROBS, logprob_gaps, needs_reference
+from kiln.core.evaluation.pictured import UNSCORED
 from kiln.core.evaluation.questions import Questions
 from kiln.core.evaluation.slowdown import SpeedRecord
-from kiln.core.evaluation.suite import Answers, Suite, compare_answers, compare_with_champion
+from kiln.core.evaluation.suite import Answers, Suite, compare_answers, compare_pictured, compare_with_champion
 from kiln.core.evaluation.teacher_forcing import Decoded, decoding_kl_ratio
 from kiln.core.evaluation.text_tests import TextTests
 from kiln.core.evaluation.under_load import compare_under_load
@@ -124,12 +125,18 @@ def run_benchmark(
     for look in range(looks):
         bench.make_room(writer)
         suites = {
-            name: one if isinstance(one, Suite) else one.suite(look, writer.write) for name, one in held_out.items()
+            name: one if isinstance(one, Suite) else one.suite(look, writer.write, writer.write_pictured)
+            for name, one in held_out.items()
         }
         with one_of(looks):
             found = _look(bench, suites)
         findings = found.findings
         findings.gaps = [*gaps, *findings.gaps]
+        for name in (name for name, asked in growing.items() if asked.samples.with_images and name in found.original):
+            if comparison := compare_pictured(found.original[name], found.candidate[name]):
+                findings.comparisons[WITH_IMAGES[name]] = comparison
+            elif name == FIXED:
+                findings.gaps.append(UNSCORED)
         tests.compare(findings)
         if not judge(findings, limits).wants_samples:
             break

@@ -13,7 +13,9 @@ from kiln.core.numerics.intervals import Interval
 
 FIXED, FRESH = "fixed", "fresh"  # the two held-out sets
 EARLIER = "earlier"  # the fixed set, with the original's answers from the engine and settings that the champion had
+WITH_IMAGES = {FIXED: "images", FRESH: "fresh_images"}  # the chats of each that have some
 SET_NAMES = {FIXED: "held-out", FRESH: "fresh", EARLIER: "earlier engine"}
+SET_NAMES |= {WITH_IMAGES[FIXED]: "with images", WITH_IMAGES[FRESH]: "fresh, with images"}
 
 
 @dataclass

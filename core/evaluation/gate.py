@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kiln.core.evaluation.cases import CaseFigures
 from kiln.core.evaluation.checks import SEVERITY, Check, Decision, Subject
-from kiln.core.evaluation.findings import EARLIER, FRESH, Findings
+from kiln.core.evaluation.findings import EARLIER, FIXED, FRESH, WITH_IMAGES, Findings
 from kiln.core.evaluation.gaps import Gap, Question
 from kiln.core.evaluation.generation import Generation, Graded
 from kiln.core.evaluation.quality import Quality
@@ -21,6 +21,7 @@ LEAST_KL_LIMIT = 1e-3
 CASES_PER_LOSS = 20
 CASES_NAMED = 5
 OPENINGS = {FRESH: "on fresh text, ", EARLIER: "against the original on the champion's engine, "}
+OPENINGS |= {WITH_IMAGES[FIXED]: "with images, ", WITH_IMAGES[FRESH]: "on fresh chats with images, "}
 
 
 def judge(findings: Findings, limits: Gate, backend: str | None = None) -> Decision:

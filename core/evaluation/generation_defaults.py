@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from kiln.core.checkpoint.files import CHAT_TEMPLATES, TOKENIZER_FILES, read_json_object
+from kiln.core.checkpoint.files import CHAT_TEMPLATES, PROCESSOR_FILES, TOKENIZER_FILES, read_json_object
 from kiln.core.checkpoint.tokenizer import read_tokenizer
 from kiln.core.data.apis.chat_completions import read_chat_request
 from kiln.core.data.chats import RowError
@@ -39,7 +39,9 @@ def template_faults(original: Path, candidate: Path, requests: Sequence[ChatRequ
 def chat_files_key(folder: Path) -> str:
     """A hash of the files that decide a chat's answer, beside the weights and the config."""
     paths = (
-        path for name in (*TOKENIZER_FILES, CHAT_TEMPLATES, "generation_config.json") for path in folder.glob(name)
+        path
+        for name in (*TOKENIZER_FILES, *PROCESSOR_FILES, CHAT_TEMPLATES, "generation_config.json")
+        for path in folder.glob(name)
     )
     return fingerprint(files_sha256({path.name: path for path in paths}))
 

@@ -35,6 +35,16 @@ class Scores:
     top: int = 1  # how many of the likeliest were asked for
     starts: tuple[int, ...] = ()  # each sample's first token that counts; without them, its second
 
+    def add(self, positions: Sequence[tuple[float, Likeliest]]) -> None:
+        """One more sample."""
+        self.lengths.append(len(positions))
+        for logprob, likeliest in positions:
+            self.logprobs.append(logprob)
+            self.likeliest.append(likeliest)
+            # BF16 logits often tie; the lower id wins, as in greedy decoding.
+            best = max(sorted(likeliest, key=lambda token: (len(token), token)), key=likeliest.__getitem__)
+            self.top_tokens.append(int(best) if best.isdecimal() else best)
+
     def by_sample(self, values: Sequence[float] | NDArray[Any]) -> NDArray[np.float64]:
         """Sums of one value for each position."""
         return np.add.reduceat(np.asarray(values, float), np.cumsum([0, *self.lengths[:-1]]))
@@ -67,7 +77,7 @@ def scoring_options(server: Completions, top: int) -> dict[str, Any] | None:
     for options in ({"prompt_logprobs": top}, echo):
         if server.optional(**options) == options:
             asked = options | (server.optional(return_tokens_as_token_ids=True) if options is echo else {})
-            if len(_positions(server.complete([32, 33, 34], max_tokens=1, **asked), [32, 33, 34])) == 2:
+            if len(read_positions(server.complete([32, 33, 34], max_tokens=1, **asked), [32, 33, 34])) == 2:
                 return asked
     return None
 
@@ -84,17 +94,10 @@ def score(
     scores = Scores([], [], top=top, starts=starts)
     for done, tokens in enumerate(samples):
         progress(done, len(samples), "samples scored")
-        positions = _positions(server.complete(tokens, max_tokens=1, **options), tokens)
+        positions = read_positions(server.complete(tokens, max_tokens=1, **options), tokens)
         if len(positions) != len(tokens) - 1:
             raise KilnError(f"The server gave logprobs for {len(positions) + 1} of a prompt's {len(tokens)} tokens.")
-        positions = positions[starts[done] - 1 :] if starts else positions
-        scores.lengths.append(len(positions))
-        for logprob, likeliest in positions:
-            scores.logprobs.append(logprob)
-            scores.likeliest.append(likeliest)
-            # BF16 logits often tie; the lower id wins, as in greedy decoding.
-            best = max(sorted(likeliest, key=lambda token: (len(token), token)), key=likeliest.__getitem__)
-            scores.top_tokens.append(int(best) if best.isdecimal() else best)
+        scores.add(positions[starts[done] - 1 :] if starts else positions)
     return scores
 
 
@@ -106,7 +109,7 @@ def read_likeliest(offered: dict[str, float | None] | None) -> Likeliest:
     }
 
 
-def _positions(choice: dict[str, Any], tokens: list[int]) -> list[tuple[float, Likeliest]]:
+def read_positions(choice: dict[str, Any], tokens: list[int]) -> list[tuple[float, Likeliest]]:
     """For each position after the first: the logprob of its token, and the likeliest ones."""
     try:
         if listed := choice.get("prompt_logprobs"):

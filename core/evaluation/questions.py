@@ -3,12 +3,14 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from kiln.core.data.images import LEAST_REPLY_TOKENS
 from kiln.core.data.replies import common_length, keep_ends
-from kiln.core.data.samples import Samples
+from kiln.core.data.samples import PicturedChat, Samples
 from kiln.core.evaluation.chat_api import choose_requests
 from kiln.core.evaluation.client import Completions
+from kiln.core.evaluation.pictured import with_replies
 from kiln.core.evaluation.quality import scoring_options
 from kiln.core.evaluation.suite import Suite
 from kiln.core.progress import Progress, no_progress
@@ -16,6 +18,8 @@ from kiln.core.recipe import Benchmark
 
 # Prompts and the most tokens of a reply -> the replies.
 Writer = Callable[[list[list[int]], int], list[list[int]]]
+PicturedWriter = Callable[[list[PicturedChat], int], list[tuple[str, int]]]
+SPARE_TOKENS = 16  # a reply may take more when it is sent back as text
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Questions:
         doublings = math.ceil(math.log2(max(most / self.config.samples, 1)))
         return [min(self.config.samples << look, most) for look in range(doublings + 1)]
 
-    def suite(self, look: int, write: Writer) -> Suite:
+    def suite(self, look: int, write: Writer, write_pictured: PicturedWriter | None = None) -> Suite:
         config, limit, chats = self.config, self.served_limit, self.samples.chats
         size = self.sizes[min(look, len(self.sizes) - 1)]
         growth = max(size / config.samples, 1)
@@ -64,7 +68,22 @@ class Questions:
             config.top_logprobs,
             tuple(start for _, start in counted),
             choose_requests(chats.values(), room),
+            self._pictured(size, write_pictured) if write_pictured else (),
         )
+
+    def _pictured(self, size: int, write: PicturedWriter) -> tuple[PicturedChat, ...]:
+        """The first chats with images, from all the rows drawn. A reply that is too long is written anew."""
+        chats = [chat.pictured for chat in self.samples.chats.values() if chat.pictured]
+        reply_tokens = min(self.config.reply_tokens, LEAST_REPLY_TOKENS - SPARE_TOKENS)
+        fitting = [
+            chat
+            if chat.prompt_tokens + chat.reply_tokens + SPARE_TOKENS <= self.served_limit
+            else replace(chat, reply="")
+            for chat in chats
+            if chat.prompt_tokens + reply_tokens + SPARE_TOKENS <= self.served_limit
+        ][:size]
+        unanswered = [chat for chat in fitting if not chat.reply]
+        return tuple(with_replies(fitting, write(unanswered, reply_tokens) if unanswered else []))
 
     def _long_texts(self, count: int, length: int) -> list[list[int]]:
         """Join rows. A model copies what it has seen, and FP8 then costs nothing, so no text is used twice.

@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter
 
+from kiln.core.data.samples import PicturedChat
 from kiln.core.disk.files import fingerprint
 from kiln.core.evaluation.by_length import Band, compare_by_length
 from kiln.core.evaluation.chat_api import ChatAnswer, ChatRequest, ask_chat
 from kiln.core.evaluation.client import ALL_LOGPROBS, Completions
 from kiln.core.evaluation.continuations import Continuation, Greedy, compare_continuations, continue_greedily
+from kiln.core.evaluation.pictured import score_pictured
 from kiln.core.evaluation.quality import (
     NEGLIGIBLE_KL,
     Quality,
@@ -32,6 +34,7 @@ class Suite:
     top: int
     starts: tuple[int, ...] = ()  # each sample's first token that counts: of its reply, and past what an earlier shares
     chats: tuple[ChatRequest, ...] = ()  # for the chat endpoint
+    pictured: tuple[PicturedChat, ...] = ()
 
     @property
     def context(self) -> int:
@@ -50,6 +53,7 @@ class Answers:
     continuations: list[Continuation]
     has_broken_logprobs: bool = False  # it lacks some because it failed, and not because it offers none
     chats: tuple[ChatAnswer, ...] = ()
+    pictured: Scores | None = None
 
     @property
     def logprobs(self) -> dict[str, bool]:
@@ -82,7 +86,8 @@ def ask(server: Completions, suite: Suite, progress: Progress = no_progress) -> 
         long_scores = score(server, suite.long_samples, progress, suite.top) if suite.long_samples else None
     continuations = continue_greedily(server, suite.prompts, suite.continuation_tokens, suite.top, progress)
     chats = tuple(ask_chat(server, request, suite.continuation_tokens) for request in suite.chats)
-    answers = Answers(scores, long_scores, continuations, chats=chats)
+    pictured = score_pictured(server, suite.pictured, suite.top, progress)
+    answers = Answers(scores, long_scores, continuations, chats=chats, pictured=pictured)
     return replace(answers, has_broken_logprobs=answers.lacks_logprobs and bool(server.broken & ALL_LOGPROBS))
 
 
@@ -101,6 +106,11 @@ def compare_answers(original: Answers, candidate: Answers, top: int) -> Comparis
     if original.long_scores and candidate.long_scores:
         pairs.append((original.long_scores, candidate.long_scores))
     return Comparison(compare(original.scores, candidate.scores), compare_by_length(pairs), greedy)
+
+
+def compare_pictured(original: Answers, candidate: Answers) -> Comparison | None:
+    ours, theirs = candidate.pictured, original.pictured
+    return Comparison(compare(theirs, ours), [], None) if ours and theirs and ours.lengths == theirs.lengths else None
 
 
 def compare_with_champion(

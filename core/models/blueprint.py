@@ -90,10 +90,20 @@ class Blueprint:
         return self.stored_name(f"{self.paths[module]}.weight").removesuffix(".weight")
 
     def as_saved(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """From the modules' names and layout, in which experts are stacked, to what `save_pretrained` writes."""
+        """From the modules' names and layout, in which experts are stacked, to those of a published checkpoint."""
         from transformers.core_model_loading import revert_weight_conversion
 
+        self.model._weight_conversions = self._conversions
         return dict(revert_weight_conversion(self.model, tensors))
+
+    @cached_property
+    def _conversions(self) -> list[Any]:
+        """A tower keeps the prefix that published checkpoints have, and that vLLM wants. A new save would drop it."""
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        towers = [self.paths[tower].rpartition(".")[2] for tower in self.towers()]
+        every = get_model_conversion_mapping(self.model, add_legacy=False)
+        return [one for one in every if type(one).__name__ != "PrefixChange" or one.scope_prefix in towers]
 
     def towers(self) -> list[nn.Module]:
         """The parts with weights beside the decoder and its head: what encodes images and audio."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kiln.core.checkpoint.files import companions_in, read_json_object
 from kiln.core.checkpoint.fp8_source import check_source_quantization, dequantized, source_block
-from kiln.core.checkpoint.tensors import TensorFiles
+from kiln.core.checkpoint.tensors import TensorFiles, Tensors
 from kiln.core.checkpoint.tokenizer import read_tokenizer
 from kiln.core.errors import InputError
 from kiln.core.models.architecture import Architecture
@@ -87,14 +87,7 @@ class Checkpoint:
 
     def _from_stack(self, experts: Experts, name: str, expert: int) -> Tensor:
         matrix = self.tensors.read_rows(name, expert, expert + 1)[0]
-        return matrix.T.contiguous() if self._is_transposed(experts) else matrix
-
-    def _is_transposed(self, experts: Experts) -> bool:
-        """Whether the stacks are [experts, in, out]. At most one of the two is square."""
-        return tuple(self.tensors.describe(name).shape[1:] for name in experts.stacked) == (
-            (experts.hidden, sum(experts.first_rows)),
-            (experts.width, experts.hidden),
-        )
+        return matrix.T.contiguous() if is_transposed(self.tensors, experts) else matrix
 
     def _check_shapes(self) -> None:
         for name in (f"{self.architecture.embedding}.weight", self.head_weight):
@@ -105,7 +98,7 @@ class Checkpoint:
         for experts in self.architecture.experts:
             shapes = (sum(experts.first_rows), experts.hidden), (experts.hidden, experts.width)
             for name, shape in zip(experts.stacked, shapes, strict=False):
-                self._expect([name], (experts.count, *(shape[::-1] if self._is_transposed(experts) else shape)))
+                self._expect([name], (experts.count, *(shape[::-1] if is_transposed(self.tensors, experts) else shape)))
             for expert in range(0 if experts.stacked else experts.count):
                 *first, down = (f"{member}.weight" for member in experts.members(expert))
                 self._expect(first, shapes[0])
@@ -126,6 +119,12 @@ class Checkpoint:
                 f"{' + '.join(names)} has shape {found}, but config.json implies {list(shape)}. "
                 f"The config and the weights in {self.folder} must come from the same model."
             )
+
+
+def is_transposed(tensors: Tensors, experts: Experts) -> bool:
+    """Whether the stacks are [experts, in, out]. Of gated experts, at most one of the two is square."""
+    shapes = [tensors.describe(name).shape[1:] for name in experts.stacked]
+    return shapes == [(experts.hidden, sum(experts.first_rows)), (experts.width, experts.hidden)]
 
 
 def expert_tensors(experts: Experts) -> list[str]:

@@ -13,6 +13,10 @@ class Family:
     has_nodes: bool = False  # vllm-gaudi's names and shards are checked, which INC's files and rank files rest on
     # The names under which vLLM loads gate, up and down of one expert, where the source stacks them.
     projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    loads_unstacked: bool = True  # whether transformers takes experts one by one, where the source stacks them
+    transposes: bool = (
+        False  # vLLM reads stacked experts as [experts, in, out], and transformers writes them either way
+    )
 
 
 _CHECKED = Family(packs=True, fp8_cache=True, has_nodes=True)
@@ -46,15 +50,15 @@ FAMILIES: dict[str, Family] = {
     "gpt_oss": replace(_PLAIN, models="gpt-oss"),
     "llama4_text": Family("Llama 4, text only", fp8_cache=True),
     "qwen3_next": Family("Qwen3-Next"),
-    "granitemoehybrid": Family("Granite 4"),
+    "granitemoehybrid": Family("Granite 4", loads_unstacked=False),
     "nemotron_h": Family("Nemotron-H, Nemotron 3"),
     "qwen3_5": Family("Qwen3.5"),
     "qwen3_5_moe": Family("Qwen3.5 MoE, Qwen3.6"),
     "qwen2_5_vl": Family("Qwen2.5-VL", fp8_cache=True),
     "qwen3_vl": Family("Qwen3-VL", fp8_cache=True),
-    "qwen3_vl_moe": Family("Qwen3-VL MoE", fp8_cache=True),
+    "qwen3_vl_moe": Family("Qwen3-VL MoE", fp8_cache=True, loads_unstacked=False, transposes=True),
     "gemma3": Family("Gemma 3 from 4B up", fp8_cache=True),
-    "gemma4": Family("Gemma 4"),
+    "gemma4": Family("Gemma 4", loads_unstacked=False),
     "mistral3": Family("Mistral Small 3.1 and 3.2", fp8_cache=True),
     "llama4": Family("Llama 4", fp8_cache=True),
     "idefics3": Family("Idefics3, SmolVLM", fp8_cache=True),

@@ -25,7 +25,8 @@ from kiln.core.checkpoint.tensors import TORCH_DTYPES, TensorFiles, Tensors
 from kiln.core.checkpoint.tokenizer import has_tokenizer, read_tokenizer
 from kiln.core.errors import InputError
 from kiln.core.models.architecture import Architecture
-from kiln.core.models.checkpoint import QUANTIZATION, SOURCE_DTYPES, source_architecture
+from kiln.core.models.checkpoint import QUANTIZATION, SOURCE_DTYPES, is_transposed, source_architecture
+from kiln.core.models.layers import Experts
 from kiln.core.models.lora import merge_lora, open_adapter
 from kiln.core.models.opening import open_checkpoint
 from kiln.core.models.served_config import as_served, check_generates, lacks_some_biases, with_text_key
@@ -84,6 +85,8 @@ def read_given(folder: Path, adapter_folder: Path | None = None) -> GivenModel:
         architecture.tied and names.ends[1] in tensors.info and names.ends[0] not in tensors.info
     ):  # safetensors keeps either one
         tensors.put(names.ends[0], *tensors.pop(names.ends[1]))
+    for experts in architecture.experts if architecture.family.transposes else ():
+        _transpose_stacks(tensors, experts)
     if lacks_some_biases(raw):
         _add_zero_biases(tensors, names)
     if adapter_folder:
@@ -136,10 +139,6 @@ def _check_is_one_model(folder: Path, *, has_adapter: bool) -> None:
         )
 
 
-<<<<<<< HEAD
-def _ends_are_equal(tensors: Tensors, names: StoredNames) -> bool:
-    embedding, head = map(tensors.read, names.ends)
-=======
 def _check_same_positions(adapter_folder: Path, base: Architecture) -> None:
     if not (path := adapter_folder / "config.json").is_file():
         return
@@ -152,10 +151,16 @@ def _check_same_positions(adapter_folder: Path, base: Architecture) -> None:
             )
 
 
-def _ends_are_equal(tensors: Tensors) -> bool:
-    embedding, head = map(tensors.read, ENDS)
->>>>>>> wt-W
+def _ends_are_equal(tensors: Tensors, names: StoredNames) -> bool:
+    embedding, head = map(tensors.read, names.ends)
     return torch.equal(embedding, head.to(embedding.dtype))
+
+
+def _transpose_stacks(tensors: DerivedTensors, experts: Experts) -> None:
+    for name in () if is_transposed(tensors, experts) else experts.stacked:
+        info, read = tensors.get(name)
+        shape = (*info.shape[:-2], *info.shape[:-3:-1])
+        tensors.put(name, replace(info, shape=shape), partial(lambda read: read().mT.contiguous(), read))
 
 
 def _add_zero_biases(tensors: DerivedTensors, names: StoredNames) -> None:

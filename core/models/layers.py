@@ -94,6 +94,10 @@ class Layer:
     size: int = 0  # the weights in all its matrices
 
     @property
+    def index(self) -> int:
+        return int(self.name.rpartition(".")[2])
+
+    @property
     def cached_values(self) -> int:
         """What one token leaves in the KV cache."""
         return self.latent.rank + self.latent.rotary if self.latent else 2 * self.kv_heads * self.head_size

@@ -20,6 +20,13 @@ UNMEASURED_KEYS: dict[str, tuple[Any, tuple[str, ...]]] = {
 }
 # transformers renames a family that vLLM serves under its old name. model_type -> that and its architecture.
 RENAMED = {"ministral": ("mistral", "MinistralForCausalLM", "MistralForCausalLM")}
+# What transformers takes for granted, and so does not write, but vLLM's classes read from the language model's config.
+ASSUMED: dict[str, dict[str, Any]] = {
+    "qwen3_vl_moe": {"norm_topk_prob": True},
+    "minimax_m2": {"scoring_func": "sigmoid", "use_routing_bias": True},
+    "hunyuan_v1_dense": {"use_qk_norm": True},
+    "hunyuan_v1_moe": {"use_qk_norm": True, "use_mixed_mlp_moe": True, "num_shared_expert": 1},
+}
 ALIKE = {"LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM"}  # one implementation in vLLM
 
 
@@ -35,6 +42,8 @@ def as_served(raw_config: dict[str, Any]) -> dict[str, Any]:
                 f"config.json sets {key}, which vLLM applies and transformers does not, so Kiln cannot measure this "
                 "model as it is served. Remove the key if the model was not trained with it."
             )
+    for key, value in ASSUMED.get(str(family), {}).items():
+        config = config if key in config.get("text_config", config) else with_text_key(config, key, value)
     if family in ("llama", "granite") and config.get("bias"):
         config["attention_bias"] = True
     if lacks_some_biases(config):  # they become zeros

@@ -5,12 +5,14 @@ from pathlib import Path
 
 from kiln.core.disk.files import check_writable
 from kiln.core.errors import InputError
+from kiln.core.models.families import check_has_nodes
 from kiln.core.planning.plan import Plan
 
 
 def locate_tree(plan: Plan, output: Path, unified_size: int | None) -> tuple[Path, list[int]]:
     """The tree's folder, and the card counts to write."""
     serving = plan.recipe.serving
+    check_has_nodes(plan.model.architecture.model_type, "Intel's files", "Make a bundle with `kiln run`.")
     if plan.quant.recording:
         raise InputError("Calibrating measures the model itself. For recordings, use `kiln scales` or `kiln run`.")
     if unified_size:

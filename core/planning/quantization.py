@@ -11,6 +11,7 @@ from kiln.core.errors import InputError
 from kiln.core.host.accelerators import DeviceName, choose_device, find_cards
 from kiln.core.inc.recordings import Recording
 from kiln.core.models.architecture import Architecture
+from kiln.core.models.families import check_has_nodes
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.recipe import Measuring, Quantization, Recipe, Serving
 
@@ -45,6 +46,8 @@ def plan_quantization(
 ) -> QuantPlan:
     config, serving, kind = recipe.quantization, recipe.serving, kind_for(architecture, recipe.quantization)
     architecture.check_parallel_size(serving.tp, serving.expert_parallel, serving.pp)
+    if recording:
+        check_has_nodes(architecture.model_type, "Recordings", "Give --data in their place.")
     target = _choose_target(recipe.target, recording)
     if recipe.until == "measure":
         scheme = kind.scheme(config, target, architecture)

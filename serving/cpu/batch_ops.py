@@ -62,6 +62,23 @@ def prepare_pos_seq_lens_cpu(
         places[start:end] = range(done[row], done[row] + end - start)
 
 
+def prepare_mrope_positions_cpu(
+    positions: Tensor,  # [axes, tokens]
+    prompt_positions: Tensor,  # [rows * axes, longest]
+    offsets: Tensor,  # of each request's positions after its prompt, in which an image takes fewer than its tokens
+    rows: Tensor,
+    query_starts: Tensor,
+    prefill_lengths: Tensor,
+    computed: Tensor,
+) -> None:
+    places, prompts, done, axes = positions.numpy(), prompt_positions.numpy(), computed.tolist(), len(positions)
+    for row, start, end in _requests(rows, query_starts):
+        if done[row] < prefill_lengths[row]:
+            places[:, start:end] = prompts[row * axes : (row + 1) * axes, done[row] : done[row] + end - start]
+        else:
+            places[:, start:end] = range(first := done[row] + int(offsets[row]), first + end - start)
+
+
 def combine_sampled_and_draft_tokens_cpu(
     input_ids: Tensor,
     rows: Tensor,
@@ -119,6 +136,7 @@ OPERATORS = (
     compute_slot_mapping_cpu,
     prepare_prefill_inputs_cpu,
     prepare_pos_seq_lens_cpu,
+    prepare_mrope_positions_cpu,
     combine_sampled_and_draft_tokens_cpu,
     post_update_cpu,
     get_prompt_logprobs_token_ids_cpu,

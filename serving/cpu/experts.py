@@ -10,11 +10,21 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
     CompressedTensorsW8A8Fp8MoEMethod,
 )
 
-from kiln.kernels.experts import mix_experts
-from kiln.kernels.linear import Weight
+from kiln.kernels.experts import mix_experts, one_expert
+from kiln.kernels.linear import Weight, linear
 from kiln.kernels.rowwise import ACTIVATIONS
 from kiln.serving.cpu.memory import pack_for_serving
 from kiln.serving.cpu.scales import fp8_limit, loaded_scale
+
+
+def _clamped_swiglu(first: Tensor) -> Tensor:
+    """gpt-oss's, in which gate and up alternate."""
+    gate, up = first[:, ::2].clamp(max=7), first[:, 1::2].clamp(-7, 7)
+    return (up + 1) * gate * (1.702 * gate).sigmoid()
+
+
+# The activations that the native operator lacks. These experts run one after another.
+IN_TORCH = {"swigluoai": _clamped_swiglu, "relu2_no_mul": lambda first: first.relu().square()}
 
 
 class _NativeExperts:
@@ -29,17 +39,33 @@ class _NativeExperts:
         """Only vLLM's own kernels read one."""
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self.activation = layer.activation.value
-        if self.activation not in ACTIVATIONS or layer.apply_router_weight_on_input or layer.moe_config.has_bias:
-            raise ValueError(
-                "Kiln's CPU backend serves experts gated by SiLU or GELU, unbiased and weighted at the output"
-            )
-        self.gate_up, self.down = map(pack_for_serving, self.stacks(layer))
+        self.activation, stacks = layer.activation.value, self.stacks(layer)
+        self.biases = (layer.w13_bias.data, layer.w2_bias.data) if layer.moe_config.has_bias else None
+        self.is_native = self.activation in ACTIVATIONS and not self.biases
+        if self.is_native:
+            self.gate_up, self.down = map(pack_for_serving, stacks)
+        elif self.activation in IN_TORCH:
+            experts = range(len(stacks[1].values))
+            self.pairs = [[pack_for_serving(one_expert(stack, expert)) for stack in stacks] for expert in experts]
+        else:
+            raise ValueError(f"Kiln's CPU backend has no experts with the activation {self.activation}")
         self.local_ids = None if layer.expert_map is None else layer.expert_map.int()
         del layer.w13_weight, layer.w2_weight
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
-        return mix_experts(x, topk_ids, topk_weights.float(), self.gate_up, self.down, self.activation, self.local_ids)
+        if layer.apply_router_weight_on_input:  # vLLM allows that only with one expert for a token
+            x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
+        if self.is_native:
+            shares = topk_weights.float()
+            return mix_experts(x, topk_ids, shares, self.gate_up, self.down, self.activation, self.local_ids)
+        ids = topk_ids if self.local_ids is None else self.local_ids[topk_ids]
+        output = torch.zeros(x.shape, dtype=torch.float32)
+        for expert in ids[ids >= 0].unique().tolist():
+            (tokens, choices), (first, down) = torch.where(ids == expert), self.pairs[expert]
+            biases = [bias[expert] for bias in self.biases] if self.biases else [None, None]
+            inner = IN_TORCH[self.activation](linear(x[tokens], first, biases[0]))
+            output.index_add_(0, tokens, linear(inner, down, biases[1]) * topk_weights[tokens, choices, None].float())
+        return output.to(x.dtype)
 
 
 class Bf16Experts(_NativeExperts, UnquantizedFusedMoEMethod):
@@ -65,8 +91,9 @@ class Fp8Experts(_NativeExperts, CompressedTensorsW8A8Fp8MoEMethod):
             return loaded_scale(getattr(layer, name), f"{layer.layer_name}.{name}")
 
         gate_up_scale, down_scale = scale("w13_weight_scale"), scale("w2_weight_scale")
-        if self.weight_quant.strategy == "tensor":  # [E, 2] and [E]
-            gate_up_scale = gate_up_scale.repeat_interleave(layer.w13_weight.shape[1] // 2, dim=1)[..., None]
+        if self.weight_quant.strategy == "tensor":  # [E, 2] and [E]; [E, 1] without a gate
+            rows = layer.w13_weight.shape[1] // gate_up_scale.shape[1]
+            gate_up_scale = gate_up_scale.repeat_interleave(rows, dim=1)[..., None]
             down_scale = down_scale[:, None, None]
         gate_up_input = down_input = None
         if self.static_input_scales:

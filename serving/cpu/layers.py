@@ -9,12 +9,15 @@ from torch import Tensor, nn
 from vllm.logger import init_logger
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 from vllm.model_executor.layers.fused_moe.runner import moe_runner
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
 
@@ -24,6 +27,7 @@ from kiln.kernels.routing import Routing, route
 from kiln.kernels.split_product import SplitProduct
 from kiln.serving.cpu.latent_attention import LatentAttention
 from kiln.serving.cpu.memory import pack_for_serving
+from kiln.serving.cpu.recurrent import install_delta_rule, install_mamba
 from kiln.serving.cpu.settings import SPLIT_ROUTER_VARIABLE, switched_on
 
 logger = init_logger("vllm.kiln")
@@ -58,6 +62,7 @@ def _pack_bf16_weights(modules: list[Any]) -> None:
         if isinstance(layer, LinearBase | VocabParallelEmbedding)
         and isinstance(layer.quant_method, UnquantizedLinearMethod | UnquantizedEmbeddingMethod)
         and layer.weight.dtype == torch.bfloat16
+        and layer.weight.ndim == 2  # vLLM holds a convolution's filters in a linear
     ]
     sharing = defaultdict(list)  # a tied head and its embedding
     for layer in layers:
@@ -73,7 +78,7 @@ def _pack_bf16_weights(modules: list[Any]) -> None:
 
 
 def _norm(layer: Any) -> None:
-    if getattr(layer, "variance_size_override", None):
+    if getattr(layer, "variance_size_override", None) or layer.weight.dtype != torch.bfloat16:
         return
     settings = (layer.weight.data, layer.variance_epsilon, float(isinstance(layer, GemmaRMSNorm)))
 
@@ -124,7 +129,10 @@ def _describe_routing(router: Any) -> Routing | None:
     """A router's settings for the native operator. None if it does more than that can."""
     if isinstance(router, FusedTopKRouter):
         return Routing(router.top_k, router.scoring_func, router.renormalize)
-    if not isinstance(router, GroupedTopKRouter) or router.scoring_func not in ("softmax", "sigmoid"):
+    if not isinstance(router, GroupedTopKRouter | FusedTopKBiasRouter) or router.scoring_func not in (
+        "softmax",
+        "sigmoid",
+    ):
         return None
     bias = router.e_score_correction_bias
     return Routing(
@@ -132,8 +140,8 @@ def _describe_routing(router: Any) -> Routing | None:
         router.scoring_func,
         router.renormalize,
         None if bias is None else bias.data.float(),
-        router.num_expert_group,
-        router.topk_group,
+        getattr(router, "num_expert_group", 1),
+        getattr(router, "topk_group", 1),
         router.routed_scaling_factor,
     )
 
@@ -147,4 +155,6 @@ _INSTALLERS: dict[Any, Callable[[Any], None]] = {
     GeluAndMul: _gelu,
     GateLinear: _router_product,
     moe_runner.MoERunner: _sparse_block,
+    MambaMixer2: install_mamba,
+    QwenGatedDeltaNetAttention: install_delta_rule,
 }

@@ -36,6 +36,8 @@ class KilnRunner(StandaloneCPUModelRunner):
         prepare_heap()
         # Images reach the model as embeddings in buffers of their own.
         is_replayable = getattr(self.model, "is_replayable", True) and not self.uses_inputs_embeds
+        # Recurrent layers read the batch in Python, and chunked attention gets new buffers for it in every step.
+        is_replayable &= not (self.model_config.is_hybrid or self.model_config.attention_chunk_size)
         if switched_on(REPLAY_VARIABLE, default=True) and is_replayable:
             self.model.forward = replay = DecodeReplay(self.model.forward)
             config = self.vllm_config

@@ -21,7 +21,7 @@ def check_scales(
     suspects = {fault.module for fault in faults if fault.is_below_due}
     if not suspects:
         return [], faults
-    sets = [drawn.tokens for drawn in (datasets.calibration, datasets.evaluation) if drawn]
+    sets = [drawn.sequences for drawn in (datasets.calibration, datasets.evaluation) if drawn]
     samples = [tokens for drawn in sets for tokens in drawn[: SAMPLES // len(sets)]]
     with hold_device(plan.quant.device):
         fit = measure_fit(bundle.folder, samples, plan.quant.device, run.progress)

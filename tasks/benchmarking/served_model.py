@@ -14,7 +14,7 @@ import psutil
 from kiln.core.bundle.deepseek_v4.view import view_of
 from kiln.core.bundle.manifest import read_manifest
 from kiln.core.checkpoint.deepseek.prepared import PREPARED
-from kiln.core.data.samples import Samples
+from kiln.core.data.samples import PicturedChat, Samples
 from kiln.core.disk.cache import Entry, input_key
 from kiln.core.disk.in_use import held_in_use
 from kiln.core.disk.stored import load_results, save_results
@@ -25,6 +25,7 @@ from kiln.core.evaluation.client import ALL_LOGPROBS, Completions
 from kiln.core.evaluation.continuations import Continuation
 from kiln.core.evaluation.generation_defaults import chat_files_key
 from kiln.core.evaluation.loads import case_tokens, headline_load, plan_loads
+from kiln.core.evaluation.pictured import write_pictured
 from kiln.core.evaluation.questions import Questions, write_replies
 from kiln.core.evaluation.slowdown import SpeedRecord, time_machine
 from kiln.core.evaluation.speed import Speed, Stopwatch, run_repeats, vocabulary_of
@@ -121,6 +122,17 @@ class ServedModel(LiveModel):
             self._distrust("replies", [prompts, max_tokens])
         return replies
 
+    def write_pictured(self, chats: list[PicturedChat], max_tokens: int) -> list[tuple[str, int]]:
+        def measure() -> list[tuple[str, int]]:
+            with self.serving() as client:
+                return write_pictured(client, chats, max_tokens, self.progress)
+
+        asked = [[chat.request for chat in chats], max_tokens]
+        replies = self.cached("replies", asked, list[tuple[str, int]], measure)
+        if not any(text for text, _ in replies):
+            self._distrust("replies", asked)
+        return replies
+
     def take(self, cases: Sequence[Case]) -> list[Mark]:
         max_tokens = case_tokens(self.plan.recipe.benchmark, self.plan.served_limit)
 
@@ -136,7 +148,8 @@ class ServedModel(LiveModel):
                 return ask(client, suite, self.progress)
 
         answers = self.cached("answers", suite.fingerprint(), Answers, measure)
-        if answers.lacks_logprobs or any(chat.refusal >= 500 for chat in answers.chats):
+        lacks_images = suite.pictured and not answers.pictured
+        if answers.lacks_logprobs or lacks_images or any(chat.refusal >= 500 for chat in answers.chats):
             self._distrust("answers", suite.fingerprint())
         return answers
 

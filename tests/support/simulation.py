@@ -4,10 +4,14 @@ from functools import partial
 
 import torch
 
+from kiln.core.bundle.manifest import read_manifest
 from kiln.core.calibration.layerwise import HEAD_TOKENS
+from kiln.core.inc.selection import resolve_scheme
 from kiln.core.quantization.sensitivity.simulation import Fp8Matrix, Fp8Model
 from kiln.core.quantization.tuning.matrix import group_scales
 from kiln.core.quantization.tuning.texts import in_batches
+from kiln.core.recipe import Quantization
+from support.edits import all_tensors
 
 
 class StoredModel(Fp8Model):
@@ -58,3 +62,9 @@ def _convert(fp8, layer, module, device):
 
 def _in_type_of_input(forward, *arguments):
     return forward(*arguments).to(arguments[0].dtype)
+
+
+def bundle_arithmetic(checkpoint, bundle):
+    config = Quantization(**read_manifest(bundle).recipe["quantization"])
+    scheme = resolve_scheme(config, read_manifest(bundle).target, checkpoint.architecture)
+    return StoredModel(checkpoint, scheme, all_tensors(bundle))

@@ -4,10 +4,13 @@ from copy import deepcopy
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
+from kiln.core.models import families
 from kiln.core.models.blueprint import auto_class
+from kiln.core.models.given import read_given
 from support.tiny_towers import TOWERS, save_processor, with_image_tokens
 
 CHAT_TEMPLATE = (
@@ -56,7 +59,7 @@ DELTA_RULE = {
 }
 LLAMA_4 = {
     **{"head_dim": 16, "num_local_experts": 4, "intermediate_size_mlp": 96, "interleave_moe_layer_step": 2},
-    **{"no_rope_layers": [1, 0], "attention_chunk_size": 32, "floor_scale": 16},
+    **{"no_rope_layers": [1, 0], "attention_chunk_size": 32},
 }
 
 
@@ -107,10 +110,13 @@ FAMILIES = {
     "qwen3_5_moe": DELTA_RULE | SHARED_EXPERT | sectioned(2, 1, 1, partial_rotary_factor=0.25),
     "qwen2_5_vl": sectioned(4, 2, 2, mrope_interleaved=False),
     "qwen3_vl": {"head_dim": 16} | sectioned(4, 2, 2),
-    "qwen3_vl_moe": {"head_dim": 16} | QWEN_EXPERTS | sectioned(4, 2, 2),
+    "qwen3_vl_moe": {"head_dim": 16, "norm_topk_prob": True}
+    | QWEN_EXPERTS
+    | {"moe_intermediate_size": 48}
+    | sectioned(4, 2, 2),
     "gemma3": WINDOWED | {"query_pre_attn_scalar": 16},
     "gemma4": WINDOWED
-    | {"num_hidden_layers": 4, "layer_types": WINDOWED["layer_types"] * 2, "global_head_dim": 32, "pad_token_id": 0}
+    | {"num_hidden_layers": 4, "layer_types": WINDOWED["layer_types"] * 2, "global_head_dim": 32, "pad_token_id": 319}
     | {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 32}
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
     "mistral3": {"model_type": "mistral", "head_dim": 16, "sliding_window": None},
@@ -119,6 +125,7 @@ FAMILIES = {
 }
 # Dense, with a sliding window, with plain experts, with stacked experts, and with latent attention.
 TYPICAL = ("llama", "gemma2", "qwen2_moe", "granitemoe", "deepseek_v3")
+WITH_NODES = tuple(name for name, family in families.FAMILIES.items() if family.has_nodes)
 
 LONG_ROPE = {
     "original_max_position_embeddings": 256,
@@ -142,11 +149,9 @@ LLAMA_405B = {
 }
 
 
-def family_cases(*arguments):
-    """A case for `parametrize` from each family, followed by `arguments`. All but the typical ones are extended."""
-    return [
-        pytest.param(family, *arguments, marks=() if family in TYPICAL else pytest.mark.extended) for family in FAMILIES
-    ]
+def family_cases(*arguments, among=WITH_NODES, quick=TYPICAL):
+    """A case for `parametrize` from each family, followed by `arguments`. All but the `quick` ones are extended."""
+    return [pytest.param(family, *arguments, marks=() if family in quick else pytest.mark.extended) for family in among]
 
 
 def tiny_tokenizer(chat_template=CHAT_TEMPLATE):
@@ -161,7 +166,9 @@ def tiny_tokenizer(chat_template=CHAT_TEMPLATE):
     )
 
 
-def save_tiny_model(folder, family="llama", seed=0, dtype=torch.bfloat16, max_shard_size="1GB", **overrides):
+def save_tiny_model(
+    folder, family="llama", seed=0, dtype=torch.bfloat16, max_shard_size="1GB", as_published=True, **overrides
+):
     torch.manual_seed(seed)
     text, tokenizer = deepcopy(SHAPE | FAMILIES.get(family, {}) | overrides), tiny_tokenizer()
     config = AutoConfig.for_model(family, **(with_image_tokens(family, text, tokenizer) if family in TOWERS else text))
@@ -169,14 +176,19 @@ def save_tiny_model(folder, family="llama", seed=0, dtype=torch.bfloat16, max_sh
     for name, bias in model.state_dict().items():
         if name.endswith(("e_score_correction_bias", "_proj_bias")):  # they start as zeros, which would hide their loss
             bias.normal_(std=0.2)
+        if family == "gemma4" and name.endswith("q_norm.weight"):  # it does not scale its scores, and learns this
+            bias.fill_(0.25)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     tokenizer.save_pretrained(folder)
     if family in TOWERS:
         save_processor(family, tokenizer, folder)
+        if as_published and (given := read_given(folder)).needs == "weights":
+            tensors = {name: given.tensors.read(name).clone() for name in given.tensors.info}
+            save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
 def whole_model(folder):
     """transformers' own, in float32."""
     build = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained
-    return build(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    return build(folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager").eval()

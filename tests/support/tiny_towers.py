@@ -1,9 +1,13 @@
 """Tiny vision towers and processors, for the families that take images."""
 
+import base64
+import io
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy
 import transformers as hf
+from PIL import Image
 
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<|{{ message.role }}|>"
@@ -58,7 +62,8 @@ TOWERS = {
     "gemma3": Tower(
         VIT | {"image_size": 56, "patch_size": 14, "vision_use_head": False},
         {"boi_token_index": "<start_of_image>", "eoi_token_index": "<end_of_image>", "image_token_index": "<soft>"}
-        | {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<soft>"},
+        | {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<soft>"}
+        | {f"line{count}": "\n" * count for count in range(1, 5)},  # vLLM looks for these
         "<start_of_image>",
         lambda tokenizer: hf.Gemma3Processor(
             hf.Gemma3ImageProcessor(size={"height": 56, "width": 56}), tokenizer, image_seq_length=4
@@ -69,6 +74,7 @@ TOWERS = {
         VIT | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 256, "default_output_length": 70},
         {"boi_token_id": "<|image>", "eoi_token_id": "<image|>", "image_token_id": "<|image|>"}
         | {"video_token_id": "<|video|>", "audio_token_id": "<|audio|>", "audio_token": "<|audio|>"}
+        | {"boa_token": "<|audio>", "eoa_token": "<audio|>"}
         | {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"},
         "<|image|>",
         _gemma_4,
@@ -110,7 +116,9 @@ def with_image_tokens(family, text_config, tokenizer):
     """The whole model's config. The tokenizer gains the family's special tokens, and a template for images."""
     tower = TOWERS[family]
     tokenizer.add_tokens(list(dict.fromkeys(tower.tokens.values())), special_tokens=True)
-    tokenizer._set_model_specific_special_tokens({key: one for key, one in tower.tokens.items() if key.endswith("_token")})
+    tokenizer._set_model_specific_special_tokens(
+        {key: one for key, one in tower.tokens.items() if key.endswith("_token")}
+    )
     tokenizer.pad_token, tokenizer.chat_template = tokenizer.eos_token, TEMPLATE.replace("IMAGE", tower.image)
     ids = {key: tokenizer.convert_tokens_to_ids(one) for key, one in tower.tokens.items() if "_token_" in key}
     return {"text_config": text_config, "vision_config": dict(tower.vision), **ids, **dict(tower.outer)}
@@ -120,3 +128,20 @@ def save_processor(family, tokenizer, folder):
     processor = TOWERS[family].processor(tokenizer)
     processor.chat_template = tokenizer.chat_template
     processor.save_pretrained(folder)
+
+
+def picture(seed=0, size=(96, 64), kind="PNG"):
+    """The file of a random image."""
+    pixels = numpy.random.default_rng(seed).integers(256, size=(size[1] // 8, size[0] // 8, 3), dtype=numpy.uint8)
+    Image.fromarray(pixels).resize(size).save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
+def data_url(seed=0, **options):
+    return f"data:image/png;base64,{base64.b64encode(picture(seed, **options)).decode()}"
+
+
+def asking_about(*addresses, text="What is this?"):
+    """A request of Chat Completions."""
+    images = [{"type": "image_url", "image_url": {"url": address}} for address in addresses]
+    return {"model": "m", "messages": [{"role": "user", "content": [*images, {"type": "text", "text": text}]}]}

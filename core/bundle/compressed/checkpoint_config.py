@@ -55,6 +55,8 @@ def ignored_modules(architecture: Architecture, linears: list[Linear], experts: 
         for path, part in module.named_modules():
             if isinstance(part, nn.Linear) and path not in in_fp8:
                 names += [blueprint.module_name(part), blueprint.paths[part]]
+        if layer.state_values:  # vLLM renames the mixer of some families, and fuses or splits its input
+            names.append(rf"re:.*layers\.{layer.index}\.\w+\.(in|out)_proj.*")
         if layer.experts and layer.experts.name not in quantized:
             names.append(experts_pattern(architecture, layer))
     beside = (part for part in blueprint.decoder.children() if isinstance(part, nn.Linear))
@@ -69,4 +71,4 @@ def experts_pattern(architecture: Architecture, layer: Layer) -> str:
     assert layer.experts
     if architecture.family.has_nodes:
         return f"re:{re.escape(layer.experts.name)}.*"
-    return rf"re:.*layers\.{layer.name.rpartition('.')[2]}\.(\w+\.)?experts.*"
+    return rf"re:.*layers\.{layer.index}\.(\w+\.)?experts.*"

@@ -28,6 +28,11 @@ from kiln.core.progress import Progress
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.recipe import Quantization, Recipe, Serving
 
+NOT_IN_TRANSFORMERS = (
+    "Serve it with vLLM. transformers would pass over these FP8 experts, and give them random weights."
+)
+NO_INC_FILES = "No `inc/` files are written for this family: the names of its nodes on a Gaudi have not been checked."
+
 
 class CompressedTensors(BundleKind):
     name, loader, has_own_scales = "compressed-tensors", "stock", True
@@ -83,8 +88,12 @@ class CompressedTensors(BundleKind):
                 provenance,
             )
         obstacles = stock_vllm_obstacles(scheme, architecture)
-        self._write_card(folder, manifest, scheme, obstacles)
         loaded_by = ("vllm-gaudi", "kiln") if obstacles else manifest.loaded_by
+        remarks = obstacles if architecture.family.has_nodes else [*obstacles, NO_INC_FILES]
+        if scheme.experts(architecture) and not architecture.family.loads_unstacked:
+            loaded_by = tuple(loader for loader in loaded_by if loader != "transformers")
+            remarks = [*remarks, NOT_IN_TRANSFORMERS]
+        self._write_card(folder, manifest, scheme, remarks)
         files = ledger.digests()
         ledger.close()
         return manifest.model_copy(update={"files": files, "loaded_by": loaded_by})
@@ -107,7 +116,7 @@ class CompressedTensors(BundleKind):
     def _describe_scales(self, scheme: Scheme) -> str:
         return f"`{scheme.scale_method}`"
 
-    def _write_card(self, bundle: Path, manifest: Manifest, scheme: Scheme, obstacles: list[str]) -> None:
+    def _write_card(self, bundle: Path, manifest: Manifest, scheme: Scheme, remarks: list[str]) -> None:
         data = manifest.data
         measured = f"{data.samples} samples, on {shown(data.measured_on)}" if data.samples else "recordings from cards"
         facts = {
@@ -125,4 +134,4 @@ class CompressedTensors(BundleKind):
                 "On Gaudi 2, vLLM needs `VLLM_SCALE_ADJUSTMENT=false` for these weights; `kiln serve` sets it."
             )
         header = "library_name: transformers\ntags: [fp8, compressed-tensors, gaudi]"
-        write_card(bundle, manifest, header, "FP8", facts, "\n\n".join(advice + obstacles))
+        write_card(bundle, manifest, header, "FP8", facts, "\n\n".join(advice + remarks))

@@ -64,7 +64,8 @@ def as_messages(turn: Any) -> Iterator[Any]:
     for result in blocks("tool_result"):
         text = "\n".join(text_parts(result.get("content")))
         yield {"role": "tool", "tool_call_id": result.get("tool_use_id") or "", "content": text}
-    texts = [block["text"] for block in blocks("text") if block.get("text")]
+    kept = ("text", "image") if role == "user" else ("text",)
+    texts = [one for one in objects_in(content) if one.get("type") in kept and (one.get("text") or one.get("source"))]
     thoughts = [str(block["thinking"]) for block in blocks("thinking") if block.get("thinking") is not None]
     calls = [
         {"id": block.get("id"), "function": {"name": block.get("name"), "arguments": block.get("input")}}

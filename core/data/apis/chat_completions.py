@@ -21,7 +21,7 @@ def read_chat_request(
 ) -> Chat | None:
     """None if nothing is said. Without `as_sent` it is a dataset's chat, whose last message may be the reply."""
     messages = read_messages(body["messages"], as_sent=as_sent)
-    if not any(message["content"].strip() or "tool_calls" in message for message in messages):
+    if not any(message["content"].strip() or message.keys() & {"tool_calls", "images"} for message in messages):
         return None
     # Validation puts a call's arguments before its name, and some templates print it as JSON.
     for call in (call for message in messages for call in message.get("tool_calls", ()) if sorts_calls):

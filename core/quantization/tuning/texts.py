@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from kiln.core.data.chats import RowError
+from kiln.core.data.images import cut_sample
 from kiln.core.data.rendering import Renderer
 from kiln.core.data.sources import resolve_source
 from kiln.core.errors import InputError
@@ -32,8 +33,10 @@ def choose_texts(checkpoint: Checkpoint, samples: Sequence[Text], tokens: int) -
     longest = min(BATCH_TOKENS, checkpoint.architecture.max_positions)
     packaged = list(_packaged_texts(checkpoint, longest))
     # A repeat would stand on both sides of the validation, and the samples may be the packaged texts themselves.
-    distinct = dict.fromkeys(tuple(sample[:longest]) for sample in usable(samples))
-    own: list[Text] = [text for text in distinct if not any(other[: len(text)] == text for other in packaged)]
+    distinct = {(tuple(one[:longest]), getattr(one, "images", ())): cut_sample(one, longest) for one in usable(samples)}
+    own: list[Text] = [
+        text for (key, _), text in distinct.items() if not any(one[: len(key)] == key for one in packaged)
+    ]
     added = _cut_evenly(packaged, max(tokens // 2, tokens - count_tokens(own)))
     own = take_tokens(own, tokens - count_tokens(added))
 
@@ -58,7 +61,7 @@ def take_tokens(texts: Sequence[Text], tokens: int) -> list[Text]:
     for text in texts:
         if total >= tokens and len(taken) >= FEWEST_TEXTS:
             break
-        taken.append(text[:BATCH_TOKENS])
+        taken.append(cut_sample(text, BATCH_TOKENS))
         total += len(taken[-1])
     return _cut_evenly(taken, tokens)
 
@@ -83,7 +86,7 @@ def _cut_evenly(texts: Sequence[Text], tokens: int) -> list[Text]:
     """Cut the longest texts to one length, so that none is dropped."""
     for shorter, length in enumerate(sorted(map(len, texts))):
         if length > (fair := tokens // (len(texts) - shorter)):
-            return [text[: max(fair, 1)] for text in texts]
+            return [cut_sample(text, max(fair, 1)) for text in texts]
         tokens -= length
     return list(texts)
 

@@ -14,13 +14,12 @@ from select import select
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 from kiln.serving.cpu import settings
 from kiln.serving.environment import TELEMETRY_OFF
 from kiln.serving.ranks.entry import LOAD_FORMAT, SWITCH_VARIABLE
 from support.bundles import make_bundle
-from support.tiny_models import SHAPE, save_tiny_model
+from support.tiny_models import SHAPE, save_tiny_model, whole_model
 
 VOCABULARY = SHAPE["vocab_size"]
 JOB_TIMEOUT_S = 600
@@ -58,6 +57,8 @@ class Served:
     def error_against(self, model, other=None):
         """How far the served logprobs, or `other`'s, are from a transformers model's, relative to how those vary."""
         found, expected = self.logprobs() if other is None else self.logprobs_of(other), self.logprobs_of(model)
+        allowed = found.isfinite().all(0)  # vLLM never lets Gemma 4 write an image's tokens
+        found, expected = (one[:, allowed].log_softmax(-1) for one in (found, expected))
         # Not the worst position, because a near tie in a router sends the odd token to other experts.
         return ((found - expected).norm(dim=1) / expected.std(dim=1) / VOCABULARY**0.5).quantile(0.8).item()
 
@@ -124,12 +125,7 @@ class Models:
         return make_bundle(self.original(family), self._new_folder(family) / "bundle", **options)
 
     def reference(self, family, **config):
-        return AutoModelForCausalLM.from_pretrained(
-            self.original(family, **config),
-            dtype=torch.float32,
-            attn_implementation="eager",
-            experts_implementation="eager",
-        )
+        return whole_model(self.original(family, **config))
 
     @staticmethod
     def edit(folder, change):
