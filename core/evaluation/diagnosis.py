@@ -53,7 +53,7 @@ def read_symptoms(findings: Findings, decision: Decision, limits: Gate) -> list[
     causes = [*dict.fromkeys(CHAT_CAUSES[gap.name] for gap in decision.gaps if gap.name in CHAT_CAUSES)]
     for comparison in findings.comparisons.values():
         sound = [band.kl.value <= part_limit for band in comparison.bands]
-        if "length" in failed and sound[0] and not sound[-1]:
+        if "length" in failed and sound and sound[0] and not sound[-1]:
             first = comparison.bands[sound.index(False)].shortest
             behind = findings.shared_prompt
             replies = f" Replies are hit, since they follow a shared prompt of {behind:,} tokens." * (

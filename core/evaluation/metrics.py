@@ -46,6 +46,7 @@ def length_series(findings: Findings) -> dict[str, dict[int, float]]:
     return {
         f"{_prefix(name)}/kl_by_length": {band.longest: band.kl.value for band in comparison.bands}
         for name, comparison in findings.comparisons.items()
+        if comparison.bands
     }
 
 

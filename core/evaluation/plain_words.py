@@ -1,6 +1,6 @@
 """What a candidate has lost, for a reader who does not know perplexity or KL."""
 
-from kiln.core.evaluation.findings import FIXED, Findings
+from kiln.core.evaluation.findings import FIXED, WITH_IMAGES, Findings
 
 
 def losses(findings: Findings) -> list[str]:
@@ -15,6 +15,8 @@ def losses(findings: Findings) -> list[str]:
     if comparison and (greedy := comparison.greedy):
         same = round((1 - greedy.diverged.value) * greedy.continuations)
         lines.append(f"Of {greedy.continuations} short continuations, {same} are the original's word for word.")
+    if (pictured := findings.comparisons.get(WITH_IMAGES[FIXED])) and (quality := pictured.quality):
+        lines.append(f"In replies to images it would choose another next token at {1 - quality.top1_agreement:.1%}.")
     if generated := findings.generation.get(FIXED):
         other = 1 - generated.alone.top1_agreement.value
         lines.append(f"Of the {generated.alone.tokens:,} tokens that it wrote, the original would change {other:.1%}.")

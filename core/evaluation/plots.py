@@ -37,7 +37,7 @@ def plot_checks(checks: tuple[Check, ...]) -> str:
 
 def plot_by_length(findings: Findings, limit: float) -> str:
     figure, axes = _figure(2.8)
-    for name, comparison in findings.comparisons.items():
+    for name, comparison in (pair for pair in findings.comparisons.items() if pair[1].bands):
         ends, kl = [band.longest for band in comparison.bands], [band.kl for band in comparison.bands]
         label = SET_NAMES[name]
         axes.plot(ends, [one.value for one in kl], "o-", color=SERIES_COLOURS[name], label=label)

@@ -74,6 +74,11 @@ def check_bundle(model_type: str, has_fp8_experts: bool, dp: int) -> None:
             "vllm-gaudi cannot serve a bundle's FP8 experts with data parallelism. Set --dp to 1, and start "
             "several servers, or spread the model with --tp."
         )
+    if has_fp8_experts and model_type == "granitemoehybrid" and _has("hybrid_experts"):
+        raise InputError(
+            "vllm-gaudi 0.26 cannot load the FP8 experts of Granite 4 from a bundle. Upgrade it, or prepare one with "
+            "`experts` among quantization.block_names, which keeps them in BF16."
+        )
     if has_fp8_experts and model_type == "granitemoe" and _has("numbered_experts"):
         raise InputError(
             f"vllm-gaudi {engine_versions()['vllm-gaudi']} cannot load Granite's FP8 experts from a bundle. Use "

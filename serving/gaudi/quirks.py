@@ -6,7 +6,15 @@ from typing import Literal
 
 Version = tuple[int, ...]
 Quirk = Literal[
-    "fp8_cache", "flat_states", "long_rope", "numbered_experts", "pipeline", "parallel_experts", "top_k", "window"
+    "fp8_cache",
+    "flat_states",
+    "hybrid_experts",
+    "long_rope",
+    "numbered_experts",
+    "pipeline",
+    "parallel_experts",
+    "top_k",
+    "window",
 ]
 
 
@@ -21,6 +29,8 @@ QUIRKS: dict[Quirk, Releases] = {
     "fp8_cache": Releases(fixed_in=(0, 33, 0)),
     # A request for prompt logprobs kills the engine of most MoE models (1839).
     "flat_states": Releases(fixed_in=(0, 33, 0)),
+    # Its vLLM cannot load the FP8 experts of Granite 4 one by one. Later ones are untried.
+    "hybrid_experts": Releases(fixed_in=(0, 27, 0)),
     # Past Phi-3's original context, LongRoPE's positions start again from 0 (1820).
     "long_rope": Releases(fixed_in=(0, 33, 0)),
     # Granite MoE's experts are no longer read under the names w1, w2 and w3.

@@ -7,9 +7,10 @@ import pytest
 
 from kiln.api import serve
 from kiln.core.bundle.manifest import read_manifest
+from kiln.core.models.families import FAMILIES
 from kiln.serving.gaudi import limits
-from support.plugin import AS_PUBLISHED, PLUGIN_PYTHON, needs_plugin
-from support.tiny_models import FAMILIES, save_tiny_model
+from support.plugin import AS_PUBLISHED, NOT_ON_THE_PLUGIN, PLUGIN_PYTHON, needs_plugin
+from support.tiny_models import WITH_NODES, save_tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended, needs_plugin]
 
@@ -28,7 +29,7 @@ def emulated(run_release, tmp_path, monkeypatch, request):
 
 
 @pytest.mark.parametrize("target", ["gaudi2", "gaudi3"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", WITH_NODES)
 def test_every_family_passes(emulated, mlflow, family, target):
     outcome = emulated(family, target=target, quantization__kv_cache="auto" if family == "mixtral" else "fp8")
     assert outcome.passed and outcome.release, outcome.reasons
@@ -37,6 +38,20 @@ def test_every_family_passes(emulated, mlflow, family, target):
     record = mlflow.get_run(outcome.mlflow_run_id).data
     assert record.tags["kiln.backend"] == "emulated" and not [key for key in record.metrics if "speed" in key]
     assert outcome.figures.candidate is None and "Tokens/s" not in outcome.report.read_text()
+
+
+@pytest.mark.parametrize("family", [one for one in FAMILIES if one not in (*WITH_NODES, *NOT_ON_THE_PLUGIN)])
+def test_so_does_every_other_that_the_plugin_computes(emulated, family):
+    keys = {"quantization__block_names": ["experts"]} if family == "granitemoehybrid" else {}
+    outcome = emulated(family, target="gaudi3", **keys)
+    assert outcome.passed and outcome.release, outcome.reasons
+    assert set(outcome.figures.findings.engine_errors) == {"prompts", "decoding"}
+
+
+def test_llama_4_fails_since_the_plugin_weighs_its_experts_outputs_and_not_their_inputs(emulated):
+    outcome = emulated("llama4", target="gaudi3")
+    assert outcome.verdict == "fail"
+    assert all(reason.startswith("this engine computes this model wrongly") for reason in outcome.reasons)
 
 
 def test_experts_in_parallel_from_rank_files_with_derived_buckets_and_never_as_a_gaudi(emulated):

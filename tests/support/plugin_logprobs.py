@@ -23,7 +23,7 @@ from kiln.kernels.fp8 import LIMITS
 from kiln.serving.engine_python import engine_versions
 from support.bundles import make_bundle, random_samples
 from support.plugin import AS_PUBLISHED
-from support.tiny_models import FAMILIES, SHAPE, save_tiny_model
+from support.tiny_models import SHAPE, WITH_NODES, save_tiny_model
 
 RECORDING = Path(__file__).with_suffix(".safetensors")
 STATIC_SCALES = ("input_scale", "q_scale", "k_scale", "v_scale")
@@ -31,7 +31,7 @@ KEPT_TOKENS = range(0, SHAPE["vocab_size"], 20)
 CHUNK, NEW_TOKENS = 128, 24
 PROMPTS = random_samples((12, 150), seed=1)  # the second comes in two chunks, and is decoded over two blocks
 CASES = [
-    *(f"{family}-gaudi{2 + index % 2}" for index, family in enumerate(FAMILIES)),
+    *(f"{family}-gaudi{2 + index % 2}" for index, family in enumerate(WITH_NODES)),
     *("llama-gaudi3", "qwen2-gaudi3", "qwen3_moe-gaudi2", "deepseek_v3-gaudi3"),
 ]
 

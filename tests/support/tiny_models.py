@@ -1,5 +1,6 @@
 """Random two-layer checkpoints of each family, with a byte-level tokenizer, saved as transformers saves them."""
 
+import re
 from copy import deepcopy
 
 import pytest
@@ -11,6 +12,7 @@ from transformers import AutoConfig, PreTrainedTokenizerFast
 from kiln.core.models import families
 from kiln.core.models.blueprint import auto_class
 from kiln.core.models.given import read_given
+from support.edits import editing_json, editing_tensors
 from support.tiny_towers import TOWERS, save_processor, with_image_tokens
 
 CHAT_TEMPLATE = (
@@ -182,10 +184,26 @@ def save_tiny_model(
     tokenizer.save_pretrained(folder)
     if family in TOWERS:
         save_processor(family, tokenizer, folder)
+        if as_published:
+            _spell_as_published(family, folder)
         if as_published and (given := read_given(folder)).needs == "weights":
             tensors = {name: given.tensors.read(name).clone() for name in given.tensors.info}
             save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def _spell_as_published(family, folder):
+    """Newer releases of transformers save these two in ways that older ones, such as the plugin's, cannot read."""
+    with editing_json(folder / "config.json") as config:
+        if family == "gemma4":
+            del config["text_config"]["per_layer_config"]
+            config["text_config"]["global_head_dim"] = FAMILIES[family]["global_head_dim"]
+            config["vision_config"]["rope_parameters"]["rope_type"] = "default"
+            with editing_tensors(folder) as tensors:  # layers that share a cache keep weights that they never use
+                unused = [name for name in tensors if re.search(r"language_model.layers.[01].self_attn.[kv]_", name)]
+                tensors |= {name.replace(".0.", ".2.").replace(".1.", ".3."): tensors[name].clone() for name in unused}
+        if family == "mistral3":
+            config["vision_config"]["rope_theta"] = config["vision_config"].pop("rope_parameters")["rope_theta"]
 
 
 def whole_model(folder):

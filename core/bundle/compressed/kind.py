@@ -91,7 +91,6 @@ class CompressedTensors(BundleKind):
         loaded_by = ("vllm-gaudi", "kiln") if obstacles else manifest.loaded_by
         remarks = obstacles if architecture.family.has_nodes else [*obstacles, NO_INC_FILES]
         if scheme.experts(architecture) and not architecture.family.loads_unstacked:
-            loaded_by = tuple(loader for loader in loaded_by if loader != "transformers")
             remarks = [*remarks, NOT_IN_TRANSFORMERS]
         self._write_card(folder, manifest, scheme, remarks)
         files = ledger.digests()

@@ -70,7 +70,7 @@ class _CardIsCpu(TorchFunctionMode):
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = dict(kwargs or {})
         if "device" in options:
-            options["device"] = _on_cpu(options["device"])
+            options["device"] = "cpu" if isinstance(options["device"], int) else _on_cpu(options["device"])
         adapter = ADAPTERS.get(function)
         return adapter(function, *args, **options) if adapter else function(*args, **options)
 

@@ -12,7 +12,14 @@ NO_WINDOW = (-1, -1)
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float | None, window: tuple[int, int]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    window: tuple[int, int],
+    sinks: Tensor | None,
 ) -> Tensor:
     """[batch, heads, tokens, size] each. Padding is on the right, so no real token attends to it."""
     tokens = q.shape[-2]
@@ -22,6 +29,14 @@ def _attend(
         bias, causal = torch.ones(tokens, tokens, dtype=torch.bool).tril().triu(-window[0]), False
     elif bias is not None:
         bias = bias.float()
+    if sinks is not None:  # a further key without a value, whose score is the head's sink
+        if causal:
+            bias, causal = torch.ones(tokens, tokens, dtype=torch.bool).tril(), False
+        scores = q.new_zeros(*q.shape[:-1], k.shape[-2])
+        if bias is not None:
+            scores = scores + (torch.where(bias, 0, -torch.inf) if bias.dtype == torch.bool else bias)
+        bias = torch.cat([scores, sinks.float().view(*q.shape[1:-2], 1, 1).expand(*q.shape[:-1], 1)], -1)
+        k, v = (functional.pad(part, (0, 0, 0, 1)) for part in (k, v))
     return functional.scaled_dot_product_attention(
         q, k, v, bias, is_causal=causal, scale=scale, enable_gqa=True
     ).bfloat16()
@@ -46,11 +61,11 @@ class FusedSDPA:
         window: tuple[int, int] = NO_WINDOW,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        if dropout or returns_dropout or returns_weights or sinks is not None:
-            lacks("attention with sinks or dropout")
+        if dropout or returns_dropout or returns_weights:
+            lacks("attention with dropout")
         if lengths is not None and not (causal and padding_side == "right"):
             lacks("attention whose padding is given by lengths alone")
-        return _attend(q.float(), k.float(), v.float(), bias, causal, scale, window)
+        return _attend(q.float(), k.float(), v.float(), bias, causal, scale, window, sinks)
 
 
 def fp8_fused_sdpa(

@@ -93,6 +93,30 @@ def mixture_of_experts(
     return mixed.bfloat16()
 
 
+def biased_experts(
+    hidden_states: Tensor,
+    expert_routing_table: Tensor,
+    router_weights: Tensor,
+    w12: Sequence[Tensor],
+    w3: Sequence[Tensor],
+    w12_bias: Sequence[Tensor],
+    w3_bias: Sequence[Tensor],
+    permuted_weights: bool,
+    experts_min: int,
+    experts_max: int,
+) -> Tensor:
+    """gpt-oss's, as its model defines them: gate and up alternate, and are clamped."""
+    mixed = torch.zeros_like(hidden_states, dtype=torch.float32)
+    for expert, (first, down) in enumerate(zip(w12, w3, strict=True)):
+        tokens, slots = torch.where(expert_routing_table == experts_min + expert)
+        first, down = (weight.float().T if permuted_weights else weight.float() for weight in (first, down))
+        both = hidden_states[tokens].float() @ first + w12_bias[expert]
+        gate, up = both[:, ::2].clamp(max=7), both[:, 1::2].clamp(-7, 7)
+        inner = (up + 1) * gate * (1.702 * gate).sigmoid()
+        mixed[tokens] += (inner @ down + w3_bias[expert]) * router_weights[tokens, slots, None].float()
+    return mixed.bfloat16()
+
+
 def block_softmax_adjustment(
     block_max: Tensor, block_sums: Tensor, block_groups: Tensor, batch_size: int, out_shape: Sequence[int]
 ) -> Tensor:
@@ -114,6 +138,7 @@ OVERLOADS = {
         f"fp8_fused_weights{scales}{timing}" for scales in ("", "_scalars") for timing in ("", "_dynamic")
     ],
 }
+vars(mixture_of_experts)["bias_fused_weights"] = biased_experts
 # Those that are called for other formats and settings. How a card computes them is not published.
 MISSING = (
     *("convert_from_uint4", "block_softmax", "block_softmax_const_max", "sdpa_recomp_fwd", "fp8_sdpa_recomp_fwd"),

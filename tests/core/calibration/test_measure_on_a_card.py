@@ -8,7 +8,7 @@ from kiln.core.host.isolation import run_isolated
 from kiln.core.models.checkpoint import Checkpoint
 from support.bundles import measure_samples, random_samples
 from support.card_measuring import measure_on_stand_in
-from support.tiny_models import FAMILIES
+from support.tiny_models import WITH_NODES
 
 STAND_IN_FAMILIES = ("llama", "gemma2", "qwen2_moe", "granitemoe")
 
@@ -27,7 +27,7 @@ def test_a_stand_in_card_measures_what_the_cpu_does(tiny_source, tmp_path):
         assert_close_to_cpu(load_statistics(tmp_path / family), source)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", WITH_NODES)
 def test_a_real_card_measures_what_the_cpu_does(real_card, tiny_source, tmp_path, family):
     source, output, settings = tiny_source(family), tmp_path / "statistics", measure.MeasureSettings(real_card)
     measure.measure_to_file(source, random_samples(), settings, tmp_path / "journal", output)

@@ -95,7 +95,7 @@ def test_a_config_saved_by_a_windows_editor_reads_the_same(own_source):
 
 def test_the_family_comes_from_the_config_and_not_from_the_name(own_source):
     folder = own_source("llama")
-    assert Checkpoint(folder.rename(folder.with_name("Mixtral-8x7B"))).architecture.family.moe is None
+    assert Checkpoint(folder.rename(folder.with_name("Mixtral-8x7B"))).architecture.experts == ()
 
 
 @pytest.mark.parametrize(

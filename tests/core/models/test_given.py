@@ -15,7 +15,7 @@ from kiln.core.models.importing import import_model
 from kiln.core.planning.inputs import find_inputs
 from kiln.tasks.plan import make_plan
 from support.edits import all_tensors, editing_json, editing_tensors
-from support.tiny_models import FAMILIES, save_tiny_model, tiny_tokenizer
+from support.tiny_models import FAMILIES, save_tiny_model, tiny_tokenizer, whole_model
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
@@ -137,7 +137,6 @@ REFUSED = {
     "pooling": (lambda folder: (folder / "modules.json").write_text('[{"type": "models.Pooling"}]'), "embedding model"),
     "a key that only vLLM reads": (configured(is_causal=False), "sets is_causal"),
     "a hidden rope_theta": (configured(rope_scaling={"type": "linear", "factor": 2.0}), "rope_theta it hides"),
-    "a vision tower": (configured(vision_config={}, text_config={}), "only checkpoints of text models"),
 }
 
 
@@ -162,11 +161,12 @@ def test_the_plan_refuses_and_names_the_cause(case, own_source, tmp_path, monkey
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_transformers_own_names_and_stacked_experts(family, tiny_source, tmp_path, imported):
-    model = AutoModelForCausalLM.from_pretrained(tiny_source(family))
+    model = whole_model(tiny_source(family)).bfloat16()
     model.save_pretrained(folder := tmp_path / "model", save_original_format=False)
     expected = {name: tensor.to(model.dtype) for name, tensor in all_tensors(tiny_source(family)).items()}
     checkpoint = imported(folder)
     found = {name: checkpoint.tensors.read(name).to(model.dtype) for name in checkpoint.tensors.info}
+    expected = {name: expected[name] for name in found} if family == "gemma4" else expected  # it drops unused ones
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 

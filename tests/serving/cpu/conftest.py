@@ -38,6 +38,7 @@ ENGINE = {
 class Served:
     rounds: list[list[dict]]
     log: str
+    unread: list[str]  # tensors, if the job had WATCH_LOADING in its environment
 
     @property
     def replayed(self):
@@ -57,8 +58,6 @@ class Served:
     def error_against(self, model, other=None):
         """How far the served logprobs, or `other`'s, are from a transformers model's, relative to how those vary."""
         found, expected = self.logprobs() if other is None else self.logprobs_of(other), self.logprobs_of(model)
-        allowed = found.isfinite().all(0)  # vLLM never lets Gemma 4 write an image's tokens
-        found, expected = (one[:, allowed].log_softmax(-1) for one in (found, expected))
         # Not the worst position, because a near tie in a router sends the odd token to other experts.
         return ((found - expected).norm(dim=1) / expected.std(dim=1) / VOCABULARY**0.5).quantile(0.8).item()
 
@@ -100,7 +99,11 @@ def serve(tmp_path_factory):
         status, log = host.stdout.readline().strip(), (folder / "log").read_text()
         if status != "0":
             raise RuntimeError(f"the engine failed:\n{log[-6000:]}")
-        return Served(pickle.loads((folder / "answers.pickle").read_bytes()), log)
+        return Served(
+            pickle.loads((folder / "answers.pickle").read_bytes()),
+            log,
+            json.loads((folder / "unread.json").read_text()),
+        )
 
     with host:
         yield run

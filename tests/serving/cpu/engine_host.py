@@ -31,14 +31,48 @@ def describe(request):
     }
 
 
+def watch_loading():
+    """A dict whose values, once vLLM has loaded its model, are the names of the tensors that it never read."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader as Loader
+
+    unread, alive, offer, load = {}, [], Loader.get_all_weights, Loader.load_weights
+
+    class Reads(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            for one in () if operator.is_view else tree_leaves(arguments):
+                if isinstance(one, Tensor):
+                    unread.pop(one.untyped_storage().data_ptr(), None)
+            return operator(*arguments, **options or {})
+
+    def offered(*arguments):
+        for name, tensor in offer(*arguments):
+            alive.append(own := tensor.clone())
+            unread[own.untyped_storage().data_ptr()] = name
+            yield name, own
+
+    def watched(*arguments):
+        with Reads():
+            load(*arguments)
+
+    if os.environ.get("WATCH_LOADING"):
+        Loader.get_all_weights, Loader.load_weights = offered, watched
+    return unread
+
+
 def run(folder):
     job = json.loads((folder / "job.json").read_text())
     os.environ.update(job["env"])
+    unread = watch_loading()
     engine = LLM(**job["engine"])
+    (folder / "unread.json").write_text(json.dumps(sorted(unread.values())))
     answers = []
     for requests in job["rounds"]:
-        prompts = [{"prompt_token_ids": request.pop("prompt")} for request in requests]
-        outputs = engine.generate(prompts, [SamplingParams(**request) for request in requests], use_tqdm=False)
+        if "messages" in requests[0]:
+            ask, prompts = engine.chat, [request.pop("messages") for request in requests]
+        else:
+            ask, prompts = engine.generate, [{"prompt_token_ids": request.pop("prompt")} for request in requests]
+        outputs = ask(prompts, [SamplingParams(**request) for request in requests], use_tqdm=False)
         answers.append([describe(output) for output in outputs])
     (folder / "answers.pickle").write_bytes(pickle.dumps(answers))
     engine.llm_engine.engine_core.shutdown()
@@ -64,6 +98,8 @@ def run_in_fork(folder):
 if __name__ == "__main__":
     import vllm.entrypoints.common.cli_args
     import vllm.model_executor.models.transformers
+    from torch import Tensor
+    from torch.utils._pytree import tree_leaves
     from vllm import LLM, SamplingParams
 
     import kiln.serving.cpu.worker  # noqa: F401

@@ -41,7 +41,7 @@ def test_the_gates_texts_are_never_used(checkpoint, words):
 def test_long_samples_are_cut_so_that_several_are_seen(checkpoint, words):
     texts = choose_texts(checkpoint, words(count=20, length=4000), 8000)
     assert len(texts.fit) + sum(map(len, texts.held_out.values())) == 48 + 16
-    assert [text for batch in in_batches(texts.fit) for text in batch] == texts.fit
+    assert [text for batch in in_batches(texts.fit, checkpoint.architecture) for text in batch] == texts.fit
 
 
 @pytest.mark.parametrize("samples", [[], [[]]])

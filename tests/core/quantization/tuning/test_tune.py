@@ -11,7 +11,6 @@ from kiln.core.disk.ledger import LEDGER, Ledger
 from kiln.core.errors import InputError, KilnError
 from kiln.core.quantization.groups import fused_groups
 from kiln.core.quantization.sensitivity.estimate import measure_sensitivity
-from kiln.core.quantization.sensitivity.logits import Head
 from kiln.core.quantization.tuning import layer
 from kiln.core.quantization.tuning.matrix import tune_matrix
 from kiln.core.quantization.tuning.overrides import Overrides
@@ -77,7 +76,7 @@ def test_the_simulation_runs_the_model_that_transformers_runs(make_case, tiny_so
     )
     with torch.no_grad():
         expected = original(torch.tensor(words())).logits.flatten(0, 1)
-    torch.testing.assert_close(Head(model).logits(last_hidden(model, words())), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(model.logits(last_hidden(model, words())), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_written_checkpoint_is_closer_in_transformers_too(make_case, own_source, words, tmp_path):

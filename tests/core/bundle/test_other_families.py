@@ -1,0 +1,141 @@
+"""What is particular to the families beyond plain decoders: sources, draft layers, folding, and what is refused."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from kiln.api import quantize
+from kiln.core.bundle.verify import verify_bundle
+from kiln.core.calibration.layerwise import LayerwiseModel
+from kiln.core.errors import InputError
+from kiln.core.models.checkpoint import Checkpoint
+from kiln.core.models.families import FAMILIES
+from kiln.core.models.given import read_given
+from kiln.core.quantization.tuning.folds import prove_folds
+from support.bundles import make_bundle
+from support.edits import all_tensors, editing_json, editing_tensors
+from support.tiny_models import save_tiny_model
+
+QUICK = {"data": {"samples": 4, "max_tokens": 64}, "quantization": {"preset": "intel"}}
+
+
+def ignore_list(bundle):
+    return json.loads((bundle / "config.json").read_text())["quantization_config"]["ignore"]
+
+
+def is_ignored(name, bundle):
+    return any(re.match(one[3:], name) if one.startswith("re:") else one == name for one in ignore_list(bundle))
+
+
+def test_gpt_oss_from_mxfp4_keeps_the_values_of_its_experts(own_source, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    expected = {}
+    with editing_tensors(source := own_source("gpt_oss")) as tensors:
+        for name in [name for name in tensors if name.endswith("_proj") and ".experts." in name]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            scales = tensors[f"{name}_scales"] = torch.randint(119, 123, (experts, outputs, inputs // 32)).byte()
+            codes = tensors[f"{name}_blocks"] = torch.randint(256, (*scales.shape, 16)).byte()
+            expected[name] = convert_moe_packed_tensors(codes, scales)
+    with editing_json(source / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
+    assert read_given(source).needs == "nothing"
+    stored = all_tensors(bundle := make_bundle(source, tmp_path / "bundle"))
+    torch.testing.assert_close({name: stored[name] for name in expected}, expected, rtol=0, atol=0)
+    assert stored["model.layers.0.self_attn.q_proj.weight"].dtype == torch.float8_e4m3fn
+    assert is_ignored("model.layers.1.mlp.experts.0.down_proj", bundle)
+    verify_bundle(bundle)
+
+
+@pytest.mark.parametrize(
+    ("family", "stored", "in_vllm"),
+    [
+        ("glm4_moe", "model.layers.2.", "model.layers.2.mtp_block."),
+        ("qwen3_next", "mtp.layers.0.", "mtp.layers.0."),
+        ("qwen3_5", "mtp.layers.0.", "mtp.layers.0."),
+    ],
+)
+def test_draft_layers_are_copied_and_left_in_bf16(family, stored, in_vllm, tmp_path):
+    source = save_tiny_model(
+        tmp_path / "source", family, **{"num_nextn_predict_layers": 1} if family == "glm4_moe" else {}
+    )
+    with editing_tensors(source) as tensors:
+        last = {name: tensor.clone() for name, tensor in tensors.items() if ".layers.1." in name}
+        tensors |= (drafts := {stored + name.partition(".layers.1.")[2]: tensor for name, tensor in last.items()})
+    assert read_given(source).needs == "nothing"
+    found = all_tensors(bundle := make_bundle(source, tmp_path / "bundle"))
+    torch.testing.assert_close({name: found[name] for name in drafts}, drafts, rtol=0, atol=0)
+    assert all(is_ignored(in_vllm + name, bundle) for name in ("self_attn.q_proj", "mlp.experts.0.down_proj"))
+    assert not is_ignored("model.layers.1.self_attn.q_proj", bundle)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5", "granitemoehybrid", "nemotron_h"])
+def test_a_recurrent_mixer_stays_in_bf16(family, tiny_source, tmp_path):
+    source, stored = (
+        all_tensors(tiny_source(family)),
+        all_tensors(make_bundle(tiny_source(family), tmp_path / "bundle")),
+    )
+    (mixer,) = (name.removesuffix("A_log") for name in source if name.endswith("A_log"))
+    own = {name: tensor for name, tensor in source.items() if name.startswith(mixer)}
+    torch.testing.assert_close({name: one for name, one in stored.items() if name.startswith(mixer)}, own)
+    assert any(tensor.dtype == torch.float8_e4m3fn for tensor in stored.values())
+
+
+@pytest.mark.parametrize(
+    ("family", "norms", "downs"),
+    [
+        ("llama", ["input_layernorm", "post_attention_layernorm"], 1),
+        ("gemma2", ["input_layernorm", "pre_feedforward_layernorm"], 1),
+        ("olmo2", [], 1),  # its norms come after
+        ("gpt_bigcode", [], 0),  # its norms have biases, and its MLP no gate
+        ("qwen2_moe", ["input_layernorm"], 1),  # the router reads the second norm too
+        ("gemma4", ["input_layernorm", "pre_feedforward_layernorm"], 1),  # there the router has a norm of its own
+    ],
+)
+def test_smoothing_is_folded_only_where_the_layer_stays_the_same(family, norms, downs, own_source):
+    with editing_tensors(source := own_source(family)) as tensors:
+        tensors |= {name: one + 0.2 * torch.randn_like(one) for name, one in tensors.items() if one.ndim == 1}
+    model = LayerwiseModel(checkpoint := Checkpoint(source), torch.device("cpu"))
+    folds = prove_folds(model, checkpoint.architecture.layers[0], 0, model.load_layer(0), model.embed([[0, 5, 9]])[0])
+    assert [name.split(".")[-2] for name, _ in folds.norms.values()] == norms and len(folds.downs) == downs
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl_moe"])
+def test_what_transformers_saves_anew_is_brought_to_the_published_form(family, tiny_source, tmp_path):
+    given = read_given(save_tiny_model(tmp_path, family, as_published=False))
+    assert given.needs == "weights"
+    found = {name: given.tensors.read(name) for name in given.tensors.info}
+    torch.testing.assert_close(found, all_tensors(tiny_source(family)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"serving": {"tp": 2, "rank_files": True}}, "Rank files rest on .* not been checked for qwen3_next"),
+        ({"quantization": {"kv_cache": "fp8"}}, "not known to load the scales of an FP8 KV cache"),
+    ],
+)
+def test_what_is_not_checked_for_a_family_is_refused(keys, cause, tiny_source, tmp_path, monkeypatch):
+    monkeypatch.setenv("KILN_HOME", str(tmp_path / "home"))
+    (tmp_path / "recipe.yaml").write_text(json.dumps(QUICK | keys | {"model": str(tiny_source("qwen3_next"))}))
+    with pytest.raises(InputError, match=cause):
+        quantize(tiny_source("qwen3_next"), output=tmp_path / "bundle", recipe=tmp_path / "recipe.yaml")
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_what_vllm_fuses_shares_its_scales(tiny_source):
+    """For each family that has a class of vLLM's own. Its transformers backend fuses q, k and v, and gate and up."""
+    from vllm.model_executor.models.registry import ModelRegistry
+
+    for family in FAMILIES:
+        architecture = Checkpoint(tiny_source(family)).architecture
+        served = ModelRegistry.models[architecture.raw_config["architectures"][0]].load_model_cls()
+        groups = [
+            {name.rpartition(".")[2] for name in one.members} for layer in architecture.layers for one in layer.linears
+        ]
+        for parts in map(set, getattr(served, "packed_modules_mapping", {}).values()):
+            assert all(parts & group in (set(), group) for group in groups), family
+            assert len({frozenset(group) for group in groups if parts & group}) <= 1 + architecture.shares_cache, family
