@@ -30,6 +30,8 @@ install: .venv/.kiln
 	$(PYTHON) -m venv .venv
 	$(PIP) install --quiet --no-compile --constraint requirements.lock torch
 	$(INSTALL_PINNED) --quiet --no-deps --requirement requirements.lock
+	@# Image processors need torchvision, but none of its compiled operators, which do not load beside torch's CPU build.
+	$(BIN)/python -c 'import torchvision' 2>/dev/null || { file=$$(echo .venv/lib/*/site-packages/torchvision/_meta_registrations.py); rm $$file; touch $$file; }
 	-$(PRECOMPILE)
 	@touch $@
 

@@ -86,7 +86,7 @@ class LayerwiseModel:
         """Pack the samples, and return them with the first layer's input: [1, tokens, hidden]."""
         # Else a recurrent state, a chunk or a position could pass from one sample to the next.
         assert len(samples) == 1 or self.checkpoint.architecture.family.packs
-        tokens = torch.tensor([[token for sample in samples for token in sample]], device=self.device)
+        tokens = torch.tensor([[token for sample in samples for token in sample]]).to(self.device)
         with self._lock:
             self._calls = []
             with suppress(_LayersDone):
@@ -103,7 +103,7 @@ class LayerwiseModel:
         with self._lock:
             model, self._last = self._with_head, hidden[None]
             try:
-                tokens = torch.zeros(1, len(hidden), dtype=torch.long, device=self.device)
+                tokens = torch.zeros(1, len(hidden), dtype=torch.long).to(self.device)
                 return model(input_ids=tokens, use_cache=False).logits[0].float()
             finally:
                 self._last, self._calls = None, []

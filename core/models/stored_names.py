@@ -86,7 +86,7 @@ class StoredNames:
                 )
             if not (is_tied or name in self._stacks) and (found_shape := tensors.describe(name).shape) != shape:
                 cure = f"The config and the weights in {folder} must come from the same model."
-                if name == self.ends[0] and found_shape[1:] == shape[1:]:
+                if name in self.ends and found_shape[1:] == shape[1:]:
                     cure = f"If tokens were added, set vocab_size to {found_shape[0]}."
                 raise InputError(f"{name} has shape {list(found_shape)}, but config.json implies {list(shape)}. {cure}")
 

@@ -108,13 +108,8 @@ def test_every_page_command_and_api_name_is_listed():
     assert {row["Preset"] for row in table_rows(docs / "presets.md", "Preset")} == set(PRESETS)
 
 
-def test_the_table_of_models_has_the_products_families():
-    rows = {row["model_type"]: row["Layers"] for row in table_rows(ROOT / "docs" / "models.md", "Models")}
-    layers = {
-        name: ("MoE" if family.moe else "Dense") + (", latent attention" if family.latent else "")
-        for name, family in FAMILIES.items()
-    }
-    assert rows == layers | dict.fromkeys(OWN_FORMAT_FAMILIES, "Its own format")
+def test_the_table_of_models_is_what_the_products_table_gives():
+    assert (ROOT / "docs" / "models.md").read_text() == models_page()
 
 
 def test_the_recipe_reference_is_what_the_model_gives():

@@ -30,4 +30,4 @@ def _offset(norm: Any) -> int:
     """What a norm adds to its weight to get its gain: 1 in Gemma, and otherwise 0."""
     signs = (torch.arange(len(norm.weight)) % 2 * 2 - 1).to(norm.weight)[None]  # a mean of 0, and a variance of 1
     gain = (norm(signs).float() - norm(-signs).float()) * signs / 2  # without any bias
-    return round(float((gain[0] - norm.weight.float()).median()))
+    return int(abs(float((gain[0] - norm.weight.float()).median()) - 1) < 0.5)

@@ -153,9 +153,9 @@ def test_only_one_layer_is_read_at_a_time(tiny_source, monkeypatch):
     original = checkpoint.tensors.read
     monkeypatch.setattr(checkpoint.tensors, "read", lambda name: read.append(name) or original(name))
     model = LayerwiseModel(checkpoint, torch.device("cpu"))
-    assert read == ["model.norm.weight"]
+    assert read == ["model.embed_tokens.weight", "model.norm.weight"]  # the first is only mapped
     model.load_layer(1)
-    assert {name.split(".")[2] for name in read[1:]} == {"1"}
+    assert {name.split(".")[2] for name in read[2:]} == {"1"}
 
 
 @pytest.mark.parametrize(

@@ -94,10 +94,10 @@ def test_messages_reach_the_template_as_they_were_sent():
     assert read_rows({"messages": [turn]}) == [Chat([turn])]
 
 
-def test_text_parts_are_joined_and_images_left_out():
-    parts = [{"type": "text", "text": "a"}, {"type": "image_url", "image_url": {}}, {"type": "text", "text": "b"}]
+def test_text_parts_are_joined_and_an_image_keeps_its_place():
+    parts = [{"type": "text", "text": "a"}, {"type": "image_url", "image_url": {"url": "x"}}, {"type": "text", "text": "b"}]
     (chat,) = read_rows([{"role": "user", "content": parts}])
-    assert chat.messages[0]["content"] == "a\nb" and chat.request.has_media
+    assert chat.messages[0]["content"] == "a\nb" and chat.messages[0]["images"] == [[1, "x"]]
 
 
 def test_tool_calls_get_parsed_arguments():

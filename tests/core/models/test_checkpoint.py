@@ -56,8 +56,7 @@ def test_a_broken_weights_file_is_named(own_source, content):
     [
         ({"intermediate_size": 256}, r"gate_proj.*config\.json implies \[512, 64\]"),
         ({"num_hidden_layers": 3}, r"lacks the tensor model\.layers\.2"),
-        ({"model_type": "deepseek_v32"}, "V3.2, whose sparse attention"),
-        ({"model_type": "mamba"}, r"'mamba'.*Known families: llama"),
+        ({"model_type": "my_own"}, r"'my_own', which transformers .* does not know"),
         ({"num_hidden_layers": 10**9, "model_type": "qwen3"}, "num_hidden_layers 1,000,000,000; Kiln takes 1 to"),
         ({"num_attention_heads": 10**9}, "num_attention_heads .* Kiln takes 1 to"),
         ({"num_experts": 10**6, "model_type": "qwen3_moe"}, "num_experts .* Kiln takes 1 to"),

@@ -34,7 +34,7 @@ def test_the_packaged_texts_given_as_data_are_not_on_both_sides(checkpoint):
 
 def test_the_gates_texts_are_never_used(checkpoint, words):
     texts = choose_texts(checkpoint, words(), 100_000)
-    openings = {text[:200] for text in (*texts.fit, *texts.held_out["packaged"])}
+    openings = {tuple(text[:200]) for text in (*texts.fit, *texts.held_out["packaged"])}
     assert not openings & set(map(tuple, builtin("builtin:evaluation", checkpoint, 16, 200)))
 
 
