@@ -22,12 +22,12 @@ KILN_VERSION = version("gaudi-kiln")
 # Raise a method's version when the same inputs give another output. Nothing else in an upgrade costs a user's cache.
 METHOD_VERSIONS = {
     "import": 1,
-    "dataset": 3,
+    "dataset": 4,
     "measure": 2,
     "recordings": 1,
     "sensitivity": 1,
     "scales": 1,
-    "tune": 1,
+    "tune": 2,
     "prepare": 1,
     "dequantize": 1,
     "benchmark": 3,

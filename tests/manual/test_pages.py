@@ -10,10 +10,10 @@ import pytest
 import kiln.api
 from kiln.api import load_recipe
 from kiln.cli.main import build_parser
-from kiln.core.models.families import FAMILIES, OWN_FORMAT_FAMILIES
 from kiln.core.presets import PRESETS
 from kiln.core.recipe import DEMO
 from support.manual import PAGES, ROOT, anchors, blocks, prose
+from support.models_page import models_page
 from support.recipe_page import PAGE as RECIPE_PAGE
 from support.recipe_page import recipe_page
 

@@ -118,7 +118,7 @@ FAMILIES = {
     | sectioned(4, 2, 2),
     "gemma3": WINDOWED | {"query_pre_attn_scalar": 16},
     "gemma4": WINDOWED
-    | {"num_hidden_layers": 4, "layer_types": WINDOWED["layer_types"] * 2, "global_head_dim": 32, "pad_token_id": 319}
+    | {"num_hidden_layers": 4, "layer_types": WINDOWED["layer_types"] * 2, "global_head_dim": 32, "pad_token_id": 0}
     | {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 32}
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
     "mistral3": {"model_type": "mistral", "head_dim": 16, "sliding_window": None},
@@ -175,11 +175,13 @@ def save_tiny_model(
     text, tokenizer = deepcopy(SHAPE | FAMILIES.get(family, {}) | overrides), tiny_tokenizer()
     config = AutoConfig.for_model(family, **(with_image_tokens(family, text, tokenizer) if family in TOWERS else text))
     model = auto_class(config).from_config(config).to(dtype)
-    for name, bias in model.state_dict().items():
+    for name, tensor in model.state_dict().items():
         if name.endswith(("e_score_correction_bias", "_proj_bias")):  # they start as zeros, which would hide their loss
-            bias.normal_(std=0.2)
+            tensor.normal_(std=0.2)
         if family == "gemma4" and name.endswith("q_norm.weight"):  # it does not scale its scores, and learns this
-            bias.fill_(0.25)
+            tensor.fill_(0.25)
+        if family == "gemma4" and "embed_tokens" in name:  # its padding, which starts as zeros, is our BOS too
+            tensor[0].normal_(std=0.08)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     tokenizer.save_pretrained(folder)
     if family in TOWERS:

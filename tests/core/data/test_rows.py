@@ -95,7 +95,11 @@ def test_messages_reach_the_template_as_they_were_sent():
 
 
 def test_text_parts_are_joined_and_an_image_keeps_its_place():
-    parts = [{"type": "text", "text": "a"}, {"type": "image_url", "image_url": {"url": "x"}}, {"type": "text", "text": "b"}]
+    parts = [
+        {"type": "text", "text": "a"},
+        {"type": "image_url", "image_url": {"url": "x"}},
+        {"type": "text", "text": "b"},
+    ]
     (chat,) = read_rows([{"role": "user", "content": parts}])
     assert chat.messages[0]["content"] == "a\nb" and chat.messages[0]["images"] == [[1, "x"]]
 

@@ -23,7 +23,7 @@ def test_narrow_data_gets_half_of_the_budget_and_nothing_held_out_is_fitted(chec
     own = [text for text in every if any(list(text) == sample[: len(text)] for sample in samples)]
     assert 7800 < count_tokens(every) <= 8000
     assert count_tokens(own) == pytest.approx(4000, rel=0.03)
-    assert len(set(every)) == len(every) == len(own) + 48
+    assert len(set(map(tuple, every))) == len(every) == len(own) + 48
 
 
 def test_the_packaged_texts_given_as_data_are_not_on_both_sides(checkpoint):
