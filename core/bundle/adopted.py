@@ -39,6 +39,9 @@ def is_quantized_checkpoint(folder: Path) -> bool:
 
 def check_same_shape(folder: Path, original: dict[str, Any]) -> None:
     config = read_json_object(folder / "config.json")
+    config, original = (
+        one | (one.get("text_config") or {}) | {"model_type": one.get("model_type")} for one in (config, original)
+    )
     if key := next((key for key in SHAPE_KEYS if config.get(key) != original.get(key)), None):
         raise InputError(f"{folder} was not made from this model: its {key} differs. Name its original with --model.")
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from kiln.core.checkpoint.files import read_json_object
+from kiln.core.checkpoint.files import has_processor, read_json_object
 from kiln.core.errors import InputError
 
 TEKKEN = "tekken.json"  # Mistral's own format, whose version implies the template
@@ -40,8 +40,10 @@ def _from_transformers_files(folder: Path) -> Any:
     # As vLLM loads it. Otherwise tekken.json selects a class that has no `chat_template`.
     options = {"mistral_format": False} if (folder / TEKKEN).is_file() else {}
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
-    if not tokenizer.chat_template and (folder / PROCESSOR_TEMPLATE).is_file():
-        tokenizer.chat_template = read_json_object(folder / PROCESSOR_TEMPLATE)["chat_template"]
+    if (folder / PROCESSOR_TEMPLATE).is_file() and (has_processor(folder) or not tokenizer.chat_template):
+        own, processors = tokenizer.chat_template, read_json_object(folder / PROCESSOR_TEMPLATE)["chat_template"]
+        # vLLM takes the processor's, unless a chat has tools.
+        tokenizer.chat_template = {"default": processors, "tool_use": own} if isinstance(own, str) else processors
     return tokenizer
 
 

@@ -75,20 +75,14 @@ def measure_fit(
     return run_for_device(device, _measure, (bundle, samples, device), progress)
 
 
-class _BundleCheckpoint(Checkpoint):
-    """A bundle read as a model. After smoothing, only its own weights give values in its scales' units."""
-
-    def _check_shapes(self) -> None:
-        """A bundle was checked when it was written, and may store one by one the experts that its source stacks."""
-
-
 @torch.no_grad()
 def _measure(bundle: Path, samples: Sequence[list[int]], device: DeviceName, progress: Progress) -> Fit:
+    """The bundle is read as a model: after smoothing, only its own weights give values in its scales' units."""
     reuse_freed_memory()
     manifest = read_manifest(bundle)
     context = (manifest.verification and manifest.verification.max_model_len) or manifest.launch.max_model_len
     model, fit = (
-        LayerwiseModel(_BundleCheckpoint(bundle).served_at(context), open_device(device)),
+        LayerwiseModel(Checkpoint(bundle).served_at(context), open_device(device)),
         Fit(len(samples), sum(map(len, samples))),
     )
     counter = _Counter(fit, TensorFiles(bundle), DEVICES[manifest.target].fp8_max)

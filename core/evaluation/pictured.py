@@ -34,7 +34,8 @@ def write_pictured(
             continue
         choice = answer["choices"][0]
         count = answer["usage"]["completion_tokens"] - (choice.get("finish_reason") == "stop")
-        replies.append(((choice["message"].get("content") or "").strip(), count))
+        texts = (choice["message"].get(key) for key in ("content", "reasoning"))  # it may not be done thinking
+        replies.append((next(filter(None, texts), "").strip(), count))
     return replies
 
 
@@ -48,10 +49,10 @@ def with_replies(chats: Sequence[PicturedChat], written: Sequence[tuple[str, int
 def score_pictured(
     server: Completions, chats: Sequence[PicturedChat], top: int, progress: Progress = no_progress
 ) -> Scores | None:
-    """The server goes on from each reply, and so scores it as the end of a prompt. None if it does not."""
+    """Each finished chat is sent as a prompt, whose end is the reply. None if fewer than two were scored."""
     if len(chats) < 2 or not server.optional(prompt_logprobs=top):
         return None
-    scores, options = Scores([], [], top=top), {"continue_final_message": True, "add_generation_prompt": False}
+    scores, options = Scores([], [], top=top), {"add_generation_prompt": False}
     for done, chat in enumerate(chats):
         progress(done, len(chats), "replies to images scored")
         messages = [*chat.request["messages"], {"role": "assistant", "content": chat.reply}]
@@ -65,12 +66,11 @@ def score_pictured(
         except RequestError as error:
             if not error.is_refusal:
                 raise
-            return None
-        # With the token before them. A reply is not always cut into the tokens in which it was written.
+            continue
+        # With the token before them. A template may end the turn after the reply, or leave its reasoning out.
         tokens = answer.get("prompt_token_ids") or []
         last = slice(-min(chat.reply_tokens, max(len(tokens) - chat.prompt_tokens, 1)) - 1, None)
         listed = {"prompt_logprobs": (answer.get("prompt_logprobs") or [])[last]}
-        if not (positions := read_positions(listed, tokens[last])):
-            return None
-        scores.add(positions)
-    return scores
+        if positions := read_positions(listed, tokens[last]):
+            scores.add(positions)
+    return scores if len(scores.lengths) > 1 else None

@@ -68,22 +68,18 @@ class Checkpoint:
 
     def expert_gate_up(self, experts: Experts, expert: int) -> Tensor:
         """One expert's gate weight over its up weight: [2 * width, hidden]. Without a gate, [width, hidden]."""
-        if self._stacks(experts):
+        if is_stacked(self.tensors, experts):
             return self._from_stack(experts, experts.stacked[0], expert)
         return torch.cat([self.tensors.read(f"{member}.weight") for member in experts.members(expert)[:-1]])
 
     def expert_down(self, experts: Experts, expert: int) -> Tensor:
         """One expert's down weight: [hidden, width]."""
-        if self._stacks(experts):
+        if is_stacked(self.tensors, experts):
             return self._from_stack(experts, experts.stacked[1], expert)
         return self.tensors.read(f"{experts.members(expert)[-1]}.weight")
 
     def load_tokenizer(self) -> Any:
         return read_tokenizer(self.folder, str(self.folder))
-
-    def _stacks(self, experts: Experts) -> bool:
-        """Whether the experts lie in two tensors. A bundle may store one by one those that its source stacks."""
-        return bool(experts.stacked) and experts.stacked[0] in self.tensors.info
 
     def _from_stack(self, experts: Experts, name: str, expert: int) -> Tensor:
         matrix = self.tensors.read_rows(name, expert, expert + 1)[0]
@@ -97,9 +93,10 @@ class Checkpoint:
                 self._expect([f"{member}.weight" for member in linear.members], linear.shape)
         for experts in self.architecture.experts:
             shapes = (sum(experts.first_rows), experts.hidden), (experts.hidden, experts.width)
-            for name, shape in zip(experts.stacked, shapes, strict=False):
+            stacks = experts.stacked if is_stacked(self.tensors, experts) else ()
+            for name, shape in zip(stacks, shapes, strict=False):
                 self._expect([name], (experts.count, *(shape[::-1] if is_transposed(self.tensors, experts) else shape)))
-            for expert in range(0 if experts.stacked else experts.count):
+            for expert in range(0 if stacks else experts.count):
                 *first, down = (f"{member}.weight" for member in experts.members(expert))
                 self._expect(first, shapes[0])
                 self._expect([down], shapes[1])
@@ -121,6 +118,11 @@ class Checkpoint:
             )
 
 
+def is_stacked(tensors: Tensors, experts: Experts) -> bool:
+    """Whether the experts lie in two tensors. Quantized checkpoints hold one by one those that their sources stack."""
+    return bool(experts.stacked) and f"{experts.members(0)[0]}.weight" not in tensors.info
+
+
 def is_transposed(tensors: Tensors, experts: Experts) -> bool:
     """Whether the stacks are [experts, in, out]. Of gated experts, at most one of the two is square."""
     shapes = [tensors.describe(name).shape[1:] for name in experts.stacked]
@@ -128,7 +130,5 @@ def is_transposed(tensors: Tensors, experts: Experts) -> bool:
 
 
 def expert_tensors(experts: Experts) -> list[str]:
-    """The names under which the source stores a layer's experts."""
-    if experts.stacked:
-        return list(experts.stacked)
-    return [f"{member}.weight" for expert in range(experts.count) for member in experts.members(expert)]
+    """The names under which a source may store a layer's experts: their stacks, and then one by one."""
+    return [*experts.stacked, *(f"{one}.weight" for expert in range(experts.count) for one in experts.members(expert))]

@@ -14,6 +14,7 @@ class Family:
     # The names under which vLLM loads gate, up and down of one expert, where the source stacks them.
     projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     loads_unstacked: bool = True  # whether transformers takes experts one by one, where the source stacks them
+    stacks: bool = False  # its experts are published in transformers' stacks, though that saves them one by one
     transposes: bool = (
         False  # vLLM reads stacked experts as [experts, in, out], and transformers writes them either way
     )
@@ -53,7 +54,7 @@ FAMILIES: dict[str, Family] = {
     "granitemoehybrid": Family("Granite 4", loads_unstacked=False),
     "nemotron_h": Family("Nemotron-H, Nemotron 3"),
     "qwen3_5": Family("Qwen3.5"),
-    "qwen3_5_moe": Family("Qwen3.5 MoE, Qwen3.6"),
+    "qwen3_5_moe": Family("Qwen3.5 MoE, Qwen3.6", stacks=True),
     "qwen2_5_vl": Family("Qwen2.5-VL", fp8_cache=True),
     "qwen3_vl": Family("Qwen3-VL", fp8_cache=True),
     "qwen3_vl_moe": Family("Qwen3-VL MoE", fp8_cache=True, loads_unstacked=False, transposes=True),

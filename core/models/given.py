@@ -25,7 +25,7 @@ from kiln.core.checkpoint.tensors import TORCH_DTYPES, TensorFiles, Tensors
 from kiln.core.checkpoint.tokenizer import has_tokenizer, read_tokenizer
 from kiln.core.errors import InputError
 from kiln.core.models.architecture import Architecture
-from kiln.core.models.checkpoint import QUANTIZATION, SOURCE_DTYPES, is_transposed, source_architecture
+from kiln.core.models.checkpoint import QUANTIZATION, SOURCE_DTYPES, is_stacked, is_transposed, source_architecture
 from kiln.core.models.layers import Experts
 from kiln.core.models.lora import merge_lora, open_adapter
 from kiln.core.models.opening import open_checkpoint
@@ -157,7 +157,7 @@ def _ends_are_equal(tensors: Tensors, names: StoredNames) -> bool:
 
 
 def _transpose_stacks(tensors: DerivedTensors, experts: Experts) -> None:
-    for name in () if is_transposed(tensors, experts) else experts.stacked:
+    for name in experts.stacked if is_stacked(tensors, experts) and not is_transposed(tensors, experts) else ():
         info, read = tensors.get(name)
         shape = (*info.shape[:-2], *info.shape[:-3:-1])
         tensors.put(name, replace(info, shape=shape), partial(lambda read: read().mT.contiguous(), read))
@@ -188,7 +188,8 @@ def _check_mistrals_own(folder: Path, tensors: Tensors) -> None:
         TensorFiles(folder, files),
         TensorFiles(folder) if tensors.files[0].endswith(".safetensors") else tensors,
     )
-    for theirs, ours in MISTRAL_TWINS.items():
+    for theirs, twin in MISTRAL_TWINS.items():
+        ours = twin if twin in usual.info else f"language_model.{twin}"
         if (
             theirs in own.info
             and ours in usual.info

@@ -69,7 +69,7 @@ def merge_lora(tensors: DerivedTensors, adapter: Tensors, names: StoredNames) ->
 
 
 def _in_base(name: str, tensors: Tensors, names: StoredNames, in_file: str) -> str:
-    for candidate in (name, f"model.{name}"):
+    for candidate in (name, f"model.{name}", name.removeprefix("model.")):
         saved = [candidate]
         if candidate not in tensors.info and candidate in names.in_modules:
             saved = list(names.as_saved({candidate: names.in_modules[candidate]}))

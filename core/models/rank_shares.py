@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from kiln.core.checkpoint.depth import stage_depths
 from kiln.core.checkpoint.tensors import TensorInfo
 from kiln.core.models.architecture import Architecture
-from kiln.core.models.checkpoint import expert_tensors
 from kiln.core.models.layers import Experts, Linear, Span
 
 VOCABULARY_PADDING = 64  # vLLM pads the embedding and the head to a multiple of this before it splits the rows
@@ -95,8 +94,8 @@ def _linear_shares(linear: Linear, tensors: dict[str, TensorInfo], tp: int, rank
 def _expert_shares(experts: Experts, tensors: dict[str, TensorInfo], layout: Layout, rank: int) -> dict[str, Share]:
     width = Span(experts.width, experts.width)
     local = _runs((Span(experts.count, experts.count),), layout.tp, rank)
-    if experts.stacked and expert_tensors(experts)[0] in tensors:  # left in BF16, as the source stores them
-        gate_up, down = expert_tensors(experts)
+    if experts.stacked and experts.stacked[0] in tensors:  # left in BF16, as the source stores them
+        gate_up, down = experts.stacked
         if layout.expert_parallel:
             return {gate_up: Share(0, local), down: Share(0, local)}
         return {

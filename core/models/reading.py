@@ -110,7 +110,9 @@ class _Reader:
         ]
         described = Experts("", path, len(down), hidden, width, family.projections, is_biased=len(own) > 2)
         if parts := [match for name in saved if (match := FIRST_EXPERT.fullmatch(name.removeprefix(self.name)))]:
-            return replace(described, name=self.name + parts[0][1], projections=tuple(match[2] for match in parts))
+            name = self.name + parts[0][1]
+            stacked = tuple(f"{name}.{leaf}" for leaf in own) if family.stacks else ()
+            return replace(described, name=name, projections=tuple(match[2] for match in parts), stacked=stacked)
         holder = saved[0].removesuffix(".weight").rpartition(".")[0].removesuffix(".experts")
         return replace(described, name=f"{holder}.experts", stacked=tuple(saved))
 

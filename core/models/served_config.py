@@ -36,8 +36,10 @@ def as_served(raw_config: dict[str, Any]) -> dict[str, Any]:
         config["model_type"] = renamed[0]
         config |= {"architectures": [renamed[2]]} if config.get("architectures") == [renamed[1]] else {}
     family = config.get("model_type")
+    text = config.get("text_config") or config
     for key, (usual, families) in UNMEASURED_KEYS.items():
-        if family in (families or (family,)) and config.get(key) not in (None, usual):
+        # Gemma 4's value for its images is one that transformers applies too.
+        if (not families or text.get("model_type") in families) and text.get(key) not in (None, usual, "vision"):
             raise InputError(
                 f"config.json sets {key}, which vLLM applies and transformers does not, so Kiln cannot measure this "
                 "model as it is served. Remove the key if the model was not trained with it."

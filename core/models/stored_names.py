@@ -11,6 +11,8 @@ from kiln.core.checkpoint.derived import DerivedTensors
 from kiln.core.checkpoint.tensors import TORCH_DTYPES, TensorInfo, Tensors
 from kiln.core.errors import InputError
 from kiln.core.models.architecture import Architecture
+from kiln.core.models.checkpoint import expert_tensors
+from kiln.core.models.families import Family
 
 # Left by DDP, torch.compile, FSDP, activation checkpointing, peft and TRL.
 WRAPPERS = re.compile(
@@ -27,7 +29,9 @@ class StoredNames:
         self.ends = f"{architecture.embedding}.weight", f"{architecture.head}.weight"
         self.in_modules, self.as_saved = architecture.blueprint.tensors, architecture.blueprint.as_saved
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self.as_saved(self.in_modules).items()}
-        self._stacks = {name for experts in architecture.experts for name in experts.stacked}
+        # vLLM takes these stacked or one by one, and `Checkpoint` checks their shapes.
+        either = (one for one in architecture.experts if one.stacked and one.projections == Family.projections)
+        self._either = {name for experts in either if not experts.is_biased for name in expert_tensors(experts)}
 
     def rename(self, tensors: DerivedTensors) -> None:
         known, prefix = self.shapes.keys() | self.in_modules.keys(), f"{self._model.base_model_prefix}."
@@ -36,7 +40,7 @@ class StoredNames:
         def split(name: str, read: Callable[[], Tensor]) -> dict[str, Tensor]:
             return self.as_saved({name: read()})
 
-        for stored in [name for name in tensors.info if name not in self.shapes]:
+        for stored in [name for name in tensors.info if name not in self.shapes and name not in self._either]:
             bare = WRAPPERS.sub("", stored)
             name = next((name for name in (bare, prefix + bare, bare.removeprefix(prefix)) if name in known), bare)
             if name == stored and name not in known:
@@ -74,7 +78,7 @@ class StoredNames:
                 "Gather them from the trainer's shards with its zero_to_fp32.py."
             )
         unused = [IGNORED, *(self._model._keys_to_ignore_on_load_unexpected or ())]
-        for name in sorted(tensors.info.keys() - self.shapes.keys()):
+        for name in sorted(tensors.info.keys() - self.shapes.keys() - self._either):
             if not (any(re.search(pattern, name) for pattern in unused) or architecture.is_draft(name)):
                 raise InputError(f"{folder / tensors.info[name].file} holds {name}, {self._why_extra(name)}")
         for name, shape in self.shapes.items():
@@ -84,7 +88,7 @@ class StoredNames:
                     f"{folder} has no {name}. If the model shares it with its embedding, set tie_word_embeddings to "
                     "true in config.json. An embedding model has none, and Kiln cannot judge one."
                 )
-            if not (is_tied or name in self._stacks) and (found_shape := tensors.describe(name).shape) != shape:
+            if not (is_tied or name in self._either) and (found_shape := tensors.describe(name).shape) != shape:
                 cure = f"The config and the weights in {folder} must come from the same model."
                 if name in self.ends and found_shape[1:] == shape[1:]:
                     cure = f"If tokens were added, set vocab_size to {found_shape[0]}."

@@ -74,3 +74,12 @@ class ServerLog:
         if step.strip() and step not in self._recent_steps and not _WAITING.search(line):
             self._recent_steps.append(step)
             self.progressed_at, self.last_step = time.monotonic(), line.strip()[:200]
+
+
+def may_quote_text(line: bytes, has_parser: bool) -> bool:
+    """vLLM quotes a chat that its template or processor refuses, and a reply that a parser cannot read.
+
+    Each line of a record names its source file.
+    """
+    sources = rb"hf|context|\w*process(or|ing)" + rb"|\w*parser\w*|utils" * has_parser
+    return bool(re.search(rb"(WARNING|ERROR) [^[]*\[([\w./]*/)?(%b)\.py:\d+\]" % sources, line))

@@ -43,6 +43,7 @@ from kiln.serving.launch import build_launch, with_sound_cache
 from kiln.serving.plan import ServePlan
 from kiln.serving.process.ports import claim_port
 from kiln.serving.process.server import Server
+from kiln.serving.process.server_log import may_quote_text
 from kiln.tasks.runtime.tracked_run import TrackedRun
 
 log = logging.getLogger(__name__)
@@ -51,9 +52,6 @@ RESULTS_FILE = "results.json"
 LOG_FILE = "server.log"
 SERVER_OVERHEAD_BYTES = 3 << 30
 SOURCE_ROLES = ("original", "reference")  # these serve the checkpoint, and the others a bundle
-# vLLM's parsers quote a reply that they cannot read. Each line of a record names its source file.
-_OF_A_PARSER = re.compile(rb"(WARNING|ERROR) [^[]*\[(\w*parser\w*|utils)\.py:\d+\]")
-
 Result = TypeVar("Result")
 
 
@@ -242,7 +240,7 @@ class ServedModel(LiveModel):
         has_parser = "parser" in " ".join((*self.deployment.parser_flags, *self.deployment.extra_flags))
         (folder := path.with_suffix("")).mkdir(exist_ok=True)
         with path.open("rb") as lines, (folder / LOG_FILE).open("wb") as copy:
-            copy.writelines(line for line in lines if not (has_parser and _OF_A_PARSER.search(line)))
+            copy.writelines(line for line in lines if not may_quote_text(line, has_parser))
         self.run.tracker.artifact(folder / LOG_FILE, f"servers/{self.label}")
 
     @contextmanager

@@ -182,7 +182,8 @@ def save_tiny_model(
             tensor.fill_(0.25)
         if family == "gemma4" and "embed_tokens" in name:  # its padding, which starts as zeros, is our BOS too
             tensor[0].normal_(std=0.08)
-    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    is_stacked = as_published and family == "qwen3_5_moe"
+    model.save_pretrained(folder, max_shard_size=max_shard_size, save_original_format=not is_stacked)
     tokenizer.save_pretrained(folder)
     if family in TOWERS:
         save_processor(family, tokenizer, folder)

@@ -52,6 +52,8 @@ def ignored_modules(architecture: Architecture, linears: list[Linear], experts: 
             # A router has another name in the checkpoint, in vLLM and in transformers.
             aliases = (linear_node(layer, linear), f"{layer.name}.{linear.module}") if linear.kind == "router" else ()
             names += [*linear.members, *aliases]
+            if linear.members[0].endswith(".q_proj") and not layer.latent:  # vLLM wants all three, had or not
+                names += [f"{layer.attention}.{part}_proj" for part in "kv"]
         for path, part in module.named_modules():
             if isinstance(part, nn.Linear) and path not in in_fp8:
                 names += [blueprint.module_name(part), blueprint.paths[part]]

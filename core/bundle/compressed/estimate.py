@@ -28,6 +28,7 @@ def estimate_release(
     width = 4 if str(architecture.config.dtype).endswith("float32") else 2
     unconverted = ends + sum(by_layer) - converted
     in_layers = 1 if fp8_source else width
+    is_widened = any(experts.is_biased for experts in architecture.experts)  # the plugin loads MXFP4 as BF16
     bundle = converted + width * unconverted
 
     serving, kv_values = recipe.serving, architecture.cached_values
@@ -46,6 +47,10 @@ def estimate_release(
     journal = 2 * round_tokens * architecture.hidden * 4  # one layer's input and output
     tuned = converted if recipe.quantization.tunes and scheme.rounds_weights else 0
     working = _working_bytes(architecture, max(by_layer), recipe.data, bool(tuned))
+    # What the model hands to its layers waits for a whole round: shared keys and values, and inputs for each layer.
+    waiting = len(architecture.layers) * (getattr(architecture.config, "hidden_size_per_layer_input", None) or 0)
+    waiting += 2 * max(layer.cached_values for layer in architecture.layers) * architecture.shares_cache
+    working += 4 * round_tokens * waiting
     if not measures:
         journal, working = 0, SHARD_BYTES
     return Estimate(
@@ -56,7 +61,9 @@ def estimate_release(
         memory_bytes=LIBRARY_BYTES + max(working, width * table),
         kv_bytes_per_token=kv_bytes,
         fits=holds(served, kv_bytes, serving.tp, serving.pp),
-        original_fits=holds(2 * ends + min(in_layers, 2) * sum(by_layer), 2 * kv_values, serving.tp, serving.pp),
+        original_fits=holds(
+            2 * ends + (2 if is_widened else min(in_layers, 2)) * sum(by_layer), 2 * kv_values, serving.tp, serving.pp
+        ),
         cards=min((tp * pp for tp, pp in layouts), default=None),
         layouts=[{"tp": tp, "pp": pp} for tp, pp in layouts[:LAYOUTS_SHOWN]],
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from kiln.core.data.chats import RowError
-from kiln.core.data.images import cut_sample
+from kiln.core.data.images import Pictured, cut_sample
 from kiln.core.data.rendering import Renderer
 from kiln.core.data.sources import resolve_source
 from kiln.core.errors import InputError
@@ -17,6 +17,7 @@ Text = Sequence[int]
 
 BATCH_TOKENS = 2048  # also the longest text: a gradient through attention holds all of a text's scores
 FIRST_BATCH_TOKENS = 768  # attention's Hessian is taken from the first batch, and needs no more
+PROMPT_END = 4  # tokens: the generation prompt, in which no image lies
 FEWEST_TEXTS = 16  # so that a few long samples do not take the whole budget
 OWN_HELD_OUT = slice(1, None, 10)
 PACKAGED_HELD_OUT = slice(3, None, 6)  # the file is sorted by kind, so this takes from every kind
@@ -51,7 +52,16 @@ def choose_texts(checkpoint: Checkpoint, samples: Sequence[Text], tokens: int) -
 def usable(samples: Sequence[Text]) -> list[Text]:
     if not any(samples):
         raise InputError("There are no samples to run through the model. Give calibration data, or use preset intel.")
-    return [sample for sample in samples if sample]
+    return [_within_a_batch(sample) for sample in samples if sample]
+
+
+def _within_a_batch(sample: Text) -> Text:
+    """A prompt with images cannot be cut. Of one that is too long, the end and the reply are left."""
+    return (
+        sample[sample.prompt - PROMPT_END :]
+        if isinstance(sample, Pictured) and sample.prompt > BATCH_TOKENS
+        else sample
+    )
 
 
 def take_tokens(texts: Sequence[Text], tokens: int) -> list[Text]:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from kiln.api import quantize
+from kiln.core.bundle.adopted import check_same_shape
 from kiln.core.bundle.verify import verify_bundle
 from kiln.core.calibration.layerwise import LayerwiseModel
 from kiln.core.errors import InputError
@@ -139,3 +140,27 @@ def test_what_vllm_fuses_shares_its_scales(tiny_source):
         for parts in map(set, getattr(served, "packed_modules_mapping", {}).values()):
             assert all(parts & group in (set(), group) for group in groups), family
             assert len({frozenset(group) for group in groups if parts & group}) <= 1 + architecture.shares_cache, family
+
+
+def test_a_qkv_that_lacks_a_part_is_ignored_whole(tmp_path):
+    """Or vLLM refuses the bundle, for two schemes in one fused layer."""
+    source = save_tiny_model(tmp_path / "source", "gemma4", attention_k_eq_v=True)
+    ignored = ignore_list(make_bundle(source, tmp_path / "bundle", block_names=[r"self_attn\.q"]))
+    assert {f"model.language_model.layers.{n}.self_attn.{part}_proj" for n in range(4) for part in "qkv"} <= {*ignored}
+
+
+@pytest.mark.parametrize("family", ["llama4_text", "qwen3_vl_moe", "qwen3_5_moe", "gemma4"])
+def test_a_source_may_hold_its_experts_stacked_or_one_by_one(family, tiny_source, tmp_path):
+    bundle = make_bundle(tiny_source(family), tmp_path / "bundle")
+    assert read_given(tiny_source(family)).needs == read_given(bundle).needs == "nothing"
+    again, experts = all_tensors(make_bundle(bundle, tmp_path / "again")), Checkpoint(bundle).architecture.experts[0]
+    name = f"{experts.members(1)[0]}.weight"
+    assert again.keys() == all_tensors(bundle).keys() and again[name].dtype == torch.float8_e4m3fn
+
+
+def test_adoption_compares_the_language_models(tiny_source):
+    original = json.loads((tiny_source("gemma3") / "config.json").read_text())
+    check_same_shape(tiny_source("gemma3"), original)
+    original["text_config"]["hidden_size"] = 128
+    with pytest.raises(InputError, match="hidden_size differs"):
+        check_same_shape(tiny_source("gemma3"), original)

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from kiln.core.checkpoint.tokenizer import read_tokenizer
-from kiln.core.data.rendering import NO_MEDIA, NOT_FETCHED
+from kiln.core.data.rendering import NO_MEDIA, NOT_FETCHED, Renderer
+from kiln.core.data.rows import read_rows
 from kiln.core.data.samples import Samples
 from kiln.core.data.sampling import draw_samples
 from kiln.core.data.sources import resolve_source
@@ -101,3 +102,12 @@ def test_saved_samples_keep_their_images_and_know_when_a_file_has_changed(draw, 
     assert loaded.sequences[0].images == drawn.sequences[0].images == (data_url(),) and not loaded.is_stale
     (tmp_path / "data" / "images" / "cat.png").write_bytes(picture(1))
     assert loaded.is_stale
+
+
+def test_the_processors_template_comes_before_the_tokenizers(own_source):
+    folder = own_source("idefics3")
+    (folder / "chat_template.json").write_text(
+        json.dumps({"chat_template": (folder / "chat_template.jinja").read_text()})
+    )
+    (folder / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    assert Renderer(read_tokenizer(folder, "")).tokens(*read_rows(asking_about(data_url()))).images == (data_url(),)
