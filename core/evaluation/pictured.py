@@ -9,6 +9,7 @@ from kiln.core.evaluation.gaps import Gap
 from kiln.core.evaluation.quality import Scores, read_positions
 from kiln.core.progress import Progress, no_progress
 
+TURN_END_TOKENS = 4
 NOT_JUDGED = "Vision was not judged: no held-out chat has an image. The tower itself is unchanged."
 UNSCORED = Gap(
     "chats with images",
@@ -69,7 +70,7 @@ def score_pictured(
             continue
         # With the token before them. A template may end the turn after the reply, or leave its reasoning out.
         tokens = answer.get("prompt_token_ids") or []
-        last = slice(-min(chat.reply_tokens, max(len(tokens) - chat.prompt_tokens, 1)) - 1, None)
+        last = slice(-min(chat.reply_tokens + TURN_END_TOKENS, max(len(tokens) - chat.prompt_tokens, 1)) - 1, None)
         listed = {"prompt_logprobs": (answer.get("prompt_logprobs") or [])[last]}
         if positions := read_positions(listed, tokens[last]):
             scores.add(positions)
