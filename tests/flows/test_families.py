@@ -10,7 +10,7 @@ from kiln.core.checkpoint.files import PROCESSOR_FILES
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.evaluation.pictured import NOT_JUDGED
 from kiln.core.models.families import FAMILIES
-from support.tiny_models import WITH_NODES, family_cases, save_tiny_model
+from support.tiny_models import WINDOWED, WITH_NODES, family_cases, save_tiny_model
 from support.tiny_towers import TOWERS, asking_about, data_url, picture
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain_stages", "blank_plots")]
@@ -52,3 +52,10 @@ def test_without_images_or_a_processor_the_run_says_that_vision_was_not_judged(r
         (source / name).unlink(missing_ok=True)
     outcome = run_release(source, name=tmp_path.name)
     assert outcome.passed and NOT_JUDGED in outcome.figures.findings.notes
+
+
+@pytest.mark.extended
+def test_ministral_is_released_as_the_mistral_that_vllm_serves(run_release, tmp_path):
+    source = save_tiny_model(tmp_path / "ministral", "ministral", **WINDOWED)
+    outcome = run_release(source, name=tmp_path.name, **KEYS)
+    assert outcome.passed and set(outcome.figures.findings.engine_errors) == {"prompts", "decoding"}

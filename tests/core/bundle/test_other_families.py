@@ -10,14 +10,20 @@ from kiln.api import quantize
 from kiln.core.bundle.adopted import check_same_shape
 from kiln.core.bundle.verify import verify_bundle
 from kiln.core.calibration.layerwise import LayerwiseModel
+from kiln.core.drift.fit import measure_fit
 from kiln.core.errors import InputError
+from kiln.core.inc.selection import resolve_scheme
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.models.families import FAMILIES
 from kiln.core.models.given import read_given
+from kiln.core.quantization.ranges import measured_ranges
+from kiln.core.quantization.scales import compute_scales
+from kiln.core.quantization.sensitivity.estimate import measure_sensitivity
 from kiln.core.quantization.tuning.folds import prove_folds
-from support.bundles import make_bundle
+from kiln.core.recipe import Quantization
+from support.bundles import make_bundle, measure_samples, random_samples
 from support.edits import all_tensors, editing_json, editing_tensors
-from support.tiny_models import save_tiny_model
+from support.tiny_models import family_cases, save_tiny_model
 
 QUICK = {"data": {"samples": 4, "max_tokens": 64}, "quantization": {"preset": "intel"}}
 
@@ -164,3 +170,32 @@ def test_adoption_compares_the_language_models(tiny_source):
     original["text_config"]["hidden_size"] = 128
     with pytest.raises(InputError, match="hidden_size differs"):
         check_same_shape(tiny_source("gemma3"), original)
+
+
+@pytest.mark.parametrize("family", family_cases(among=FAMILIES, quick=["gpt_oss", "nemotron_h", "gemma4", "llama4"]))
+def test_sensitivity_and_drift_reach_every_matrix_in_fp8(family, tiny_source, tmp_path):
+    checkpoint, samples = Checkpoint(tiny_source(family)), random_samples()
+    scheme = resolve_scheme(Quantization(preset="intel"), "gaudi2", checkpoint.architecture)
+    scales = compute_scales(checkpoint, scheme, measured_ranges(checkpoint.architecture, measure_samples(checkpoint)))
+    found = measure_sensitivity(checkpoint, scheme, scales, samples, "cpu", tmp_path)
+    assert {group.module for group in found.groups if group.kl > 0} == scheme.modules
+    fit = measure_fit(make_bundle(checkpoint.folder, tmp_path / "bundle"), samples)
+    assert {linear.name for linear in scheme.linears(checkpoint.architecture)} <= fit.modules.keys()
+    assert not any(tally.clipped for tally in fit.modules.values())
+
+
+def test_stacked_experts_in_block_fp8_are_read(own_source):
+    """As Qwen publishes Qwen3-VL's."""
+    expected = {}
+    with editing_tensors(source := own_source("qwen3_vl_moe")) as tensors:
+        for name in [name for name in tensors if name.endswith("_proj") and ".experts." in name]:
+            experts, rows, columns = tensors[name].shape
+            scales = tensors[f"{name}_scale_inv"] = 2.0 ** -torch.randint(6, 9, (experts, rows // 16, columns // 16))
+            spread = scales.repeat_interleave(16, 1).repeat_interleave(16, 2)
+            tensors[name] = (tensors[name] / spread).to(torch.float8_e4m3fn)
+            expected[name] = (tensors[name].float() * spread).bfloat16()
+    with editing_json(source / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    assert read_given(source).needs == "nothing"
+    experts = (checkpoint := Checkpoint(source)).architecture.experts[1]
+    assert checkpoint.expert_down(experts, 2).equal(expected[experts.stacked[1]][2].T)

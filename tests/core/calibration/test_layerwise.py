@@ -16,10 +16,11 @@ from kiln.core.errors import InputError
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.models.families import FAMILIES
+from kiln.core.models.given import read_given
 from support.bundles import measure_samples, random_samples
 from support.edits import editing_tensors
 from support.simulation import last_hidden
-from support.tiny_models import SHAPE, family_cases, save_tiny_model, whole_model
+from support.tiny_models import SHAPE, WINDOWED, family_cases, save_tiny_model, whole_model
 from support.tiny_towers import TOWERS, asking_about, data_url
 
 UNLISTED = ("starcoder2", "cohere2", "exaone4", "seed_oss", "olmoe", "phi", "glm4")
@@ -107,3 +108,11 @@ def test_an_unknown_argument_of_attention_is_refused(tiny_source):
     batch.calls[0].options["position_bias"] = torch.zeros(1)
     with pytest.raises(InputError, match="LlamaAttention gives its attention position_bias"):
         model.run_layer(model.load_layer(0), 0, batch, hidden)
+
+
+def test_ministral_computes_the_same_under_mistrals_name(tmp_path):
+    whole = whole_model(folder := save_tiny_model(tmp_path, "ministral", **WINDOWED))
+    (folder / "config.json").write_text(json.dumps(read_given(folder).config))
+    with torch.no_grad():
+        assert not [*differences(whole, checkpoint := Checkpoint(folder), random_samples((70,)))]
+    assert checkpoint.architecture.model_type == "mistral"

@@ -78,3 +78,10 @@ def test_images_give_the_tokens_and_logprobs_that_they_do_in_transformers(serve,
         whole = models.reference(family)(**inputs | {"pixel_values": inputs["pixel_values"].float()})
     expected, found = whole.logits[0, -16:].log_softmax(-1), served.logprobs()
     assert ((found - expected).square().mean(1).sqrt() / expected.std(dim=1)).median() < 0.04
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "nemotron_h", "gpt_oss", "gemma4"])
+def test_two_ranks_compute_what_one_does(serve, models, family):
+    served = serve(models.original(family), tensor_parallel_size=2)
+    assert served.error_against(models.reference(family)) < 0.04
