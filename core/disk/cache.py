@@ -30,8 +30,8 @@ METHOD_VERSIONS = {
     "tune": 2,
     "prepare": 1,
     "dequantize": 1,
-    "benchmark": 3,
-    "reference": 1,
+    "benchmark": 4,
+    "reference": 2,
     "drift": 1,
 }
 
