@@ -47,7 +47,8 @@ class Mask:
 
     def __getitem__(self, index: tuple[slice, ...]) -> "Mask":
         """Gemma 4 takes the rows whose logits are wanted, which are all."""
-        assert all(part in (slice(None), slice(0, None)) for part in index)
+        if not all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in index):
+            raise InputError("This family changes its own mask, as sparse attention does, which Kiln does not compute.")
         return self
 
     def rows(self, first: int, last: int, keys: int, device: torch.device) -> Tensor:

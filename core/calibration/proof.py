@@ -24,6 +24,9 @@ VOCABULARY, MOST_LAYERS, MOST_WEIGHTS = 512, 8, 500_000_000
 TOLERANCE = 1e-3  # of the largest value
 WINDOWS = ("sliding_window", "attention_chunk_size")
 CAPS = dict.fromkeys(WINDOWS, 16) | {"intermediate_size": 256, "moe_intermediate_size": 64, "vocab_size": VOCABULARY}
+CAPS |= dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 32) | {
+    "vocab_size_per_layer_input": VOCABULARY
+}
 
 
 def prove_layerwise(architecture: Architecture) -> None:
@@ -68,7 +71,10 @@ def differences(whole: Any, checkpoint: Checkpoint, samples: Sequence[list[int]]
         for index, layer in enumerate(architecture.layers):
             module, inputs = model.load_layer(index), dict[str, Tensor]()
             _note_inputs(layer, module, inputs)
-            hidden = model.run_layer(module, index, batch, hidden)
+            attended: list[Any] = []
+            hidden = model.run_layer(module, index, batch, hidden, attended.append)
+            if len(attended) != bool(layer.attention):
+                yield f"{layer.name} does not have the one attention that Kiln can observe."
             if not _is_close(hidden, expected[index]):
                 yield f"the output of {layer.name} differs."
             for linear in layer.linears:
@@ -106,7 +112,7 @@ def _save_shrunken(architecture: Architecture, folder: Path) -> Any:
 
 
 def _shrunken(architecture: Architecture) -> dict[str, Any]:
-    """Fewer layers, heads and tokens, and narrower MLPs. A head's size and the number of experts stay."""
+    """Fewer layers, heads, experts and tokens, and narrower MLPs. A head's size stays."""
     whole = parse_config(architecture.raw_config).to_dict()
     text, depth = whole.get("text_config") or whole, len(architecture.layers)
     kinds = [(layer.size, kind) for layer, kind in zip(architecture.layers, _layer_types(text, depth), strict=True)]
@@ -123,6 +129,8 @@ def _shrunken(architecture: Architecture) -> dict[str, Any]:
     for key, value in text.items():
         if isinstance(value, list) and len(value) == depth:
             text[key] = value[:kept]
+        elif key == "per_layer_config" and value:
+            text[key] = {index: changes for index, changes in value.items() if int(index) < kept}
         elif key.endswith(("token_id", "token_index")) and isinstance(value, int):
             text[key] = min(value, VOCABULARY - 1)
     change("num_hidden_layers", lambda _: kept)

@@ -36,12 +36,12 @@ class Architecture:
         self.family = FAMILIES.get(self.model_type, Family())
         _check_sizes(raw_config)
         self.config = self._read_config()  # the language model's
-        self.hidden: int = self.config.hidden_size
+        self.hidden: int = getattr(self.config, "hidden_size", 0)
         self.heads: int = getattr(self.config, "num_attention_heads", 0)
         self.max_positions: int = getattr(self.config, "max_position_embeddings", 0)
-        if not (self.heads and self.max_positions):
+        if not (self.hidden and self.heads and self.max_positions):
             raise InputError(
-                f"A {self.model_type} model has no attention with positions, so vllm-gaudi cannot serve it."
+                f"Kiln takes decoders that have attention with positions, and finds none in this {self.model_type} model."
             )
 
     @property
@@ -75,9 +75,9 @@ class Architecture:
 
     @cached_property
     def final_norm(self) -> str:
-        return self.blueprint.stored.get(f"{self.blueprint.paths[self.blueprint.final_norm]}.weight", "").removesuffix(
-            ".weight"
-        )
+        """Empty if it has no weight."""
+        norm = self.blueprint.final_norm
+        return "" if getattr(norm, "weight", None) is None else self.blueprint.module_name(norm)
 
     @cached_property
     def head(self) -> str:

@@ -23,10 +23,14 @@ def parse_config(raw_config: dict[str, Any]) -> Any:
             "and Kiln runs no code from a checkpoint. Give the model in transformers' own format, or upgrade that."
         )
     try:
-        return transformers.AutoConfig.for_model(**json.loads(json.dumps(raw_config), object_hook=_special_float))
+        config = transformers.AutoConfig.for_model(**json.loads(json.dumps(raw_config), object_hook=_special_float))
+        getattr(config.get_text_config(), "num_attention_heads", 0)  # raises if there are two, or it varies by layer
+        return config
     except Exception as error:  # its validators raise several unrelated types
         detail = " ".join(str(error).split())
-        raise InputError(f"config.json is not a valid {model_type} config: {detail}") from None
+        raise InputError(
+            f"config.json is not a valid {model_type} config, or none that Kiln can read: {detail}"
+        ) from None
 
 
 def _special_float(value: dict[str, Any]) -> Any:

@@ -23,7 +23,7 @@ from support.simulation import last_hidden
 from support.tiny_models import SHAPE, WINDOWED, family_cases, save_tiny_model, whole_model
 from support.tiny_towers import TOWERS, asking_about, data_url
 
-UNLISTED = ("starcoder2", "cohere2", "exaone4", "seed_oss", "olmoe", "phi", "glm4")
+UNLISTED = ("starcoder2", "cohere2", "exaone4", "seed_oss", "olmoe", "phi", "glm4", "gemma4_text")
 CPU = torch.device("cpu")
 
 
@@ -82,10 +82,10 @@ def test_a_family_without_a_row_is_proven_from_its_published_size(family):
 @pytest.mark.parametrize(
     ("family", "cause"),
     [
-        ("deepseek_v32", "DeepseekV32Attention|shrunken copy fails"),
+        ("deepseek_v32", "changes its own mask"),
         ("gpt2", "no attention made of linears"),
-        ("t5", "no decoder that writes text|no attention with positions"),
-        ("mamba", "no attention with positions"),
+        ("t5", "no decoder that writes text|have attention with positions"),
+        ("mamba", "have attention with positions"),
         ("my_own", "which transformers .* does not know"),
     ],
 )
