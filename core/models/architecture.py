@@ -40,9 +40,7 @@ class Architecture:
         self.heads: int = getattr(self.config, "num_attention_heads", 0)
         self.max_positions: int = getattr(self.config, "max_position_embeddings", 0)
         if not (self.hidden and self.heads and self.max_positions):
-            raise InputError(
-                f"Kiln takes decoders that have attention with positions, and finds none in this {self.model_type} model."
-            )
+            raise InputError(f"Kiln takes decoders that have attention with positions, and {self.model_type} has none.")
 
     @property
     def blueprint(self) -> Blueprint:
