@@ -76,7 +76,7 @@ def _limit_flags(deployment: Deployment) -> list[str]:
     config = config_in(deployment.folder)
     if not deployment.prepared:
         limits.check_format(config)
-    if (family := family_in(deployment.folder)) not in FAMILIES and not deployment.prepared:
+    if (family := family_in(deployment.folder)) not in FAMILIES and not (deployment.prepared and config):
         return []
     quantization = config.pop("quantization_config", None) or {}
     architecture = Architecture(config)

@@ -91,7 +91,7 @@ def test_a_family_without_a_row_is_proven_from_its_published_size(family):
 )
 def test_others_are_refused_with_the_cause(family, cause):
     with pytest.raises(InputError, match=cause):
-        prove_layerwise(Architecture(SHAPE | {"model_type": family} if family != "mamba" else {"model_type": family}))
+        prove_layerwise(Architecture({"model_type": family}))
 
 
 def test_the_proof_names_the_layer_in_which_a_mask_was_dropped(monkeypatch):

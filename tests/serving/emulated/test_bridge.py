@@ -52,10 +52,18 @@ def test_the_shares_of_two_ranks_experts_add_up():
     torch.testing.assert_close(halves[0].float() + halves[1], expected, rtol=0.02, atol=0.1)
 
 
+def test_a_sink_takes_its_share_of_the_softmax_and_has_no_value():
+    (q, k, v), sinks = torch.randn(3, 1, 2, 5, 8), torch.tensor([1.0, -2.0])
+    weights = (q @ k.mT * 0.5).exp().tril()
+    expected = weights @ v / (weights.sum(-1, keepdim=True) + sinks.exp()[:, None, None])
+    found = fused.FusedSDPA.apply(q, k, v, causal=True, scale=0.5, sinks=sinks)
+    torch.testing.assert_close(found.float(), expected, rtol=0.02, atol=0.02)
+
+
 @pytest.mark.parametrize(
     "call",
     [
-        lambda x: fused.FusedSDPA.apply(x, x, x, sinks=x),
+        lambda x: fused.FusedSDPA.apply(x, x, x, dropout=0.1),
         lambda x: fused.FusedSDPA.apply(x[:, :, :2], x, x, causal=True),
         lambda x: operators.cast_to_fp8_v2(x, 1.0, True, False, card.FP8),
         lambda x: operators.fp8_gemm_v2(x, False, x, True, None, torch.bfloat16),
