@@ -9,7 +9,6 @@ import sys
 import pytest
 
 from kiln.core.bundle.manifest import Verification, read_manifest
-from kiln.core.disk.files import folder_sha256
 from kiln.core.disk.home import open_home
 from kiln.core.disk.in_use import is_in_use
 from kiln.serving.process.ports import claim_port
@@ -23,11 +22,7 @@ BUCKETS = "# For --max-model-len {} --max-num-seqs 4 --max-num-batched-tokens 25
 
 @pytest.fixture(scope="module")
 def unjudged(tiny_source, tmp_path_factory):
-    bundle = make_bundle(tiny_source(), tmp_path_factory.mktemp("unjudged") / "bundle")
-    manifest = read_manifest(bundle)
-    source = manifest.source.model_copy(update={"files": folder_sha256(tiny_source())})
-    manifest.model_copy(update={"source": source}).write(bundle)
-    return bundle
+    return make_bundle(tiny_source(), tmp_path_factory.mktemp("unjudged") / "bundle", hashes_source=True)
 
 
 @pytest.fixture

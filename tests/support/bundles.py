@@ -12,6 +12,7 @@ from kiln.core.bundle.manifest import DataRecord, LaunchSettings, Manifest, Sour
 from kiln.core.bundle.writing import write_bundle
 from kiln.core.calibration.measure import MeasureSettings, measure
 from kiln.core.checkpoint import shard_writer
+from kiln.core.disk.files import folder_sha256
 from kiln.core.inc.nodes import fill_idle_experts
 from kiln.core.inc.rank_nodes import rank_nodes
 from kiln.core.models.checkpoint import Checkpoint
@@ -41,6 +42,7 @@ def make_bundle(
     pp=1,
     rank_files=False,
     address=...,
+    hashes_source=False,
     **keys,
 ):
     """`keys` are the recipe's `quantization` keys. Weights are rounded to nearest."""
@@ -52,7 +54,7 @@ def make_bundle(
     manifest = Manifest(
         kiln_version="0",
         build_key="key",
-        source=SourceRecord(model=source.name, revision=None, files={}),
+        source=SourceRecord(model=source.name, revision=None, files=folder_sha256(source) if hashes_source else {}),
         recipe={"quantization": config.model_dump(mode="json")},
         data=DataRecord(fingerprint="random", samples=statistics.samples, measured_on="cpu"),
         target=target,

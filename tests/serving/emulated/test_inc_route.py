@@ -21,7 +21,7 @@ def test_kiln_bench_finds_it_close_to_the_original(family, target, tmp_path, mon
     monkeypatch.setenv("KILN_VLLM_PYTHON", PLUGIN_PYTHON)
     monkeypatch.setenv("KILN_HOME", str(tmp_path / "home"))
     source = save_tiny_model(tmp_path / "source", family, **AS_PUBLISHED.get(family, {}))
-    bundle = make_bundle(source, tmp_path / "bundle", target, kv_cache="fp8")
+    bundle = make_bundle(source, tmp_path / "bundle", target, kv_cache="fp8", hashes_source=True)
     with (
         serve(source, backend="emulated", max_model_len=256) as original,
         serve(bundle, backend="emulated", max_model_len=256, route="inc", original=source) as quantized,
