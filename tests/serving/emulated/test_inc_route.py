@@ -29,5 +29,6 @@ def test_kiln_bench_finds_it_close_to_the_original(family, target, tmp_path, mon
         main(["bench", "--url", quantized, "--original", original, "--samples", "4", "--json"])
     found = json.loads(capsys.readouterr().out)["comparisons"]["fixed"]
     # Above 0, or nothing was quantized. A random model's top tokens nearly tie, so FP8 changes a fifth of them.
-    assert 5e-5 < found["quality"]["kl"] < 1e-3 and 5e-5 < found["greedy"]["kl"]["value"] < 1e-3
+    # Its logits spread by 0.64 and FP8 moves them by about a tenth of that. KL is half that error's square: 0.002.
+    assert 5e-4 < found["quality"]["kl"] < 8e-3 and 5e-4 < found["greedy"]["kl"]["value"] < 8e-3
     assert 0.75 < found["quality"]["top1_agreement"] < 1
