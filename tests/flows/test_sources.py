@@ -62,7 +62,7 @@ def test_the_share_in_fp8_is_in_the_summary_mlflow_and_the_card(run_release, mlf
 
 def test_a_training_runs_files_and_a_registered_version(weights_of, mlflow, tiny_source, tmp_path):
     expected, _ = weights_of(tiny_source())
-    training = mlflow.create_run(mlflow.create_experiment("training")).info.run_id
+    training = mlflow.create_run(mlflow.create_experiment("training", (tmp_path / "runs").as_uri())).info.run_id
     mlflow.log_artifacts(training, tiny_source(), "final")
     mlflow.create_registered_model("support")
     mlflow.create_model_version("support", f"{mlflow.get_run(training).info.artifact_uri}/final", training)
@@ -79,7 +79,7 @@ def test_a_training_runs_files_and_a_registered_version(weights_of, mlflow, tiny
             weights_of(address)
 
 
-def test_a_model_that_mlflow_transformers_logged(weights_of, mlflow, tiny_source):
+def test_a_model_that_mlflow_transformers_logged(weights_of, mlflow, tiny_source, tmp_path):
     import mlflow as fluent
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -87,7 +87,7 @@ def test_a_model_that_mlflow_transformers_logged(weights_of, mlflow, tiny_source
         "model": AutoModelForCausalLM.from_pretrained(tiny_source()),
         "tokenizer": AutoTokenizer.from_pretrained(tiny_source()),
     }
-    with fluent.start_run(experiment_id=mlflow.create_experiment("flavor")) as run:
+    with fluent.start_run(experiment_id=mlflow.create_experiment("flavor", tmp_path.as_uri())) as run:
         logged = fluent.transformers.log_model(parts, name="bot", task="text-generation", pip_requirements=[])
     for address in (logged.model_uri, f"runs:/{run.info.run_id}/bot"):
         assert weights_of(address)[1]["kiln.source_run"] == run.info.run_id
