@@ -31,7 +31,7 @@ METHOD_VERSIONS = {
     "prepare": 1,
     "dequantize": 1,
     "benchmark": 4,
-    "reference": 2,
+    "reference": 3,
     "drift": 1,
 }
 

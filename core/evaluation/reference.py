@@ -24,6 +24,8 @@ from kiln.core.quantization.tuning.texts import in_batches
 
 SAMPLES, SAMPLE_TOKENS = 4, 256
 LEAST_NOISE = 1e-3  # nats. Below this a ratio means nothing
+# Rounding tips a router's near tie in about one token of a hundred, whose error is then a hundred times the usual.
+REROUTED_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,14 @@ def measure_engine(
         true = _logprobs(model, nn.Identity(), states[0][-count - 1 : -1], targets)
         noisy = _logprobs(model, _in_bf16, states[1][-count - 1 : -1], targets)
         errors.setdefault(probe.part, []).append(np.abs(np.array([probe.served, noisy]) - true))
-    return {part: EngineError(*np.hstack(found).mean(1).tolist()) for part, found in errors.items()}
+    spared = REROUTED_SHARE if architecture.experts else 0
+    return {part: EngineError(*_trimmed_means(np.hstack(found), spared)) for part, found in errors.items()}
+
+
+def _trimmed_means(errors: Any, share: float) -> list[float]:
+    """Each row's mean, without that share of its largest values. A NaN is never left out."""
+    kept = errors.shape[1] - int(share * errors.shape[1])
+    return np.where(np.isnan(errors).any(1), np.nan, np.sort(errors)[:, :kept].mean(1)).tolist()
 
 
 def _logprobs(model: LayerwiseModel, rounding: Any, states: Tensor, targets: Tensor) -> list[float]:

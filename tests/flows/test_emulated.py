@@ -9,6 +9,7 @@ from kiln.api import serve
 from kiln.core.bundle.manifest import read_manifest
 from kiln.core.models.families import FAMILIES
 from kiln.serving.gaudi import limits
+from support.edits import put_experts_in_mxfp4
 from support.plugin import AS_PUBLISHED, NOT_ON_THE_PLUGIN, PLUGIN_PYTHON, needs_plugin
 from support.tiny_models import WITH_NODES, save_tiny_model
 
@@ -19,8 +20,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.extended, needs_plugin]
 def emulated(run_release, tmp_path, monkeypatch, request):
     monkeypatch.setenv("KILN_VLLM_PYTHON", PLUGIN_PYTHON)
 
-    def emulated(family, config=None, **keys):
+    def emulated(family, config=None, edit=lambda model: None, **keys):
         model = save_tiny_model(tmp_path / family, family, **AS_PUBLISHED.get(family, {}) | (config or {}))
+        edit(model)
         keys |= {"serving__backend": "emulated", "gate__max_engine_error": 4, "name": tmp_path.name}
         keys |= {"benchmark__max_samples": 16}  # a random model's continuations part early
         return run_release(model, **keys)
@@ -46,6 +48,11 @@ def test_so_does_every_other_that_the_plugin_computes(emulated, family):
     outcome = emulated(family, target="gaudi3", **keys)
     assert outcome.passed and outcome.release, outcome.reasons
     assert set(outcome.figures.findings.engine_errors) == {"prompts", "decoding"}
+
+
+def test_gpt_oss_passes_from_mxfp4(emulated):
+    outcome = emulated("gpt_oss", edit=put_experts_in_mxfp4, target="gaudi3")
+    assert outcome.passed and outcome.release, outcome.reasons
 
 
 def test_llama_4_fails_since_the_plugin_weighs_its_experts_outputs_and_not_their_inputs(emulated):

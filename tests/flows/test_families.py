@@ -10,6 +10,7 @@ from kiln.core.checkpoint.files import PROCESSOR_FILES
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.evaluation.pictured import NOT_JUDGED
 from kiln.core.models.families import FAMILIES
+from support.edits import put_experts_in_mxfp4
 from support.tiny_models import WINDOWED, WITH_NODES, family_cases, save_tiny_model
 from support.tiny_towers import TOWERS, asking_about, data_url, picture
 
@@ -43,6 +44,13 @@ def test_every_family_passes(run_release, family, tmp_path):
         assert all((bundle / name).exists() == (source / name).exists() for name in PROCESSOR_FILES)
         in_fp8 = [name for name, info in TensorFiles(bundle).info.items() if info.dtype == "F8_E4M3"]
         assert in_fp8 and not [name for name in in_fp8 if "vis" in name or "projector" in name]
+
+
+@pytest.mark.extended
+def test_gpt_oss_passes_from_mxfp4(run_release, own_source, tmp_path):
+    put_experts_in_mxfp4(source := own_source("gpt_oss"))
+    outcome = run_release(source, name=tmp_path.name, **KEYS)
+    assert outcome.passed and set(outcome.figures.findings.engine_errors) == {"prompts", "decoding"}, outcome.reasons
 
 
 @pytest.mark.extended

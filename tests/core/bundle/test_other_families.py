@@ -22,7 +22,8 @@ from kiln.core.quantization.sensitivity.estimate import measure_sensitivity
 from kiln.core.quantization.tuning.folds import prove_folds
 from kiln.core.recipe import Quantization
 from support.bundles import make_bundle, measure_samples, random_samples
-from support.edits import all_tensors, editing_json, editing_tensors
+from support.drafts import save_with_draft
+from support.edits import all_tensors, editing_json, editing_tensors, put_experts_in_mxfp4
 from support.tiny_models import family_cases, save_tiny_model
 
 QUICK = {"data": {"samples": 4, "max_tokens": 64}, "quantization": {"preset": "intel"}}
@@ -39,15 +40,8 @@ def is_ignored(name, bundle):
 def test_gpt_oss_from_mxfp4_keeps_the_values_of_its_experts(own_source, tmp_path):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    expected = {}
-    with editing_tensors(source := own_source("gpt_oss")) as tensors:
-        for name in [name for name in tensors if name.endswith("_proj") and ".experts." in name]:
-            experts, inputs, outputs = tensors.pop(name).shape
-            scales = tensors[f"{name}_scales"] = torch.randint(119, 123, (experts, outputs, inputs // 32)).byte()
-            codes = tensors[f"{name}_blocks"] = torch.randint(256, (*scales.shape, 16)).byte()
-            expected[name] = convert_moe_packed_tensors(codes, scales)
-    with editing_json(source / "config.json") as config:
-        config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
+    packed = put_experts_in_mxfp4(source := own_source("gpt_oss"))
+    expected = {name: convert_moe_packed_tensors(*parts) for name, parts in packed.items()}
     assert read_given(source).needs == "nothing"
     stored = all_tensors(bundle := make_bundle(source, tmp_path / "bundle"))
     torch.testing.assert_close({name: stored[name] for name in expected}, expected, rtol=0, atol=0)
@@ -56,25 +50,13 @@ def test_gpt_oss_from_mxfp4_keeps_the_values_of_its_experts(own_source, tmp_path
     verify_bundle(bundle)
 
 
-@pytest.mark.parametrize(
-    ("family", "stored", "in_vllm"),
-    [
-        ("glm4_moe", "model.layers.2.", "model.layers.2.mtp_block."),
-        ("qwen3_next", "mtp.layers.0.", "mtp.layers.0."),
-        ("qwen3_5", "mtp.layers.0.", "mtp.layers.0."),
-    ],
-)
-def test_draft_layers_are_copied_and_left_in_bf16(family, stored, in_vllm, tmp_path):
-    source = save_tiny_model(
-        tmp_path / "source", family, **{"num_nextn_predict_layers": 1} if family == "glm4_moe" else {}
-    )
-    with editing_tensors(source) as tensors:
-        last = {name: tensor.clone() for name, tensor in tensors.items() if ".layers.1." in name}
-        tensors |= (drafts := {stored + name.partition(".layers.1.")[2]: tensor for name, tensor in last.items()})
+@pytest.mark.parametrize("family", ["glm4_moe", "qwen3_next", "qwen3_5"])
+def test_draft_layers_are_copied_and_left_in_bf16(family, tmp_path):
+    draft = save_with_draft(source := tmp_path / "source", family)
     assert read_given(source).needs == "nothing"
     found = all_tensors(bundle := make_bundle(source, tmp_path / "bundle"))
-    torch.testing.assert_close({name: found[name] for name in drafts}, drafts, rtol=0, atol=0)
-    assert all(is_ignored(in_vllm + name, bundle) for name in ("self_attn.q_proj", "mlp.experts.0.down_proj"))
+    torch.testing.assert_close({name: found[name] for name in draft}, draft, rtol=0, atol=0)
+    assert all(is_ignored(name.rpartition(".")[0], bundle) for name in draft)
     assert not is_ignored("model.layers.1.self_attn.q_proj", bundle)
 
 

@@ -15,12 +15,14 @@ from support.bundles import random_samples
 from support.tiny_models import LONG_ROPE, family_cases, save_tiny_model
 
 
-def decide(folder, limit=256, **faults):
+def decide(folder, limit=256, slip=0.0, **faults):
+    """`slip` is added to the last logprob of the first text."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, attn_implementation="eager", **faults)
     probes = []
     for tokens in random_samples((64, 50, 64, 40)):
         logprobs = model(torch.tensor([tokens])).logits[0, :-1].detach().float().log_softmax(-1)
         served = logprobs[range(len(tokens) - 1), tokens[1:]].tolist()
+        served[-1] += 0 if probes else slip
         probes += [Probe("prompts", tokens, served), Probe("decoding", tokens, served[-16:])]
     errors = measure_engine(folder, probes, limit)
     return judge(Findings(engine_errors={part: error.ratio for part, error in errors.items()}), Gate())
@@ -39,6 +41,13 @@ def test_bf16s_own_rounding_passes(tiny_source, family):
 def test_other_arithmetic_fails(tiny_source, family, fault):
     decision = decide(tiny_source(family), **fault)
     assert decision.verdict == "fail" and decision.reasons[0].startswith("this engine computes this model wrongly: ")
+
+
+@pytest.mark.parametrize(
+    ("family", "slip", "verdict"), [("gpt_oss", -3.0, "pass"), ("gpt_oss", torch.nan, "fail"), ("llama", -3.0, "fail")]
+)
+def test_one_token_may_go_to_other_experts(tiny_source, family, slip, verdict):
+    assert decide(tiny_source(family), slip=slip).verdict == verdict
 
 
 def test_longrope_takes_its_long_factors_everywhere_under_a_long_limit_as_vllm_does(tmp_path):

@@ -60,11 +60,34 @@ def watch_loading():
     return unread
 
 
+def load_draft(engine):
+    """Load the draft model as a server that speculates does."""
+    from vllm.config import SpeculativeConfig, set_current_vllm_config
+    from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors as stock
+    from vllm.model_executor.model_loader import get_model
+
+    from kiln.serving.cpu import quantization
+
+    quantization.CacheScales = stock.CompressedTensorsKVCacheMethod  # which gives a draft's cache the scale 1
+    config = engine.llm_engine.vllm_config
+    config.speculative_config = speculative = SpeculativeConfig(
+        target_model_config=config.model_config,
+        target_parallel_config=config.parallel_config,
+        method="mtp",
+        num_speculative_tokens=1,
+    )
+    with set_current_vllm_config(config):
+        get_model(vllm_config=config, model_config=speculative.draft_model_config)
+
+
 def run(folder):
     job = json.loads((folder / "job.json").read_text())
     os.environ.update(job["env"])
     unread = watch_loading()
     engine = LLM(**job["engine"])
+    if os.environ.get("LOAD_DRAFT"):
+        unread.clear()
+        load_draft(engine)
     (folder / "unread.json").write_text(json.dumps(sorted(unread.values())))
     answers = []
     for requests in job["rounds"]:

@@ -15,6 +15,8 @@ from kiln.core.models.blueprint import auto_class
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.models.families import FAMILIES
 from kiln.core.quantization.transformers_support import granite_experts
+from support.bundles import make_bundle
+from support.drafts import DRAFTS, save_with_draft
 from support.edits import editing_tensors
 from support.simulation import bundle_arithmetic, last_hidden
 from support.tiny_models import SHAPE, TYPICAL, WITH_NODES, family_cases
@@ -54,6 +56,15 @@ def test_the_bundle_loses_as_much_as_it_does_in_transformers(serve, models, fami
     error, expected = served.error_against(reference), served.error_against(reference, rounded)
     assert 0.02 < error < 0.6 and 0.8 < error / expected < 1.4  # unrelated logits would give an error of 1.4
     assert served.replayed or family not in WITH_NODES
+
+
+@pytest.mark.parametrize("family", family_cases(among=DRAFTS, quick=["glm4_moe"]))
+def test_vllms_draft_model_reads_every_tensor_of_its_layer(serve, family, tmp_path):
+    draft = save_with_draft(tmp_path / "source", family)
+    bundle = make_bundle(tmp_path / "source", tmp_path / "bundle")
+    unread = serve(bundle, env={"WATCH_LOADING": "1", "LOAD_DRAFT": "1"}).unread
+    assert not draft.keys() & set(unread)
+    assert any(".layers.0." in name for name in unread)  # the model's own, so it was the draft that was watched
 
 
 def test_a_tensor_that_vllm_passes_over_is_seen(serve, own_source):
