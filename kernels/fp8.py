@@ -34,3 +34,10 @@ def to_fp8(x: Tensor, scale: Tensor | float, limit: float) -> Tensor:
 def reference_to_fp8(x: Tensor, scale: Tensor | float, limit: float) -> Tensor:
     inverse = 1 / torch.as_tensor(scale, dtype=torch.float32, device=x.device)
     return (x.float() * inverse).clamp(-limit, limit).to(FP8)
+
+
+def rounded_rows(x: Tensor, scale: float | None, limit: float) -> Tensor:
+    """What FP8 leaves of BF16 or float32 values on the CPU, in their own type. Without a scale, each row gets one."""
+    out = torch.empty(x.shape, dtype=x.dtype, device="cpu")
+    launch("through_fp8", as_rows(out), as_rows(x), scale or 0, limit)
+    return out

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from kiln.kernels.fp8 import rounded_rows
+
 SMALLEST_NORMAL = 2.0**-6
 _EXPONENT_BITS = 0x7F800000
 
@@ -18,6 +20,13 @@ def snap(values: Tensor, limit: float) -> Tensor:
 def through_fp8(values: Tensor, scale: Tensor | float | None, limit: float) -> Tensor:
     """What is left of `values` in FP8. Without a scale, each row gets the one that vLLM gives a token."""
     values = values.float()
+    if values.is_cpu and not (isinstance(scale, Tensor) or values.requires_grad):
+        return rounded_rows(values, scale, limit)
     if scale is None:
         scale = (values.abs().amax(-1, keepdim=True) + 1e-8) / limit
     return snap(values * (1 / scale), limit).mul_(scale)
+
+
+def as_served(values: Tensor, scale: float | None, limit: float) -> Tensor:
+    """`through_fp8` in the values' own type."""
+    return rounded_rows(values, scale, limit) if values.is_cpu else through_fp8(values, scale, limit).to(values.dtype)

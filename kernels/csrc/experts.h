@@ -58,7 +58,7 @@ inline Work bind_experts(Arguments& arguments) {
     const Index rows = grouping.rows.size();
     Bf16* memory = scratch.reserve(rows * std::max(2 * inner, hidden));
 
-    const Activations inputs(rows, hidden);
+    const Activations inputs(rows, hidden, gate_up.takes_pairs(kBf16));
     const Array projected = bf16_matrix(memory, rows, 2 * inner);
     for_each_row(rows, hidden, [&](Index row) {
       const Grouping::Row source = grouping.rows[row];
@@ -68,7 +68,7 @@ inline Work bind_experts(Arguments& arguments) {
     multiply(grouping.spans, inputs, gate_up, {}, projected);
 
     // Each stage has finished with its input by the time the next one takes over that memory.
-    const Activations activated(rows, inner);
+    const Activations activated(rows, inner, down.takes_pairs(kBf16));
     const Array results = bf16_matrix(memory, rows, hidden);
     for_each_row(rows, 2 * inner, [&](Index row) {
       const Gated gated{gate, projected.at<Bf16>(row), inner};

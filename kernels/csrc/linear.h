@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arguments.h"
+#include "pairs.h"
 #include "stream.h"
 #include "threads.h"
 #include "tile.h"
@@ -19,6 +20,7 @@ struct Weights {
   Index matrices() const { return values.shape[0]; }
   Index panels() const { return values.shape[1]; }
   Index depth() const { return values.shape[2]; }
+  bool takes_pairs(Type inputs) const { return kHasPairs && depth() % 2 == 0 && (limit || inputs == kBf16); }
 
   explicit Weights(Arguments& arguments)
       : values(arguments.array("weight", kFp8 | kBf16, 4, kDense)),
@@ -33,18 +35,21 @@ struct Weights {
   }
 };
 
-// Rows of float32 in the order the tile reads them, [chunks, rows, kChunk], and each row's scale.
+// Rows in the order the tile reads them, [chunks, rows, kChunk], and each row's scale. Float32, or BF16 for pairs.h.
 struct Activations {
   float *values, *scales;
   Index rows;
+  bool in_pairs;
 
-  Activations(Index rows, Index depth) : rows(rows) {
+  Activations(Index rows, Index depth, bool in_pairs = false) : rows(rows), in_pairs(in_pairs) {
     static thread_local Scratch<float> scratch;
     values = scratch.reserve(rows * (round_up(depth, kChunk) + 1));
     scales = values + rows * round_up(depth, kChunk);
   }
 
   float* at(std::size_t row, std::size_t k) const { return values + (k / kChunk * rows + row) * kChunk + k % kChunk; }
+
+  Bf16* pairs_at(std::size_t row, std::size_t k) const { return reinterpret_cast<Bf16*>(values) + (at(row, k) - values); }
 
   // `read(k, count)` gives a vector of the row from k on, zero past `count`.
   template <class Read>
@@ -55,6 +60,17 @@ struct Activations {
   template <class Read>
   [[gnu::flatten]] void fill(Index row, const Index depth, const float limit, const float* static_scale, const Read read) const {
     const Activations self = *this;
+    if (kHasPairs && in_pairs) {
+      Floats peak{};
+      if (limit && !static_scale) for_each_vector(depth, [&](Index k, Index count) { peak = larger(peak, magnitude(read(k, count))); });
+      const float inverse = 1 / (scales[row] = !limit ? 1 : static_scale ? *static_scale : (max_of(peak) + 1e-8f) / limit);
+      for_each_vector(depth, [&](Index k, Index count) {
+        const Floats x = limit ? round_to_fp8(read(k, count) * inverse, limit) : read(k, count);
+        const auto upper = to_halves(Words(x) >> 16);  // the rest are zeros
+        std::memcpy(self.pairs_at(row, k), &upper, sizeof upper);
+      });
+      return;
+    }
     if (static_scale && limit) {
       const float inverse = 1 / (scales[row] = *static_scale);
       for_each_vector(depth, [&](Index k, Index count) { store(self.at(row, k), round_to_fp8(read(k, count) * inverse, limit)); });
@@ -110,6 +126,15 @@ void multiply_block(const Block& block, const Activations& x, const Weights& wei
     const Index count = std::min(step, depth - k), panel_stride = depth * kPanel;
     const float* left = x.at(block.first_row, k);
     const T* right = weights.values.at<T>(block.matrix, block.first_panel) + k * kPanel;
+#if defined(KILN_BF16_PAIRS)
+    if (x.in_pairs) {
+      PairTile<T> tile{x.pairs_at(block.first_row, k), x.rows * kChunk, right, panel_stride, count,
+                       streamed ? kFetchAhead / Index(sizeof(T)) : kChunk * kPanel, depth - k, products, k > 0 && !scale_per_chunk};
+      if (streamed) multiply_pair_stream(block.rows, block.panels, tile);
+      for (Index p = 0; !streamed && p < block.panels; ++p, tile.right += panel_stride, tile.sums += area)
+        multiply_pair_panel(block.rows, tile);
+    } else
+#endif
     if (streamed) {
       const Stream<T> stream{left, x.rows * kChunk, right, panel_stride, count, depth - k, products};
       multiply_stream(block.rows, block.panels, stream, weights.limit != 0);
@@ -172,7 +197,7 @@ Work bind_linear(Arguments& arguments) {
   out.expect({rows, weights.columns});
   bias.expect({weights.columns});
   return [=] {
-    Activations inputs(rows, depth);
+    Activations inputs(rows, depth, weights.takes_pairs(x.type));
     for_each_row(rows, depth, [&](Index row) {
       inputs.fill(row, weights, Stacked ? row / each : 0, [x, row](Index k, Index count) { return x.get(row, k, k + count); });
     });

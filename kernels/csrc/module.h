@@ -99,8 +99,13 @@ inline PyObject* supported_variants(PyObject*, PyObject*) {
   const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
   if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl"))
-      return Py_BuildValue("(sss)", "avx512", "avx2", "portable");
+        __builtin_cpu_supports("avx512vl")) {
+      if (!__builtin_cpu_supports("avx512bf16") || !__builtin_cpu_supports("avx512vbmi"))
+        return Py_BuildValue("(sss)", "avx512", "avx2", "portable");
+      // Only on AMD's cores has that instruction been measured to beat float32.
+      return __builtin_cpu_is("amd") ? Py_BuildValue("(ssss)", "avx512bf16", "avx512", "avx2", "portable")
+                                     : Py_BuildValue("(ssss)", "avx512", "avx512bf16", "avx2", "portable");
+    }
     return Py_BuildValue("(ss)", "avx2", "portable");
   }
 #endif
@@ -122,6 +127,7 @@ inline PyObject* create_module(const char* name) {
       {"route", bind_call<bind_route>, METH_VARARGS, nullptr},
       {"score_tokens", bind_call<bind_score_tokens>, METH_VARARGS, nullptr},
       {"stacked_linear", bind_call<bind_linear<true>>, METH_VARARGS, nullptr},
+      {"through_fp8", bind_call<bind_through_fp8>, METH_VARARGS, nullptr},
       {"to_fp8", bind_call<bind_to_fp8>, METH_VARARGS, nullptr},
       {"top_tokens", bind_call<bind_top_tokens>, METH_VARARGS, nullptr},
       {"set_threads", set_threads, METH_VARARGS, nullptr},

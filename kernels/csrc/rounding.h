@@ -22,6 +22,24 @@ inline Work bind_to_fp8(Arguments& arguments) {
   };
 }
 
+inline Work bind_through_fp8(Arguments& arguments) {
+  Array out = arguments.array("out", kReal, 2, kWrite), x = arguments.array("x", kReal, 2);
+  const float fixed = arguments.number("scale"), limit = arguments.limit(false);
+  const Index rows = x.shape[0], columns = x.shape[1];
+  out.expect({rows, columns});
+  return [=] {
+    for_each_row(rows, columns, [&](Index row) {
+      const Array from = x, to = out;
+      Floats peak{};
+      for (Index k = 0; !fixed && k < columns; k += kLanes) peak = larger(peak, magnitude(from.get(row, k, columns)));
+      const float scale = fixed ? fixed : (max_of(peak) + 1e-8f) / limit, inverse = 1 / scale;
+      for_each_vector(columns, [&](Index k, Index count) {
+        to.put(row, k, k + count, round_to_fp8(from.get(row, k, k + count) * inverse, limit) * scale);
+      });
+    });
+  };
+}
+
 inline Work bind_column_maxabs(Arguments& arguments) {
   Array out = arguments.array("out", kFloat32, 1, kWrite), x = arguments.array("x", kReal, 2);
   const Index rows = x.shape[0], columns = x.shape[1];

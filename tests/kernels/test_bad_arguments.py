@@ -53,6 +53,7 @@ def valid_calls():
         "rotate": (bf16(3, 2, 10), torch.tensor([0, 4, 2]), torch.ones(5, 10)),
         "route": (torch.ones(3, 2), int32([[0, 0]] * 3), bf16(3, 6), torch.ones(6), *table, 2, 1, 2, 1, 1.0),
         "score_tokens": (torch.ones(3, 2), torch.arange(3), bf16(3, 13), torch.arange(6).view(3, 2)),
+        "through_fp8": (bf16(3, 13), bf16(3, 13), 0.5, 240.0),
         "to_fp8": (bf16(3, 13).to(FP8), bf16(3, 13), torch.ones(3), 240.0),
         "top_tokens": (torch.arange(6).view(3, 2), bf16(3, 13)),
     }

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kiln.kernels.fp8 import reference_to_fp8, to_fp8
+from kiln.kernels.fp8 import reference_to_fp8, rounded_rows, to_fp8
 from kiln.kernels.maxabs import column_maxabs, reference_column_maxabs
 
 pytestmark = pytest.mark.usefixtures("variant")
@@ -64,3 +64,10 @@ def test_maxabs_equals_the_reference(rows, columns, dtype):
 def test_maxabs_keeps_nan_and_infinity(dtype):
     x = torch.tensor([[torch.nan, 1, -torch.inf, -3], [torch.inf, -torch.nan, 2, 2]], dtype=dtype)
     torch.testing.assert_close(column_maxabs(x), torch.tensor([torch.nan, torch.nan, torch.inf, 3]), equal_nan=True)
+
+
+@given(st.integers(0, 20), st.integers(1, 300), st.sampled_from([None, 2.0**-6, 0.37]), st.sampled_from([240, 448]))
+def test_rounded_rows_are_what_the_codes_stand_for(rows, columns, scale, limit):
+    x = 8 * torch.randn(rows, columns + 1)[:, 1:]
+    scales = scale or (x.abs().amax(1, keepdim=True) + 1e-8) / limit
+    assert torch.equal(rounded_rows(x, scale, limit), reference_to_fp8(x, scales, limit).float() * scales)
