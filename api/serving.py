@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kiln.api.session import begin
-from kiln.core.choices import Backend, BackendChoice, KvCache, Route, Target
+from kiln.core.choices import Backend, KvCache, Route, ServingChoice, Target
 from kiln.core.disk.home import Home
 from kiln.core.disk.in_use import held_in_use
 from kiln.core.errors import InputError
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 def serve(
     model: str | Path,
     *,
-    backend: BackendChoice = "auto",
+    backend: ServingChoice = "auto",
     port: int | None = None,
     tp: int | None = None,
     pp: int | None = None,

@@ -32,8 +32,8 @@ class Case:
 
 
 CASES = {
-    "dense": Case(SMALL, 32, least_speedup=2.5),
-    "moe": Case("ibm-granite/granite-3.1-1b-a400m-instruct", 8, least_speedup=6, most_gb=2),
+    "dense": Case(SMALL, 32, least_speedup=3),
+    "moe": Case("ibm-granite/granite-3.1-1b-a400m-instruct", 32, least_speedup=6, most_gb=2),
     "large": Case("HuggingFaceTB/SmolLM2-1.7B-Instruct", 8, most_gb=2.5),
     "many": Case(SMALL, 320),
 }

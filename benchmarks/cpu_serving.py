@@ -136,9 +136,9 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=5, choices=range(1, 100), metavar="N")
     args = parser.parse_args()
     workloads = [
-        Workload("Decode, 1 request", 1, 8, args.new_tokens, floor=0.45),
-        Workload("Decode, 16 requests", 16, 8, args.new_tokens, floor=0.55),
-        Workload("Prefill, 512 tokens", 1, 512, 1, floor=0.85),
+        Workload("Decode, 1 request", 1, 8, args.new_tokens, floor=0.75),
+        Workload("Decode, 16 requests", 16, 8, args.new_tokens, floor=0.75),
+        Workload("Prefill, 512 tokens", 1, 512, 1, floor=0.90),
     ]
     deployment = describe_model(args.bundle, "bundle", 1, ["--max-model-len", str(MAX_LENGTH)], check_files=False)
     launch = build_launch(deployment, "cpu", claim_port())

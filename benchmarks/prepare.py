@@ -16,7 +16,8 @@ from pathlib import Path
 from processes import report
 
 from kiln.core.bundle.compressed.weights import write_checkpoint
-from kiln.core.calibration.measure import MeasureSettings, measure
+from kiln.core.calibration.measure import measure
+from kiln.core.calibration.rounds import MeasureSettings
 from kiln.core.checkpoint.source import locate_model
 from kiln.core.disk.files import file_sha256
 from kiln.core.disk.ledger import Ledger

@@ -25,7 +25,8 @@ from torch import Tensor
 
 from kiln.core.bundle.compressed.weights import write_checkpoint
 from kiln.core.calibration.layerwise import LayerwiseModel
-from kiln.core.calibration.measure import MeasureSettings, measure_to_file
+from kiln.core.calibration.measure import measure_to_file
+from kiln.core.calibration.rounds import MeasureSettings
 from kiln.core.calibration.statistics import load_statistics
 from kiln.core.checkpoint.source import locate_model
 from kiln.core.choices import Effort, ScaleMethodName

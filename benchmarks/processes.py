@@ -24,7 +24,7 @@ class Measured:
     result: dict[str, Any]  # the JSON object that the command printed
 
 
-def run_measured(command: list[str], env: dict[str, str] | None = None) -> Measured:
+def run_measured(command: list[str], env: dict[str, str] | None = None, statuses: tuple[int, ...] = (0,)) -> Measured:
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start, peak = time.perf_counter(), 0
         process = psutil.Popen(command, stdout=output, stderr=errors, env=os.environ | (env or {}))
@@ -35,13 +35,13 @@ def run_measured(command: list[str], env: dict[str, str] | None = None) -> Measu
         seconds = time.perf_counter() - start
         output.seek(0)
         errors.seek(0)
-        if process.returncode:
+        if process.returncode not in statuses:
             raise SystemExit(f"{' '.join(command)} ended with status {process.returncode}:\n{errors.read()[-3000:]}")
         return Measured(seconds, peak / 1e9, json.loads(output.read()))
 
 
-def run_kiln(home: Path, *arguments: object) -> Measured:
-    return run_measured([*KILN, "run", "--json", *map(str, arguments)], {"KILN_HOME": str(home)})
+def run_kiln(home: Path, *arguments: object, statuses: tuple[int, ...] = (0,)) -> Measured:
+    return run_measured([*KILN, "run", "--json", *map(str, arguments)], {"KILN_HOME": str(home)}, statuses)
 
 
 def stage_seconds(run: Measured) -> dict[str, float]:

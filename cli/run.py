@@ -39,7 +39,9 @@ def add_benchmark_arguments(parser: argparse.ArgumentParser) -> None:
     add_override(parser, "--eval-data", "benchmark.source", "DATA", "held-out text; default: a part of --data")
     add_override(parser, "--max-eval-samples", "benchmark.max_samples", "N", "the most held-out rows to judge")
     add_override(parser, "--cases", "benchmark.cases", "FILE", "your own tests: chats, and what each reply must do")
-    add_override(parser, "--profile", "benchmark.profile", choices.Profile, "three speed workloads, or the mixed alone")
+    add_override(
+        parser, "--profile", "benchmark.profile", choices.Profile, "how speed is timed; off a card, auto only checks"
+    )
     add_override(
         parser, "--tasks", "benchmark.tasks", names, "lm-eval tasks; default: gsm8k", nargs="?", const=["gsm8k"]
     )

@@ -12,7 +12,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, get_args
 
 from kiln.cli.arguments import Subparsers, add_command, add_vllm_python, path, positive
-from kiln.core.choices import BackendChoice, KvCache, Route
+from kiln.core.choices import KvCache, Route, ServingChoice
 from kiln.core.errors import for_terminal
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def add_parser(subparsers: Subparsers) -> None:
     parser = add_command(subparsers, "serve", "serve a bundle, a plain checkpoint or models:/NAME@champion with vLLM")
     parser.epilog = "Arguments after -- go to vLLM."
     parser.add_argument("model", help="a bundle, a checkpoint folder, a hub id, or models:/NAME@champion")
-    parser.add_argument("--backend", choices=get_args(BackendChoice), default="auto", help="where to serve")
+    parser.add_argument("--backend", choices=get_args(ServingChoice), default="auto", help="where to serve")
     parser.add_argument("--port", type=positive, default=8000, metavar="N", help="on loopback (default: 8000)")
     parser.add_argument("--tp", type=positive, metavar="N", help="tensor parallel size (default: the bundle's)")
     parser.add_argument("--pp", type=positive, metavar="N", help="pipeline parallel size (default: the bundle's)")

@@ -11,6 +11,7 @@ from pathlib import Path
 from kiln.core.bundle.estimate import describe_layouts
 from kiln.core.disk.home import open_home
 from kiln.core.numerics.devices import DEVICES
+from kiln.core.progress import duration
 from kiln.flows.outcome import Outcome
 from kiln.tasks.servers.addresses import find_addresses
 
@@ -43,19 +44,42 @@ def _needs(outcome: Outcome) -> list[Line]:
     if list(outcome.stages) != ["plan"]:
         return []
     needs = outcome.estimate
-    source, bundle, scratch, memory = (
-        f"{size / 1e9:,.1f} GB"
-        for size in (needs.source_bytes, needs.bundle_bytes, needs.scratch_bytes, needs.memory_bytes)
-    )
     verdict = "it fits on those asked for" if needs.fits else "it does NOT fit on those asked for"
     original = [("", "the original does NOT fit on them, and a benchmark on Gaudi serves it there too")]
     return [
-        ("Model", f"{needs.parameters / 1e9:,.2f} billion parameters, {source}"),
-        ("Memory", f"about {memory} to measure and prepare"),
-        ("Disk", f"about {bundle} for the bundle, and {scratch} more under KILN_HOME"),
+        ("Model", f"{needs.parameters / 1e9:,.2f} billion parameters, {_gb(needs.source_bytes)}"),
+        ("Bundle", f"about {_gb(needs.bundle_bytes)}"),
         ("Cards", f"at least {needs.cards}; {verdict}. These fit: {describe_layouts(needs)}"),
         *(original if needs.fits and not needs.original_fits else []),
+        *_costs(outcome),
     ]
+
+
+def _costs(outcome: Outcome) -> list[Line]:
+    def row(stage: str, time: str, memory: str, disk: str) -> Line:
+        return "", f"{stage:<12}{time:>10}{memory:>11}{disk:>11}"
+
+    costs = outcome.forecast.values()
+    times = [cost.seconds for cost in costs if cost.seconds is not None]
+    total = ("" if len(times) == len(costs) else "over ") + duration(sum(times))
+    return [
+        ("Costs", f"on this host, with the backend {outcome.backend}, if nothing is reused"),
+        row("stage", "time", "memory", "disk"),
+        *(
+            row(
+                stage,
+                "unknown" if one.seconds is None else duration(one.seconds),
+                _gb(one.memory_bytes),
+                _gb(one.disk_bytes),
+            )
+            for stage, one in outcome.forecast.items()
+        ),
+        row("in all", total, _gb(max(one.memory_bytes for one in costs)), _gb(sum(one.disk_bytes for one in costs))),
+    ]
+
+
+def _gb(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB"
 
 
 def _figures(outcome: Outcome) -> list[Line]:

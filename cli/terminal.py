@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.text import Text
 
 from kiln.core.errors import for_terminal
+from kiln.core.progress import Pace
 from kiln.core.table import Table
 from kiln.tasks.runtime.listener import LISTENER, Listener, StageRecord
 
@@ -52,7 +53,7 @@ class Terminal(Listener, logging.Handler):
             redirect_stdout=False,
             disable=not self._console.is_terminal,
         )
-        self._stage = "kiln"
+        self._stage, self._pace = "kiln", Pace()
         self._task = self._bar.add_task(self._stage, total=None, detail="")
         self._last_line_at = time.monotonic()
 
@@ -79,12 +80,12 @@ class Terminal(Listener, logging.Handler):
         self._print(Text(f"  {'Warning: ' if warns else ''}{text}", "yellow" if warns else "dim"))
 
     def stage_started(self, name: str) -> None:
-        self._stage = name
+        self._stage, self._pace = name, Pace()
         self._bar.remove_task(self._task)
         self._task = self._bar.add_task(name.ljust(NAME_WIDTH), total=None, detail="")
 
-    def progress(self, done: int, total: int, unit: str) -> None:
-        detail = f"{done}/{total} {unit}" if total else unit
+    def progress(self, done: float, total: int, unit: str) -> None:
+        detail = self._pace.describe(done, total, unit)
         self._bar.tasks[-1].total = total or None  # update() cannot go back to an unknown total
         self._bar.update(self._task, completed=min(done, total - 0.001) if total else 0, detail=detail)
         if not self._console.is_terminal and time.monotonic() - self._last_line_at > (PLAIN_INTERVAL_S if total else 0):

@@ -15,6 +15,7 @@ from kiln.core.choices import (
     IncOption,
     KvCache,
     NewModel,
+    Precision,
     Profile,
     ScaleMethodName,
     Target,
@@ -43,6 +44,11 @@ ParserName = Name
 Concurrency = Annotated[int, Field(ge=1, le=512)]
 MAX_SAMPLES = 100_000
 MAX_TOKENS = 131_072
+USUAL_SAMPLES = 512  # as in Intel's script
+SPEED_KEYS = (
+    *("benchmark.profile", "benchmark.prompt_tokens", "benchmark.output_tokens", "benchmark.requests"),
+    *("benchmark.lower_concurrencies", "benchmark.repeats", "gate.max_slowdown"),
+)
 _KILNS_OWN_FLAGS = (
     *("--host", "--port", "--served-model-name", "--api-key", "--hf-token", "--max-model-len", "--max-num-seqs"),
     *("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp"),
@@ -73,12 +79,21 @@ class Data(Section):
 
     source: Text = Field("builtin:calibration", description="A file, a folder or a Hugging Face dataset id.")
     column: Text | None = Field(None, description="The column that holds the text, if Kiln cannot tell.")
-    samples: int = Field(512, ge=1, le=MAX_SAMPLES, description="How many rows to draw.")
+    samples: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_SAMPLES,
+        description=f"How many rows to measure. Unset: of {USUAL_SAMPLES}, as many as it takes the scales to settle.",
+    )
     max_tokens: int = Field(1024, ge=2, le=MAX_TOKENS, description="Longer samples are cut to this many tokens.")
     seed: int = Field(42, ge=0, description="Decides which rows are drawn.")
     log_example: bool = Field(
         True, description="Record a sample of packaged text; of your own, only where the operator set KILN_LOG_TEXT=1."
     )
+
+    @property
+    def drawn(self) -> int:
+        return self.samples or USUAL_SAMPLES
 
 
 class Measuring(Section):
@@ -88,10 +103,20 @@ class Measuring(Section):
         "auto", description="Where the model runs; auto is cuda where there is one, otherwise cpu."
     )
     batch_size: int = Field(32, ge=1, le=4096, description="The most samples in one forward pass.")
-    round_samples: int = Field(
-        128, ge=1, le=MAX_SAMPLES, description="How many samples pass through all layers in one round."
+    precision: Precision = Field(
+        "auto",
+        description="What a CPU computes in. auto is bf16 where that is faster, as with AMX.",
     )
-    stop_when_settled: bool = Field(False, description="Stop after a round that left the scales as they were.")
+    round_samples: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_SAMPLES,
+        description="How many samples pass through all layers in a round. Unset: by tokens.",
+    )
+    stop_when_settled: bool | None = Field(
+        None,
+        description="Stop after a round that left the scales as they were. Unset: unless data.samples is set.",
+    )
     settle_tolerance: float = Field(0.01, ge=0, le=1, description="The share of scales that such a round may move.")
     recordings: Text | None = Field(
         None, description="A folder of measurements from cards, used in place of measuring."
@@ -143,7 +168,10 @@ class Quantization(Section):
 class Serving(Section):
     """How vLLM is started."""
 
-    backend: BackendChoice = Field("auto", description="auto is hpu where a card is found, otherwise cpu.")
+    backend: BackendChoice = Field(
+        "auto",
+        description="auto is hpu where a card is found, otherwise cpu, or simulated for a model that does not fit.",
+    )
     tp: int = Field(1, ge=1, le=1024, description="Tensor parallel size.")
     pp: int = Field(1, ge=1, le=1024, description="Pipeline parallel size.")
     dp: int = Field(1, ge=1, le=1024, description="Data parallel size: copies of the model, each on its own cards.")
@@ -222,7 +250,11 @@ class Benchmark(Section):
     task_examples: Text | None = Field(None, description="A local file of few-shot examples. Unset: task_data.")
     task_shots: int = Field(5, ge=0, le=64, description="Examples before each problem.")
     task_limit: int | None = Field(None, ge=1, description="The most problems of each task. Unset: all.")
-    profile: Profile = Field("full", description="Speed: full has three workloads, quick the mixed one alone.")
+    profile: Profile = Field(
+        "auto",
+        description="Speed: full has three workloads, quick the mixed one alone. "
+        "auto is full, but off a card only a short check, unless a key for speed is set.",
+    )
     prompt_tokens: int = Field(512, ge=1, le=MAX_TOKENS, description="Speed: tokens in each mixed prompt.")
     output_tokens: int = Field(128, ge=2, le=MAX_TOKENS, description="Speed: tokens generated for each of those.")
     requests: int = Field(
@@ -363,6 +395,17 @@ class Recipe(Section):
     def serves(self) -> bool:
         """Whether its run starts vLLM on this host."""
         return self.until in (None, "gate") and not self.hand_over
+
+    @property
+    def stops_when_settled(self) -> bool:
+        stated = self.measure.stop_when_settled
+        return self.data.samples is None if stated is None else stated
+
+    @property
+    def asks_for_speed(self) -> bool:
+        """Whether it sets any key that only timing reads."""
+        ours, usual = self.flat(), Recipe(model=self.model).flat()
+        return any(ours[key] != usual[key] for key in SPEED_KEYS)
 
     @property
     def held_out(self) -> tuple[str, str | None]:

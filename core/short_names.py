@@ -21,7 +21,7 @@ SETTINGS: dict[str, tuple[str, Any, str]] = {
     "max_kl": ("quantization.max_kl", "KL", "keep the worst in BF16 until the estimated KL is this low"),
     "scale_method": ("quantization.scale_method", choices.ScaleMethodName, "one of INC's; default: maxabs_hw"),
     "kv_cache": ("quantization.kv_cache", choices.KvCache, "the KV cache's type"),
-    "samples": ("data.samples", "N", "how many calibration samples"),
+    "samples": ("data.samples", "N", "how many calibration samples (default: until the scales settle)"),
     "max_tokens": ("data.max_tokens", "N", "the length at which a calibration sample is cut"),
     "batch_size": ("measure.batch_size", "N", "the most samples in one forward pass"),
     "device": ("measure.device", choices.DeviceChoice, "where to measure"),

@@ -5,7 +5,7 @@ from pathlib import Path
 from prefect import flow
 
 from kiln.core.planning.inc_tree import locate_tree
-from kiln.core.recipe import Recipe
+from kiln.core.recipe import Recipe, changed
 from kiln.flows.building import find_ranges
 from kiln.flows.outcome import Outcome, begin_outcome
 from kiln.serving.plan import served_limit
@@ -25,7 +25,7 @@ def calibrate(recipe: Recipe, output: Path, unified_size: int | None = None) -> 
         output: The files go into a folder below this, named after the model.
         unified_size: A smaller card count to write files for as well.
     """
-    recipe = recipe.model_copy(update={"until": "measure"})
+    recipe = changed(recipe, {"until": "measure", "data.samples": recipe.data.drawn})  # all, as Intel's script does
     with tracked_run(recipe) as run:
         plan, _ = plan_run(run, recipe)
         outcome = begin_outcome(run, plan, None)

@@ -14,10 +14,9 @@ from kiln.core.evaluation.datasets import Datasets
 from kiln.core.models.pinned import Model
 from kiln.core.planning.plan import Plan
 from kiln.flows.outcome import Outcome
-from kiln.tasks.benchmark import serve_and_benchmark
+from kiln.tasks.benchmark import Original, benchmark_bundle
 from kiln.tasks.benchmarking.next_step import after_refusal
 from kiln.tasks.benchmarking.report import publish_report, report_path
-from kiln.tasks.benchmarking.served_model import ServedModel
 from kiln.tasks.gate import apply_gate
 from kiln.tasks.register import register_challenger, register_over
 from kiln.tasks.registry.failures import clear_failures, note_failure
@@ -34,13 +33,13 @@ def judge_and_promote(
     plan: Plan,
     model: Model,
     datasets: Datasets,
-    original: ServedModel,
+    original: Original,
     bundle: Bundle,
 ) -> None:
     """Benchmark, gate and register. If another run moves the champion first, the candidate meets the new one."""
     served, promotes = original.plan, plan.recipe.until != "gate"
     while True:
-        figures = outcome.figures = serve_and_benchmark(run, datasets, original, bundle)
+        figures = outcome.figures = benchmark_bundle(run, datasets, original, bundle)
         decision, judged = apply_gate(run, plan, served, model, bundle, figures, datasets)
         outcome.note(decision)
         outcome.bundle, outcome.report = judged.folder, report_path(run)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from kiln.core.bundle.manifest import CheckRecord
     from kiln.core.choices import Backend, Target, Verdict
     from kiln.core.evaluation.checks import Decision
+    from kiln.core.planning.forecast import Forecast
     from kiln.core.planning.plan import Plan
     from kiln.serving.backends import Engine
     from kiln.serving.plan import ServePlan
@@ -49,6 +50,7 @@ class Outcome:
     checks: list[CheckRecord] = field(default_factory=list)
     next_step: str | None = None  # a command to type
     fp8_share: float | None = None  # of the weights in the layers' matrices
+    forecast: Forecast = field(default_factory=dict)  # by stage: what the plan expected of it
 
     @property
     def passed(self) -> bool:
@@ -75,4 +77,5 @@ def begin_outcome(run: Run, plan: Plan, serving: ServePlan | None) -> Outcome:
         mlflow_run_id=run.tracker.run_id,
         stages=run.stages,
         estimate=plan.estimate,
+        forecast=plan.forecast,
     )

@@ -37,6 +37,11 @@ class Rounding(NamedTuple):
 NO_ROUNDING = Rounding(0, 1, 1, 1)
 
 
+def rounds_sums(target: str, model_type: str) -> bool:
+    """Whether decoding rounds the softmax's denominator. Gaudi 3 has a fused kernel, which Qwen2 does not get."""
+    return target == "gaudi2" or model_type == "qwen2"
+
+
 class Batch(NamedTuple):
     slots: Tensor  # int64 [T]: block * block_size + offset for each new token; negative stores nothing
     block_table: Tensor  # int32 [requests, most blocks]

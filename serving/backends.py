@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kiln.core.choices import Backend, BackendChoice, Target
 from kiln.core.host.accelerators import find_cards
+from kiln.serving import simulated
 from kiln.serving.cpu import engine as cpu
 from kiln.serving.deployment import Deployment
 from kiln.serving.emulated import engine as emulated
@@ -29,12 +30,23 @@ class BackendSpec:
     warnings: Callable[[], list[str]] = list  # about what is installed
     site: Callable[[], dict[str, str]] = dict  # files that only its server may import, by their paths
     is_timed: bool = True  # if not, its speed means nothing, and is neither recorded nor judged
+    serves: bool = True  # if not, Kiln scores texts by itself, in one layer's memory
     python: Callable[[], str] = vllm_python  # that runs its server
 
 
 BACKENDS: dict[Backend, BackendSpec] = {
-    "cpu": BackendSpec(
+    "simulated": BackendSpec(
         rank=0,
+        on_cards=False,
+        gaudi_plugin=False,
+        describe=simulated.describe,
+        flags=simulated.refuse_to_serve,
+        environment=simulated.refuse_to_serve,
+        is_timed=False,
+        serves=False,
+    ),
+    "cpu": BackendSpec(
+        rank=1,
         on_cards=False,
         gaudi_plugin=False,
         describe=cpu.describe,
@@ -43,7 +55,7 @@ BACKENDS: dict[Backend, BackendSpec] = {
         python=cpu.python,
     ),
     "emulated": BackendSpec(
-        rank=1,
+        rank=2,
         on_cards=False,
         gaudi_plugin=True,
         describe=emulated.describe,
@@ -53,7 +65,7 @@ BACKENDS: dict[Backend, BackendSpec] = {
         is_timed=False,
     ),
     "hpu": BackendSpec(
-        rank=2,
+        rank=3,
         on_cards=True,
         gaudi_plugin=True,
         describe=gaudi.describe,
@@ -64,6 +76,7 @@ BACKENDS: dict[Backend, BackendSpec] = {
     ),
 }
 REFERENCE_BACKEND: Backend = "cpu"  # serves every original with logprobs, and takes no card
+LEAN_BACKEND: Backend = "simulated"  # what `auto` judges on where a server would not fit
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,8 @@ def _compare_with_gate(manifest: Manifest | None, options: ServeOptions, backend
             f"{options.model} was judged with {deciding[0]}, which changes its answers. "
             f"If you trust these flags, add them: -- {shlex.join(flags)}"
         )
+    if judged and not BACKENDS[judged.backend].serves:
+        notes.append(f"It was judged on the backend {judged.backend}, where no server loaded it.")
     if left_out:
         notes.append(f"The gate served it with -- {shlex.join(flags)}")
     if judged and judged.buckets and BACKENDS[backend].gaudi_plugin and not options.buckets:

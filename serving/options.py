@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from kiln.core.choices import BackendChoice, KvCache, Route
+from kiln.core.choices import KvCache, Route, ServingChoice
 from kiln.core.errors import InputError
 from kiln.serving.flags import LENGTH_FLAG, flag_value
 
@@ -24,7 +24,7 @@ class ServeOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="ignore")
 
     model: ModelName
-    backend: BackendChoice
+    backend: ServingChoice
     port: Count | None  # None: any that is free
     tp: Count | None
     pp: Count | None

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 from kiln.core.choices import Backend, Target
 from kiln.core.errors import InputError
-from kiln.core.evaluation.loads import needed_context
+from kiln.core.evaluation.loads import needed_context, short_check
 from kiln.core.evaluation.remote_reference import reference_url
 from kiln.core.host.accelerators import find_cards
 from kiln.core.host.card_locks import check_free
 from kiln.core.models.architecture import Architecture
 from kiln.core.planning.inputs import HeldOut
 from kiln.core.planning.plan import EngineFacts, Plan
-from kiln.core.recipe import Recipe, changed
+from kiln.core.recipe import Benchmark, Recipe, changed
 from kiln.serving.backends import BACKENDS, Engine, choose_backend, find_engine
 from kiln.serving.deployment import Deployment
 from kiln.serving.engine_python import engine_versions
@@ -52,9 +52,27 @@ class ServePlan:
         return bool(self.launcher and self.launcher.loads_original)
 
     @property
+    def judges_speed(self) -> bool:
+        return judges_speed(self.recipe, self.backend)
+
+    @property
+    def timing(self) -> Benchmark:
+        return timing_for(self.recipe, self.backend)
+
+    @property
     def served_limit(self) -> int:
         """The context that is judged, and that the bundle is then served up to."""
         return _limit(self.recipe, self.longest_request, self.least_context, self.max_positions)
+
+
+def judges_speed(recipe: Recipe, backend: Backend) -> bool:
+    """Off a card, speed says nothing of a Gaudi's, and timing it takes longer than all the rest."""
+    return BACKENDS[backend].on_cards or recipe.asks_for_speed
+
+
+def timing_for(recipe: Recipe, backend: Backend) -> Benchmark:
+    """What the loads follow from."""
+    return recipe.benchmark if judges_speed(recipe, backend) else short_check(recipe.benchmark)
 
 
 def served_limit(plan: Plan, longest_request: int) -> int:
@@ -91,6 +109,8 @@ def plan_serving(plan: Plan) -> ServePlan | None:
         return None
     serving, target, original_tp = plan.recipe.serving, plan.quant.scheme.target, None
     engine = plan_engine(plan)
+    if not spec.serves and (obstacle := why_not_simulated(plan)):
+        raise InputError(f"The backend {plan.backend} cannot judge this: {obstacle}.")
     reference_url()  # refuses a mistyped one now, though only a server without logprobs will need it
     if launcher := _launcher(plan):
         positions = min(positions, SHORT_CONTEXT) if launcher.loads_original else positions
@@ -115,6 +135,14 @@ def plan_serving(plan: Plan) -> ServePlan | None:
     return ServePlan(
         plan.name, plan.recipe, architecture, target, engine, plan.held_out, positions, dequantizes, original_tp
     )
+
+
+def why_not_simulated(plan: Plan) -> str | None:
+    if plan.quant.kind.loader != "stock":
+        return "transformers has no layers for this model. Use another backend"
+    if plan.held_out and plan.held_out.has_tests:
+        return "cases and tasks need replies, and it generates none. Use another backend, or leave them out"
+    return None
 
 
 def plan_engine(plan: Plan) -> Engine:

@@ -1,4 +1,4 @@
-"""Stage `benchmark`: serve the original, the champion and the candidate with vLLM, and ask all the same over HTTP."""
+"""Stage `benchmark`: ask the original, the champion and the candidate the same, as a rule on servers of vLLM."""
 
 import logging
 from dataclasses import replace
@@ -27,6 +27,7 @@ from kiln.core.evaluation.text_tests import TextTests
 from kiln.core.evaluation.tokenizer import load_tokenizer
 from kiln.core.models.pinned import Model
 from kiln.core.privacy import may_record
+from kiln.serving.backends import BACKENDS
 from kiln.serving.flags import flag_value
 from kiln.serving.plan import ServePlan
 from kiln.tasks.benchmarking.buckets import resolve_buckets
@@ -36,8 +37,9 @@ from kiln.tasks.benchmarking.engine_check import check_engine
 from kiln.tasks.benchmarking.figures import Figures
 from kiln.tasks.benchmarking.reference import ReferenceFinder
 from kiln.tasks.benchmarking.served_model import ServedModel
+from kiln.tasks.benchmarking.simulation import SimulatedOriginal, simulate
 from kiln.tasks.registry import version_tags
-from kiln.tasks.registry.champion import SPEED_ARTIFACT, find_champion
+from kiln.tasks.registry.champion import SPEED_ARTIFACT, Champion, find_champion
 from kiln.tasks.registry.failures import failure_gaps
 from kiln.tasks.registry.versions import find_version
 from kiln.tasks.runtime.run import stage
@@ -45,6 +47,7 @@ from kiln.tasks.runtime.tracked_run import TrackedRun
 
 log = logging.getLogger(__name__)
 
+Original = ServedModel | SimulatedOriginal
 NO_TRAFFIC = Gap(
     "held-out traffic",
     "it was calibrated on traffic, and judged on none: there was too little, or this host cannot read schedule.traffic",
@@ -83,13 +86,13 @@ def _check_takes_tools(plan: ServePlan, datasets: Datasets) -> None:
         )
 
 
-def start_original(
-    run: TrackedRun, plan: ServePlan, model: Model, datasets: Datasets, data: Source | None
-) -> ServedModel:
+def start_original(run: TrackedRun, plan: ServePlan, model: Model, datasets: Datasets, data: Source | None) -> Original:
     """The original, whose server boots now, to load while other stages work, if that takes nothing they need."""
     assert datasets.evaluation, "a plan that serves has held-out text"
     _check_takes_tools(plan, datasets)
     plan, folder = _fit_to_data(run, plan, datasets), model.checkpoint.folder
+    if not BACKENDS[plan.backend].serves:
+        return SimulatedOriginal(plan, model)
     if plan.dequantizes:
         folder = _dequantized_copy(run, model)
     buckets = resolve_buckets(run, plan, model, data)
@@ -114,23 +117,36 @@ def _dequantized_copy(run: TrackedRun, model: Model) -> Path:
 
 
 @stage("benchmark")
-def serve_and_benchmark(run: TrackedRun, datasets: Datasets, original: ServedModel, bundle: Bundle) -> Figures:
-    plan, engine, manifest = original.plan, original.engine, bundle.manifest
+def benchmark_bundle(run: TrackedRun, datasets: Datasets, original: Original, bundle: Bundle) -> Figures:
+    plan, engine, manifest = original.plan, original.plan.engine, bundle.manifest
     run.tracker.tags({"kiln.backend": engine.backend, "kiln.engine": engine.software, "kiln.hardware": engine.hardware})
-    held_out = {FIXED: datasets.evaluation, FRESH: datasets.fresh}
-    questions = {name: original.questions(samples) for name, samples in held_out.items() if samples}
-    candidate = original.like("candidate", bundle.folder, manifest.model_fingerprint)
-    run.tracker.tags({"kiln.kv_cache": candidate.deployment.kv_cache})
-
     champion = find_champion(run, plan.name)
-    challenge = Challenge(champion, original, candidate, manifest) if champion else None
-    gaps = [*datasets.gaps, *(challenge.gaps if challenge else ())]
-    gaps += failure_gaps(run.tracker, plan.name, manifest, plan.backend)
-    gaps += default_faults(original.deployment.folder, bundle.folder)
+    gaps = [*datasets.gaps, *failure_gaps(run.tracker, plan.name, manifest, plan.backend)]
+    gaps += default_faults(original.folder, bundle.folder)
     is_retest = champion and champion.is_bundle(manifest)
     if datasets.texts and datasets.texts.kind == "traffic" and not (datasets.fresh or is_retest):
         gaps.append(NO_TRAFFIC)
+    if isinstance(original, ServedModel):
+        figures = _serve_and_ask(run, datasets, original, bundle, champion, gaps)
+    else:
+        figures = simulate(run, datasets, original, bundle, champion, gaps)
+    run.tracker.tags({"kiln.kv_cache": figures.kv_cache})
+    _record(run, figures.findings)
+    return figures
 
+
+def _serve_and_ask(
+    run: TrackedRun,
+    datasets: Datasets,
+    original: ServedModel,
+    bundle: Bundle,
+    champion: Champion | None,
+    gaps: list[Gap],
+) -> Figures:
+    plan, manifest, held_out = original.plan, bundle.manifest, {FIXED: datasets.evaluation, FRESH: datasets.fresh}
+    questions = {name: original.questions(samples) for name, samples in held_out.items() if samples}
+    candidate = original.like("candidate", bundle.folder, manifest.model_fingerprint)
+    challenge = Challenge(champion, original, candidate, manifest) if champion else None
     baseline = challenge.baseline() if challenge else None
     reference = ReferenceFinder(original)
     found = run_benchmark(
@@ -141,9 +157,10 @@ def serve_and_benchmark(run: TrackedRun, datasets: Datasets, original: ServedMod
         TextTests(plan.held_out.tasks, plan.held_out.cases),
         plan.recipe.gate,
         find_reference=reference.find,
-        gaps=gaps,
+        gaps=[*(challenge.gaps if challenge else ()), *gaps],
         one_engine=True,
         context_limit=plan.served_limit,
+        judges_speed=plan.judges_speed,
     )
     findings, suites = found.findings, found.suites
     before, after = found.original.get(FIXED), found.candidate[FIXED]
@@ -166,7 +183,6 @@ def serve_and_benchmark(run: TrackedRun, datasets: Datasets, original: ServedMod
     probes = reference_probes(found.graded) or (choose_probes(suites[FIXED], before) if before else [])
     check_engine(findings, original, probes, is_remote=reference.is_remote)
     run.cached = not (any(model.worked for model in models) or reference.is_remote)
-    _record(run, findings)
     examples = []
     if before and may_record(plan.recipe, plan.held_out.source.name):
         examples = pick_examples(
@@ -187,6 +203,7 @@ def _record(run: TrackedRun, findings: Findings) -> None:
     run.tracker.metrics(flat_metrics(findings))
     run.tracker.series(length_series(findings))
     folder = run.logs / Path(SPEED_ARTIFACT).parent
-    save_results(run.logs / SPEED_ARTIFACT, SpeedRecord, findings.speeds["candidate"])
+    if "candidate" in findings.speeds:
+        save_results(run.logs / SPEED_ARTIFACT, SpeedRecord, findings.speeds["candidate"])
     save_results(folder / "findings.json", Findings, findings)
     run.tracker.artifact(folder, folder.name)

@@ -105,7 +105,8 @@ def inputs_to_judge(recipe: Recipe) -> Inputs:
     """
     source, column = recipe.held_out
     unneeded = ("benchmark.source", "measure.recordings", "hand_over", "output")
-    values = dict.fromkeys(unneeded) | {"data.source": Data().source, "measure.device": "cpu", "workers": 1}
+    device = "cpu" if recipe.measure.device == "cpu" else "auto"  # this host may lack the one that measured
+    values = dict.fromkeys(unneeded) | {"data.source": Data().source, "measure.device": device, "workers": 1}
     inputs = find_inputs(changed(recipe, values), locate)
     held_out = inputs.held_out and replace(inputs.held_out, source=_find_source(source) or inputs.held_out.source)
     recipe = changed(inputs.recipe, {"benchmark.source": source, "benchmark.column": column})

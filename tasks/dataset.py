@@ -98,10 +98,10 @@ class _Sampler:
         recipe, data = self._recipe, self._recipe.data
         is_gated = recipe.until in (None, "gate")
         if not is_gated or is_packaged(data.source) or recipe.held_out[0] != data.source:
-            return data.samples
-        asked = ["rows", data.column, data.samples]
-        count = self._count(source, asked, lambda: rows_to_calibrate_on(source, data.column, data.samples))
-        if count < data.samples:
+            return data.drawn
+        asked = ["rows", data.column, data.drawn]
+        count = self._count(source, asked, lambda: rows_to_calibrate_on(source, data.column, data.drawn))
+        if count < data.drawn:
             log.info("Calibration takes %d rows of %s, and the others are held out for the gate.", count, source.name)
         return count
 

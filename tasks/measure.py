@@ -7,8 +7,10 @@ from pathlib import Path
 
 from kiln.core.bundle.manifest import NO_DATA, DataRecord
 from kiln.core.bundle.ranges import Ranges
-from kiln.core.calibration.convergence import convergence_curve, plot_convergence
-from kiln.core.calibration.measure import MeasureSettings, StopRule, measure_to_file
+from kiln.core.calibration.batching import differing_first
+from kiln.core.calibration.convergence import StopRule, convergence_curve, plot_convergence
+from kiln.core.calibration.measure import measure_to_file
+from kiln.core.calibration.rounds import MeasureSettings
 from kiln.core.calibration.split import measure_in_parts
 from kiln.core.calibration.statistics import Statistics, load_statistics
 from kiln.core.choices import Target
@@ -34,24 +36,24 @@ UNMEASURED = Ranges("", NO_DATA, ActivationRanges(), lambda size: [])
 @stage("measure")
 def measure_ranges(run: Run, plan: QuantPlan, model: Model, samples: Samples) -> Ranges:
     config, target = plan.measure, plan.scheme.target
-    stop = StopRule(target, config.settle_tolerance) if config.stop_when_settled else None
-    settings = MeasureSettings(plan.device, config.batch_size, config.round_samples, stop, model.checkpoint.context)
+    stop = StopRule(target, config.settle_tolerance) if plan.stops_when_settled else None
+    context, sequences = model.checkpoint.context, samples.sequences
+    settings = MeasureSettings(plan.device, config.batch_size, config.round_samples, stop, context, plan.bf16)
+    order = differing_first(sequences) if stop else range(len(sequences))
+    sequences = [sequences[at] for at in order]
     # How samples are batched changes no range, and the target matters only in deciding when to stop.
-    key = input_key(
-        "measure", model.values_key, samples.fingerprint(), plan.device, stop and [asdict(stop), config.round_samples]
-    )
+    rule = stop and [asdict(stop), config.round_samples]
+    key = input_key("measure", model.values_key, samples.fingerprint(), plan.device, plan.bf16, rule)
     journal = run.entry("journal", fingerprint(key, asdict(replace(settings, context=None)))).folder
 
     def build(folder: Path) -> None:
         output = folder / STATISTICS_FILE
         if (workers := plan.workers) > 1:
             spread = run.spread(workers, model, journal.name, plan.device)
-            measure_in_parts(
-                model.checkpoint, samples.sequences, settings, journal, output, spread, workers, run.progress
-            )
+            measure_in_parts(model.checkpoint, sequences, settings, journal, output, spread, workers, run.progress)
             return
         with hold_device(plan.device):
-            measure_to_file(model.checkpoint.folder, samples.sequences, settings, journal, output, run.progress)
+            measure_to_file(model.checkpoint.folder, sequences, settings, journal, output, run.progress)
 
     entry = run.entry("measure", key)
     run.cached = entry.ensure(build)
@@ -64,10 +66,17 @@ def measure_ranges(run: Run, plan: QuantPlan, model: Model, samples: Samples) ->
         return fill_idle_experts(rank_nodes(plan.architecture, statistics, target, size, expert_parallel))
 
     data = DataRecord(fingerprint=samples.fingerprint(), samples=statistics.samples, measured_on=statistics.device)
-    ranges = Ranges(key, data, measured_ranges(plan.architecture, statistics), ranks)
+    ranges = Ranges(
+        key, data, measured_ranges(plan.architecture, statistics), ranks, frozenset(order[: statistics.samples])
+    )
     if statistics.samples < samples.used:
-        log.info("The scales had converged after %d of the %d samples.", statistics.samples, samples.used)
-    run.tracker.tags({"kiln.measured_on": statistics.device})
+        log.info("The scales had settled after %d of the %d samples.", statistics.samples, samples.used)
+    run.tracker.tags(
+        {
+            "kiln.measured_on": statistics.device,
+            "kiln.measured_in": "bf16" if plan.bf16 or plan.device != "cpu" else "float32",
+        }
+    )
     _report_convergence(run, statistics, target, key)
     _report_experts(run, statistics, vllm_names(plan.architecture))
     report_ranges(run, plan, ranges)

@@ -93,7 +93,9 @@ def prepare_bundle(
         )
         ranks = ranges.ranks(launch.tp)
         with _rounded_weights(run, quant, model, chosen) as overrides:
-            contents = Contents(model.checkpoint, quant.scheme, chosen.scales, ranks, overrides or {})
+            # People may write into the files of their own folder, so those share nothing with Kiln's.
+            ready = chosen.overrides.files if chosen.overrides and not plan.output else []
+            contents = Contents(model.checkpoint, quant.scheme, chosen.scales, ranks, overrides or {}, ready)
             write_bundle(folder, quant.kind, contents, manifest, run.progress, plan.output)
     folder.touch()  # pruning goes by the last use
     run.release_workers()

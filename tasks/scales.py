@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from kiln.core.bundle.compressed.weights import Overrides
 from kiln.core.bundle.ranges import Ranges
 from kiln.core.disk.cache import input_key
 from kiln.core.models.pinned import Model
 from kiln.core.planning.quantization import QuantPlan
 from kiln.core.quantization.ranges import Peaks
 from kiln.core.quantization.scales import Scales, compute_scales, load_scales
+from kiln.core.quantization.tuning.overrides import Overrides
 from kiln.tasks.runtime.run import Run, stage
 
 

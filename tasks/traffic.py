@@ -28,7 +28,7 @@ def collect_traffic(run: TrackedRun, recipe: Recipe) -> Traffic | None:
     schedule = recipe.schedule
     if not schedule.traffic:
         raise InputError("Recalibrating needs schedule.traffic: a folder or an s3:// prefix of request logs.")
-    most = max(recipe.data.samples, recipe.benchmark.samples, schedule.drift_samples, schedule.min_requests)
+    most = max(recipe.data.drawn, recipe.benchmark.samples, schedule.drift_samples, schedule.min_requests)
     traffic = read_traffic(
         schedule.traffic,
         schedule.window_hours,
@@ -52,9 +52,9 @@ def calibrated_on(run: TrackedRun, traffic: Traffic | None, plan: Plan, recipe: 
     recipe = judged_on(run, traffic, changed(recipe, {"name": plan.name}))
     if traffic is None or not traffic.calibration:
         return recipe
-    rows = traffic.calibration[: max(1, int(TRAFFIC_SHARE * recipe.data.samples))]
-    own = _own_rows(run, plan, recipe.data.samples - len(rows))
-    source = _saved(run, traffic.calibration[: recipe.data.samples - len(own)] + own)
+    rows = traffic.calibration[: max(1, int(TRAFFIC_SHARE * recipe.data.drawn))]
+    own = _own_rows(run, plan, recipe.data.drawn - len(rows))
+    source = _saved(run, traffic.calibration[: recipe.data.drawn - len(own)] + own)
     values: dict[str, object] = {"data.source": source, "data.column": None, "measure.recordings": None}
     if recipe.measure.recordings:  # they implied a preset, which stays
         values["quantization.preset"] = plan.recipe.quantization.preset

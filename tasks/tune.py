@@ -1,6 +1,7 @@
 """Stage `tune`: round the weights so that the model's output changes least."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 
 from kiln.core.bundle.ranges import Ranges
@@ -26,19 +27,23 @@ log = logging.getLogger(__name__)
 def tune_rounding(
     run: Run, plan: QuantPlan, model: Model, samples: Samples, ranges: Ranges, chosen: ChosenScales
 ) -> ChosenScales:
-    settings, channels = TuneSettings(plan.device, plan.config.effort), ranges.activations.channels
+    settings, channels = TuneSettings(plan.device, plan.config.effort, plan.bf16), ranges.activations.channels
     key = input_key("tune", chosen.key, model.tokenizer_key, samples.fingerprint(), asdict(settings))
     entry = run.entry("tune", key)
 
-    def progress(done: int, total: int, unit: str) -> None:
+    def progress(done: float, total: int, unit: str) -> None:
         run.cached = False
         run.progress(done, total, unit)
 
+    # What measuring has left comes first: no sample then goes through the model twice, and smoothing sees more ranges.
+    texts = [text for at, text in sorted(enumerate(samples.sequences), key=lambda pair: pair[0] in ranges.measured)]
+    is_split = plan.workers > 1 and not plan.architecture.shares_cache  # a worker would lack the shared keys
+    spread = run.spread(plan.workers, model, key, plan.device) if is_split else None
     # Tuning checks its own files, and keeps each finished layer even after Ctrl-C.
-    with entry.locked(), hold_device(plan.device):
+    with entry.locked(), nullcontext() if spread else hold_device(plan.device):
         run.cached = True
-        arguments = (model.checkpoint, plan.scheme, chosen.scales, samples.sequences, settings, entry.folder, progress)
-        report = tune_weights(*arguments, channels=channels)
+        arguments = (model.checkpoint, plan.scheme, chosen.scales, texts, settings, entry.folder, progress)
+        report = tune_weights(*arguments, channels=channels, spread=spread, workers=plan.workers)
     overrides = Overrides(entry.folder)
     run.tracker.json(f"tuning/{REPORT_FILE}", report.as_json(vllm_names(plan.architecture)))
     _report(run, report, overrides, chosen)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-LIBRARY_BYTES = 1 << 30  # torch, transformers, Prefect and MLflow
+LIBRARY_BYTES = 1400 << 20  # torch, transformers, Prefect and MLflow
 CARD_SHARE = 0.9 * 0.9  # vLLM takes 90% of a card, and vllm-gaudi keeps a tenth of that for graphs
 SERVED_TOKENS = 32_768  # a card count fits if it leaves a KV cache of this many tokens
 LAYOUTS_SHOWN = 4

@@ -29,6 +29,7 @@ class Contents:
     scales: Scales = field(default_factory=Scales)
     ranks: Sequence[Nodes] = ()  # each rank's ranges, for INC's files; empty if nothing was measured
     overrides: Mapping[str, Tensor] = field(default_factory=dict)  # by their names in the bundle
+    ready_files: Sequence[Path] = ()  # that hold nothing but overrides, and may be linked in as shards
 
 
 class BundleKind(ABC):

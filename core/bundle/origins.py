@@ -44,7 +44,7 @@ def draw_again(manifest: Manifest, sources: Iterable[str | None], tokenizer: Any
     """A bundle's calibration samples, from the first of these sources that still gives those very ones."""
     data = Data.model_validate(manifest.recipe.get("data", {}))
     options: dict[str, Any] = data.model_dump(include={"max_tokens", "seed", "column"})
-    count = len(manifest.texts.rows) if manifest.texts else data.samples
+    count = len(manifest.texts.rows) if manifest.texts else data.drawn
     for source in filter(None, dict.fromkeys(sources)):
         with suppress(InputError), _quietly():
             drawn = draw_samples(resolve_source(source), tokenizer, count=count, **options)

@@ -1,13 +1,11 @@
 """Protect the output folder: a bundle that passed stays there, and the next lies beside it until it has passed too."""
 
-import os
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 from kiln.core.bundle.manifest import Verification, check_replaceable, is_bundle, read_manifest
 from kiln.core.bundle.model_card import keep_edited_card
-from kiln.core.disk.files import atomic_folder, check_writable
+from kiln.core.disk.files import atomic_folder, check_writable, link_or_copy
 
 SUFFIX = ".candidate"
 
@@ -48,8 +46,4 @@ def link_bundle(source: Path, destination: Path) -> None:
 
 def _link_or_copy(source: str, destination: str) -> None:
     """Link weights, which Kiln never writes into, and copy the small files, which people edit."""
-    if source.endswith(".safetensors"):
-        with suppress(OSError):
-            return os.link(source, destination)
-    shutil.copyfile(source, destination)
-    return None
+    (link_or_copy if source.endswith(".safetensors") else shutil.copyfile)(Path(source), Path(destination))

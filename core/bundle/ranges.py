@@ -14,3 +14,4 @@ class Ranges:
     data: DataRecord
     activations: ActivationRanges
     ranks: Callable[[int], list[Nodes]]  # for INC's files: each rank's nodes, for a card count
+    measured: frozenset[int] = frozenset()  # the samples that they come from

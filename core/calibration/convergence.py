@@ -1,4 +1,4 @@
-"""How the activation scales converged as samples were added."""
+"""How the activation scales converged as samples were added, and when they have settled."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,19 @@ from kiln.core.calibration.statistics import Statistics
 from kiln.core.choices import Target
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.numerics.scale_methods import SCALE_METHODS
+
+# A scale holds four times the measured range, so a range that grows by less than this has moved none that matters.
+HARMLESS_GROWTH = 1.5
+EXPERT_TOKENS = 128  # with fewer, an expert's own range is not trusted
+RARE_SHARE = 1 / 16  # of an even share of the tokens. Nobody waits for an expert that gets less
+
+
+@dataclass(frozen=True)
+class StopRule:
+    """Stop after a round that moved at most `tolerance` of the target's scales."""
+
+    target: Target
+    tolerance: float
 
 
 @dataclass(frozen=True)
@@ -32,9 +45,25 @@ def convergence_curve(statistics: Statistics, target: Target) -> list[Convergenc
     ]
 
 
-def share_moved_since(statistics: Statistics, target: Target, samples: int) -> float:
-    """The share of scales that differ from what the first `samples` samples gave."""
-    return 1 - next(point.final_share for point in convergence_curve(statistics, target) if point.samples == samples)
+def has_settled(statistics: Statistics, rule: StopRule, last_round: int) -> bool:
+    """Whether the last `last_round` samples left the scales as they were, and the experts have seen enough."""
+    if (before := statistics.samples - last_round) not in statistics.samples_after_batch:
+        return False
+    for counts in statistics.counts.values():
+        if ((counts < EXPERT_TOKENS) & (counts >= RARE_SHARE * counts.double().mean())).any():
+            return False
+    rows = [statistics.samples_after_batch.index(before), -1]
+    earlier, now = ranges = torch.cat([history[rows] for history in statistics.history.values()], dim=1)
+    scales = _aligned_scales(ranges, rule.target)
+    moved = (now > HARMLESS_GROWTH * earlier) & ((scales[0] != scales[1]) | (earlier == 0))
+    return float(moved.double().mean()) <= rule.tolerance
+
+
+def widen_rare_experts(statistics: Statistics) -> None:
+    """After an early stop, give an expert that saw few tokens the widest range in its layer, as an idle one gets."""
+    for key, counts in statistics.counts.items():
+        inner = statistics.maxima[name := f"{key.removesuffix('/tokens')}/inner"].cpu()
+        statistics.maxima[name] = torch.where((counts < EXPERT_TOKENS)[:, None], inner.max(), inner)
 
 
 def _aligned_scales(ranges: Tensor, target: Target) -> Tensor:

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from kiln.core.models.layers import Experts
 
 Pair = tuple[Tensor, Tensor]  # of an expert's first product, and of its down projection
+BF16_ROWS = 32
 
 
 class RoutedExperts(nn.Module):
@@ -19,6 +20,7 @@ class RoutedExperts(nn.Module):
         super().__init__()
         self.weights, self.activation, self.biases = weights, activation, biases
         self.observe: Callable[[int, Tensor], None] | None = None  # expert, its down projection's input
+        self.round_inner: Callable[[int, Tensor], Tensor] | None = None  # the same, and gives it as FP8 leaves it
 
     def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         """Mix each token's chosen experts. hidden: [tokens, hidden]; chosen and shares: [tokens, top k]."""
@@ -30,15 +32,23 @@ class RoutedExperts(nn.Module):
         for expert, (gate_up, down) in enumerate(self.weights):
             if not counts[expert]:
                 continue
-            first = linear(hidden.index_select(0, tokens_of[expert]), gate_up.to(hidden.dtype))
+            first = _product(hidden.index_select(0, tokens_of[expert]), gate_up)
             inner = self.activation(first + self.biases[0][expert] if self.biases else first)
             if self.observe:
                 self.observe(expert, inner)
-            mixed = linear(inner * shares_of[expert][:, None], down.to(hidden.dtype))
+            if self.round_inner:
+                inner = self.round_inner(expert, inner)
+            mixed = _product(inner * shares_of[expert][:, None], down)
             if self.biases:
                 mixed = mixed + shares_of[expert][:, None] * self.biases[1][expert]
             output.index_add_(0, tokens_of[expert], mixed)
         return output
+
+
+def _product(rows: Tensor, weight: Tensor) -> Tensor:
+    """On a CPU, torch builds a BF16 kernel for each new shape, so the rows are padded to one of a few."""
+    spare = -len(rows) % BF16_ROWS if rows.is_cpu and rows.dtype == torch.bfloat16 else 0
+    return linear(pad(rows, (0, 0, 0, spare)) if spare else rows, weight.to(rows.dtype))[: len(rows)]
 
 
 def replace_experts(layer: nn.Module, experts: Experts, weights: list[Pair], biases: Pair | None) -> None:

@@ -27,6 +27,7 @@ from kiln.core.data.images import Pictured, load_processor
 from kiln.core.errors import InputError
 from kiln.core.models.blueprint import Blueprint
 from kiln.core.models.checkpoint import Checkpoint
+from kiln.kernels.attention import Rounding
 
 HEAD_TOKENS = 256  # for `logits` at a time: each has a row as long as the vocabulary
 # Experts differ in the first by less than BF16 can tell, and the others set how fast a recurrent state decays.
@@ -46,17 +47,18 @@ class LayerCall:
 class PackedBatch:
     """Samples packed into one sequence."""
 
-    lengths: tuple[int, ...]
+    lengths: tuple[int, ...]  # of what is computed
+    shared: tuple[int, ...]  # the tokens before that, which an earlier sample has
     calls: list[LayerCall]
 
 
 class LayerwiseModel:
     """transformers' model without weights, from which one layer at a time is loaded and run."""
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, *, bf16: bool = False) -> None:
+        """An accelerator always computes in BF16, and a CPU only with `bf16`."""
         self.checkpoint, self.device, architecture = checkpoint, device, checkpoint.architecture
-        # Most CPUs multiply BF16 far more slowly than float32; accelerators serve in BF16.
-        self.dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+        self.dtype = torch.float32 if device.type == "cpu" and not bf16 else torch.bfloat16
         for name in (PACKED, MASKED):
             transformers.AttentionInterface.register(name, packed_attention)
         transformers.AttentionMaskInterface.register(MASKED, make_mask)
@@ -82,21 +84,25 @@ class LayerwiseModel:
                 self._load(child, own.paths[child])
         self.final_norm = own.final_norm
 
-    def embed(self, samples: Sequence[Sequence[int]]) -> tuple[PackedBatch, Tensor]:
-        """Pack the samples, and return them with the first layer's input: [1, tokens, hidden]."""
+    def embed(self, samples: Sequence[Sequence[int]], shared: Sequence[int] = ()) -> tuple[PackedBatch, Tensor]:
+        """Pack the samples, and return them with the first layer's input: [1, tokens, hidden].
+
+        Their `shared_starts` are left out, if they are given.
+        """
         # Else a recurrent state, a chunk or a position could pass from one sample to the next.
         assert len(samples) == 1 or self.checkpoint.architecture.family.packs
-        tokens = torch.tensor([[token for sample in samples for token in sample]]).to(self.device)
+        spans = [range(*ends) for ends in zip(shared or [0] * len(samples), map(len, samples), strict=True)]
+        tokens = torch.tensor([[one[at] for one, span in zip(samples, spans, strict=True) for at in span]])
         with self._lock:
             self._calls = []
             with suppress(_LayersDone):
                 if isinstance(samples[0], Pictured):
                     self._whole(**self._with_pixels(samples[0]), use_cache=False)
                 else:
-                    positions = torch.cat([torch.arange(len(sample)) for sample in samples])[None].to(self.device)
-                    self._own.decoder(input_ids=tokens, position_ids=positions, use_cache=False)
+                    positions = torch.tensor([[at for span in spans for at in span]]).to(self.device)
+                    self._own.decoder(input_ids=tokens.to(self.device), position_ids=positions, use_cache=False)
             assert self._first is not None
-            return PackedBatch(tuple(map(len, samples)), self._calls), self._first
+            return PackedBatch(tuple(map(len, spans)), tuple(span.start for span in spans), self._calls), self._first
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The last layer's output, [tokens, hidden] -> float32 [tokens, vocabulary], by the model's own code."""
@@ -107,6 +113,12 @@ class LayerwiseModel:
                 return model(input_ids=tokens, use_cache=False).logits[0].float()
             finally:
                 self._last, self._calls = None, []
+
+    def borrow_head(self, other: "LayerwiseModel") -> None:
+        """Use the other's head if it is the same, since one can be larger than a layer."""
+        ours, theirs = (one.checkpoint.tensors.read(one.checkpoint.head_weight) for one in (self, other))
+        if ours.dtype == theirs.dtype and torch.equal(ours, theirs):
+            self._head_weight = other._head_weight
 
     def load_layer(self, index: int) -> nn.Module:
         """A new module with the layer's weights. Dropping it frees them."""
@@ -135,13 +147,14 @@ class LayerwiseModel:
         batch: PackedBatch,
         hidden: Tensor,
         observe_attention: Callable[[AttentionTensors], None] | None = None,
+        cache: Rounding | None = None,
     ) -> Tensor:
         call = batch.calls[index]
-        PACKING.set(packing := Packing(batch.lengths, observe_attention))
+        PACKING.set(Packing(batch.lengths, batch.shared, observe_attention, cache))
         try:
             output = module(hidden if call.added is None else hidden + call.added, *call.arguments, **call.options)
         finally:
-            PACKING.set(Packing(packing.lengths))  # an observer may hold the layer's weights
+            PACKING.set(Packing(batch.lengths, batch.shared))  # an observer may hold the layer's weights
         return output[0] if isinstance(output, tuple) else output
 
     def _record(self, index: int, hidden_states: Tensor, *arguments: Any, **options: Any) -> Tensor:
@@ -180,10 +193,13 @@ class LayerwiseModel:
         return self._own.model
 
     @cached_property
+    def _head_weight(self) -> Tensor:
+        return self.checkpoint.tensors.read(self.checkpoint.head_weight).to(self.device, self.dtype)
+
+    @cached_property
     def _with_head(self) -> Any:
         own = self._own
-        weight = self.checkpoint.tensors.read(self.checkpoint.head_weight).to(self.device, self.dtype)
-        own.head.weight = nn.Parameter(weight, requires_grad=False)
+        own.head.weight = nn.Parameter(self._head_weight, requires_grad=False)
         if getattr(own.head, "bias", None) is not None:
             own.head.bias = nn.Parameter(self._read(f"{own.paths[own.head]}.bias"), requires_grad=False)
         return self._whole

@@ -12,21 +12,16 @@ from pathlib import Path
 import torch
 from safetensors.torch import load, save
 
-from kiln.core.calibration.convergence import share_moved_since
+from kiln.core.calibration.batching import Sample
+from kiln.core.calibration.convergence import has_settled, widen_rare_experts
 from kiln.core.calibration.layerwise import LayerwiseModel
-from kiln.core.calibration.measure import (
-    MeasureSettings,
-    Sample,
-    every_parallel_size,
-    measure_to_file,
-    pack_batches,
-)
+from kiln.core.calibration.measure import every_parallel_size, measure_to_file
 from kiln.core.calibration.observers import EXACT_PARTIALS_UP_TO, bound_wide_partials
+from kiln.core.calibration.rounds import MeasureSettings, Round, plan_rounds
 from kiln.core.calibration.statistics import Statistics, load_statistics
 from kiln.core.disk.ledger import Ledger
-from kiln.core.host.accelerators import DeviceName, open_device
+from kiln.core.host.accelerators import open_device
 from kiln.core.host.isolation import run_for_device
-from kiln.core.models.architecture import Architecture
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.parts import Part, Spread
 from kiln.core.progress import Progress, no_progress
@@ -44,32 +39,31 @@ def measure_in_parts(
 ) -> None:
     """Write what `measure_to_file` would, using several workers. Finished parts wait in `journal` for a resume."""
     statistics, stop = Statistics(device=settings.device), settings.stop
-    spans = _cut_samples(checkpoint.architecture, samples, settings, workers)
+    rounds = plan_rounds(samples, settings, checkpoint.architecture)
+    samples = [sample for batches in rounds for batch in batches for sample in batch]
+    sizes = [sum(map(len, batches)) for batches in rounds[:-1]]
+    round_ending_at = dict(zip(accumulate(sizes), sizes, strict=True))
+    spans = _cut_samples(rounds, workers, may_stop=bool(stop))
     progress(0, len(samples), "samples")
     with closing(_measured_spans(checkpoint.folder, samples, settings, spans, journal, spread)) as parts:
         for part in parts:
             _append(statistics, part)
             progress(statistics.samples, len(samples), "samples")
-            before = statistics.samples - settings.round_samples
-            ends_later_round = before > 0 and before % settings.round_samples == 0
-            if stop and ends_later_round and share_moved_since(statistics, stop.target, before) <= stop.tolerance:
+            if stop and (last := round_ending_at.get(statistics.samples)) and has_settled(statistics, stop, last):
+                widen_rare_experts(statistics)
                 break
-    _bound_again(checkpoint, statistics, settings.device, spread, workers)
+    _bound_again(checkpoint, statistics, settings, spread, workers)
     statistics.save(output)
     shutil.rmtree(journal, ignore_errors=True)
 
 
-def _cut_samples(
-    architecture: Architecture, samples: Sequence[Sample], settings: MeasureSettings, workers: int
-) -> list[slice]:
+def _cut_samples(rounds: list[Round], workers: int, *, may_stop: bool) -> list[slice]:
     """Cut between the batches of one process only: a sample's last bits can depend on what it is packed with."""
-    starts = range(0, len(samples), settings.round_samples)
     # Each part reads every layer, so parts are as long as can be. But a run that may stop needs its first rounds first.
-    per_round = workers if settings.stop else math.ceil(workers / len(starts))
+    per_round = workers if may_stop else math.ceil(workers / len(rounds))
     cuts = {0}
-    for start in starts:
-        batches = pack_batches(samples[start : start + settings.round_samples], settings, architecture)
-        edges = list(accumulate(map(len, batches), initial=start))
+    for batches in rounds:
+        edges = list(accumulate(map(len, batches), initial=max(cuts)))
         cuts |= {edges[(len(edges) - 1) * part // per_round] for part in range(1, per_round + 1)}
     return [slice(start, stop) for start, stop in pairwise(sorted(cuts))]
 
@@ -82,7 +76,10 @@ def _measured_spans(
     journal: Path,
     spread: Spread,
 ) -> Generator[Statistics, None, None]:
-    ledger, work = Ledger(journal, "parts"), partial(_measure_span, checkpoint, replace(settings, stop=None))
+    ledger, work = (
+        Ledger(journal, "parts"),
+        partial(_measure_span, checkpoint, replace(settings, stop=None, round_samples=len(samples))),
+    )
     files = {journal / f"samples-{span.start + 1}-{span.stop}.safetensors": samples[span] for span in spans}
     missing = [Part(path.stem, partial(work, span)) for path, span in files.items() if not ledger.has(path)]
     with closing(spread(missing)) as fresh:
@@ -109,7 +106,7 @@ def _append(statistics: Statistics, later: Statistics) -> None:
 
 
 def _bound_again(
-    checkpoint: Checkpoint, statistics: Statistics, device: DeviceName, spread: Spread, workers: int
+    checkpoint: Checkpoint, statistics: Statistics, settings: MeasureSettings, spread: Spread, workers: int
 ) -> None:
     """Bound the wide partial products anew: they sum over the channels' maxima, so the parts' are too small."""
     layers = checkpoint.architecture.layers
@@ -121,18 +118,20 @@ def _bound_again(
         keys = [f"{linear.name}/input" for index in indices for linear in layers[index].linears]
         inputs = save({key: statistics.maxima[key] for key in keys})
         name = f"bounds-{statistics.samples}-{first + 1}-of-{workers}"
-        parts.append(Part(name, partial(_bound_part, checkpoint.folder, device, indices, inputs)))
+        parts.append(Part(name, partial(_bound_part, checkpoint.folder, settings, indices, inputs)))
     for content in spread(parts):
         statistics.merge(Statistics(load(content)))
 
 
-def _bound_part(checkpoint: Path, device: DeviceName, indices: range, inputs: bytes, scratch: Path) -> bytes:
-    return run_for_device(device, _bound_layers, (checkpoint, device, indices, inputs), no_progress)
+def _bound_part(checkpoint: Path, settings: MeasureSettings, indices: range, inputs: bytes, scratch: Path) -> bytes:
+    return run_for_device(settings.device, _bound_layers, (checkpoint, settings, indices, inputs), no_progress)
 
 
 @torch.no_grad()
-def _bound_layers(checkpoint: Path, device: DeviceName, indices: range, inputs: bytes, progress: Progress) -> bytes:
-    model = LayerwiseModel(Checkpoint(checkpoint), open_device(device))
+def _bound_layers(
+    checkpoint: Path, settings: MeasureSettings, indices: range, inputs: bytes, progress: Progress
+) -> bytes:
+    model = LayerwiseModel(Checkpoint(checkpoint), open_device(settings.device), bf16=settings.bf16)
     architecture = model.checkpoint.architecture
     statistics = Statistics({key: values.to(model.device) for key, values in load(inputs).items()})
     sizes = every_parallel_size(architecture)

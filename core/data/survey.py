@@ -3,20 +3,55 @@
 import heapq
 import json
 import string
+import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from kiln.core.data.chats import Prompt, Row, RowError
 from kiln.core.data.images import LEAST_REPLY_TOKENS, Pictured
 from kiln.core.data.rendering import Renderer
 from kiln.core.data.sampling import row_digest
-from kiln.core.data.sources import Source
+from kiln.core.data.sources import LocalSource, Source
+from kiln.core.errors import InputError
 
 FINALISTS = 32  # by each of two measures of length
 BYTES_PER_TOKEN = 8  # twice that of prose, so a row of so many for each token of the limit should end the search
 IMAGE_BYTES = 256  # so that a row with images ranks among the long ones
 TURN_MARKS = b"<|><|>"  # a template spends several tokens on each turn
 WORD_BYTES = (string.ascii_letters + " ").encode()
+GUESSED_ROWS, GUESSED_BYTES = 1024, 64_000_000  # a guess reads no more rows, and no larger source
+WEIGHED_BYTES_PER_TOKEN = 4.8
+TEMPLATE_TOKENS = 512  # more than a template adds to a chat
+
+
+@dataclass(frozen=True)
+class RowSizes:
+    """A guess at a source, made without a tokenizer. The last two are upper bounds."""
+
+    tokens: list[int]  # of each of its first rows
+    rows: int
+    most_tokens: int
+
+
+def guess_row_sizes(source: Source, column: str | None) -> RowSizes | None:
+    """None if that would take long, or fails: drawing the samples says why."""
+    try:
+        if (
+            not isinstance(source, LocalSource)
+            or sum(one.stat().st_size for one in source.paths.values()) > GUESSED_BYTES
+        ):
+            return None
+        sizes = [
+            (len(content), _weighed(content)) for content in map(_content, islice(_rows(source, column), GUESSED_ROWS))
+        ]
+    except (InputError, OSError):
+        return None
+    tokens = [int(weighed / WEIGHED_BYTES_PER_TOKEN) + 1 for _, weighed in sizes]
+    if len(sizes) == GUESSED_ROWS:
+        return RowSizes(tokens, sys.maxsize, sys.maxsize)
+    return RowSizes(tokens, len(sizes), max(sizes)[0] + TEMPLATE_TOKENS) if sizes else None
 
 
 def count_distinct_rows(source: Source, column: str | None, most: int) -> int:
@@ -44,8 +79,7 @@ def longest_row_tokens(source: Source, tokenizer: Any, column: str | None, most:
             if longest >= most:
                 return most
             continue
-        # Digits, punctuation and other scripts take up to a token for each byte, and words a quarter of that.
-        sizes = len(content), len(content) + 3 * len(content.translate(None, WORD_BYTES))
+        sizes = len(content), _weighed(content)
         for ranking, size in zip(rankings, sizes, strict=True):
             if len(ranking) < FINALISTS:
                 heapq.heappush(ranking, (size, number, row))
@@ -53,6 +87,11 @@ def longest_row_tokens(source: Source, tokenizer: Any, column: str | None, most:
                 heapq.heapreplace(ranking, (size, number, row))
     finalists = {number: row for ranking in rankings for _, number, row in ranking}
     return min(most, max([longest, *(_length(renderer, row) for row in finalists.values())]))
+
+
+def _weighed(content: bytes) -> int:
+    """Digits, punctuation and other scripts take up to a token for each byte, and words a quarter of that."""
+    return len(content) + 3 * len(content.translate(None, WORD_BYTES))
 
 
 def _rows(source: Source, column: str | None) -> Iterator[Row]:

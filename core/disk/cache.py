@@ -23,15 +23,16 @@ KILN_VERSION = version("gaudi-kiln")
 METHOD_VERSIONS = {
     "import": 1,
     "dataset": 4,
-    "measure": 2,
+    "measure": 3,
     "recordings": 1,
     "sensitivity": 1,
     "scales": 1,
-    "tune": 2,
+    "tune": 3,
     "prepare": 1,
     "dequantize": 1,
     "benchmark": 4,
     "reference": 3,
+    "simulation": 1,
     "drift": 1,
 }
 

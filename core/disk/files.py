@@ -141,3 +141,11 @@ def atomic_folder(path: Path, *, resumable: bool = False) -> Iterator[Path]:
             if not keep:
                 shutil.rmtree(scratch, ignore_errors=True)
             lock.unlink(missing_ok=True)
+
+
+def link_or_copy(source: Path, destination: Path) -> None:
+    """Give a file a second name, if the file system can. Kiln replaces files, and never writes into one."""
+    try:
+        destination.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, destination)

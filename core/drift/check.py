@@ -71,14 +71,14 @@ def remember_fit(
         _calibrated_fit(home, bundle, recipe, device, progress)
         return
     data, tokenizer = _data_of(manifest), load_tokenizer(ModelSource(str(bundle), None))
-    samples = _draw(home, rows, tokenizer, min(limits.drift_samples, max(limits.min_requests, data.samples)), data)
+    samples = _draw(home, rows, tokenizer, min(limits.drift_samples, max(limits.min_requests, data.drawn)), data)
     shutil.rmtree((entry := _baseline(home, manifest)).folder, ignore_errors=True)
     _fit(entry, bundle, samples, device, progress)
 
 
 def drift_samples(limits: Schedule, data: Data) -> int:
     """How many requests to check: well below calibration's count, so that it costs a fraction of a release."""
-    return min(limits.drift_samples, max(limits.min_requests, data.samples // 4))
+    return min(limits.drift_samples, max(limits.min_requests, data.drawn // 4))
 
 
 def load_fit(folder: Path, bundle: Path) -> Fit:

@@ -9,9 +9,8 @@ from typing import Any
 import httpx
 
 from kiln.core.errors import InputError, KilnError
+from kiln.core.evaluation.patience import STALL_S, Patience
 
-# Long enough for a Gaudi to compile a shape that warm-up did not cover.
-REQUEST_TIMEOUT_S = 900
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _PROBE = [32, 33, 34]  # tokens of any vocabulary
 # Some servers answer 500 to an option that they do not support.
@@ -48,10 +47,11 @@ class Completions:
         self._http = httpx.Client(
             base_url=url,
             headers=self.headers,
-            timeout=httpx.Timeout(REQUEST_TIMEOUT_S, connect=10),
+            timeout=httpx.Timeout(STALL_S, connect=10),
             trust_env=httpx.URL(url).host not in _LOOPBACK,  # a proxy has no business with a loopback server
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
+        self.patience = Patience(self._http)
 
     def close(self) -> None:
         self._http.close()
@@ -145,7 +145,7 @@ class Completions:
     @contextmanager
     def _send(self, method: str, path: str, body: dict[str, Any] | None) -> Iterator[httpx.Response]:
         try:
-            with self._http.stream(method, path, json=body) as response:
+            with self._http.stream(method, path, json=body, extensions={"trace": self.patience.trace}) as response:
                 if not response.is_success:
                     status, detail = response.status_code, response.read().decode(errors="replace")[:300]
                     # A server may repeat the prompt that it refuses.
@@ -153,6 +153,8 @@ class Completions:
                 yield response
         except httpx.HTTPError as error:
             address = self._http.base_url.copy_with(userinfo=b"", query=None)
+            if isinstance(error, httpx.ReadTimeout):
+                raise RequestError(f"{address} gave no answer, and no sign of working on one. See its log.") from None
             raise RequestError(f"A request to {address} failed: {error!r}.") from None
 
 

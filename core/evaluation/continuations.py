@@ -73,7 +73,7 @@ def compare_continuations(original: list[Continuation], candidate: list[Continua
     """Compare pair by pair. None if neither server generated anything."""
     pairs = list(zip(original, candidate, strict=True))
     outcomes = [steps_in_common(*pair) for pair in pairs]
-    agreed, parted = (sum(column) for column in zip(*outcomes, strict=True))
+    agreed, parted = (sum(outcome[column] for outcome in outcomes) for column in (0, 1))
     if not agreed + parted:
         return None
     decoded = [

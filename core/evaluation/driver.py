@@ -111,6 +111,7 @@ def run_benchmark(
     gaps: Sequence[Gap] = (),
     one_engine: bool = False,
     context_limit: int | None = None,
+    judges_speed: bool = True,
 ) -> Evaluation:
     """One model works at a time, the candidate after the other two: they would compete for cores, or for cards.
 
@@ -153,6 +154,10 @@ def run_benchmark(
         )
     if not findings.speeds["candidate"].timed:
         findings.notes.append("Speed was not judged: on this backend it says nothing about a Gaudi's.")
+    elif not judges_speed:
+        findings.notes.append(
+            "Speed was not judged: off a card it is only a short check, unless --profile asks for more."
+        )
     elif baseline:
         baseline.compare_speed(findings)
     else:

@@ -118,8 +118,8 @@ def _original_checks(comparison: Comparison, limits: Gate) -> Iterator[Check]:
         yield max(bands, key=lambda check: (SEVERITY[check.verdict], check.figure))
     if greedy := comparison.greedy:
         yield _check("agreement of greedy decoding", greedy.agreement, "min_greedy_agreement", limits, "decoding")
-        if greedy.kl:
-            yield _check("KL while decoding", greedy.kl, "max_kl_by_length", limits, "decoding")
+    if comparison.decoding_kl:
+        yield _check("KL while decoding", comparison.decoding_kl, "max_kl_by_length", limits, "decoding")
 
 
 def _generation_checks(found: Generation, limits: Gate) -> Iterator[Check]:

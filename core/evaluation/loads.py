@@ -24,6 +24,12 @@ def needed_context(config: Benchmark) -> int:
     return max(config.long_tokens, config.max_tokens + 1, config.prompt_tokens + config.output_tokens, for_tasks)
 
 
+def short_check(config: Benchmark) -> Benchmark:
+    """Loads that only show that a server works with many requests at once."""
+    lengths = {"prompt_tokens": min(config.prompt_tokens, 32), "output_tokens": min(config.output_tokens, 16)}
+    return config.model_copy(update={"profile": "quick", "requests": config.concurrency, "repeats": 2, **lengths})
+
+
 def case_tokens(config: Benchmark, served_limit: int) -> int:
     """The longest reply to a case. A server refuses a request whose prompt and reply might not fit."""
     return min(config.case_tokens, served_limit // 2)
@@ -33,7 +39,7 @@ def plan_loads(config: Benchmark, served_limit: int) -> list[Load]:
     prompt, output, top = config.prompt_tokens, config.output_tokens, config.concurrency
     workloads = {MIXED: (prompt, output)}
     levels = config.lower_concurrencies or ()
-    if config.profile == "full":
+    if config.profile != "quick":
         workloads |= {"prefill": (2 * prompt, max(2, output // 16)), "decode": (max(1, prompt // 8), 2 * output)}
         levels = (1, max(1, top // 2)) if config.lower_concurrencies is None else levels
     loads = []

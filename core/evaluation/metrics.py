@@ -16,8 +16,9 @@ def flat_metrics(findings: Findings) -> dict[str, float]:
         if quality := comparison.quality:
             metrics |= {f"{prefix}/{key}": value for key, value in vars(quality).items() if key != "intervals"}
         if greedy := comparison.greedy:
-            figures = {"greedy_agreement": greedy.agreement, "greedy_diverged": greedy.diverged, "decode_kl": greedy.kl}
+            figures = {"greedy_agreement": greedy.agreement, "greedy_diverged": greedy.diverged}
             metrics |= _values(prefix, figures)
+        metrics |= _values(prefix, {"decode_kl": comparison.decoding_kl})
     for name, generated in findings.generation.items():
         for when, graded in (("generated", generated.alone), ("concurrent", generated.under_load)):
             figures = {f"{when}_top1_agreement": graded.top1_agreement, f"{when}_shortfall": graded.shortfall}

@@ -59,6 +59,13 @@ class Scores:
 
 
 @dataclass(frozen=True)
+class ExactScores(Scores):
+    """Scores from a simulation, which sees the whole vocabulary."""
+
+    kl: list[float] = field(default_factory=list)  # from the original
+
+
+@dataclass(frozen=True)
 class Quality:
     positions: int
     original_perplexity: float
@@ -129,6 +136,8 @@ def _sane(logprob: float | None) -> float:
 
 def divergences(original: Scores, candidate: Scores) -> NDArray[np.float64]:
     """The KL at each position."""
+    if isinstance(candidate, ExactScores):
+        return np.array(candidate.kl)
     pairs = zip(original.likeliest, candidate.likeliest, strict=True)
     return np.array([estimate_kl(before, after, candidate.top) for before, after in pairs])
 
@@ -141,9 +150,9 @@ def compare(original: Scores, candidate: Scores) -> Quality:
         "perplexity_ratio": perplexity_ratio(original, candidate),
         "top1_agreement": mean_interval(original.by_sample(agreed), counts).within(0, 1),
     }
-    if original.likeliest:
+    if original.likeliest or isinstance(candidate, ExactScores):
         intervals["kl"] = positive_interval(original.by_sample(divergences(original, candidate)), counts)
-    kl = intervals["kl"].value if original.likeliest else None
+    kl = intervals["kl"].value if "kl" in intervals else None
     intervals = intervals if original.lengths else {}  # they are over samples
     return Quality(positions, _exp(before), _exp(after), _exp(after - before), sum(agreed) / positions, kl, intervals)
 

@@ -70,6 +70,11 @@ class Comparison:
     quality: Quality | None
     bands: list[Band]
     greedy: Greedy | None
+    simulated_decoding_kl: Interval | None = None  # in its place: of texts that went through the FP8 cache
+
+    @property
+    def decoding_kl(self) -> Interval | None:
+        return self.greedy.kl if self.greedy else self.simulated_decoding_kl
 
 
 @dataclass(frozen=True)
@@ -119,8 +124,10 @@ def compare_with_champion(
     """Ratios of the candidate to the champion, or None without logprobs. `original` is what both were made from."""
     if not (candidate.scores and champion.scores):
         return None
-    kl_ratio = None
-    if original and (scores := original.scores):
-        ours, theirs = (divergences(scores, other) + NEGLIGIBLE_KL for other in (candidate.scores, champion.scores))
-        kl_ratio = positive_interval(scores.by_sample(ours), scores.by_sample(theirs))
-    return AgainstChampion(perplexity_ratio(champion.scores, candidate.scores), kl_ratio, decoding_kl_ratio)
+    ratio = kl_ratio(original.scores, candidate.scores, champion.scores) if original and original.scores else None
+    return AgainstChampion(perplexity_ratio(champion.scores, candidate.scores), ratio, decoding_kl_ratio)
+
+
+def kl_ratio(original: Scores, candidate: Scores, champion: Scores) -> Interval:
+    ours, theirs = (divergences(original, other) + NEGLIGIBLE_KL for other in (candidate, champion))
+    return positive_interval(original.by_sample(ours), original.by_sample(theirs))

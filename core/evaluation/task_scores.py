@@ -15,7 +15,8 @@ import yaml
 
 from kiln.core.disk.files import fingerprint
 from kiln.core.errors import InputError, KilnError
-from kiln.core.evaluation.client import REQUEST_TIMEOUT_S, Completions
+from kiln.core.evaluation.client import Completions
+from kiln.core.evaluation.patience import LONGEST_S, STALL_S
 from kiln.core.evaluation.task_data import MAX_PROBLEMS, Problem, read_problems
 from kiln.core.host.isolation import run_isolated
 from kiln.core.numerics.intervals import Interval, mean_interval, share_interval
@@ -80,6 +81,12 @@ def score_tasks(
     server: Completions, tasks: Tasks, tokenizer: Path | None, served_limit: int, concurrency: int
 ) -> TaskScores:
     """Run lm-eval on the server, in a child process: it seeds every generator and takes over logging."""
+    is_watched, is_alive = bool(server.patience.signs_of_work()), server.patience.watch()
+
+    def check_server() -> None:
+        if is_watched and not is_alive():
+            raise KilnError(f"The server did no work on the tasks for {STALL_S} s. See its log.")
+
     model = {
         "model": server.model,
         "base_url": f"{server.url}/v1/completions",
@@ -91,13 +98,15 @@ def score_tasks(
         "max_length": served_limit,
         "num_concurrent": concurrency,
         "max_retries": 1,  # attempts: a failed request fails the benchmark
-        "timeout": REQUEST_TIMEOUT_S,
+        "timeout": LONGEST_S if is_watched else STALL_S,
     }
     refusal = None
     if server.optional(**(scoring := {"echo": True, "logprobs": 1})) != scoring:
         why = server.why_withheld or f"{server.model} gives none."
         refusal = f"A task needs the logprobs of its prompts. Choose tasks that generate, such as gsm8k. {why}"
-    return run_isolated(_evaluate, tasks, model, server.optional(repetition_penalty=1.0), refusal)
+    return run_isolated(
+        _evaluate, tasks, model, server.optional(repetition_penalty=1.0), refusal, meanwhile=check_server
+    )
 
 
 def compare_tasks(original: TaskScores, candidate: TaskScores) -> list[TaskFigure]:

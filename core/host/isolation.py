@@ -16,6 +16,7 @@ from kiln.core.errors import KilnError
 from kiln.core.progress import Progress
 
 Result = TypeVar("Result")
+MEANWHILE_S = 30
 
 
 def run_for_device(device: str, work: Callable[..., Result], arguments: tuple[Any, ...], progress: Progress) -> Result:
@@ -30,8 +31,13 @@ def _unpack_and_run(work: Callable[..., Result], arguments: bytes, progress: Pro
     return work(*pickle.loads(arguments), progress=progress)
 
 
-def run_isolated(function: Callable[..., Result], *args: Any, progress: Progress | None = None) -> Result:
-    """Call `function(*args)` in a child, passing `progress` on if one is given."""
+def run_isolated(
+    function: Callable[..., Result],
+    *args: Any,
+    progress: Progress | None = None,
+    meanwhile: Callable[[], None] | None = None,
+) -> Result:
+    """Call `function(*args)` in a child, passing `progress` on if one is given. `meanwhile` may raise to end it."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     child = context.Process(target=_serve, args=(theirs, function, args, progress is not None))
@@ -44,6 +50,8 @@ def run_isolated(function: Callable[..., Result], *args: Any, progress: Progress
     theirs.close()
     try:
         while True:
+            while meanwhile and not ours.poll(MEANWHILE_S):
+                meanwhile()
             kind, payload = ours.recv()
             if kind == "result":
                 child.join(30)  # lets the driver release the device in good order

@@ -22,6 +22,7 @@ LARGEST = {
     "vocab_size": 1 << 24,
 }
 MAX_EXPERTS = 200_000  # over all layers
+CHOSEN_COUNTS = ("num_experts_per_tok", "top_k_experts", "moe_topk")
 DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_modules")
 DRAFT_MODULE = r"(.*\.)?mtp(\..*)?$"
 
@@ -110,6 +111,15 @@ class Architecture:
     def cached_values(self) -> int:
         """The number of values that one token leaves in the KV cache, over all layers."""
         return sum(layer.cached_values for layer in self.layers)
+
+    def active_size(self, layer: Layer) -> int:
+        """The weights of a layer that one token is multiplied with."""
+        if not (experts := layer.experts):
+            return layer.size
+        stated = (getattr(self.config, key, None) for key in CHOSEN_COUNTS)
+        chosen = next(filter(None, stated), experts.count)
+        chosen = chosen[layer.index] if isinstance(chosen, list) else chosen
+        return layer.size - experts.size + experts.size * min(int(chosen), experts.count) // experts.count
 
     @property
     def long_rope_beyond(self) -> int | None:

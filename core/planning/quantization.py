@@ -9,6 +9,7 @@ from kiln.core.choices import Target
 from kiln.core.data.sources import Source
 from kiln.core.errors import InputError
 from kiln.core.host.accelerators import DeviceName, choose_device, find_cards
+from kiln.core.host.precision import multiplies_in_bf16
 from kiln.core.inc.recordings import Recording
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.families import check_has_nodes
@@ -31,6 +32,12 @@ class QuantPlan:
     device: DeviceName  # for measuring and tuning
     data: Source | None  # None if recordings are all that the preset needs, or nothing is measured
     recording: Recording | None
+    stops_when_settled: bool
+
+    @property
+    def bf16(self) -> bool:
+        """Whether a CPU measures and tunes in it."""
+        return self.device == "cpu" and multiplies_in_bf16(self.measure.precision, self.architecture.hidden)
 
     @property
     def tunes(self) -> bool:
@@ -55,8 +62,9 @@ def plan_quantization(
         scheme = bundle_scheme(config, target, architecture, serving, corrupts_cache)
         data = data if kind.needs_ranges(scheme) else None
     device = choose_device(recipe.measure.device)
+    where = serving, recipe.workers, device
     return QuantPlan(
-        architecture, kind, scheme, config, recipe.measure, serving, recipe.workers, device, data, recording
+        architecture, kind, scheme, config, recipe.measure, *where, data, recording, recipe.stops_when_settled
     )
 
 

@@ -41,6 +41,7 @@ CHOICES = (
     "target",
     "until",
     "measure.device",
+    "measure.precision",
     "quantization.preset",
     "quantization.scale_method",
     "quantization.effort",

@@ -9,11 +9,12 @@ from kiln.serving.cpu.settings import TARGET_VARIABLE
 
 
 def rounds_sums() -> bool:
-    """Whether decoding rounds the softmax's denominator. Gaudi 3 has a fused kernel, which Qwen2 does not get."""
     from vllm.config import get_current_vllm_config  # which imports the platform, and so this module
 
-    is_qwen2 = get_current_vllm_config().model_config.hf_config.model_type == "qwen2"
-    return is_qwen2 or os.environ.get(TARGET_VARIABLE) == "gaudi2"
+    from kiln.kernels import attention
+
+    model_type = get_current_vllm_config().model_config.hf_config.model_type
+    return attention.rounds_sums(os.environ.get(TARGET_VARIABLE, ""), model_type)
 
 
 def fp8_limit() -> float:

@@ -72,7 +72,7 @@ class ServedModel(LiveModel):
         `label` names its log, if the run has two in one role.
         """
         self.role, self.plan, self.samples, self.fingerprint, self.buckets = role, plan, samples, fingerprint, buckets
-        self.run, self.label, self.engine, config = run, label or role, plan.engine, plan.recipe.benchmark
+        self.run, self.label, self.engine, config = run, label or role, plan.engine, plan.timing
         self.on_cards = BACKENDS[plan.backend].on_cards
         # The original's speed is never judged, so one load will do.
         limit = plan.served_limit
@@ -82,6 +82,10 @@ class ServedModel(LiveModel):
         self.worked = False  # whether anything was measured, and not taken from the cache
         self._server: Server | None = None
         self._client: Completions | None = None
+
+    @property
+    def folder(self) -> Path:
+        return self.deployment.folder
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -181,20 +185,20 @@ class ServedModel(LiveModel):
 
     def time(self) -> SpeedRecord:
         """On a backend that is not timed, the record has no figure, and says that concurrent requests were served."""
-        repeats = self.plan.recipe.benchmark.repeats
+        repeats = self.plan.timing.repeats
         asked = [[asdict(load) for load in self.loads], repeats, self.buckets and self.buckets.name]
         return self.cached("speed", asked, SpeedRecord, lambda: self._time(repeats))
 
     def _time(self, repeats: int) -> SpeedRecord:
         if BACKENDS[self.plan.backend].is_timed:
             return time_together([self], repeats)[0]
-        load = headline_load(self.plan.recipe.benchmark, self.plan.served_limit)
+        load = headline_load(self.plan.timing, self.plan.served_limit)
         with self.serving() as client:
             Stopwatch(client, [load], vocabulary_of(self.samples.tokens)).time(replace(load, requests=load.concurrency))
         return SpeedRecord(self.engine.backend, self.engine.software, self.engine.hardware, self.settings, [])
 
     def headline(self, record: SpeedRecord) -> Speed | None:
-        load = headline_load(self.plan.recipe.benchmark, self.plan.served_limit)
+        load = headline_load(self.plan.timing, self.plan.served_limit)
         return next((timed.speed for timed in record.timed if timed.load == load), None)
 
     def has_room(self) -> bool:
@@ -313,8 +317,10 @@ class ServedModel(LiveModel):
             deployment = resized(deployment, serving.tp, serving.pp, serving.dp, serving.expert_parallel)
             # As `kiln serve` will serve it.
             deployment = with_sound_cache(deployment, plan.backend, insists=plan.recipe.quantization.kv_cache == "fp8")
+        config = plan.recipe.benchmark
         needs = [
             (plan.served_limit, 1),
+            (config.prompt_tokens + config.output_tokens, config.concurrency),  # for the check under load
             *((one.prompt_tokens + one.output_tokens, one.concurrency) for one in self.loads),
         ]
         return replace(
@@ -327,7 +333,7 @@ class ServedModel(LiveModel):
             **({} if self.role == "champion" and deployment.parser_flags else serving.parsers),
         )
 
-    def progress(self, done: int, total: int, unit: str) -> None:
+    def progress(self, done: float, total: int, unit: str) -> None:
         self.run.progress(done, total, f"{unit} ({self.role})")
 
     def _show_warm_up(self, step: str) -> None:
@@ -344,7 +350,7 @@ def time_together(models: list[ServedModel], repeats: int) -> list[SpeedRecord]:
         if not first.on_cards:
             machine_s.append(time_machine())
 
-    def progress(done: int, total: int, unit: str) -> None:
+    def progress(done: float, total: int, unit: str) -> None:
         first.run.progress(done, total, f"{unit} ({' and '.join(one.role for one in models)})")
 
     for model in models:

@@ -50,9 +50,12 @@ def copy_to_registry(tracker: Tracker, name: str, bundle: Path, tags: dict[str, 
     copy = client.create_logged_model(tracker.experiment_id, name, source_run_id=tracker.run_id, tags=tags)
     try:
         store = ArtifactStore(client, copy.artifact_location)
+        # People may write into a bundle in a folder of their own, which must not change a version.
+        is_kilns = bundle.resolve().is_relative_to(tracker.home.bundles.resolve())
+        linkable = [folder for folder in (earlier and earlier.store.folder, is_kilns and bundle) if folder]
         for file in sorted(sizes, key=MANIFEST.__eq__):  # the manifest last
             is_weights = file in manifest.files and file.endswith(".safetensors")  # people edit some of the others
-            if not (earlier and is_weights and _link(earlier.store, store, file)):
+            if not (is_weights and any(_link(folder, store, file) for folder in linkable)):
                 store.upload(bundle / file, file)
             client.set_logged_model_tags(copy.model_id, claim(tracker.run_id))
         if not store.folder:
@@ -74,15 +77,15 @@ def discard_copy(client: MlflowClient, model_id: str) -> None:
         delete_copy(client, copy)
 
 
-def copy_bytes_under_home(home: Home, bundle_bytes: int) -> int:
-    """What the registry's copy of a bundle takes from the disk of KILN_HOME."""
+def is_on_the_disk_of(home: Home) -> bool:
+    """Whether the registry's copy of a bundle lies on the disk of KILN_HOME."""
     client = mlflow_client(home)
     if experiment := client.get_experiment_by_name(experiment_name()):
         folder = local_folder(as_seen_from(client.tracking_uri, experiment.artifact_location))
     else:
         folder = local_folder(artifact_root(home)) if client.tracking_uri.startswith(DATABASES) else None
     nearest = folder and next(path for path in (folder, *folder.absolute().parents) if os.access(path, os.F_OK))
-    return bundle_bytes if nearest and nearest.stat().st_dev == home.root.stat().st_dev else 0
+    return bool(nearest and nearest.stat().st_dev == home.root.stat().st_dev)
 
 
 def _find_same_files(tracker: Tracker, name: str, manifest: Manifest, build: str | None) -> StoredBundle | None:
@@ -100,12 +103,13 @@ def _find_same_files(tracker: Tracker, name: str, manifest: Manifest, build: str
     )
 
 
-def _link(earlier: ArtifactStore, store: ArtifactStore, name: str) -> bool:
+def _link(folder: Path, store: ArtifactStore, name: str) -> bool:
     """Hard-link a file, if the file system can. That is safe: Kiln replaces files, and never writes into one."""
-    assert earlier.folder and store.folder, "one experiment has one store"
+    if not store.folder:
+        return False
     try:
         (store.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        os.link(earlier.folder / name, store.folder / name)
+        os.link(folder / name, store.folder / name)
     except OSError:
         return False
     return True

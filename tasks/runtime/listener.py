@@ -14,7 +14,7 @@ class Listener:
     def stage_started(self, name: str) -> None:
         """Stages run one after another."""
 
-    def progress(self, done: int, total: int, unit: str) -> None:
+    def progress(self, done: float, total: int, unit: str) -> None:
         """A total of 0 means that the end is not known."""
 
     def stage_ended(self, name: str, record: StageRecord | None) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 
+from kiln.core.progress import Pace
 from kiln.core.table import as_text
 
 INTERVAL_S = 2.0  # a stage that is done sooner gets no bar
@@ -18,17 +19,18 @@ class LiveProgress:
     """One stage's bar. Updates leave from another thread, since Prefect's client tries a dead server for a minute."""
 
     def __init__(self, stage: str) -> None:
-        self._stage, self._shown_at = stage, time.monotonic()
+        self._stage, self._shown_at, self._pace = stage, time.monotonic(), Pace()
         self._artifact: Any = None
         self._lock = threading.Lock()
         self._newest: tuple[float, str] | None = None  # not yet sent
         self._sender: threading.Thread | None = None
         self._is_shown = False
 
-    def show(self, done: int, total: int, unit: str) -> None:
+    def show(self, done: float, total: int, unit: str) -> None:
         """Update the bar. A step of unknown length is shown at once, since no other call may follow for minutes."""
+        detail = self._pace.describe(done, total, unit)
         if time.monotonic() - self._shown_at >= INTERVAL_S or (not total and self._stage == "benchmark"):
-            self._post(100 * done / total if total else 0, f"{done} of {total} {unit}" if total else unit)
+            self._post(100 * done / total if total else 0, detail)
 
     def finish(self) -> None:
         if self._is_shown:

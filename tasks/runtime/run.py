@@ -30,7 +30,7 @@ class Run:
     def entry(self, kind: str, key: str) -> Entry:
         return cache_entry(self.home.cache, kind, key)
 
-    def progress(self, done: int, total: int, unit: str) -> None:
+    def progress(self, done: float, total: int, unit: str) -> None:
         LISTENER.get().progress(done, total, unit)
 
     def execute(self, name: str, work: Callable[[], Result]) -> Result:

@@ -53,7 +53,7 @@ class TrackedRun(Run):
     def logs(self) -> Path:
         return self.home.logs / self.tracker.run_id
 
-    def progress(self, done: int, total: int, unit: str) -> None:
+    def progress(self, done: float, total: int, unit: str) -> None:
         super().progress(done, total, unit)
         if self.bar:
             self.bar.show(done, total, unit)

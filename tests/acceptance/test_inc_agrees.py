@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from kiln.core.bundle.compressed.inc_files import write_inc_files
-from kiln.core.calibration.measure import MeasureSettings, measure
+from kiln.core.calibration.measure import measure
+from kiln.core.calibration.rounds import MeasureSettings
 from kiln.core.inc.file_names import FileName
 from kiln.core.inc.nodes import fill_idle_experts, leaf_name
 from kiln.core.inc.rank_nodes import rank_nodes

@@ -1,15 +1,13 @@
 """Parts give what one process gives. Here they run in this process; tests/flows/test_ray.py sends them to Ray."""
 
-import pickle
-import tempfile
-from pathlib import Path
-
 import pytest
 import torch
 
 from kiln.core.bundle.compressed import split
 from kiln.core.bundle.compressed.weights import write_checkpoint
-from kiln.core.calibration.measure import MeasureSettings, StopRule, measure_to_file
+from kiln.core.calibration.convergence import StopRule
+from kiln.core.calibration.measure import measure_to_file
+from kiln.core.calibration.rounds import MeasureSettings
 from kiln.core.calibration.split import measure_in_parts
 from kiln.core.calibration.statistics import load_statistics
 from kiln.core.checkpoint import shard_writer
@@ -24,22 +22,9 @@ from kiln.core.recipe import Quantization
 from support.bundles import measure_samples, random_samples
 from support.threads import one_thread
 from support.tiny_models import save_tiny_model
+from support.workers import Workers
 
 SAMPLES = random_samples((40, 17, 64, 2, 33, 21, 50, 9, 12, 30, 44))
-
-
-class Workers:
-    def __init__(self, fail_after=None):
-        self.done, self.fail_after = [], fail_after
-
-    def __call__(self, parts):
-        for part in parts:
-            if len(self.done) == self.fail_after:
-                raise KilnError("lost")
-            with tempfile.TemporaryDirectory() as scratch:
-                result = pickle.loads(pickle.dumps(part.work))(Path(scratch))
-            self.done.append(part.name)
-            yield result
 
 
 @one_thread()

@@ -10,7 +10,8 @@ from kiln.core.bundle.kind import Contents
 from kiln.core.bundle.kinds import kind_for
 from kiln.core.bundle.manifest import DataRecord, LaunchSettings, Manifest, SourceRecord
 from kiln.core.bundle.writing import write_bundle
-from kiln.core.calibration.measure import MeasureSettings, measure
+from kiln.core.calibration.measure import measure
+from kiln.core.calibration.rounds import MeasureSettings
 from kiln.core.checkpoint import shard_writer
 from kiln.core.disk.files import folder_sha256
 from kiln.core.inc.nodes import fill_idle_experts

@@ -31,7 +31,7 @@ from kiln.core.errors import InputError, KilnError, WriteError
 from kiln.serving.process.ports import claim_port
 from kiln.tasks.registry import lock as locks
 from kiln.tasks.registry import search as registry_search
-from kiln.tasks.registry.copies import copy_bytes_under_home, copy_to_registry, discard_copy
+from kiln.tasks.registry.copies import copy_to_registry, discard_copy, is_on_the_disk_of
 from kiln.tasks.registry.holds import find_holds
 from kiln.tasks.registry.lock import registry_lock
 from kiln.tasks.registry.pruning import prune
@@ -265,9 +265,9 @@ def test_a_disk_that_takes_no_more_is_named(local, name):
 
 def test_the_copy_counts_against_the_disk_that_holds_it(home):
     expected = 0 if "MLFLOW_TRACKING_URI" in os.environ else 7
-    assert copy_bytes_under_home(home, 7) == expected
+    assert 7 * is_on_the_disk_of(home) == expected
     Tracker(home, "first", {})
-    assert copy_bytes_under_home(home, 7) == expected
+    assert 7 * is_on_the_disk_of(home) == expected
 
 
 KILLED_WHILE_COPYING = """

@@ -1,13 +1,11 @@
 """What a compressed-tensors bundle will need, from the config alone."""
 
 from kiln.core.bundle.estimate import CARD_SHARE, LAYOUTS_SHOWN, LIBRARY_BYTES, SERVED_TOKENS, Estimate
-from kiln.core.calibration.measure import batch_tokens
-from kiln.core.calibration.threads import MOST_AT_ONCE
 from kiln.core.checkpoint.shard_writer import SHARD_BYTES
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.layers import Experts, Linear
 from kiln.core.quantization.scheme import Scheme
-from kiln.core.recipe import Data, Recipe
+from kiln.core.recipe import Recipe
 
 
 def estimate_release(
@@ -17,11 +15,11 @@ def estimate_release(
     fp8_modules: tuple[list[Linear], list[Experts]],
     *,
     fp8_source: bool,
-    measures: bool,
 ) -> Estimate:
     """Norms and biases are left out: they are under a thousandth of a model."""
     table = architecture.config.vocab_size * architecture.hidden
     by_layer = [layer.size for layer in architecture.layers]
+    widest = max(linear.shape[0] * linear.shape[1] for layer in architecture.layers for linear in layer.linears)
     ends = architecture.outer_size
     converted = sum(linear.shape[0] * linear.shape[1] for linear in fp8_modules[0])
     converted += sum(experts.size for experts in fp8_modules[1])
@@ -43,22 +41,14 @@ def estimate_release(
     sizes = architecture.parallel_sizes(serving.expert_parallel)
     layouts = [(tp, 1) for tp in sizes if holds(served, kv_bytes, tp, 1)]  # vllm-gaudi has no pipeline stages
 
-    round_tokens = min(recipe.data.samples, recipe.measure.round_samples) * recipe.data.max_tokens
-    journal = 2 * round_tokens * architecture.hidden * 4  # one layer's input and output
-    tuned = converted if recipe.quantization.tunes and scheme.rounds_weights else 0
-    working = _working_bytes(architecture, max(by_layer), recipe.data, bool(tuned))
-    # What the model hands to its layers waits for a whole round: shared keys and values, and inputs for each layer.
-    waiting = len(architecture.layers) * (getattr(architecture.config, "hidden_size_per_layer_input", None) or 0)
-    waiting += 2 * max(layer.cached_values for layer in architecture.layers) * architecture.shares_cache
-    working += 4 * round_tokens * waiting
-    if not measures:
-        journal, working = 0, SHARD_BYTES
     return Estimate(
         parameters=ends + sum(by_layer),
         source_bytes=width * ends + in_layers * sum(by_layer),
         bundle_bytes=bundle * (2 if serving.rank_files else 1),
-        scratch_bytes=journal + tuned + (bundle if recipe.until in (None, "plan") else 0),
-        memory_bytes=LIBRARY_BYTES + max(working, width * table),
+        scratch_bytes=0,
+        memory_bytes=LIBRARY_BYTES
+        + 4 * SHARD_BYTES
+        + max(2 * width * table, 6 * widest),  # what is read, and made of it
         kv_bytes_per_token=kv_bytes,
         fits=holds(served, kv_bytes, serving.tp, serving.pp),
         original_fits=holds(
@@ -67,12 +57,3 @@ def estimate_release(
         cards=min((tp * pp for tp, pp in layouts), default=None),
         layouts=[{"tp": tp, "pp": pp} for tp, pp in layouts[:LAYOUTS_SHOWN]],
     )
-
-
-def _working_bytes(architecture: Architecture, layer_size: int, data: Data, tuned: bool) -> int:
-    """One layer in float32, its batches' widest activations, and for tuning that layer's second moments."""
-    linears = next(layer.linears for layer in reversed(architecture.layers) if layer.linears)
-    widest = max(max(linear.shape) for linear in linears)
-    moments = 3 * sum(linear.shape[1] ** 2 for linear in linears) if tuned else 0
-    tokens = min(MOST_AT_ONCE, data.samples) * max(batch_tokens(architecture, "cpu"), data.max_tokens)  # none is split
-    return 4 * (layer_size + 3 * tokens * widest + moments)

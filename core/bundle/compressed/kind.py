@@ -59,8 +59,8 @@ class CompressedTensors(BundleKind):
         return True
 
     def estimate(self, recipe: Recipe, architecture: Architecture, scheme: Scheme, fp8_source: bool) -> Estimate:
-        modules, measures = self._fp8_modules(scheme, architecture), self.needs_ranges(scheme)
-        return estimate_release(recipe, architecture, scheme, modules, fp8_source=fp8_source, measures=measures)
+        modules = self._fp8_modules(scheme, architecture)
+        return estimate_release(recipe, architecture, scheme, modules, fp8_source=fp8_source)
 
     def write(
         self, folder: Path, place: Path | None, contents: Contents, manifest: Manifest, progress: Progress
@@ -110,7 +110,8 @@ class CompressedTensors(BundleKind):
         return scheme.linears(architecture), scheme.experts(architecture)
 
     def _write_weights(self, contents: Contents, ledger: Ledger, progress: Progress) -> None:
-        write_checkpoint(contents.checkpoint, contents.scheme, contents.scales, contents.overrides, ledger, progress)
+        arguments = contents.checkpoint, contents.scheme, contents.scales, contents.overrides
+        write_checkpoint(*arguments, ledger, progress, contents.ready_files)
 
     def _describe_scales(self, scheme: Scheme) -> str:
         return f"`{scheme.scale_method}`"

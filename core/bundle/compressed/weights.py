@@ -1,8 +1,9 @@
 """Write a checkpoint's weights in FP8, one matrix at a time."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ def write_checkpoint(
     overrides: Overrides,
     ledger: Ledger,
     progress: Progress = no_progress,
+    ready_files: Sequence[Path] = (),
 ) -> None:
     """Write everything that vLLM loads, with the scheme's weights rounded to FP8."""
     stored = ChainMap(overrides, scales.tensors)  # type: ignore[arg-type]  # it is only read
@@ -46,7 +48,7 @@ def write_checkpoint(
         entries.append(LazyTensors(sizes, partial(convert_group, group, list(sizes), stored, scheme.device.fp8_max)))
 
     config = rounded_config(checkpoint.architecture, scheme)
-    write_weights(checkpoint, scheme, entries, scales, overrides, config, ledger, progress)
+    write_weights(checkpoint, scheme, entries, scales, overrides, config, ledger, progress, ready_files)
 
 
 def write_weights(
@@ -58,6 +60,7 @@ def write_weights(
     config: dict[str, Any],
     ledger: Ledger,
     progress: Progress,
+    ready_files: Sequence[Path] = (),
 ) -> None:
     """Write the FP8 tensors, the cache's scales, and a copy of every other tensor, known to the model or not."""
     architecture, entries = checkpoint.architecture, list(fp8)
@@ -72,7 +75,7 @@ def write_weights(
     entries += _copies(checkpoint, checkpoint.tensors.info.keys() - placed, overrides)
     if scheme.unstacks_experts(architecture):
         entries.append(LazyTensors({EXPERTS_GUARD: 4}, lambda: {EXPERTS_GUARD: torch.zeros(1, dtype=torch.float32)}))
-    _write_files(checkpoint, entries, config, ledger, progress)
+    _write_files(checkpoint, entries, config, ledger, progress, ready_files)
 
 
 def write_dequantized(checkpoint: Checkpoint, ledger: Ledger, progress: Progress = no_progress) -> None:
@@ -82,9 +85,14 @@ def write_dequantized(checkpoint: Checkpoint, ledger: Ledger, progress: Progress
 
 
 def _write_files(
-    checkpoint: Checkpoint, entries: list[LazyTensors], config: dict[str, Any], ledger: Ledger, progress: Progress
+    checkpoint: Checkpoint,
+    entries: list[LazyTensors],
+    config: dict[str, Any],
+    ledger: Ledger,
+    progress: Progress,
+    ready_files: Sequence[Path] = (),
 ) -> None:
-    write_shards(entries, ledger.folder, ledger, progress)
+    write_shards(entries, ledger.folder, ledger, progress, ready_files)
     write_json(ledger.folder / "config.json", without_paths(config))
     copy_companions(checkpoint.folder, checkpoint.companions, ledger.folder)
 

@@ -84,7 +84,7 @@ class RankFiles(BundleKind):
             parameters=sizes.parameters,
             source_bytes=source,
             bundle_bytes=bundle,
-            scratch_bytes=bundle if recipe.until in (None, "plan") else 0,
+            scratch_bytes=0,
             memory_bytes=LIBRARY_BYTES + STREAMING_BYTES,
             kv_bytes_per_token=per_token,
             fits=holds(serving.tp, serving.pp),

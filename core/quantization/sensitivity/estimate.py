@@ -27,8 +27,8 @@ from kiln.core.host.allocator import reuse_freed_memory
 from kiln.core.host.isolation import run_for_device
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.models.layers import Layer
+from kiln.core.numerics.grid import through_fp8
 from kiln.core.progress import Progress, no_progress
-from kiln.core.quantization.grid import through_fp8
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.quantization.sensitivity.ranking import KV_CACHE, Damage, Sensitivity
@@ -37,6 +37,10 @@ from kiln.core.quantization.tuning.texts import Text, count_tokens, in_batches, 
 
 # A token takes about five times the arithmetic that it does in measuring, hence the small share.
 TOKEN_SHARE, LEAST_TOKENS, MOST_TOKENS = 1 / 8, 4096, 16_384
+
+
+def token_budget(offered: int) -> int:
+    return min(max(int(TOKEN_SHARE * offered), LEAST_TOKENS), MOST_TOKENS)
 
 
 def measure_sensitivity(
@@ -49,8 +53,7 @@ def measure_sensitivity(
     progress: Progress = no_progress,
 ) -> Sensitivity:
     """Rank the groups, with weights rounded to nearest. Each layer's input waits under `scratch` for the way back."""
-    tokens = min(max(int(TOKEN_SHARE * count_tokens(samples)), LEAST_TOKENS), MOST_TOKENS)
-    texts = take_tokens(usable(samples), tokens)
+    texts = take_tokens(usable(samples), token_budget(count_tokens(samples)))
     scratch.mkdir(parents=True, exist_ok=True)
     for leftover in scratch.glob("layer-inputs-*"):
         shutil.rmtree(leftover, ignore_errors=True)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.models.layers import Layer
-from kiln.core.quantization.grid import through_fp8
+from kiln.core.numerics.grid import through_fp8
 from kiln.core.quantization.groups import fused_groups
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.quantization.tuning.matrix import group_scales

@@ -19,7 +19,7 @@ TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # of what the layer add
 @dataclass(frozen=True)
 class Folds:
     norms: dict[str, tuple[str, nn.Module]]  # by linear: the stored weight of the norm that it alone reads, and that
-    downs: frozenset[str]  # those whose input scales with the last rows of the linear before, channel by channel
+    downs: frozenset[str]  # those whose input scales with the last rows of the linear before; or experts
 
 
 def prove_folds(model: LayerwiseModel, layer: Layer, index: int, module: nn.Module, batch: PackedBatch) -> Folds:
@@ -49,10 +49,12 @@ def prove_folds(model: LayerwiseModel, layer: Layer, index: int, module: nn.Modu
         if before and linear.kind == "row" and len(before.spans) == 2 and linear not in layer.attention_linears:
             up = module.get_submodule(before.modules[-1])
             downs |= {linear.name} if up.bias is None and stays(linear, _into_last_rows(up)) else set()
+    if (experts := layer.experts) and len(experts.first_rows) == 2:
+        downs |= {experts.name} if _scales_with_up(module.get_submodule(experts.module)) else set()
     return Folds(norms, frozenset(downs))
 
 
-def scales_with_up(experts: Any) -> bool:
+def _scales_with_up(experts: Any) -> bool:
     """Whether an expert's inner values scale with its up projection. They do not where that is clamped."""
     first = torch.linspace(-100, 100, 64).roll(5)[None]
     doubled = torch.cat([first[:, :32], 2 * first[:, 32:]], 1)

@@ -13,33 +13,45 @@ from kiln.core.quantization.tuning.capture import Activations, token_weights
 from kiln.core.quantization.tuning.norms import norm_gain
 from kiln.core.quantization.tuning.texts import Text
 
-_BANDS = 4  # of the symmetric product, only the bands on and above the diagonal are computed
+BAND = 512  # at least. Of the symmetric product, only the bands on and above the diagonal are computed
+MOST_BANDS = 16
 
 
-def second_moment(activations: Activations) -> Tensor:
-    """[K, K]: the sum of x x', each token weighted as `token_weights` says."""
+def second_moment(activations: Activations, dtype: torch.dtype = torch.float32, out: Tensor | None = None) -> Tensor:
+    """[K, K]: the sum of x x', each token weighted as `token_weights` says. `dtype` is that of the products."""
     width = activations.values.shape[1]
-    moment = torch.zeros(width, width, device=activations.values.device)
-    band = -(-width // _BANDS)
+    moment = torch.zeros(width, width, device=activations.values.device) if out is None else out.zero_()
+    band = max(-(-width // MOST_BANDS), min(BAND, -(-width // 4)))
     for values, emphasis in activations.chunks():
         values = values.float()
-        values *= token_weights(values, emphasis).sqrt()
+        values = values.mul_(token_weights(values, emphasis).sqrt()).to(dtype)
         for start in range(0, width, band):
-            moment[start : start + band, start:] += values[:, start : start + band].T @ values[:, start:]
-    return moment.triu() + moment.triu(1).T
+            rows, left, right = (
+                moment[start : start + band, start:],
+                values[:, start : start + band].T,
+                values[:, start:],
+            )
+            if dtype == torch.float32:
+                rows.addmm_(left, right)
+            else:  # the sums over chunks stay float32, and the damping covers the rounding of each
+                rows.add_(left @ right)
+    for start in range(band, width, band):
+        moment[start:, start - band : start] = moment[start - band : start, start:].T
+    return moment
 
 
-def input_hessian(activations: Activations, prior: Tensor | None = None) -> Tensor:
+def input_hessian(activations: Activations, prior: Tensor | None, dtype: torch.dtype, out: Tensor) -> Tensor:
     """The Hessian over the inputs: their second moment, trusted less the fewer tokens there are for each channel.
 
     The damping is what keeps errors out of directions that this text leaves silent and other text does not. It
     follows the median channel: outliers inflate the mean a hundredfold in one layer and not at all in the next.
     `prior` is a moment from more tokens, such as those of all experts, and counts as one token for each channel.
     """
-    moment, scarcity = _with_unit_trace(second_moment(activations)), activations.values.shape[1] / len(activations)
+    moment, scarcity = second_moment(activations, dtype, out), activations.values.shape[1] / len(activations)
+    moment /= _trace(moment)
     if prior is not None:
         scarcity /= 1 + scarcity
-        moment = torch.lerp(moment, _with_unit_trace(prior), scarcity)
+        moment.mul_(1 - scarcity).addcdiv_(prior, _trace(prior), value=scarcity)
     diagonal = moment.diagonal()
     diagonal += (0.02 + 0.5 * scarcity) * diagonal + (0.1 + scarcity) * diagonal.median() + 1e-6 / len(diagonal)
     return moment
@@ -94,8 +106,8 @@ class _AttentionDone(Exception):
     """Raised after attention, to spare the rest of the layer."""
 
 
-def _with_unit_trace(moment: Tensor) -> Tensor:
-    return moment / (moment.diagonal().sum() + 1e-30)
+def _trace(moment: Tensor) -> Tensor:
+    return moment.diagonal().sum() + 1e-30
 
 
 def _damped(blocks: Tensor, share: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Tune one fused matrix, and keep the result only if it beats rounding to nearest on all held-out text."""
+"""Tune fused matrices, and keep each result only if it beats rounding to nearest on all held-out text."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,14 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kiln.core.quantization.grid import through_fp8
+from kiln.core.numerics.grid import through_fp8
 from kiln.core.quantization.groups import Group
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.quantization.tuning.capture import Activations, token_weights
-from kiln.core.quantization.tuning.hessians import input_hessian, second_moment
-from kiln.core.quantization.tuning.rounding import round_weight
+from kiln.core.quantization.tuning.hessians import input_hessian
+from kiln.core.quantization.tuning.rounding import SLAB_ROWS, round_weight
 from kiln.core.quantization.tuning.settings import Budget
 from kiln.core.quantization.tuning.smoothing import InputScaling, dynamic_scaling, static_scaling
+from kiln.kernels.maxabs import column_maxabs
+
+VALIDATION_TOKENS = 640  # of each held-out text, for the error of the weights
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,13 @@ class SmoothingLimits:
 
 
 @dataclass(frozen=True)
+class Task:
+    matrix: Matrix
+    data: TuningData
+    limits: SmoothingLimits | None  # None if its input cannot be smoothed
+
+
+@dataclass(frozen=True)
 class Tuned:
     values: Tensor  # [N, K], on the FP8 grid
     weight_scale: Tensor
@@ -63,44 +73,81 @@ def group_scales(group: Group, tensors: Mapping[str, Tensor]) -> tuple[Tensor, f
     return torch.cat(parts) if parts[0].ndim == 2 else parts[0], None if input_scale is None else float(input_scale)
 
 
-def tune_matrix(
-    matrix: Matrix, data: TuningData, limits: SmoothingLimits | None, scheme: Scheme, budget: Budget
-) -> Tuned:
-    weight, limit, outputs = matrix.weight, scheme.device.fp8_max, data.outputs
-    cost = (weight * _weighed(weight, outputs)).sum(0)  # [K]: of a squared error in each input channel
+def tune_matrices(
+    tasks: Sequence[Task], scheme: Scheme, budget: Budget, dtype: torch.dtype = torch.float32
+) -> list[Tuned]:
+    """Tune matrices of one shape, whose rounding goes as one batch. `dtype` is that of the products over tokens."""
+    first, limit = tasks[0].matrix.weight, scheme.device.fp8_max
+    smoothed = first.new_empty(len(tasks), *first.shape)
+    hessians = first.new_empty(len(tasks), first.shape[1], first.shape[1])
+    choices = [_choose_scaling(task, scheme, weight) for task, weight in zip(tasks, smoothed, strict=True)]
+    for task, choice, hessian in zip(tasks, choices, hessians, strict=True):
+        smoothing = choice.scaling.smoothing
+        input_hessian(task.data.fit, task.data.prior, dtype, hessian).mul_(smoothing).mul_(smoothing[:, None])
+    scales = torch.stack([choice.weight_scale.view(-1, 1) for choice in choices])
+    rounded = round_weight(smoothed, scales, limit, hessians, tasks[0].data.outputs, budget)
+    return [_validate(*tuned, limit, dtype) for tuned in zip(tasks, choices, rounded, strict=True)]
 
-    def activation_errors(scaling: InputScaling) -> dict[str, float]:
-        return {
-            name: _activation_error(activations, scaling, cost, limit) for name, activations in data.held_out.items()
-        }
 
-    scaling = InputScaling(torch.ones_like(cost), matrix.input_scale)
-    before = after = activation_errors(scaling)
-    weight_scale = matrix.weight_scale
-    if limits:
-        proposal = _propose_scaling(matrix, data.fit, limits, cost, scheme)
-        proposed = activation_errors(proposal)
-        if all(proposed[name] < before[name] for name in before):
-            scaling, after = proposal, proposed
-            weight_scale = rescaled(weight / scaling.smoothing, weight_scale, scheme)
+@dataclass(frozen=True)
+class _Choice:
+    scaling: InputScaling
+    weight_scale: Tensor
+    before: dict[str, float]  # by held-out text: the cost of rounding the inputs, without this scaling
+    after: dict[str, float]
 
-    inputs = input_hessian(data.fit, data.prior).mul_(scaling.smoothing).mul_(scaling.smoothing[:, None])
-    values = round_weight(weight / scaling.smoothing, weight_scale, limit, inputs, outputs, budget)
 
-    nearest_error = through_fp8(weight, matrix.weight_scale, limit).sub_(weight)
-    tuned_error = (values * weight_scale).mul_(scaling.smoothing).sub_(weight)
-    ratios = {}
-    for name, activations in data.held_out.items():
-        nearest, tuned = _weight_errors(activations, (nearest_error, tuned_error), outputs)
-        ratios[name] = (after[name] + tuned + 1e-30) / (before[name] + nearest + 1e-30)
-    return Tuned(values, weight_scale, scaling, ratios)
+def _choose_scaling(task: Task, scheme: Scheme, smoothed: Tensor) -> _Choice:
+    """Also fills `smoothed` with the weight that goes with the choice."""
+    matrix, data, weight = task.matrix, task.data, task.matrix.weight
+    cost = torch.mul(weight, _weighed(weight, data.outputs), out=smoothed).sum(0)  # [K]: of an input's squared error
+
+    def errors(scaling: InputScaling) -> dict[str, float]:
+        limit = scheme.device.fp8_max
+        return {name: _activation_error(inputs, scaling, cost, limit) for name, inputs in data.held_out.items()}
+
+    before = errors(plain := InputScaling(torch.ones_like(cost), matrix.input_scale))
+    if task.limits:
+        after = errors(proposal := _propose_scaling(matrix, data.fit, task.limits, cost, scheme))
+        if all(after[name] < before[name] for name in before):
+            torch.div(weight, proposal.smoothing, out=smoothed)
+            return _Choice(proposal, rescaled(smoothed, matrix.weight_scale, scheme), before, after)
+    smoothed.copy_(weight)
+    return _Choice(plain, matrix.weight_scale, before, before)
+
+
+def _validate(task: Task, choice: _Choice, values: Tensor, limit: float, dtype: torch.dtype) -> Tuned:
+    weight, outputs = task.matrix.weight, task.data.outputs
+    probes = {name: _probe(activations).to(dtype) for name, activations in task.data.held_out.items()}
+    nearest, tuned = dict(choice.before), dict(choice.after)
+    step = SLAB_ROWS if outputs is None and weight.is_cpu else len(weight)
+    for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
+        before, after = (one[rows] if one.ndim == 2 else one for one in (task.matrix.weight_scale, choice.weight_scale))
+        for sums, stored in (
+            (nearest, through_fp8(weight[rows], before if before.ndim == 2 else float(before), limit)),
+            (tuned, (values[rows] * after).mul_(choice.scaling.smoothing)),
+        ):
+            error = stored.sub_(weight[rows]).to(dtype)
+            for name, probe in probes.items():
+                effect = (error @ probe.T).float()
+                sums[name] += float((effect * _weighed(effect, outputs)).sum())
+    ratios = {name: (tuned[name] + 1e-30) / (nearest[name] + 1e-30) for name in probes}
+    return Tuned(values, choice.weight_scale, choice.scaling, ratios)
+
+
+def _probe(activations: Activations) -> Tensor:
+    """Weighted tokens that stand for all. Each is set against thousands of outputs, so a few hundred are enough."""
+    some = activations.thinned(VALIDATION_TOKENS)
+    values = some.values.float()
+    emphasis = some.emphasis * (activations.emphasis.sum() / (some.emphasis.sum() + 1e-30))
+    return values.mul_(token_weights(values, emphasis).sqrt())
 
 
 def rescaled(weight: Tensor, scale: Tensor, scheme: Scheme) -> Tensor:
     """The scale for a weight that smoothing has changed. One for a whole tensor stays as long as the values fit."""
     if scheme.method.per_row:
         return scheme.method.weight_scale(weight.cpu(), scheme.device).to(weight.device)
-    peak = float(weight.abs().max())
+    peak = float(column_maxabs(weight).max())
     if peak <= float(scale) * scheme.device.fp8_max:
         return scale
     # Intel's rule leaves a factor of 2 unused, which weights do not need.
@@ -114,10 +161,13 @@ def _propose_scaling(
         scaling = dynamic_scaling(activations, cost)
     else:
         # A column grows as its channel shrinks, and must not force a scale under which the other weights underflow.
-        limit, typical = scheme.device.fp8_max, float(matrix.weight.square().mean().sqrt())
+        limit, typical = (
+            scheme.device.fp8_max,
+            float(torch.linalg.vector_norm(matrix.weight, dim=1).square().mean().div(len(cost)).sqrt()),
+        )
         roomiest = scheme.method.weight_scale_from_maxabs(typical * limit / 2, scheme.device)
         room = 0.95 * limit * max(roomiest, float(matrix.weight_scale.max()))
-        floors = torch.maximum(limits.floors, matrix.weight.abs().amax(0) / room)
+        floors = torch.maximum(limits.floors, column_maxabs(matrix.weight) / room)
         scaling = static_scaling(activations, limits.ranges, cost, floors, matrix.input_scale, scheme)
     return InputScaling(limits.nearest(scaling.smoothing), scaling.scale)
 
@@ -127,20 +177,10 @@ def _weighed(errors: Tensor, outputs: Tensor | None) -> Tensor:
     return errors if outputs is None else (outputs @ errors.unflatten(0, (len(outputs), -1))).flatten(0, 1)
 
 
-def _weight_errors(activations: Activations, errors: Sequence[Tensor], outputs: Tensor | None) -> list[float]:
-    if len(activations) > 1.5 * activations.values.shape[1]:  # then it is cheaper to sum over the tokens first
-        moment = second_moment(activations)
-        return [float((error @ moment).mul_(_weighed(error, outputs)).sum()) for error in errors]
-    values = activations.values.float()
-    values *= token_weights(values, activations.emphasis).sqrt()
-    effects = (error @ values.T for error in errors)
-    return [float((effect * _weighed(effect, outputs)).sum()) for effect in effects]
-
-
 def _activation_error(activations: Activations, scaling: InputScaling, cost: Tensor, limit: float) -> float:
     """The cost of rounding the inputs. Channels round independently, so their squared errors add."""
     total = 0.0
-    for stored, emphasis in activations.chunks():
+    for stored, emphasis in activations.chunks(256):
         values = stored.float()
         total += float(
             scaling.round(values, limit).sub_(values).square_() @ cost @ token_weights(values, emphasis)[:, 0]

@@ -23,7 +23,8 @@ class Overrides(Mapping[str, Tensor]):
         report = read_json_object(folder / REPORT_FILE)
         check_format_version(report.get("format_version"), FORMAT_VERSION, folder / REPORT_FILE)
         self._files: dict[str, Path] = {}
-        for path in (layer_file(folder, index) for index in range(len(report["layers"]))):
+        self.files = [layer_file(folder, index) for index in range(len(report["layers"]))]
+        for path in self.files:
             try:
                 with safe_open(path, framework="pt") as file:
                     self._files |= dict.fromkeys(file.keys(), path)

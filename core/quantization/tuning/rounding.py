@@ -1,4 +1,4 @@
-"""Round a matrix to FP8 so that later weights make up for the errors of earlier ones.
+"""Round matrices to FP8 so that later weights make up for the errors of earlier ones.
 
 The aim is the least tr(E' G E H) for the error E: H is the Hessian over the inputs, G that over the outputs. Blocks
 of columns follow one another as in GPTQ (Frantar et al., 2022), and slices of rows likewise where G is known. Within a
@@ -11,98 +11,124 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kiln.core.quantization.grid import snap
+from kiln.core.calibration.threads import map_in_threads
+from kiln.core.numerics.grid import through_fp8
 from kiln.core.quantization.tuning.settings import Budget
 
 # Douglas-Rachford splitting, on a Hessian with a unit diagonal. The results change little round these values.
 _PENALTY = 0.7
 _RELAXATION = 1.9
+SLAB_ROWS = 1024  # that a CPU rounds at a time: a block of them stays in its cache
+PANEL_BLOCKS = 8  # get the earlier errors in one product, which is then tall enough to run at full speed
+CHUNK = 512  # rows or columns of a Hessian that are reordered at a time
 
 
 @dataclass(frozen=True)
-class _Block:
-    place: slice
-    feedback: Tensor  # [..., size, all before]: turns the errors so far into this block's correction
-    hessian: Tensor  # [..., size, size], given that later blocks will make up for what they can
+class _Factors:
+    """The block LDL' factors of Hessians [batch, n, n]. Rounding goes from the last place to the first."""
+
+    order: Tensor  # [batch, n]: what stands at each place, the costliest last
+    blocks: list[slice]  # in the order of rounding
+    feedback: Tensor  # a block's rows, right of it, turn the errors so far into its correction
+    hessians: list[Tensor]  # of each block, given that later ones will make up for what they can
 
 
 def round_weight(
     weight: Tensor, scale: Tensor, limit: float, inputs: Tensor, outputs: Tensor | None, budget: Budget
 ) -> Tensor:
-    """weight [N, K] and scale [1] or [N, 1] -> the FP8 values as float32, unscaled.
+    """weight [batch, N, K] and scale [batch, 1 or N, 1] -> the FP8 values as float32, unscaled.
 
-    `inputs` is H, [K, K]. `outputs` holds the diagonal blocks of G, [heads, size, size], or is None for G = I.
+    `inputs` is H, [batch, K, K]. Both it and `weight` are overwritten: either can take gigabytes. `outputs` holds the
+    diagonal blocks of G, [heads, size, size], for a batch of one, or is None for G = I.
     """
-    columns = _ColumnRounder(inputs, weight.square().mean(0), limit, budget)
+    by_column = torch.stack([rows.square().sum(1) for rows in weight.split(CHUNK, 1)]).sum(0)
+    columns = _ColumnRounder(inputs, by_column, limit, budget)
     if outputs is None:
-        return columns.round(weight / scale)
+        return columns.round(weight.div_(scale))
 
     heads, size, _ = outputs.shape
-    order, blocks = _eliminate(outputs, weight.square().mean(1).view(heads, size), -(-size // budget.row_slices))
-    rows = (order + size * torch.arange(heads, device=order.device)[:, None]).flatten()
-    wanted = weight[rows].view(heads, size, -1)
-    scales = scale.expand(len(weight), 1)[rows].view(heads, size, 1)
-    rounded, errors = torch.empty_like(wanted), torch.empty_like(wanted)
-    for block in blocks:
-        here = block.place
-        corrected = wanted[:, here] + block.feedback @ errors[:, : here.start]
-        rounded[:, here] = columns.round((corrected / scales[:, here]).flatten(0, 1)).view(corrected.shape)
-        errors[:, here] = wanted[:, here] - rounded[:, here] * scales[:, here]
-    return rounded.flatten(0, 1)[rows.argsort()]
+    energy = torch.linalg.vector_norm(weight, dim=2).square().view(heads, size)
+    factors = _eliminate(outputs.clone(), energy, -(-size // budget.row_slices))
+    rows = (factors.order + size * torch.arange(heads, device=weight.device)[:, None]).flatten()
+    values = weight[0, rows].view(heads, size, -1)
+    scales = scale[0].expand(len(rows), 1)[rows].view(heads, size, 1)
+    errors = weight.view(values.shape)
+    for here in factors.blocks:
+        corrected = values[:, here] + factors.feedback[:, here, here.stop :] @ errors[:, here.stop :]
+        rounded = columns.round((corrected / scales[:, here]).flatten(0, 1)[None]).reshape(corrected.shape)
+        errors[:, here] = values[:, here] - rounded * scales[:, here]
+        values[:, here] = rounded
+    return values.flatten(0, 1)[rows.argsort()][None]
 
 
 class _ColumnRounder:
     def __init__(self, hessian: Tensor, energy: Tensor, limit: float, budget: Budget) -> None:
         self._limit, self._stages = limit, budget.stages
-        self._order, self._blocks = _eliminate(hessian, energy, budget.block)
-        self._restore = self._order.argsort()
-        self._relaxers = [_relaxer(block.hessian) for block in self._blocks]
+        self._factors = _eliminate(hessian, energy, budget.block)
+        self._relaxers = [*map(_relaxer, self._factors.hessians)]
 
     def round(self, weight: Tensor) -> Tensor:
-        wanted = weight.T[self._order].contiguous()  # [K, N], so that a block of columns is contiguous
-        rounded, errors = torch.empty_like(wanted), torch.empty_like(wanted)
-        for block, (cost, relax) in zip(self._blocks, self._relaxers, strict=True):
-            here = block.place
-            corrected = wanted[here] + block.feedback @ errors[: here.start]
-            rounded[here] = self._round_block(corrected, cost, relax)
-            errors[here] = wanted[here] - rounded[here]
-        return rounded[self._restore].T
+        """In place. Rows are independent, so slabs of them go side by side."""
+        slabs = weight.split(SLAB_ROWS, 1) if weight.is_cpu else [weight]
+        for _ in map_in_threads(lambda at: self._round_slab(slabs[at]), len(slabs), weight.device):
+            pass
+        return weight
+
+    def _round_slab(self, slab: Tensor) -> None:
+        order, blocks, feedback = self._factors.order, self._factors.blocks, self._factors.feedback
+        # [batch, K, rows], so that a block of columns is contiguous
+        wanted = torch.stack([rows.T.contiguous()[places] for rows, places in zip(slab, order, strict=True)])
+        errors = torch.empty_like(wanted)
+        for number, (here, (cost, relax)) in enumerate(zip(blocks, self._relaxers, strict=True)):
+            if number % PANEL_BLOCKS == 0:
+                start, stop = blocks[number : number + PANEL_BLOCKS][-1].start, here.stop
+                corrected = torch.baddbmm(wanted[:, start:stop], feedback[:, start:stop, stop:], errors[:, stop:])
+            own, since = corrected[:, here.start - start : here.stop - start], slice(here.stop, stop)
+            rounded = self._round_block(torch.baddbmm(own, feedback[:, here, since], errors[:, since]), cost, relax)
+            torch.sub(wanted[:, here], rounded, out=errors[:, here])
+            wanted[:, here] = rounded
+        for rows, values, places in zip(slab, wanted, order.argsort(), strict=True):
+            rows.copy_(values[places].T)
 
     def _round_block(self, wanted: Tensor, cost: Tensor, relax: Tensor) -> Tensor:
         """Round in stages. Each fixes more of the weights, and moves the free ones towards their best values."""
-        size = wanted.abs() * cost
-        turn = size.div_(size.mean(0) + 1e-30).mul_(-0.5).exp_().mul_(self._stages)  # 0 for the largest
-        rounded, shift = snap(wanted, self._limit), torch.zeros_like(wanted)
+        size = wanted.abs().mul_(cost)
+        turn = size.mul_(-0.5 / (size.mean(1, keepdim=True) + 1e-30)).exp_().mul_(self._stages)  # 0 for the largest
+        rounded, shift = through_fp8(wanted, 1.0, self._limit), torch.zeros_like(wanted)
         for stage in range(1, self._stages):
             free = (turn - stage).sign_().clamp_min_(0)  # as a factor: on a CPU, `where` is several times slower
-            errors = torch.lerp(rounded - wanted, shift, free)
-            shift += _RELAXATION * (relax @ (2 * errors - shift) - errors)
-            rounded = snap(torch.lerp(rounded, wanted + shift, free), self._limit)
+            errors = (rounded - wanted).lerp_(shift, free)
+            reflected = torch.lerp(shift, errors, 2.0)
+            shift.sub_(errors, alpha=_RELAXATION).baddbmm_(relax, reflected, alpha=_RELAXATION)
+            rounded = through_fp8(rounded.lerp_(wanted + shift, free), 1.0, self._limit)
         return rounded
 
 
-def _eliminate(hessian: Tensor, energy: Tensor, size: int) -> tuple[Tensor, list[_Block]]:
-    """The order of rounding, costliest first, and the block LDL' factors of [..., n, n] in that order."""
+def _eliminate(hessian: Tensor, energy: Tensor, size: int) -> _Factors:
+    """Factorise in the Hessians' own memory."""
     device, hessian, energy = hessian.device, _on_solver(hessian), _on_solver(energy)
-    backwards = (hessian.diagonal(0, -2, -1) * energy).argsort(stable=True)
-    hessian = hessian.gather(-2, backwards[..., :, None].expand_as(hessian))
-    hessian = hessian.gather(-1, backwards[..., None, :].expand_as(hessian))
-    root = torch.linalg.cholesky(hessian).flip(-2, -1)  # upper triangular, and root @ root' is the Hessian
-    blocks = []
-    for start in range(0, root.shape[-1], size):
-        here = slice(start, start + size)
-        corner = root[..., here, here]
-        feedback = torch.linalg.solve_triangular(corner, root[..., :start, here], upper=True, left=False).mT
-        blocks.append(_Block(here, feedback.to(device), (corner @ corner.mT).to(device)))
-    return backwards.flip(-1).to(device), blocks
+    order = (hessian.diagonal(0, -2, -1) * energy).argsort(stable=True)
+    for matrix, places in zip(hessian, order, strict=True):
+        for rows in matrix.split(CHUNK):
+            rows.copy_(rows.gather(1, places.expand_as(rows)))
+        for columns in matrix.split(CHUNK, 1):
+            columns.copy_(columns[places])
+    lower = hessian.mT  # LAPACK's own order, so that it needs no copy
+    torch.linalg.cholesky(lower, out=lower)  # and hessian' @ hessian is what it was
+    blocks, corners = [slice(max(stop - size, 0), stop) for stop in range(hessian.shape[-1], 0, -size)], []
+    for here in blocks:
+        corner, right = hessian[:, here, here], hessian[:, here, here.stop :]
+        right.copy_(torch.linalg.solve_triangular(corner, right, upper=True))
+        corners.append((corner.mT @ corner).to(device))
+    return _Factors(order.to(device), blocks, hessian.to(device), corners)
 
 
 def _relaxer(hessian: Tensor) -> tuple[Tensor, Tensor]:
     """Each column's cost per unit of error, and the proximal step of the quadratic scaling."""
     device, hessian = hessian.device, _on_solver(hessian)
-    cost = hessian.diagonal().sqrt()[:, None]
-    penalised = hessian / cost / cost.T + _PENALTY * torch.eye(len(cost), device=cost.device)
-    relax = _PENALTY * torch.cholesky_inverse(torch.linalg.cholesky(penalised)) / cost * cost.T
+    cost = hessian.diagonal(0, -2, -1).sqrt()[..., None]
+    penalised = hessian / cost / cost.mT + _PENALTY * torch.eye(hessian.shape[-1], device=cost.device)
+    relax = _PENALTY * torch.cholesky_inverse(torch.linalg.cholesky(penalised)) / cost * cost.mT
     return cost.to(device), relax.to(device)
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kiln.core.numerics.grid import through_fp8
 from kiln.core.numerics.scale_rules import ACTIVATION_BACKOFF
-from kiln.core.quantization.grid import through_fp8
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.quantization.tuning.capture import Activations, token_weights
 
@@ -82,9 +82,9 @@ def _fit_range(ranges: Tensor, typical: float, floors: Tensor, scale: float, sch
 
 
 def _sample(activations: Activations) -> tuple[Tensor, Tensor]:
-    stride = -(-len(activations) // SEARCH_TOKENS) | 1  # odd, or texts of one length would all give their first token
-    values = activations.values[::stride].float()
-    return values, token_weights(values, activations.emphasis[::stride])
+    some = activations.thinned(SEARCH_TOKENS)
+    values = some.values.float()
+    return values, token_weights(values, some.emphasis)
 
 
 def _leading(values: Tensor, weights: Tensor, cost: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from kiln.core.calibration.batching import by_opening, opening, pack, shared_start
 from kiln.core.data.chats import RowError
 from kiln.core.data.images import Pictured, cut_sample
 from kiln.core.data.rendering import Renderer
@@ -39,7 +40,7 @@ def choose_texts(checkpoint: Checkpoint, samples: Sequence[Text], tokens: int) -
         text for (key, _), text in distinct.items() if not any(one[: len(key)] == key for one in packaged)
     ]
     added = _cut_evenly(packaged, max(tokens // 2, tokens - count_tokens(own)))
-    own = take_tokens(own, tokens - count_tokens(added))
+    own = _take_what_differs(own, tokens - count_tokens(added), checkpoint.architecture.family.packs)
 
     held_out = {"own": own[OWN_HELD_OUT], "packaged": added[PACKAGED_HELD_OUT]}
     del own[OWN_HELD_OUT], added[PACKAGED_HELD_OUT]
@@ -76,6 +77,23 @@ def take_tokens(texts: Sequence[Text], tokens: int) -> list[Text]:
     return _cut_evenly(taken, tokens)
 
 
+def _take_what_differs(texts: Sequence[Text], tokens: int, packs: bool) -> list[Text]:
+    """As `take_tokens`, but no text is cut within a start that it shares. In a packed batch that start is free."""
+    leads: dict[tuple[int, ...], int] = {}
+    starts: list[int] = []
+    total = 0
+    for place, text in enumerate(texts):
+        if total >= tokens and place >= FEWEST_TEXTS:
+            break
+        lead = leads.setdefault(opening(text), place)
+        starts.append(0 if lead == place else shared_start(texts[lead], text))
+        starts[lead] = starts[lead] or starts[place]
+        total += len(text) - starts[place] * packs
+    taken = list(zip(texts, starts, strict=False))
+    ends = _cut_evenly([text[start:] for text, start in taken], tokens)
+    return [cut_sample(text, start + len(end)) for (text, start), end in zip(taken, ends, strict=True)]
+
+
 def count_tokens(texts: Sequence[Text]) -> int:
     return sum(map(len, texts))
 
@@ -90,6 +108,12 @@ def in_batches(texts: Sequence[Text], architecture: Architecture) -> list[list[T
             batches.append([])
         batches[-1].append(text)
     return batches
+
+
+def sharing_batches(texts: Sequence[Text], architecture: Architecture) -> list[list[Text]]:
+    """A small and mixed first batch, and then those in which texts that begin alike lie together."""
+    first = in_batches(texts, architecture)[0]
+    return [first, *pack(by_opening(texts[len(first) :]), BATCH_TOKENS * architecture.family.packs)]
 
 
 def _cut_evenly(texts: Sequence[Text], tokens: int) -> list[Text]:

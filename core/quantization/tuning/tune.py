@@ -3,37 +3,30 @@
 Each layer is tuned on the original model's activations, so no layer depends on how another was rounded.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
-from kiln.core.calibration.layerwise import LayerwiseModel, PackedBatch
-from kiln.core.checkpoint.shard_writer import save_tensors
-from kiln.core.disk.files import fingerprint, write_json
-from kiln.core.disk.ledger import Ledger
 from kiln.core.errors import InputError
-from kiln.core.host.accelerators import open_device
-from kiln.core.host.allocator import reuse_freed_memory
+from kiln.core.host.allocator import return_freed_memory, reuse_freed_memory
 from kiln.core.host.isolation import run_for_device
 from kiln.core.models.checkpoint import Checkpoint
-from kiln.core.progress import Progress, no_progress
-from kiln.core.quantization.groups import fused_groups
+from kiln.core.parts import Spread
+from kiln.core.progress import Progress, no_progress, within
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
-from kiln.core.quantization.tuning.capture import LayerInputs
-from kiln.core.quantization.tuning.folds import PROBE_TOKENS, prove_folds
-from kiln.core.quantization.tuning.hessians import attention_hessian, head_hessian
-from kiln.core.quantization.tuning.layer import Job, LayerTuner
-from kiln.core.quantization.tuning.overrides import REPORT_FILE, layer_file
-from kiln.core.quantization.tuning.report import LayerReport, TuneReport
+from kiln.core.quantization.tuning.report import TuneReport
 from kiln.core.quantization.tuning.settings import BUDGETS, TuneSettings
-from kiln.core.quantization.tuning.texts import Text, Texts, choose_texts, count_tokens, in_batches
+from kiln.core.quantization.tuning.split import tune_in_parts
+from kiln.core.quantization.tuning.store import Store
+from kiln.core.quantization.tuning.stream import Stream, Tuning
+from kiln.core.quantization.tuning.texts import Text, choose_texts, count_tokens
 
-FIT = "fit"
+KEEP_EVERY_S = 120  # the finished steps of a layer are written this often
+FORWARD_SHARE = 0.4  # of a layer's time, roughly
 
 
 def tune_weights(
@@ -46,108 +39,55 @@ def tune_weights(
     progress: Progress = no_progress,
     *,
     channels: Mapping[str, Tensor] | None = None,
+    spread: Spread | None = None,
+    workers: int = 1,
 ) -> TuneReport:
-    """Fill `folder` for `Overrides`. Of what it held, only layers that were tuned from these inputs are kept.
+    """Fill `folder` for `Overrides`, going on from what it holds. The first samples are preferred.
 
     `channels` are those of `ActivationRanges`. With them, a smaller input scale is known to hold every sample.
     """
     if settings.effort not in BUDGETS:
         raise InputError(f"There is no effort {settings.effort!r}. Choose one of: {', '.join(BUDGETS)}.")
-    arguments = (checkpoint, scheme, scales, samples, settings, folder, channels or {})
-    return run_for_device(settings.device, _tune, arguments, progress)
+    budget = BUDGETS[settings.effort]
+    texts = choose_texts(checkpoint, samples, budget.tokens(count_tokens(samples)))
+    tuning = Tuning(checkpoint, scheme, scales, texts, settings, budget, channels or {})
+    if not spread:
+        return run_for_device(settings.device, _tune, (tuning, folder), progress)
+    if (store := Store(folder, tuning)).missing:
+        tune_in_parts(tuning, store, spread, workers, progress)
+    return store.finish()
 
 
 @torch.no_grad()
-def _tune(
-    checkpoint: Checkpoint,
-    scheme: Scheme,
-    scales: Scales,
-    samples: Sequence[Text],
-    settings: TuneSettings,
-    folder: Path,
-    channels: Mapping[str, Tensor],
-    progress: Progress = no_progress,
-) -> TuneReport:
-    budget, depth = BUDGETS[settings.effort], len(checkpoint.architecture.layers)
-    texts = choose_texts(checkpoint, samples, budget.tokens(count_tokens(samples)))
-    parts = {FIT: texts.fit, **texts.held_out}
-    ranges = [asdict(row) for row in scales.rows]
-    ledger = Ledger(
-        folder, fingerprint(scheme.as_json(), ranges, parts, settings.device, asdict(budget), len(channels))
-    )
-    hidden = [folder / f"hidden-{index:04d}.safetensors" for index in range(depth + 1)]  # each layer's input
-
-    if missing := [index for index in range(depth) if not ledger.has(layer_file(folder, index))]:
+def _tune(tuning: Tuning, folder: Path, progress: Progress = no_progress) -> TuneReport:
+    if (store := Store(folder, tuning)).missing:
         reuse_freed_memory()
-        ledger.remove(folder / REPORT_FILE)
-        model = LayerwiseModel(checkpoint, open_device(settings.device))
-        groups = {group.name: group for group in fused_groups(checkpoint, scheme)}
-        job = Job(checkpoint, scheme, scales, groups, channels, budget, model.device)
-        stream = _Stream(model, texts)
-        reached = range(0 if checkpoint.architecture.shares_cache else missing[0] + 1)  # shared keys are not saved
-        if start := max((index for index in reached if ledger.has(hidden[index])), default=0):
-            stream.restore(load_file(hidden[start]))
-        for index in range(start, missing[-1] + 1):
-            progress(index, depth, "layers")
-            tuner = stream.advance(job, index)
-            if index in missing:
-                tuner.tune()
-                save_tensors(tuner.overrides, layer_file(folder, index), {"format": "pt"})
-                ledger.add(layer_file(folder, index), asdict(LayerReport(tuner.layer.name, tuner.reports)))
-            del tuner  # before the next layer is loaded
-            save_tensors(stream.named_hidden(), hidden[index + 1], {"format": "pt"})
-            ledger.add(hidden[index + 1])
-            ledger.remove(hidden[index])
-
-    layers = [LayerReport.from_dict(ledger.notes[layer_file(folder, index)]) for index in range(depth)]
-    report = TuneReport({name: count_tokens(part) for name, part in parts.items()}, layers)
-    ledger.remove(*hidden)
-    write_json(folder / REPORT_FILE, report.as_json())
-    ledger.add(folder / REPORT_FILE)
-    return report
+        start, hidden = store.resume()
+        stream = Stream(tuning, hidden)
+        del hidden
+        for index in range(start, store.missing[-1] + 1):
+            (report := within(progress, index, len(tuning.checkpoint.architecture.layers), "layers"))(0)
+            if index in store.missing:
+                _tune_layer(stream, store, index, report)
+            else:
+                stream.skip(index)
+            store.keep_hidden(index + 1, stream.hidden)
+        del stream
+        return_freed_memory()
+    return store.finish()
 
 
-class _Stream:
-    """The texts on their way through the original model. Between layers they are BF16, as when serving."""
-
-    def __init__(self, model: LayerwiseModel, texts: Texts) -> None:
-        self._model, self._texts = model, texts
-        self._probe = model.embed([list(texts.fit[0])[:PROBE_TOKENS]])[0]
-        self._batches: dict[str, list[PackedBatch]] = {}
-        self._hidden: dict[str, list[Tensor]] = {}
-        for name, part in {FIT: texts.fit, **texts.held_out}.items():
-            embedded = [model.embed(batch) for batch in in_batches(part, model.checkpoint.architecture)]
-            self._batches[name] = [batch for batch, _ in embedded]
-            self._hidden[name] = [hidden.bfloat16() for _, hidden in embedded]
-
-    def named_hidden(self) -> dict[str, Tensor]:
-        return {
-            f"{name}.{place}": part.cpu().contiguous()
-            for name, parts in self._hidden.items()
-            for place, part in enumerate(parts)
-        }
-
-    def restore(self, named: dict[str, Tensor]) -> None:
-        for name, parts in self._hidden.items():
-            parts[:] = [named[f"{name}.{place}"].to(self._model.device, copy=True) for place in range(len(parts))]
-
-    def advance(self, job: Job, index: int) -> LayerTuner:
-        """Go through one layer, and return what can tune it."""
-        model, layers = self._model, job.checkpoint.architecture.layers
-        layer, module = layers[index], model.load_layer(index)
-        outputs = {}
-        if layer.head_size and (qkv := layer.linears[0].name) in job.groups:
-            outputs[qkv] = attention_hessian(model, layer, index, module, self._batches[FIT][0], self._hidden[FIT][0])
-        if (
-            layer is layers[-1]
-            and layer.linears
-            and not layer.experts
-            and not hasattr(module, "post_feedforward_layernorm")
-        ):
-            outputs[layer.linears[-1].name] = head_hessian(model, self._texts.fit)  # down feeds the head directly
-        folds = prove_folds(model, layer, index, module, self._probe)
-        inputs = {
-            name: LayerInputs(layer, index, module, batches, self._hidden[name], model.dtype)
-            for name, batches in self._batches.items()
-        }
-        return LayerTuner(job, layer, module, inputs.pop(FIT), inputs, outputs, folds)
+def _tune_layer(stream: Stream, store: Store, index: int, report: Callable[[float], None]) -> None:
+    kept_at = time.monotonic()
+    tuner = stream.advance(index, lambda share: report(FORWARD_SHARE * share))
+    kept, tensors, reports = store.steps(index)
+    fresh = []
+    for step in tuner.steps(kept, lambda share: report(FORWARD_SHARE + (1 - FORWARD_SHARE) * share)):
+        tensors |= step.overrides
+        reports += step.reports
+        fresh.append(step)
+        if time.monotonic() - kept_at >= KEEP_EVERY_S:
+            made = {name: tensor for one in fresh for name, tensor in one.overrides.items()}
+            store.keep_steps(index, range(kept, kept + len(fresh)), made, [row for one in fresh for row in one.reports])
+            kept, fresh, kept_at = kept + len(fresh), [], time.monotonic()
+    store.keep_layer(index, tensors, reports)

@@ -3,9 +3,10 @@ import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.masking_utils import AttentionMaskInterface, eager_mask
 
-from kiln.core.calibration.convergence import convergence_curve
+from kiln.core.calibration.convergence import StopRule, convergence_curve
 from kiln.core.calibration.layerwise import LayerwiseModel
-from kiln.core.calibration.measure import MeasureSettings, StopRule, measure
+from kiln.core.calibration.measure import measure
+from kiln.core.calibration.rounds import MeasureSettings
 from kiln.core.calibration.statistics import load_statistics
 from kiln.core.errors import InputError
 from kiln.core.models.checkpoint import Checkpoint
@@ -103,7 +104,7 @@ class TestResuming:
         steps = []
         statistics = measure(checkpoint, SAMPLES, self.SETTINGS, journal, lambda step, *_: steps.append(step))
         assert_same(statistics, measure_samples(checkpoint, SAMPLES))
-        return steps
+        return [step for step in steps if step == int(step)]
 
     @pytest.mark.parametrize("at", [1, 2, 3])
     def test_goes_on_after_the_last_finished_layer(self, tiny_source, tmp_path, at):

@@ -5,7 +5,7 @@ import torch
 
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.quantization.tuning.capture import Activations
-from kiln.core.quantization.tuning.matrix import Matrix, SmoothingLimits, TuningData, tune_matrix
+from kiln.core.quantization.tuning.matrix import Matrix, SmoothingLimits, Task, TuningData, tune_matrices
 from kiln.core.quantization.tuning.settings import BUDGETS
 
 WIDTH = 64
@@ -27,7 +27,7 @@ def tune(fit, held_out, method="maxabs_hw", target="gaudi2", smoothing=True, wei
     matrix = Matrix(weight, scheme.method.weight_scale(weight, scheme.device), input_scale)
     data = TuningData(activations(fit), {name: activations(values) for name, values in held_out.items()})
     limits = SmoothingLimits(ranges, torch.full((WIDTH,), 2.0**-7)) if smoothing else None
-    return matrix, tune_matrix(matrix, data, limits, scheme, BUDGETS["standard"])
+    return matrix, tune_matrices([Task(matrix, data, limits)], scheme, BUDGETS["standard"])[0]
 
 
 def in_subspace(basis_seed, seed):

@@ -12,19 +12,18 @@ from kiln.core.host.isolation import run_for_device
 from kiln.core.quantization.sensitivity.estimate import measure_sensitivity
 from kiln.core.quantization.sensitivity.ranking import load_sensitivity
 from kiln.core.quantization.tuning import tune
-from kiln.core.quantization.tuning.settings import TuneSettings
 
 ON_STAND_IN = """
 import dataclasses, pickle, sys, torch
 from kiln.core.quantization.sensitivity import estimate as sensitivity
 from kiln.core.quantization.tuning import settings
-from kiln.core.quantization.tuning import tune
+from kiln.core.quantization.tuning import stream, tune
 from support.stand_in_card import CARD, OnCard
 
 torch.set_num_threads(1)
 torch.autograd.set_multithreading_enabled(False)
 settings.BUDGETS["standard"] = dataclasses.replace(settings.BUDGETS["standard"], least_tokens=2048)
-tune.open_device = sensitivity.open_device = lambda name: CARD
+stream.open_device = sensitivity.open_device = lambda name: CARD
 for inputs, channels, folder in pickle.load(sys.stdin.buffer):
     with OnCard():
         tune.tune_weights(*inputs, settings.TuneSettings(), folder, channels=channels)
@@ -56,12 +55,12 @@ def test_on_a_stand_in_card(make_case, tiny_source, words, tmp_path):
         assert_as_good_as_on_the_cpu(case, folder, load_sensitivity(folder), words(seed=1))
 
 
-def test_work_for_a_card_is_done_in_another_process(make_case, tiny_source, tmp_path):
+def test_work_for_a_card_is_done_in_another_process(make_case, tiny_source, tmp_path, monkeypatch):
     case, visited = make_case(tiny_source()), []
-    arguments = (*inputs_of(case), TuneSettings("cpu"), tmp_path, case.channels)
-    report = run_for_device("cuda", tune._tune, arguments, lambda done, *_: visited.append(done))
-    assert visited == [0, 1] and report.error_ratio < 0.9
-    assert report.tokens["fit"] > 4096  # the child does not have this process's smaller budget
+    monkeypatch.setattr(tune, "run_for_device", lambda _, *arguments: run_for_device("cuda", *arguments))
+    monkeypatch.setattr(tune, "Stream", None)  # the child has its own
+    report = case.tune(tmp_path, lambda done, *_: visited.append(done))
+    assert visited == sorted(visited) and {0, 1} < set(visited) and report.error_ratio < 0.9
 
 
 @pytest.mark.parametrize(

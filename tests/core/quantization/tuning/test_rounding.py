@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from kiln.core.quantization.grid import snap, through_fp8
-from kiln.core.quantization.tuning.rounding import round_weight
+from kiln.core.numerics.grid import snap, through_fp8
+from kiln.core.quantization.tuning import rounding
 from kiln.core.quantization.tuning.settings import BUDGETS
 from kiln.kernels.fp8 import reference_to_fp8
 from kiln.kernels.linear import Weight, reference_linear
@@ -17,6 +17,12 @@ def normal(*shape, seed=0):
 def correlated(size, seed):
     mixing = normal(size, size, seed=seed) / torch.arange(1, size + 1) ** 0.7
     return mixing @ mixing.T + 0.01 * torch.eye(size)
+
+
+def round_weight(weight, scale, limit, inputs, outputs, budget):
+    return rounding.round_weight(
+        weight.clone()[None], scale.view(1, -1, 1), limit, inputs.clone()[None], outputs, budget
+    )[0]
 
 
 def loss(error, inputs, outputs=None):
@@ -79,3 +85,17 @@ def test_corrections_never_pass_the_limit_and_zero_rows_stay_zero():
     rounded = round_weight(weight, SCALE, 240, correlated(48, seed=1), None, BUDGETS["standard"])
     assert rounded.abs().max() == 240
     assert not rounded[3].any()
+
+
+def test_a_batch_in_slabs_and_panels_is_rounded_as_each_matrix_alone(monkeypatch):
+    weights, hessians = [normal(50, 200, seed=seed) for seed in (1, 2)], [correlated(200, seed) for seed in (3, 4)]
+    alone = [
+        round_weight(*pair[:1], SCALE, 240, pair[1], None, BUDGETS["standard"])
+        for pair in zip(weights, hessians, strict=True)
+    ]
+    for name, value in {"SLAB_ROWS": 16, "PANEL_BLOCKS": 2, "CHUNK": 48}.items():
+        monkeypatch.setattr(rounding, name, value)
+    together = rounding.round_weight(
+        torch.stack(weights), SCALE.view(1, 1, 1), 240, torch.stack(hessians), None, BUDGETS["standard"]
+    )
+    assert (together == torch.stack(alone)).float().mean() > 0.97  # sums in another order tip a few, and those others

@@ -10,7 +10,7 @@ from kiln.core.calibration.layerwise import LayerwiseModel
 from kiln.core.errors import InputError
 from kiln.core.inc.module_names import vllm_names
 from kiln.core.inc.selection import block_names_with, resolve_scheme, selected_nodes
-from kiln.core.quantization.grid import through_fp8
+from kiln.core.numerics.grid import through_fp8
 from kiln.core.quantization.sensitivity.estimate import measure_sensitivity
 from kiln.core.quantization.sensitivity.ranking import (
     Damage,

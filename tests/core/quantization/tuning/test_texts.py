@@ -1,10 +1,11 @@
 import pytest
 
+from kiln.core.calibration.batching import shared_starts
 from kiln.core.data.sampling import draw_samples
 from kiln.core.data.sources import resolve_source
 from kiln.core.errors import InputError
 from kiln.core.models.checkpoint import Checkpoint
-from kiln.core.quantization.tuning.texts import choose_texts, count_tokens, in_batches
+from kiln.core.quantization.tuning.texts import choose_texts, count_tokens, in_batches, sharing_batches
 
 
 @pytest.fixture
@@ -48,3 +49,12 @@ def test_long_samples_are_cut_so_that_several_are_seen(checkpoint, words):
 def test_no_samples_are_refused(checkpoint, samples):
     with pytest.raises(InputError, match="Give calibration data"):
         choose_texts(checkpoint, samples, 8000)
+
+
+def test_a_long_system_prompt_takes_no_part_of_the_budget(checkpoint, words):
+    system, samples = words(count=1, length=800, seed=7)[0], words(count=100)
+    texts = choose_texts(checkpoint, [system + sample for sample in samples], 8000)
+    own = [text for text in texts.fit + texts.held_out["own"] if text[:800] == system]
+    assert count_tokens(own) - 800 * len(own) > 3000
+    batches = sharing_batches(texts.fit, checkpoint.architecture)
+    assert sum(count_tokens(batch) - sum(shared_starts(batch)) for batch in batches) < 10_000

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -6,18 +7,22 @@ from transformers import AutoModelForCausalLM
 
 from kiln.core.bundle.compressed.weights import write_checkpoint
 from kiln.core.calibration.layerwise import LayerwiseModel
+from kiln.core.checkpoint import shard_writer
+from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.disk.files import folder_sha256
 from kiln.core.disk.ledger import LEDGER, Ledger
 from kiln.core.errors import InputError, KilnError
 from kiln.core.quantization.groups import fused_groups
 from kiln.core.quantization.sensitivity.estimate import measure_sensitivity
-from kiln.core.quantization.tuning import layer
-from kiln.core.quantization.tuning.matrix import tune_matrix
+from kiln.core.quantization.tuning import groups, layer, tune
+from kiln.core.quantization.tuning.matrix import tune_matrices
 from kiln.core.quantization.tuning.overrides import Overrides
+from kiln.core.quantization.tuning.settings import TuneSettings
 from support.edits import editing_tensors
 from support.resident_layers import resident_layers
 from support.simulation import last_hidden
 from support.tiny_models import family_cases, save_tiny_model
+from support.workers import Workers
 
 DYNAMIC = {"scale_method": "maxabs_pcs_pow2"}
 
@@ -99,13 +104,13 @@ def test_the_written_checkpoint_is_closer_in_transformers_too(make_case, own_sou
 
 
 def test_up_keeps_downs_smoothing_when_it_falls_back(make_case, own_source, words, tmp_path, monkeypatch):
-    def only_down_wins(matrix, *arguments):
-        tuned = tune_matrix(matrix, *arguments)
-        if matrix.weight.shape != (64, 128):
-            tuned.error_ratios["packaged"] = 1.01
+    def only_down_wins(tasks, *arguments):
+        tuned = tune_matrices(tasks, *arguments)
+        if tasks[0].matrix.weight.shape != (64, 128):
+            tuned[0].error_ratios["packaged"] = 1.01
         return tuned
 
-    monkeypatch.setattr(layer, "tune_matrix", only_down_wins)
+    monkeypatch.setattr(groups, "tune_matrices", only_down_wins)
     case = make_case(with_huge_neuron(own_source()))
     report = case.tune(tmp_path / "tuning")
     assert len(report.fallbacks) == 6 and not any("down" in name for name in report.fallbacks)
@@ -174,7 +179,7 @@ def test_it_resumes_after_the_last_finished_layer_with_the_same_bytes(make_case,
         visited = []
         assert case.tune(resumed, lambda done, *_: visited.append(done)) == report
         assert folder_sha256(resumed) == folder_sha256(whole)
-        return visited
+        return sorted(set(map(int, visited)))
 
     with pytest.raises(Stop):
         case.tune(resumed, stop)
@@ -187,6 +192,59 @@ def test_it_resumes_after_the_last_finished_layer_with_the_same_bytes(make_case,
     damaged[-1] ^= 1
     (resumed / "layer-0001.safetensors").write_bytes(damaged)
     assert layers_run() == [0, 1]
+
+
+@pytest.mark.parametrize("at", [0.7, 0.8])
+def test_it_resumes_within_a_layer_with_the_same_bytes(make_case, tiny_source, tmp_path, monkeypatch, at):
+    monkeypatch.setattr(layer, "CPU_BATCH_VALUES", 1)
+    case, tuned = make_case(tiny_source("qwen2_moe")), []
+    monkeypatch.setattr(groups, "tune_matrices", lambda *given: tuned.append(1) or tune_matrices(*given))
+    case.tune(tmp_path / "whole")
+    in_all = len(tuned)
+
+    def stop(done, *_):
+        if done > at:
+            raise Stop
+
+    monkeypatch.setattr(tune, "KEEP_EVERY_S", 0)
+    with pytest.raises(Stop):
+        case.tune(tmp_path / "resumed", stop)
+    case.tune(tmp_path / "resumed")
+    assert folder_sha256(tmp_path / "resumed") == folder_sha256(tmp_path / "whole")
+    assert len(tuned) - 2 * in_all <= 2  # of the step that was under way
+
+
+@pytest.mark.parametrize("workers", [2, 5])
+def test_workers_give_the_same_bytes_and_resume(make_case, tmp_path, workers):
+    case = make_case(save_tiny_model(tmp_path / "source", "qwen2_moe", num_hidden_layers=3))
+    arguments, resumed = (case.checkpoint, case.scheme, case.scales, case.samples, TuneSettings()), Workers()
+    report = case.tune(tmp_path / "whole")
+    split = partial(tune.tune_weights, *arguments, tmp_path / "parts", channels=case.channels, workers=workers)
+    with pytest.raises(KilnError, match="lost"):
+        split(spread=Workers(fail_at="layer-1"))
+    assert split(spread=resumed) == report
+    assert [name for name in resumed.done if name.startswith("layer")] == ["layer-1", "layer-2"]
+    assert folder_sha256(tmp_path / "parts") == folder_sha256(tmp_path / "whole")
+
+
+def test_in_bf16_it_comes_closer_too(make_case, tiny_source, words, tmp_path):
+    case = make_case(tiny_source("qwen2_moe"))
+    case.tune(tmp_path, bf16=True)
+    assert case.kl(words(seed=1), tmp_path) < 0.95 * case.kl(words(seed=1))
+
+
+def test_tuned_layers_become_shards_without_a_copy(make_case, tiny_source, tmp_path, monkeypatch):
+    monkeypatch.setattr(shard_writer, "LEAST_LINKED_BYTES", 0)
+    case = make_case(tiny_source("qwen2_moe"))
+    case.tune(tmp_path / "tuning")
+    overrides = Overrides(tmp_path / "tuning")
+    for name, ready in (("copied", ()), ("linked", overrides.files)):
+        ledger = Ledger(tmp_path / name, "key")
+        write_checkpoint(case.checkpoint, case.scheme, case.scales, overrides, ledger, ready_files=ready)
+    copied, linked = (TensorFiles(tmp_path / name) for name in ("copied", "linked"))
+    assert copied.info.keys() == linked.info.keys()
+    assert all(torch.equal(copied.read(name).float(), linked.read(name).float()) for name in copied.info)
+    assert (tmp_path / "linked" / "model-00002-of-00003.safetensors").samefile(overrides.files[1])
 
 
 def test_layers_from_other_samples_are_not_reused(make_case, tiny_source, words, tmp_path):

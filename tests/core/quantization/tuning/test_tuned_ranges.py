@@ -3,7 +3,7 @@ import math
 import pytest
 
 from kiln.core.quantization.groups import fused_groups
-from kiln.core.quantization.tuning.layer import LayerTuner
+from kiln.core.quantization.tuning.groups import GroupTuner
 from kiln.core.quantization.tuning.overrides import Overrides
 from kiln.core.quantization.tuning.tuned_ranges import tuned_ranges
 from support.edits import editing_tensors
@@ -14,14 +14,14 @@ def test_ranges_follow_the_smoothing_that_tuning_applied(make_case, own_source, 
     with editing_tensors(source := own_source(family)) as tensors:
         for name in (name for name in tensors if name.endswith("layernorm.weight")):
             tensors[name][[3, 17]] = 64
-    applied, tune_group = {}, LayerTuner._tune_group
+    applied, run = {}, GroupTuner._run
 
-    def watched(self, group, data, limits, matrix=None):
-        if (smoothing := tune_group(self, group, data, limits, matrix)) is not None:
-            applied[group.name, "input"] = float((smoothing * case.channels[group.name]).max())
-        return smoothing
+    def watched(self, tasks):
+        for name, smoothing in (found := run(self, tasks)).items():
+            applied[name, "input"] = float((smoothing * case.channels[name]).max())
+        return found
 
-    monkeypatch.setattr(LayerTuner, "_tune_group", watched)
+    monkeypatch.setattr(GroupTuner, "_run", watched)
     case, folder = make_case(source), tmp_path / "tuned"
     folder.mkdir()
     report, groups = case.tune(folder), fused_groups(case.checkpoint, case.scheme)
