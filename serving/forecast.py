@@ -13,7 +13,7 @@ from kiln.serving.describe import cache_bytes_for
 from kiln.serving.plan import timing_for, why_not_simulated
 
 SERVER_BYTES = 2 << 30  # vLLM's processes, without weights and cache
-BOOT_S = 30
+BOOT_S = 30.0
 READ_SHARE = 0.4  # of the probe's rate, which a cache helps, at which weights come from memory
 REQUEST_S, SCORED_TOKEN_S, STEP_S = 0.03, 0.0003, 0.003  # of Python and HTTP
 

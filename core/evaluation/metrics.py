@@ -1,6 +1,7 @@
 """Findings under flat names, the same in every run, so that runs can be compared."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import asdict
 
 from kiln.core.evaluation.findings import FIXED, Findings
@@ -55,7 +56,7 @@ def _prefix(held_out: str) -> str:
     return "quality" if held_out == FIXED else f"quality_{held_out}"
 
 
-def _values(prefix: str, figures: dict[str, Interval | None]) -> dict[str, float]:
+def _values(prefix: str, figures: Mapping[str, Interval | None]) -> dict[str, float]:
     return {f"{prefix}/{key}": found.value for key, found in figures.items() if found}
 
 

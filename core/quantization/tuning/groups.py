@@ -109,7 +109,7 @@ class GroupTuner:
 
     def _run(self, tasks: dict[str, Task]) -> dict[str, Tensor]:
         """Tune and store the groups. Returns the smoothing scales that must now be folded in before some of them."""
-        job, smoothings = self.job, {}
+        job, smoothings = self.job, dict[str, Tensor]()
         results = tune_matrices([*tasks.values()], job.scheme, job.budget, job.dtype) if tasks else []
         for name, tuned in zip(tasks, results, strict=True):
             changed = int((tuned.scaling.smoothing != 1).sum()) if tuned.wins else 0
