@@ -15,9 +15,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from models import fetch_model
 from processes import Measured, report, run_kiln, run_measured, stage_seconds
-
-from kiln.core.checkpoint.source import locate_model
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 512
@@ -48,7 +47,7 @@ def run_peer(python: str, model: Path, samples: Path, scratch: Path) -> Measured
 
 
 def run_case(case: Case, data: Path, peer: str, scratch: Path) -> bool:
-    model = locate_model(case.model).fetch()
+    model = fetch_model(case.model)
     flags = ("--preset", "intel", "--until", "prepare", "--samples", case.samples, "--max-tokens", TOKENS)
     ours = run_kiln(scratch / "home", "--model", model, "--data", data, *flags)
     (samples,) = (scratch / "home" / "cache" / "dataset").glob("*/samples.json")

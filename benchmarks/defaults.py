@@ -12,11 +12,11 @@ import tempfile
 from pathlib import Path
 
 import torch
+from models import fetch_model
 from presets import MAX_TOKENS, SKIPPED_POSITIONS, ratio_with_error
 from processes import KILN, report, run_measured
 
 from kiln.core.bundle.manifest import is_bundle, read_manifest
-from kiln.core.checkpoint.source import locate_model
 from kiln.core.data.sampling import draw_samples
 from kiln.core.data.sources import resolve_source
 from kiln.core.drift.fit import measure_fit
@@ -38,7 +38,7 @@ def prepare(python: str, model: Path, data: str, folder: Path) -> Simulated:
 
 
 def compare(options: argparse.Namespace, work: Path) -> bool:
-    checkpoint = Checkpoint(model := locate_model(options.model).fetch())
+    checkpoint = Checkpoint(model := fetch_model(options.model))
     pythons = {"earlier": options.earlier, "now": sys.executable}
     bundles = [prepare(python, model, options.data, work / name) for name, python in pythons.items()]
     original = Simulated("original", model, str(model))

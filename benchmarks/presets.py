@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import get_args
 
 import torch
+from models import fetch_model
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -28,13 +29,13 @@ from kiln.core.calibration.layerwise import LayerwiseModel
 from kiln.core.calibration.measure import measure_to_file
 from kiln.core.calibration.rounds import MeasureSettings
 from kiln.core.calibration.statistics import load_statistics
-from kiln.core.checkpoint.source import locate_model
 from kiln.core.choices import Effort, ScaleMethodName
 from kiln.core.data.samples import Samples
 from kiln.core.data.sampling import draw_samples
 from kiln.core.data.sources import resolve_source
 from kiln.core.disk.ledger import Ledger
 from kiln.core.errors import InputError, KilnError
+from kiln.core.host.precision import multiplies_in_bf16
 from kiln.core.inc.selection import resolve_scheme
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.quantization.ranges import ActivationRanges, measured_ranges
@@ -45,7 +46,7 @@ from kiln.core.quantization.sensitivity.ranking import choose_kept, load_sensiti
 from kiln.core.quantization.tuning.overrides import REPORT_FILE, Overrides
 from kiln.core.quantization.tuning.settings import TuneSettings
 from kiln.core.quantization.tuning.tune import tune_weights
-from kiln.core.recipe import Quantization
+from kiln.core.recipe import DEMO, Quantization
 
 TARGET = "gaudi2"
 MAX_TOKENS = 512
@@ -60,7 +61,8 @@ class Bench:
 
     def __init__(self, options: argparse.Namespace, work: Path) -> None:
         self.options, self.work = options, work
-        self.checkpoint = Checkpoint(locate_model(options.model).fetch())
+        self.checkpoint = Checkpoint(fetch_model(options.model))
+        self.bf16 = multiplies_in_bf16("auto", self.checkpoint.architecture.hidden)
         self.tokenizer = self.checkpoint.load_tokenizer()
         self.samples = self._draw(options.data, options.samples)
         self.tests = [
@@ -85,7 +87,7 @@ class Bench:
         return float(record.read_text())
 
     def measure(self) -> float:
-        run = partial(measure_to_file, self.checkpoint.folder, self.samples.tokens, MeasureSettings())
+        run = partial(measure_to_file, self.checkpoint.folder, self.samples.tokens, MeasureSettings(bf16=self.bf16))
         return self.stage("measure", lambda folder: run(folder / "journal", folder / "statistics"))
 
     def prepare(self, name: str, scheme: Scheme, *, tune: bool) -> float:
@@ -94,7 +96,7 @@ class Bench:
         def run(folder: Path) -> None:
             scales, overrides = self.scales(scheme), None
             if tune:
-                tuning, settings = self.work / f"{name}-tuning", TuneSettings(effort=self.options.effort)
+                tuning, settings = self.work / f"{name}-tuning", TuneSettings("cpu", self.options.effort, self.bf16)
                 channels = self.ranges.channels
                 tune_weights(self.checkpoint, scheme, scales, self.samples.tokens, settings, tuning, channels=channels)
                 overrides = Overrides(tuning)
@@ -222,7 +224,7 @@ def _fallbacks(path: Path) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=DEMO.model)
     for name in ("--data", "--like", "--unlike"):
         parser.add_argument(name, required=True)
     parser.add_argument("--samples", type=int, default=128)

@@ -18,6 +18,8 @@ from kiln.core.evaluation.reference import Probe, measure_engine
 from kiln.core.evaluation.suite import ask
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.recipe import Benchmark
+from kiln.core.simulation.simulator import Simulated, Simulator
+from kiln.core.simulation.states import Subject, Text
 from support.adapters import save_adapter
 from support.bundles import random_samples
 from support.deepseek_models import SharedModels
@@ -84,6 +86,12 @@ def outputs(scratch):
     probes = [Probe("prompts", tokens, [-5.0] * (len(tokens) - 1)) for tokens in samples]
     errors = measure_engine(scratch / "moe", probes, 128)
     yield "reference", input_key("reference", "moe"), fingerprint(asdict(errors["prompts"]))
+    dense, texts = scratch / "dense", [Text(tuple(tokens), 1) for tokens in samples]
+    original = Simulated("original", dense, "dense"), Subject(dense, is_bundle=False)
+    simulator = Simulator(scratch / "simulated", Checkpoint(dense).architecture, *original)
+    candidate = Simulated("candidate", bundle, weights, has_fp8_cache=True)
+    scores = [simulator.scores(candidate, texts, decodes=decodes)[1].kl for decodes in (False, True)]
+    yield "simulation", input_key("simulation", weights), fingerprint(scores)
     (plain := scratch / "dequantized").mkdir()
     write_dequantized(Checkpoint(bundle), ledger := Ledger(plain, ""))
     ledger.close()
