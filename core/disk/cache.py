@@ -25,15 +25,15 @@ METHOD_VERSIONS = {
     "dataset": 4,
     "measure": 3,
     "recordings": 1,
-    "sensitivity": 1,
+    "sensitivity": 2,
     "scales": 1,
     "tune": 3,
-    "prepare": 1,
+    "prepare": 2,
     "dequantize": 1,
     "benchmark": 4,
-    "reference": 3,
+    "reference": 4,
     "simulation": 1,
-    "drift": 1,
+    "drift": 2,
 }
 
 HashFolder = Callable[[Path], dict[str, str]]

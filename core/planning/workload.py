@@ -36,7 +36,8 @@ class Workload:
 def guess_workload(recipe: Recipe, quant: QuantPlan, held_out: HeldOut | None) -> Workload:
     data, config = recipe.data, recipe.benchmark
     offered = _text(guess_row_sizes(quant.data, data.column), data.drawn, data.max_tokens) if quant.data else Text()
-    measured = min(offered.tokens, _tokens_to_settle(quant)) if quant.stops_when_settled else offered.tokens
+    may_stop = quant.data and quant.stops_when_settled
+    measured = min(offered.tokens, _tokens_to_settle(quant)) if may_stop else offered.tokens
     sizes = guess_row_sizes(held_out.source, recipe.held_out[1]) if held_out else None
     drawn = _text(sizes, config.budget, config.max_tokens) if held_out else Text()
     sets = 2 if held_out and held_out.fresh else 1

@@ -66,7 +66,7 @@ def submit(home, recipe_for, bundle_of, tmp_path, monkeypatch):
         decision = judge(Findings({FIXED: Comparison(quality, [], None)}, gaps=gaps), plan.recipe.gate, plan.backend)
         figures = Figures(quality, None, None, champion_version=champion and champion.number)
         monkeypatch.setattr(judging, "publish_report", lambda *_: None)
-        monkeypatch.setattr(judging, "serve_and_benchmark", lambda *_: figures)
+        monkeypatch.setattr(judging, "benchmark_bundle", lambda *_: figures)
         monkeypatch.setattr(judging, "apply_gate", lambda *_: (decision, bundle))
         outcome = begin_outcome(run, plan, served)
         judging.judge_and_promote(run, outcome, plan, None, None, SimpleNamespace(plan=served), bundle)

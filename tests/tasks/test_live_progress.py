@@ -18,4 +18,4 @@ def test_a_server_that_does_not_answer_holds_no_work_up(monkeypatch):
     is_back.set()
     until(lambda: sent, 5)
     bar.finish()
-    assert sent == [("bar", 75, "measure: 3 of 4 layers"), ("bar", 100, "measure: done")]
+    assert sent == [("bar", 75, "measure: 3/4 layers"), ("bar", 100, "measure: done")]

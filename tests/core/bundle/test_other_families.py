@@ -79,8 +79,8 @@ def test_a_recurrent_mixer_stays_in_bf16(family, tiny_source, tmp_path):
         ("gemma2", ["input_layernorm", "pre_feedforward_layernorm"], 1),
         ("olmo2", [], 1),  # its norms come after
         ("gpt_bigcode", [], 0),  # its norms have biases, and its MLP no gate
-        ("qwen2_moe", ["input_layernorm"], 1),  # the router reads the second norm too
-        ("gemma4", ["input_layernorm", "pre_feedforward_layernorm"], 1),  # there the router has a norm of its own
+        ("qwen2_moe", ["input_layernorm"], 2),  # the router reads the second norm too
+        ("gemma4", ["input_layernorm", "pre_feedforward_layernorm"], 2),  # there the router has a norm of its own
     ],
 )
 def test_smoothing_is_folded_only_where_the_layer_stays_the_same(family, norms, downs, own_source):

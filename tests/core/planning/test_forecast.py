@@ -45,7 +45,8 @@ def test_auto_simulates_only_what_a_server_would_not_fit(plan):
 
 
 @pytest.mark.parametrize(
-    ("gigabytes", "keys", "cure"), [(64, {"backend": "cpu"}, "--backend simulated"), (9, {}, "--max-tokens")]
+    ("gigabytes", "keys", "cure"),
+    [(64, {"backend": "cpu"}, "--backend simulated"), (12, {}, "--preset intel"), (3, {}, "--max-tokens")],
 )
 def test_a_stage_that_cannot_fit_is_refused_with_a_cure(plan, gigabytes, keys, cure):
     with pytest.raises(InputError, match=f"needs up to .* GB of memory, and this host has {gigabytes}.0 GB.*{cure}"):

@@ -178,7 +178,9 @@ def test_the_plan_refuses_too_many_tokens_and_counts_memory_for_long_samples(tmp
     def plan(**keys):
         return make_plan(find_inputs(load_recipe(None, {"model": str(tmp_path), "until": "plan", **keys})))[0]
 
-    short, long = (plan(**{"data.max_tokens": tokens}).estimate.memory_bytes for tokens in (1024, 10_240))
+    (data := tmp_path / "long.jsonl").write_text(f"{json.dumps({'text': 'word ' * 20_000})}\n" * 100)
+    keys = {"data.source": str(data), "measure.precision": "float32"}
+    short, long = (plan(**keys, **{"data.max_tokens": one}).forecast["measure"].memory_bytes for one in (1024, 10_240))
     assert long - short > 9216 * 2 * LLAMA_405B["intermediate_size"] * 4  # one sample's gate and up, in float32
     with pytest.raises(InputError, match="pass the limit of 100,000,000 tokens"):
         plan(**{"data.samples": 100_000})
