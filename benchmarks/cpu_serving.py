@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 from operator import truediv
 from pathlib import Path
@@ -119,7 +119,7 @@ def compare(engines: dict[str, Generate], workloads: list[Workload], bundle: Pat
             for name, generate in engines.items():
                 rates[name].append(workload.tokens_per_second(generate, config["vocab_size"], seed))
         limits = [workload.limit(architecture, machine) for machine in machines]
-        typical = Limits(median(each.flops for each in machines), median(each.bytes_read for each in machines))
+        typical = Limits(*map(median, zip(*map(astuple, machines), strict=True)))
         print(f"{workload.name}: limit {median(limits):.1f} tokens/s ({typical}), floor {workload.floor:.0%}")
         shares = [median(map(truediv, runs, limits)) for runs in rates.values()]
         for (name, runs), share in zip(rates.items(), shares, strict=True):

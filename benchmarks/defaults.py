@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 from models import fetch_model
-from presets import MAX_TOKENS, SKIPPED_POSITIONS, ratio_with_error
+from presets import SKIPPED_POSITIONS, ratio_with_error
 from processes import KILN, report, run_measured
 
 from kiln.core.bundle.manifest import is_bundle, read_manifest
@@ -25,7 +25,7 @@ from kiln.core.simulation.simulator import Simulated, Simulator
 from kiln.core.simulation.states import Subject, Text
 
 MOST_KL_RATIO = 1.05
-SAMPLES = 20
+SAMPLES, MAX_TOKENS = 20, 1024
 
 
 def prepare(python: str, model: Path, data: str, folder: Path) -> Simulated:

@@ -59,6 +59,7 @@ def make_inputs(size: str, data: str, scratch: Path) -> tuple[Path, Path]:
 
 def check_forecast(run: Measured) -> bool:
     forecast, met = run.result["forecast"], True
+    print("forecast:", {stage: round(cost["seconds"]) for stage, cost in forecast.items()})
     for stage, seconds in stage_seconds(run).items():
         if stage in forecast and max(seconds, forecast[stage]["seconds"]) >= LEAST_FORECAST_S:
             name, ratio = f"{stage}: forecast over its {seconds:.0f} s", forecast[stage]["seconds"] / seconds

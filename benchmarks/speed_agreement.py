@@ -14,9 +14,9 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+from models import fetch_model
 from processes import report
 
-from kiln.core.checkpoint.source import locate_model
 from kiln.core.evaluation.client import Completions
 from kiln.core.evaluation.loads import Load
 from kiln.core.evaluation.speed import Stopwatch
@@ -58,7 +58,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     set_library_defaults()
-    folder = locate_model(options.model).fetch()
+    folder = fetch_model(options.model)
     launch = build_launch(describe_model(folder, "model", None, [], check_files=False), "cpu", claim_port())
     with tempfile.TemporaryDirectory() as scratch, Server("vLLM", launch, Path(scratch) / "log") as server:
         server.wait_until_ready(stall_s=600)

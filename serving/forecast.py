@@ -1,6 +1,9 @@
 """What the stage `benchmark` will cost on this host, and the backend that `auto` takes in the light of that."""
 
 from dataclasses import replace
+from functools import cache, partial
+
+import torch
 
 from kiln.core.bundle.estimate import LIBRARY_BYTES
 from kiln.core.evaluation.loads import headline_load, plan_loads
@@ -8,6 +11,8 @@ from kiln.core.evaluation.reference import SAMPLE_TOKENS, SAMPLES
 from kiln.core.host.memory import host_memory
 from kiln.core.planning.forecast import StageCost, costs_of, forecast_simulation
 from kiln.core.planning.plan import Plan
+from kiln.core.planning.probe import MOST_WIDTH, TOKENS, median_seconds
+from kiln.kernels.linear import Weight, linear, pack
 from kiln.serving.backends import BACKENDS, LEAN_BACKEND
 from kiln.serving.describe import cache_bytes_for
 from kiln.serving.plan import timing_for, why_not_simulated
@@ -59,7 +64,8 @@ def _serving(plan: Plan) -> StageCost:
 def _seconds(plan: Plan) -> float:
     """Of the first look, without a champion."""
     costs, config, work = costs_of(plan.quant), plan.recipe.benchmark, plan.workload
-    costs = replace(costs, rates=replace(costs.rates, flop=costs.rates.float32_flop), bf16=True)  # as the kernels work
+    flop = _kernel_flop(min(costs.architecture.hidden, MOST_WIDTH))
+    costs = replace(costs, rates=replace(costs.rates, flop=flop, float32_flop=flop), bf16=True)
     architecture, rates = costs.architecture, costs.rates
     active, head = (
         sum(map(architecture.active_size, architecture.layers)),
@@ -98,13 +104,20 @@ def _seconds(plan: Plan) -> float:
     return seconds + costs.pass_seconds(2 * checked, work.held_out.mean)
 
 
+@cache
+def _kernel_flop(width: int) -> float:
+    """The server multiplies with Kiln's kernels, whose rate can be a multiple or a fraction of torch's."""
+    rows, weight = (torch.ones(count, width, dtype=torch.bfloat16) for count in (TOKENS, 2 * width))
+    return 4 * TOKENS * width**2 / median_seconds(partial(linear, rows, pack(Weight(weight))))
+
+
 def _server_bytes(plan: Plan, weights: int) -> int:
     serving, architecture = plan.recipe.serving, plan.model.architecture
     config, longest = plan.recipe.benchmark, plan.workload.long.longest
     needs = (longest, 1), (min(2 * config.prompt_tokens + config.output_tokens, longest), config.concurrency)
-    cache = max(cache_bytes_for(architecture, *need) for need in needs)
+    cached = max(cache_bytes_for(architecture, *need) for need in needs)
     # vLLM holds a step's logits in float32, and their logprobs.
-    return serving.cards * (SERVER_BYTES + cache) + serving.dp * weights + 8 * 1024 * architecture.config.vocab_size
+    return serving.cards * (SERVER_BYTES + cached) + serving.dp * weights + 8 * 1024 * architecture.config.vocab_size
 
 
 def _original_bytes(plan: Plan) -> int:

@@ -38,16 +38,16 @@ def _probe(width: int, name: DeviceName, bf16: bool, progress: Progress) -> Rate
 
     def flop(dtype: torch.dtype) -> float:
         rows, weight = (torch.ones(count, width, dtype=dtype, device=device) for count in (tokens, 2 * width))
-        return 4 * tokens * width**2 / _seconds(lambda: float((rows @ weight.T)[0, 0]))  # reading waits for a card
+        return 4 * tokens * width**2 / median_seconds(lambda: float((rows @ weight.T)[0, 0]))  # reading waits for a card
 
     values, data = torch.ones(STREAMED_VALUES * tokens // TOKENS, device=device), bytes(HASHED_BYTES)
-    streamed = 2 * values.nbytes / _seconds(lambda: float(values.neg_()[0]))
+    streamed = 2 * values.nbytes / median_seconds(lambda: float(values.neg_()[0]))
     plain = flop(torch.float32)
-    hashed = HASHED_BYTES / _seconds(lambda: hashlib.sha256(data))
+    hashed = HASHED_BYTES / median_seconds(lambda: hashlib.sha256(data))
     return Rates(flop(torch.bfloat16) if bf16 else plain, plain, streamed, hashed)
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def median_seconds(work: Callable[[], object]) -> float:
     times = []
     for _ in range(REPEATS + 1):
         start = time.perf_counter()

@@ -57,11 +57,11 @@ def kill_a_worker_in_mid_part(nodes, over):
         for home, raylet in nodes.items():
             for scratch in home.glob("cache/journal/[!.]*"):
                 (worker,) = (child for child in raylet.children() if child.cmdline()[:1] == ["ray::part"])
-                state = "journal/step*-statistics.safetensors"
-                while not (any(scratch.glob(state)) or over.wait(0.002)):
+                state = scratch / "journal" / "statistics"
+                while not ((state.exists() and state.stat().st_size) or over.wait(0.002)):
                     pass
                 worker.kill()
-                return not survivors([worker]) and any(scratch.glob(state))
+                return not survivors([worker]) and state.exists()
     return False
 
 

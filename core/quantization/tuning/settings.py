@@ -20,7 +20,7 @@ class Budget:
 
 
 BUDGETS: dict[Effort, Budget] = {
-    "standard": Budget(share=0.5, least_tokens=7168, most_tokens=16_384, block=64, stages=4, row_slices=8),
+    "standard": Budget(share=0.5, least_tokens=7168, most_tokens=32_768, block=64, stages=4, row_slices=8),
     "thorough": Budget(share=1.25, least_tokens=32_768, most_tokens=131_072, block=192, stages=16, row_slices=16),
 }
 
