@@ -49,7 +49,7 @@ def _describe(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
     writer.add_head_count(architecture.heads)
     writer.add_head_count_kv(architecture.kv_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_dimension_count(architecture.head_size)
+    writer.add_rope_dimension_count(architecture.layers[0].head_size)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     if architecture.experts:
         writer.add_expert_count(config.num_local_experts)
@@ -68,7 +68,7 @@ def _renamed_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
 
     def paired(rows: Tensor) -> Tensor:
         """llama.cpp rotates neighbours, where transformers rotates a head's two halves."""
-        return rows.unflatten(0, (-1, 2, architecture.head_size // 2)).transpose(1, 2).reshape(rows.shape)
+        return rows.unflatten(0, (-1, 2, architecture.layers[0].head_size // 2)).transpose(1, 2).reshape(rows.shape)
 
     yield "token_embd", read("model.embed_tokens")
     yield "output_norm", read("model.norm")

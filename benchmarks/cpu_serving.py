@@ -1,10 +1,11 @@
 """A bundle on the cpu backend, streamed over HTTP, beside this machine's limits and llama.cpp Q8_0.
 
-    .venv/bin/python benchmarks/cpu_serving.py BUNDLE [--peer ORIGINAL] [--new-tokens 128] [--repeats 5]
+    .venv/bin/python benchmarks/cpu_serving.py BUNDLE [--original ORIGINAL] [--peer ORIGINAL] [--new-tokens 128]
 
-ORIGINAL is the bundle's source, as a hub id or a folder; cpu_llama_peer.py says what to install for it. A figure is
-the median over the repeats, and its time runs from sending the first request to the last token of the last. The two
-engines take turns, so that both meet the same machine. The exit status is 1 if a share of the limit is below its floor.
+ORIGINAL is the bundle's source, as a hub id or a folder. `--original` serves it in BF16 on the same backend, and
+`--peer` in llama.cpp, for which cpu_llama_peer.py says what to install. A figure is the median over the repeats, and
+its time runs from sending the first request to the last token of the last. The engines take turns, so that all meet
+the same machine. The exit status is 1 if a share of the limit is below its floor.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import astuple, dataclass
 from functools import partial
 from operator import truediv
@@ -21,7 +22,7 @@ from pathlib import Path
 from statistics import median
 
 from cpu_limits import Limits, measure_limits, seconds
-from huggingface_hub import snapshot_download
+from models import fetch_model
 
 from kiln.core.checkpoint.files import read_json_object
 from kiln.core.evaluation.client import Completions
@@ -65,7 +66,7 @@ class Workload:
             weights += architecture.config.num_experts_per_tok * 3 * experts.width * architecture.hidden
         head = architecture.config.vocab_size * architecture.hidden
         if self.is_prefill:
-            attention = self.prompt_tokens * architecture.heads * architecture.head_size * len(architecture.layers)
+            attention = self.prompt_tokens * architecture.heads * sum(one.head_size for one in architecture.layers)
             return limits.flops / (2 * (weights + attention))
         return min(self.requests * limits.bytes_read / (weights + 2 * head), limits.flops / (2 * (weights + head)))
 
@@ -82,13 +83,17 @@ def generate_over_http(client: Completions, prompts: list[list[int]], new_tokens
         return list(pool.map(answer, prompts))
 
 
+def serve(folder: Path, log: Path, servers: ExitStack) -> Generate:
+    deployment = describe_model(folder, "model", 1, ["--max-model-len", str(MAX_LENGTH)], check_files=False)
+    launch = build_launch(deployment, "cpu", claim_port())
+    servers.enter_context(Server("vLLM", launch, log)).wait_until_ready(600)
+    return partial(generate_over_http, servers.enter_context(closing(Completions(launch.url, deployment.name))))
+
+
 def load_peer(original: str, scratch: Path, requests: int) -> tuple[str, Generate]:
     import cpu_llama_peer as peer
 
-    patterns = ["config.json", "model*.safetensors*"]
-    checkpoint = Checkpoint(
-        Path(original if Path(original).is_dir() else snapshot_download(original, allow_patterns=patterns))
-    )
+    checkpoint = Checkpoint(fetch_model(original))
     if checkpoint.architecture.config.model_type not in peer.FAMILIES:
         sys.exit(f"--peer converts only these families: {', '.join(peer.FAMILIES)}")
     peer.write_q8_0(checkpoint, scratch / "peer.gguf")
@@ -131,6 +136,7 @@ def compare(engines: dict[str, Generate], workloads: list[Workload], bundle: Pat
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("bundle", type=Path)
+    parser.add_argument("--original")
     parser.add_argument("--peer", metavar="ORIGINAL")
     parser.add_argument("--new-tokens", type=int, default=128, choices=range(2, MAX_LENGTH - 8), metavar="N")
     parser.add_argument("--repeats", type=int, default=5, choices=range(1, 100), metavar="N")
@@ -140,19 +146,14 @@ def main() -> int:
         Workload("Decode, 16 requests", 16, 8, args.new_tokens, floor=0.75),
         Workload("Prefill, 512 tokens", 1, 512, 1, floor=0.90),
     ]
-    deployment = describe_model(args.bundle, "bundle", 1, ["--max-model-len", str(MAX_LENGTH)], check_files=False)
-    launch = build_launch(deployment, "cpu", claim_port())
     set_library_defaults()
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        Server("vLLM", launch, Path(scratch) / "server.log") as server,
-        closing(Completions(launch.url, deployment.name)) as client,
-    ):
-        engines: dict[str, Generate] = {"Kiln": partial(generate_over_http, client)}
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as servers:
+        engines = {"Kiln": serve(args.bundle, Path(scratch) / "bundle.log", servers)}
+        if args.original:
+            engines["Kiln, BF16"] = serve(fetch_model(args.original), Path(scratch) / "original.log", servers)
         if args.peer:
             name, generate = load_peer(args.peer, Path(scratch), max(workload.requests for workload in workloads))
             engines[name] = generate
-        server.wait_until_ready(600)
         show_answers(engines, args.bundle)
         return 0 if compare(engines, workloads, args.bundle, args.repeats) else 1
 

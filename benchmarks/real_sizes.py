@@ -13,19 +13,15 @@ import json
 import random
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 from processes import KILN, Measured, report, run_kiln, run_measured, stage_seconds
-from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from kiln.core.data.sampling import draw_samples
 from kiln.core.data.sources import resolve_source
 from kiln.core.recipe import DEMO, Benchmark
-from kiln.core.simulation.scoring import score_states
-from kiln.core.simulation.states import Subject, Text
 from kiln.kernels.cores import thread_budget
 
 LAYERS, REAL_LAYERS, ROWS, ROW_TOKENS = 2, 32, 768, 1024
@@ -35,7 +31,7 @@ WIDTHS = {  # of Llama 3.2 1B and Llama 3.1 8B
 }
 LEAST_SPEEDUP, MOST_CORE_HOURS, MOST_GB, FORECAST_FACTOR = 8, 12, 8, 1.5
 LEAST_FORECAST_S = 20  # a shorter stage is mostly Python
-ONCE = ("plan", "dataset")  # these do not grow with the layers
+ONCE = ("plan", "dataset")  # these do not grow with the layers. Nor does the head, so the sum is an upper bound
 
 
 def make_inputs(size: str, data: str, scratch: Path) -> tuple[Path, Path]:
@@ -80,30 +76,16 @@ def beside_earlier(model: Path, rows: Path, earlier: str, scratch: Path) -> bool
     return report("speed-up, all stages", ratio, "x", at_least=LEAST_SPEEDUP) and met
 
 
-def head_seconds(model: Path, scratch: Path) -> float:
-    """Of scoring one token for both models. It is done once, however many layers there are."""
-    subject, folder = Subject(model, is_bundle=False), scratch / "states"
-    folder.mkdir()
-    times = []
-    for tokens in (2, 2, 1026):  # the differences leave out loading the head
-        save_file({"0": torch.randn(tokens - 1, WIDTHS["8b"]["hidden_size"])}, folder / "0.safetensors")
-        start = time.perf_counter()
-        score_states((subject, folder), (subject, folder), [Text(tuple(range(tokens)), 1)])
-        times.append(time.perf_counter() - start)
-    return (times[2] - times[1]) / 1024
-
-
 def whole_release(model: Path, rows: Path, share: float, scratch: Path) -> bool:
     usual, home = Benchmark(), scratch / "home"
     samples, long_samples = round(share * usual.samples), round(share * usual.long_samples)
     sizes = {"samples": samples, "max_samples": samples, "long_samples": long_samples}
     (recipe := scratch / "recipe.yaml").write_text(json.dumps({"model": str(model), "benchmark": sizes}))
     run = run_kiln(home, recipe, "--data", rows, "--backend", "simulated", statuses=(0, 3))
-    stages, tokens = stage_seconds(run), samples * ROW_TOKENS + long_samples * usual.long_tokens
+    stages = stage_seconds(run)
     print(f"{stages}; the verdict on random weights is {run.result['verdict']}")
-    head = min(tokens * head_seconds(model, scratch), stages["benchmark"])
     scaled = {stage: seconds * (1 if stage in ONCE else REAL_LAYERS / LAYERS) for stage, seconds in stages.items()}
-    scaled["benchmark"] = (head + (stages["benchmark"] - head) * REAL_LAYERS / LAYERS) / share
+    scaled["benchmark"] /= share
     for stage, seconds in scaled.items():
         report(stage, seconds * thread_budget() / 3600, "core-h")
     met = report("in all", sum(scaled.values()) * thread_budget() / 3600, "core-h", at_most=MOST_CORE_HOURS)

@@ -38,7 +38,8 @@ def _probe(width: int, name: DeviceName, bf16: bool, progress: Progress) -> Rate
 
     def flop(dtype: torch.dtype) -> float:
         rows, weight = (torch.ones(count, width, dtype=dtype, device=device) for count in (tokens, 2 * width))
-        return 4 * tokens * width**2 / median_seconds(lambda: float((rows @ weight.T)[0, 0]))  # reading waits for a card
+        seconds = median_seconds(lambda: float((rows @ weight.T)[0, 0]))  # reading waits for a card
+        return 4 * tokens * width**2 / seconds
 
     values, data = torch.ones(STREAMED_VALUES * tokens // TOKENS, device=device), bytes(HASHED_BYTES)
     streamed = 2 * values.nbytes / median_seconds(lambda: float(values.neg_()[0]))

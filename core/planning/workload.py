@@ -11,7 +11,7 @@ from kiln.core.planning.inputs import HeldOut
 from kiln.core.planning.quantization import QuantPlan
 from kiln.core.recipe import Recipe
 
-USUAL_ROUNDS = 3  # after which scales have settled
+USUAL_ROUNDS = 2.4  # scales settle after two rounds, and now and then after three
 
 
 @dataclass(frozen=True)
@@ -63,4 +63,4 @@ def _tokens_to_settle(quant: QuantPlan) -> int:
         if experts := layer.experts:  # until the rarest that is waited for has enough
             chosen = 1 - (layer.size - architecture.active_size(layer)) / experts.size
             needed = max(needed, EXPERT_TOKENS / RARE_SHARE / chosen)
-    return step * max(USUAL_ROUNDS, math.ceil(needed / step))
+    return round(step * max(USUAL_ROUNDS, math.ceil(needed / step)))
