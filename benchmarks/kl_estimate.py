@@ -36,7 +36,7 @@ from kiln.core.simulation.states import Subject, Text
 from kiln.serving.cpu import settings
 from kiln.serving.environment import TELEMETRY_OFF
 
-CONFIG = Benchmark(samples=12, max_samples=12, max_tokens=192, reply_tokens=64, long_samples=0)
+CONFIG = Benchmark(samples=16, max_samples=16, max_tokens=192, reply_tokens=192, long_samples=0)
 LIMIT, SYSTEM_TOKENS, MOST_ERROR, MOST_SIMULATED_ERROR = 1024, 800, 0.2, 0.1
 
 

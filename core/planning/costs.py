@@ -17,7 +17,7 @@ from kiln.core.quantization.tuning.matrix import VALIDATION_TOKENS
 from kiln.core.quantization.tuning.texts import BATCH_TOKENS
 from kiln.kernels.cores import thread_budget
 
-# These are fitted to the runs in docs/benchmarks.md.
+# Rough figures. docs/benchmarks.md sets the forecasts that they give beside real runs.
 PRODUCT_SHARE = 0.8  # of the probe's rate, that a whole pass reaches in its products
 ATTENTION_SHARE = 0.4
 ACTIVATION_PASSES = 6  # over each value that a matrix takes or gives
