@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kiln.api.session import begin, callers_mlflow, check, session
 from kiln.api.settings import RecipeLike, load_recipe, recipe_keys
-from kiln.core.errors import InputError
+from kiln.core.errors import InputError, KilnError
 from kiln.core.recipe import Recipe, changed
 from kiln.flows.outcome import Outcome, begin_outcome
 
@@ -38,7 +38,7 @@ def quantize(
     inputs = find_inputs(loaded, locate)
     if inputs.output and holds_release(inputs.output):
         raise InputError(f"{output} holds a bundle that has passed the gate. Choose another folder, or use `release`.")
-    from kiln.flows.building import find_ranges, find_scales
+    from kiln.flows.building import find_ranges, find_scheme
     from kiln.serving.plan import served_limit
     from kiln.tasks.checkpoint import fetch_checkpoint
     from kiln.tasks.dataset import draw_datasets
@@ -55,9 +55,12 @@ def quantize(
         datasets = draw_datasets(run, plan, pinned)
         pinned = pinned.served_at(served_limit(plan, datasets.longest))
         ranges = find_ranges(run, plan.quant, pinned, datasets.calibration)
-        quant, scales = find_scales(run, plan.quant, pinned, datasets.calibration, ranges)
-        outcome.bundle = prepare_bundle(run, plan, quant, pinned, datasets.texts, ranges, scales)
-        outcome.fp8_share = verify_prepared(run, outcome.bundle, scales).fp8_share
+        plan, scales, found = find_scheme(run, plan, pinned, datasets, ranges)
+        outcome.estimate, outcome.trials = plan.estimate, found.trials if found else []
+        if found and not found.passed:
+            raise KilnError(f"{found.miss}: {'; '.join(found.decision.reasons)}.")
+        outcome.bundle = prepare_bundle(run, plan, plan.quant, pinned, datasets.texts, ranges, scales)
+        outcome.note_bundle(verify_prepared(run, outcome.bundle, scales))
         return outcome
 
 

@@ -25,7 +25,7 @@ from kiln.core.simulation.simulator import Simulated, Simulator
 from kiln.core.simulation.states import Subject, Text
 
 MOST_KL_RATIO = 1.05
-SAMPLES, MAX_TOKENS = 20, 1024
+SAMPLES, MAX_TOKENS = 100, 1024
 
 
 def prepare(python: str, model: Path, data: str, folder: Path) -> Simulated:

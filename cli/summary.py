@@ -8,10 +8,10 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from kiln.core.bundle.estimate import describe_layouts
+from kiln.core.bundle.estimate import layout_flags
 from kiln.core.disk.home import open_home
 from kiln.core.numerics.devices import DEVICES
-from kiln.core.progress import duration
+from kiln.core.progress import duration, gigabytes
 from kiln.flows.outcome import Outcome
 from kiln.tasks.servers.addresses import find_addresses
 
@@ -23,7 +23,14 @@ def show_outcome(outcome: Outcome, *, as_json: bool) -> None:
         print(json.dumps(asdict(outcome), indent=2, default=str))
         return
     print(f"\n{_headline(outcome)}")
-    for label, text in (*_needs(outcome), *_figures(outcome), *_products(outcome), *_records(outcome), *_next(outcome)):
+    for label, text in (
+        *_needs(outcome),
+        *_trials(outcome),
+        *_figures(outcome),
+        *_products(outcome),
+        *_records(outcome),
+        *_next(outcome),
+    ):
         print(f"  {label:<9} {text}")
 
 
@@ -44,13 +51,18 @@ def _needs(outcome: Outcome) -> list[Line]:
     if list(outcome.stages) != ["plan"]:
         return []
     needs = outcome.estimate
-    verdict = "it fits on those asked for" if needs.fits else "it does NOT fit on those asked for"
+    verdict = "It fits on those asked for." if needs.fits else "It does NOT fit on those asked for."
     original = [("", "the original does NOT fit on them, and a benchmark on Gaudi serves it there too")]
     return [
-        ("Model", f"{needs.parameters / 1e9:,.2f} billion parameters, {_gb(needs.source_bytes)}"),
-        ("Bundle", f"about {_gb(needs.bundle_bytes)}"),
-        ("Cards", f"at least {needs.cards}; {verdict}. These fit: {describe_layouts(needs)}"),
+        ("Model", f"{needs.parameters / 1e9:,.2f} billion parameters, {gigabytes(needs.source_bytes)}"),
+        ("Bundle", f"about {gigabytes(needs.bundle_bytes)}"),
+        ("Cards", f"{needs.saving} {verdict}"),
         *(original if needs.fits and not needs.original_fits else []),
+        ("", f"{'requests at once':<18}{'quantized':>11}{'original':>11}"),
+        *(
+            ("", f"{layout_flags(one.tp, one.pp):<18}{one.requests:>11,}{one.original_requests:>11,}")
+            for one in needs.capacity
+        ),
         *_costs(outcome),
     ]
 
@@ -69,31 +81,38 @@ def _costs(outcome: Outcome) -> list[Line]:
             row(
                 stage,
                 "unknown" if one.seconds is None else duration(one.seconds),
-                _gb(one.memory_bytes),
-                _gb(one.disk_bytes),
+                gigabytes(one.memory_bytes),
+                gigabytes(one.disk_bytes),
             )
             for stage, one in outcome.forecast.items()
         ),
-        row("in all", total, _gb(max(one.memory_bytes for one in costs)), _gb(sum(one.disk_bytes for one in costs))),
+        row(
+            "in all",
+            total,
+            gigabytes(max(one.memory_bytes for one in costs)),
+            gigabytes(sum(one.disk_bytes for one in costs)),
+        ),
     ]
 
 
-def _gb(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB"
+def _trials(outcome: Outcome) -> list[Line]:
+    lines: list[Line] = []
+    for number, one in enumerate(outcome.trials, 1):
+        mark = (", the choice" if one.verdict == "pass" else ", the nearest miss") if one.chosen else ""
+        text = f"{number}. {one.label}: {one.size_ratio:.2f} of BF16, KL {one.kl:.4f}, {one.verdict}{mark}"
+        lines.append(("" if lines else "Trials", text))
+    return lines
 
 
 def _figures(outcome: Outcome) -> list[Line]:
-    if not (outcome.figures and outcome.engine):
-        return []
+    notes = outcome.figures.findings.notes if outcome.figures else []
     lines = [
         (label if index == 0 else "", text)
-        for label, texts in (
-            ("Gate", outcome.reasons),
-            ("Cause", outcome.causes),
-            ("Notes", outcome.figures.findings.notes),
-        )
+        for label, texts in (("Gate", outcome.reasons), ("Cause", outcome.causes), ("Notes", notes))
         for index, text in enumerate(texts)
     ]
+    if not (outcome.figures and outcome.engine):
+        return lines
     if quality := outcome.figures.quality:
         perplexity = f"perplexity {quality.original_perplexity:.4g} -> {quality.candidate_perplexity:.4g}"
         lines.append(("Quality", f"{perplexity}, over {quality.positions:,} tokens"))
@@ -103,7 +122,7 @@ def _figures(outcome: Outcome) -> list[Line]:
     if not outcome.figures.candidate:
         return [*lines, ("Backend", f"{outcome.backend} ({outcome.engine.hardware}{caveat})")]
     lines.append(("Speed", f"on the {outcome.backend} backend ({outcome.engine.hardware}{caveat})"))
-    for role, speed in (("original", outcome.figures.original), ("FP8", outcome.figures.candidate)):
+    for role, speed in (("original", outcome.figures.original), ("candidate", outcome.figures.candidate)):
         if speed:
             timings = f"first token {speed.ttft_ms:.0f} ms, then {speed.tpot_ms:.1f} ms a token"
             lines.append(("", f"{role:<9} {timings}, {speed.output_tokens_per_s:.0f} tokens/s in all"))
@@ -124,10 +143,11 @@ def _products(outcome: Outcome) -> list[Line]:
         lines.append(("Next", f"the flow run {outcome.handed_over_to} benchmarks and promotes it"))
     if outcome.bundle:
         lines.append(("Bundle", str(outcome.bundle)))
-        if outcome.fp8_share:
-            from kiln.core.bundle.fp8_share import describe_share
+        if outcome.fp8_share or outcome.int4_share:
+            from kiln.core.bundle.shares import Shares
 
-            lines.append(("In FP8", describe_share(outcome.fp8_share)))
+            shares = Shares(outcome.fp8_share, outcome.int4_share).described
+            lines += [(f"In {label}", share) for label, share in shares.items()]
         if outcome.release:
             lines.append(("Registry", f"{outcome.release.name}, version {outcome.release.version}, is the champion"))
         elif waiting := outcome.challenger:

@@ -4,6 +4,7 @@ from typing import Literal
 
 Target = Literal["gaudi2", "gaudi3"]
 Effort = Literal["standard", "thorough"]
+WeightFormatName = Literal["fp8", "int4"]
 KvCache = Literal["fp8", "bf16"]
 ServingBackend = Literal["hpu", "emulated", "cpu"]
 Backend = Literal[ServingBackend, "simulated"]

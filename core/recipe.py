@@ -20,11 +20,12 @@ from kiln.core.choices import (
     ScaleMethodName,
     Target,
     Until,
+    WeightFormatName,
 )
 from kiln.core.presets import PRESETS, PresetName
 
 PACKAGED = "builtin:"
-PACKAGED_HELD_OUT = f"{PACKAGED}evaluation"
+PACKAGED_HELD_OUT, PACKAGED_SEARCH = f"{PACKAGED}evaluation", f"{PACKAGED}search"
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$"
 
 
@@ -53,6 +54,16 @@ _KILNS_OWN_FLAGS = (
     *("--host", "--port", "--served-model-name", "--api-key", "--hf-token", "--max-model-len", "--max-num-seqs"),
     *("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp"),
 )
+
+
+DEFAULT_LIMITS: dict[WeightFormatName, dict[str, float]] = {
+    "fp8": {"max_perplexity_ratio": 1.03, "min_top1_agreement": 0.90},
+    "int4": {"max_perplexity_ratio": 1.12, "min_top1_agreement": 0.82},
+}
+
+
+def _unset(key: str) -> str:
+    return f"Unset: {' and '.join(f'{limits[key]:g} for {name}' for name, limits in DEFAULT_LIMITS.items())}."
 
 
 _ABBREVIATIONS = {"tp": "TP", "pp": "PP", "dp": "DP", "kl": "KL", "kv": "KV", "inc": "INC", "s": "(seconds)"}
@@ -124,7 +135,7 @@ class Measuring(Section):
 
 
 class Quantization(Section):
-    """What becomes FP8, and with which scales."""
+    """What is quantized, to which format, and with which scales."""
 
     preset: PresetName = Field(
         "tuned", description=" ".join(f"{name}: {row.summary}." for name, row in PRESETS.items())
@@ -132,9 +143,15 @@ class Quantization(Section):
     scale_method: ScaleMethodName | None = Field(
         None, description="One of Intel Neural Compressor's. Unset: maxabs_pcs_pow2 for dynamic, otherwise maxabs_hw."
     )
-    effort: Effort = Field("standard", description="thorough tunes on more text, and takes several times as long.")
+    group_size: int = Field(128, ge=8, le=65_536, multiple_of=8, description="The 4-bit weights that share a scale.")
+    cards: int | None = Field(
+        None, ge=1, le=1024, description="For the preset auto: it must fit this many cards, with 4 bits if need be."
+    )
+    effort: Effort = Field(
+        "standard", description="thorough rounds against the whole model's KL, and takes several times as long."
+    )
     sensitivity: bool = Field(
-        False, description="Rank layers by the damage that FP8 does. keep_share and max_kl imply it."
+        False, description="Rank layers by the damage that rounding does. keep_share and max_kl imply it."
     )
     keep_share: float | None = Field(None, ge=0, lt=1, description="Keep the worst weights in BF16, up to this share.")
     max_kl: float | None = Field(None, gt=0, description="Keep the worst in BF16 until the estimated KL is this low.")
@@ -159,6 +176,10 @@ class Quantization(Section):
     @property
     def tunes(self) -> bool:
         return PRESETS[self.preset].tunes
+
+    @property
+    def searches(self) -> bool:
+        return PRESETS[self.preset].searches
 
     @property
     def ranks_layers(self) -> bool:
@@ -278,9 +299,17 @@ class Benchmark(Section):
 class Gate(Section):
     """The limits that a candidate must keep."""
 
-    max_perplexity_ratio: float = Field(1.03, gt=0, description="Candidate's perplexity over the original's.")
-    min_top1_agreement: float = Field(
-        0.90, ge=0, le=1, description="Share of positions where both models would choose the same token."
+    max_perplexity_ratio: float | None = Field(
+        None, gt=0, description=f"Candidate's perplexity over the original's. {_unset('max_perplexity_ratio')}"
+    )
+    min_top1_agreement: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description=f"Share of positions where both would choose the same token. {_unset('min_top1_agreement')}",
+    )
+    defaults: WeightFormatName | None = Field(
+        None, description="Whose limits those two are when unset. Unset: int4 for w4a16 weights, otherwise fp8."
     )
     max_kl: float | None = Field(
         None, gt=0, description="KL from the original, in nats. Unset: the logarithm of max_perplexity_ratio."

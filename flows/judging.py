@@ -15,13 +15,14 @@ from kiln.core.models.pinned import Model
 from kiln.core.planning.plan import Plan
 from kiln.flows.outcome import Outcome
 from kiln.tasks.benchmark import Original, benchmark_bundle
-from kiln.tasks.benchmarking.next_step import after_refusal
-from kiln.tasks.benchmarking.report import publish_report, report_path
+from kiln.tasks.benchmarking.next_step import after_refusal, after_search
+from kiln.tasks.benchmarking.report import publish_miss, publish_report, report_path
 from kiln.tasks.gate import apply_gate
 from kiln.tasks.register import register_challenger, register_over
 from kiln.tasks.registry.failures import clear_failures, note_failure
 from kiln.tasks.runtime.notifications import announce
 from kiln.tasks.runtime.tracked_run import TrackedRun
+from kiln.tasks.search import Found
 
 Result = TypeVar("Result")
 MAX_MESSAGE_CHARACTERS = 1000
@@ -57,7 +58,15 @@ def judge_and_promote(
         outcome.challenger = register_challenger(run, plan, served, judged, decision.reasons)
     result, outcome.next_step = _result(run, outcome, plan, decision)
     publish_report(
-        run, plan, served, figures, decision, replace(judged, folder=outcome.bundle), result, outcome.next_step
+        run,
+        plan,
+        served,
+        figures,
+        decision,
+        replace(judged, folder=outcome.bundle),
+        result,
+        outcome.next_step,
+        outcome.trials,
     )
     if not promotes:
         return
@@ -67,6 +76,20 @@ def judge_and_promote(
     announce("refused", plan.name, _why(outcome), outcome.mlflow_run_id)
     if decision.verdict == "fail" or not all(check.passed for check in decision.checks):
         note_failure(run.tracker, plan.name, judged.manifest, plan.backend, decision.reasons)
+
+
+def refuse_search(run: TrackedRun, outcome: Outcome, found: Found) -> None:
+    """End a run in which no trial passed. Its figures are those of the nearest miss."""
+    plan, result = found.plan, f"{found.miss}."
+    outcome.note(found.decision)
+    outcome.causes, outcome.next_step = [result], after_search(plan, found.decision, run.logs)
+    outcome.report = report_path(run)
+    run.tracker.tags(
+        {"kiln.verdict": outcome.verdict, "kiln.reasons": "; ".join(outcome.reasons), "kiln.causes": result}
+    )
+    publish_miss(run, plan, found.findings, found.decision, result, outcome.next_step, found.trials)
+    if not plan.recipe.until:
+        announce("refused", plan.name, f"{result} {_why(outcome)}", outcome.mlflow_run_id)
 
 
 def _result(run: TrackedRun, outcome: Outcome, plan: Plan, decision: Decision) -> tuple[str, str]:

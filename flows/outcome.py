@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kiln.core.bundle.estimate import Estimate
-    from kiln.core.bundle.manifest import CheckRecord
+    from kiln.core.bundle.manifest import Bundle, CheckRecord
     from kiln.core.choices import Backend, Target, Verdict
     from kiln.core.evaluation.checks import Decision
     from kiln.core.planning.forecast import Forecast
     from kiln.core.planning.plan import Plan
+    from kiln.core.search.trial import SearchTrial
     from kiln.serving.backends import Engine
     from kiln.serving.plan import ServePlan
     from kiln.tasks.benchmarking.figures import Figures
@@ -50,12 +51,17 @@ class Outcome:
     checks: list[CheckRecord] = field(default_factory=list)
     next_step: str | None = None  # a command to type
     fp8_share: float | None = None  # of the weights in the layers' matrices
+    int4_share: float | None = None
+    trials: list[SearchTrial] = field(default_factory=list)  # of the preset auto
     forecast: Forecast = field(default_factory=dict)  # by stage: what the plan expected of it
 
     @property
     def passed(self) -> bool:
         """Whether the gate passed it. False too if the run stopped before the gate."""
         return self.verdict == "pass"
+
+    def note_bundle(self, bundle: Bundle) -> None:
+        self.fp8_share, self.int4_share = bundle.fp8_share, bundle.int4_share
 
     def note(self, decision: Decision) -> None:
         self.verdict, self.reasons, self.causes = decision.verdict, decision.reasons, list(decision.causes)

@@ -44,6 +44,6 @@ def promote(bundle: str, recipe: Recipe) -> Outcome:
         datasets = draw_datasets(run, plan, model, texts, gaps)
         original = start_original(run, serving, model, datasets, None)
         verified = replace(verify_prepared(run, outcome.bundle), spares_release=False)
-        outcome.fp8_share = verified.fp8_share
+        outcome.note_bundle(verified)
         judge_and_promote(run, outcome, plan, model, datasets, original, verified)
         return concluded(outcome, outcome)

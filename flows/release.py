@@ -1,10 +1,10 @@
-"""The flow `release`: from a checkpoint to a registered FP8 bundle."""
+"""The flow `release`: from a checkpoint to a registered bundle."""
 
 from prefect import flow
 
 from kiln.core.recipe import Recipe
-from kiln.flows.building import find_ranges, find_scales
-from kiln.flows.judging import concluded, judge_and_promote
+from kiln.flows.building import find_ranges, find_scheme
+from kiln.flows.judging import concluded, judge_and_promote, refuse_search
 from kiln.flows.outcome import Outcome, begin_outcome
 from kiln.serving.plan import served_limit
 from kiln.tasks.benchmark import start_original
@@ -14,12 +14,13 @@ from kiln.tasks.plan import plan_run
 from kiln.tasks.prepare import prepare_bundle, verify_prepared
 from kiln.tasks.register import hand_over
 from kiln.tasks.registry.champion import install_if_champion
+from kiln.tasks.rival import same_sourced_champion
 from kiln.tasks.runtime.tracked_run import tracked_run
 
 
 @flow(name="release", persist_result=False)
 def release(recipe: Recipe) -> Outcome:
-    """Calibrate a model, prepare its FP8 weights, benchmark them against the original, and promote them if they hold.
+    """Calibrate a model, prepare its weights, benchmark them against the original, and promote them if they hold.
 
     Args:
         recipe: Everything that decides the release.
@@ -36,12 +37,17 @@ def release(recipe: Recipe) -> Outcome:
         ranges = find_ranges(run, plan.quant, model, datasets.calibration)
         if recipe.until == "measure":
             return outcome
-        quant, scales = find_scales(run, plan.quant, model, datasets.calibration, ranges)
+        rival = same_sourced_champion(run, plan, model) if plan.space else None
+        plan, scales, found = find_scheme(run, plan, model, datasets, ranges, rival)
+        outcome.estimate, outcome.trials = plan.estimate, found.trials if found else []
+        if found and not found.passed:
+            refuse_search(run, outcome, found)
+            return concluded(outcome, outcome)
         if plan.output:
             install_if_champion(run, plan.name, plan.output)
-        outcome.bundle = prepare_bundle(run, plan, quant, model, datasets.texts, ranges, scales)
+        outcome.bundle = prepare_bundle(run, plan, plan.quant, model, datasets.texts, ranges, scales)
         bundle = verify_prepared(run, outcome.bundle, scales)
-        outcome.fp8_share = bundle.fp8_share
+        outcome.note_bundle(bundle)
         if original:
             judge_and_promote(run, outcome, plan, model, datasets, original, bundle)
         elif recipe.hand_over and not recipe.until:

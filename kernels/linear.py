@@ -1,6 +1,6 @@
 """A whole linear layer: round the activations, multiply with float32 sums, scale, add the bias.
 
-Weights are packed once into panels of 32 output rows, and keep their FP8 or BF16 size. A token's result is the same
+Weights are packed once into panels of 32 output rows, and keep their stored size. A token's result is the same
 bit for bit whatever else is in its batch, and on any number of threads.
 """
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kiln.kernels import int4
 from kiln.kernels.fp8 import FP8, reference_to_fp8
 from kiln.kernels.launch import as_rows, launch, raw
 
@@ -23,8 +24,9 @@ BLOCK = 128  # side of a block that shares a scale
 class Weight:
     """A matrix as checkpoints hold it, or a stack of them with a leading axis of experts on every tensor."""
 
-    values: Tensor  # [N, K], FP8 or BF16
-    scale: Tensor | None = None  # [1, 1], per row [N, 1], or per block [ceil(N / 128), ceil(K / 128)]
+    values: Tensor  # [N, K], FP8 or BF16; or [N, K / 8], the int32 words of kernels/int4.py
+    # [1, 1], per row [N, 1], or per block [ceil(N / 128), ceil(K / 128)]. For words, BF16 [N, groups]
+    scale: Tensor | None = None
     limit: float | None = None  # inputs are rounded to FP8 with this largest value; None leaves them as they are
     input_scale: Tensor | None = None  # one value; None gives each token (maxabs + 1e-8) / limit
 
@@ -40,11 +42,20 @@ class Weight:
                 return self.scale.float().repeat_interleave(BLOCK, dim=-2)[..., :rows, :]
         raise ValueError(f"a scale of {list(self.scale.shape)} does not fit a weight of {list(self.values.shape)}")
 
+    def widened(self) -> Tensor:
+        """float32 [N, K], with the scales applied."""
+        if self.values.dtype == torch.int32 and self.scale is not None:
+            return int4.scaled(int4.from_words(self.values), self.scale)
+        scales = self.row_scales()
+        if scales.shape[-1] > 1:
+            scales = scales.repeat_interleave(BLOCK, dim=-1)[:, : self.values.shape[-1]]
+        return self.values.float() * scales
+
 
 @dataclass(frozen=True)
 class PackedWeight:
-    panels: Tensor  # [matrices, ceil(N / 32), K, 32]
-    scales: Tensor | None  # [matrices, 1 or ceil(K / 128), N rounded up to 32]
+    panels: Tensor  # [matrices, ceil(N / 32), K or K / 8, 32]
+    scales: Tensor | None  # [matrices, 1 or ceil(K / 128), N rounded up to 32]. For words, in panels as they are
     input_scales: Tensor | None  # [matrices]
     outputs: int  # N
     limit: float | None
@@ -64,8 +75,10 @@ class PackedWeight:
 def pack(weight: Weight, *, in_place: bool = False) -> PackedWeight:
     """Arrange a weight in panels. With `in_place`, they may take over `weight.values`, which scrambles that."""
     values = weight.values.detach()
-    if values.dtype not in (FP8, torch.bfloat16) or values.ndim not in (2, 3) or not values.numel():
-        raise ValueError(f"a weight is an FP8 or BF16 matrix, or a stack; got {values.dtype} {list(values.shape)}")
+    if values.dtype not in (FP8, torch.bfloat16, torch.int32) or values.ndim not in (2, 3) or not values.numel():
+        raise ValueError(f"a weight is an FP8, BF16 or packed matrix, or a stack: {values.dtype} {list(values.shape)}")
+    if values.dtype == torch.int32:
+        return _pack_words(values, weight.scale)
     outputs, depth = values.shape[-2:]
     padding = -outputs % PANEL
 
@@ -89,6 +102,22 @@ def pack(weight: Weight, *, in_place: bool = False) -> PackedWeight:
         some.view(-1, depth, PANEL).copy_(some.mT.clone(memory_format=torch.contiguous_format))
     panels = bits.view(len(bits), -1, depth, PANEL).view(values.dtype)
     return PackedWeight(panels, scales, input_scales, outputs, weight.limit)
+
+
+def _pack_words(words: Tensor, scale: Tensor | None) -> PackedWeight:
+    if scale is None or scale.dtype != torch.bfloat16 or scale.shape[:-1] != words.shape[:-1]:
+        raise ValueError(f"4-bit weights of {list(words.shape)} need BF16 scales for each row")
+    if not scale.isfinite().all():
+        raise ValueError("a weight scale is not finite")
+
+    def in_panels(rows: Tensor) -> Tensor:
+        rows = pad(rows.reshape(-1, *rows.shape[-2:]), (0, 0, 0, -rows.shape[-2] % PANEL))
+        return rows.unflatten(1, (-1, PANEL)).mT.contiguous()
+
+    panels = in_panels(words)
+    for some in panels.flatten(0, 1).split(64):
+        some.copy_(int4.kernel_order(some))
+    return PackedWeight(panels, in_panels(scale.detach()), None, words.shape[-2], None)
 
 
 def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
@@ -115,8 +144,5 @@ def reference_linear(x: Tensor, weight: Weight, bias: Tensor | None = None, dtyp
         if scale is None:
             scale = (inputs.abs().amax(dim=-1, keepdim=True) + 1e-8) / weight.limit
         inputs = reference_to_fp8(inputs, scale, weight.limit).float() * scale
-    scales = weight.row_scales()
-    if scales.shape[-1] > 1:
-        scales = scales.repeat_interleave(BLOCK, dim=-1)[:, : x.shape[-1]]
-    out = inputs @ (weight.values.float() * scales).T
+    out = inputs @ weight.widened().T
     return (out if bias is None else out + bias.float()).to(dtype or x.dtype)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kiln.core.bundle.compressed.group_sizes import check_packed_splits
 from kiln.core.bundle.kinds import kind_of
 from kiln.core.bundle.manifest import Manifest, damaged_files, describe_problems, is_bundle, read_manifest
 from kiln.core.disk.files import fingerprint
@@ -61,7 +62,10 @@ def resized(
         if deployment.loader == "fork":
             sizes = f"--tp {deployment.tp} --pp {deployment.pp}"
             raise InputError(f"{deployment.folder} is cut for {sizes}. Serve it so, or prepare it at the other sizes.")
-        architecture_in(deployment.folder, deployment.loader).check_parallel_size(tp, expert_parallel, pp)
+        (architecture := architecture_in(deployment.folder, deployment.loader)).check_parallel_size(
+            tp, expert_parallel, pp
+        )
+        check_packed_splits(deployment.folder, architecture, tp, expert_parallel)
     dp = dp or deployment.dp
     rank_files = deployment.rank_files and same_shares and dp == deployment.dp
     return replace(deployment, tp=tp, pp=pp, dp=dp, expert_parallel=expert_parallel, rank_files=rank_files)

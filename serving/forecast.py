@@ -11,7 +11,7 @@ from kiln.core.evaluation.reference import SAMPLE_TOKENS, SAMPLES
 from kiln.core.host.memory import host_memory
 from kiln.core.planning.forecast import StageCost, costs_of, forecast_simulation
 from kiln.core.planning.plan import Plan
-from kiln.core.planning.probe import MOST_WIDTH, TOKENS, median_seconds
+from kiln.core.planning.probe import MOST_WIDTH, TOKENS, product_rate
 from kiln.kernels.linear import Weight, linear, pack
 from kiln.serving.backends import BACKENDS, LEAN_BACKEND
 from kiln.serving.describe import cache_bytes_for
@@ -28,7 +28,7 @@ def with_benchmark(plan: Plan) -> Plan:
     if not plan.held_out:
         return plan
     spec, is_open = BACKENDS[plan.backend], plan.recipe.serving.backend == "auto"
-    if is_open and not spec.on_cards and _serving(plan).memory_bytes > host_memory() and not why_not_simulated(plan):
+    if is_open and not spec.on_cards and _serving_bytes(plan) > host_memory() and not why_not_simulated(plan):
         plan, spec = replace(plan, backend=LEAN_BACKEND), BACKENDS[LEAN_BACKEND]
     stages = dict(plan.forecast)
     if spec.on_cards:
@@ -49,16 +49,19 @@ def _beside(cost: StageCost, more: int) -> StageCost:
 
 
 def _serving(plan: Plan) -> StageCost:
-    memory = _server_bytes(plan, _original_bytes(plan))
     if plan.quant.kind.loader != "stock":
-        return StageCost(None, LIBRARY_BYTES + memory)
-    costs = replace(costs_of(plan.quant), device="cpu", bf16=False)
-    checking = costs.pass_bytes(plan.workload.held_out.longest, 0, at_once=2) + costs.head_bytes()  # the engine's check
+        return StageCost(None, _serving_bytes(plan))
     has_tests = plan.held_out and plan.held_out.has_tests
     is_known = BACKENDS[plan.backend].is_timed and plan.quant.device == "cpu" and not has_tests
-    return StageCost(
-        _seconds(plan) if is_known else None, LIBRARY_BYTES + max(memory, checking), _dequantized_bytes(plan)
-    )
+    return StageCost(_seconds(plan) if is_known else None, _serving_bytes(plan), _dequantized_bytes(plan))
+
+
+def _serving_bytes(plan: Plan) -> int:
+    memory = _server_bytes(plan, _original_bytes(plan))
+    if plan.quant.kind.loader == "stock":  # the engine's check
+        costs = replace(costs_of(plan.quant), device="cpu", bf16=False)
+        memory = max(memory, costs.pass_bytes(plan.workload.held_out.longest, 0, at_once=2) + costs.head_bytes())
+    return LIBRARY_BYTES + memory
 
 
 def _seconds(plan: Plan) -> float:
@@ -107,8 +110,8 @@ def _seconds(plan: Plan) -> float:
 @cache
 def _kernel_flop(width: int) -> float:
     """The server multiplies with Kiln's kernels, whose rate can be a multiple or a fraction of torch's."""
-    rows, weight = (torch.ones(count, width, dtype=torch.bfloat16) for count in (TOKENS, 2 * width))
-    return 4 * TOKENS * width**2 / median_seconds(partial(linear, rows, pack(Weight(weight))))
+    rows = torch.ones(TOKENS, width, dtype=torch.bfloat16)
+    return product_rate(lambda weight: partial(linear, weight=pack(Weight(weight))), rows)
 
 
 def _server_bytes(plan: Plan, weights: int) -> int:

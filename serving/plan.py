@@ -202,7 +202,7 @@ def _room_for_original(plan: Plan, *, in_fp8: bool) -> int | None:
     serving, quant, cards = plan.recipe.serving, plan.quant, find_cards()
     for tp in (serving.tp, *quant.architecture.parallel_sizes(serving.expert_parallel)):
         estimate = quant.kind.estimate(
-            changed(plan.recipe, {"serving.tp": tp}), quant.architecture, quant.scheme, in_fp8
+            changed(plan.recipe, {"serving.tp": tp}), quant.architecture, quant.scheme, plan.estimate.demand, in_fp8
         )
         if cards and tp <= cards.count and estimate.original_fits:
             return tp

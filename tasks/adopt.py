@@ -11,6 +11,7 @@ from kiln.core.bundle.manifest import NO_DATA, LaunchSettings, Manifest
 from kiln.core.bundle.origins import Origin, remember_origin
 from kiln.core.bundle.writing import holds_build
 from kiln.core.checkpoint.adapter_config import with_base
+from kiln.core.checkpoint.int4_source import has_four_bits, is_plain
 from kiln.core.disk.cache import KILN_VERSION
 from kiln.core.disk.files import files_sha256, fingerprint
 from kiln.core.errors import InputError
@@ -20,7 +21,7 @@ from kiln.core.planning.plan import Plan
 from kiln.core.planning.recipe_file import load_recipe
 from kiln.core.recipe import Recipe, changed
 from kiln.serving.backends import BACKENDS, choose_backend
-from kiln.serving.deployment import config_in, declares_fp8_cache, family_in, quant_method
+from kiln.serving.deployment import config_in, declares_fp8_cache, family_in
 from kiln.serving.gaudi.fork_launchers import LAUNCHERS
 from kiln.serving.gaudi.limits import check_format
 from kiln.tasks.checkpoint import source_record
@@ -53,25 +54,20 @@ class ForeignCheckpoint:
         check_format(config_in(folder))
         if family_in(folder) in LAUNCHERS:
             raise InputError("This model is served from files that Kiln cuts for it. Use `kiln run --model`.")
-        if not BACKENDS[choose_backend(recipe.serving.backend)].gaudi_plugin and not _is_plain_fp8(folder):
+        quantization = config_in(folder)["quantization_config"]
+        if not (BACKENDS[choose_backend(recipe.serving.backend)].gaudi_plugin or is_plain(quantization)):
             raise InputError(
-                f"The backend cpu serves FP8 in the compressed-tensors format, and {folder} is not that. Judge it with "
-                "--backend hpu, or emulated if it is FP8."
+                "The backend cpu serves FP8, or symmetric 4-bit weights without g_idx, in the compressed-tensors "
+                f"format, and {folder} is not that. Judge it with --backend hpu or emulated."
             )
         check_same_shape(folder, original.read_config())
         if original.config_path().parent.resolve() == folder:
             raise InputError("A checkpoint cannot be judged against itself. Name its original with --model.")
         source, column = recipe.held_out
         values = {"benchmark.source": source, "benchmark.column": column, "serving.rank_files": False}
+        if has_four_bits(quantization) or quantization.get("bits") == 4:
+            values["gate.defaults"] = recipe.gate.defaults or "int4"
         return changed(recipe, values | {"until": "gate" if recipe.until == "gate" else None})
-
-
-def _is_plain_fp8(folder: Path) -> bool:
-    groups = config_in(folder)["quantization_config"].get("config_groups") or {}
-    kinds = {
-        (weights.get("type"), weights.get("num_bits")) for one in groups.values() if (weights := one.get("weights"))
-    }
-    return quant_method(folder) == "compressed-tensors" and kinds == {("float", 8)}
 
 
 @stage("bundle")

@@ -110,7 +110,7 @@ def inputs_to_judge(recipe: Recipe) -> Inputs:
     inputs = find_inputs(changed(recipe, values), locate)
     held_out = inputs.held_out and replace(inputs.held_out, source=_find_source(source) or inputs.held_out.source)
     recipe = changed(inputs.recipe, {"benchmark.source": source, "benchmark.column": column})
-    return replace(inputs, recipe=recipe, data=None, held_out=held_out)
+    return replace(inputs, recipe=recipe, data=None, held_out=held_out, search=None)
 
 
 @stage("bundle")

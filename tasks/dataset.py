@@ -18,6 +18,7 @@ from kiln.core.data.survey import count_distinct_rows, longest_row_tokens
 from kiln.core.disk.cache import input_key
 from kiln.core.disk.home import Home
 from kiln.core.disk.stored import load_results, save_results
+from kiln.core.errors import InputError
 from kiln.core.evaluation.datasets import Datasets
 from kiln.core.evaluation.gaps import Gap
 from kiln.core.models.pinned import Model
@@ -43,7 +44,7 @@ def draw_datasets(
 ) -> Datasets:
     """Draw the samples. `texts` stands in for the calibration of a bundle that is already prepared."""
     recipe, data, held_out, sampler = plan.recipe, plan.quant.data, plan.held_out, _Sampler(run, plan.recipe, model)
-    calibration = evaluation = fresh = source = None
+    calibration = evaluation = fresh = source = search = None
     run.cached = True
     if data:
         config = recipe.data.model_copy(update={"samples": sampler.calibration_count(data)})
@@ -54,7 +55,11 @@ def draw_datasets(
             run.tracker.text("dataset/example.txt", calibration.example)
         longest = sampler.longest(data, config.column) if recipe.until != "measure" else 0
         texts = describe_texts(run.home, data.name, calibration, longest)
-    lengths, used = [texts.longest if texts else 0], texts.rows if texts else ()
+    if plan.search and texts:
+        search = sampler.for_search(plan.search, recipe.held_out[1], calibration, texts.rows)
+        _report(run, "search", search, plan.search)
+        texts = texts.model_copy(update={"searched": _short_digests(search)})
+    lengths, used = [texts.longest if texts else 0], (*texts.rows, *texts.searched) if texts else ()
     if held_out:
         source, column = held_out.source, recipe.held_out[1]
         try:
@@ -70,12 +75,15 @@ def draw_datasets(
         fresh = sampler.held_out(held_out.fresh, recipe.data.column, calibration, used)
         lengths.append(sampler.longest(held_out.fresh, recipe.data.column))
         _report(run, "fresh", fresh, held_out.fresh)
-    return Datasets(calibration, evaluation, fresh, texts, max(lengths), tuple(gaps), source)
+    return Datasets(calibration, evaluation, fresh, texts, max(lengths), tuple(gaps), source, search)
 
 
 def describe_texts(home: Home, source: str, calibration: Samples, longest: int) -> TextRecord:
-    rows = tuple(digest[:PREFIX_CHARACTERS] for digest in calibration.row_digests)
-    return TextRecord(kind=kind_of_text(home, source), rows=rows, longest=longest)
+    return TextRecord(kind=kind_of_text(home, source), rows=_short_digests(calibration), longest=longest)
+
+
+def _short_digests(samples: Samples) -> tuple[str, ...]:
+    return tuple(digest[:PREFIX_CHARACTERS] for digest in samples.row_digests)
 
 
 def rows_to_calibrate_on(source: Source, column: str | None, wanted: int) -> int:
@@ -96,7 +104,7 @@ class _Sampler:
 
     def calibration_count(self, source: Source) -> int:
         recipe, data = self._recipe, self._recipe.data
-        is_gated = recipe.until in (None, "gate")
+        is_gated = recipe.until in (None, "gate") or recipe.quantization.searches
         if not is_gated or is_packaged(data.source) or recipe.held_out[0] != data.source:
             return data.drawn
         asked = ["rows", data.column, data.drawn]
@@ -119,6 +127,23 @@ class _Sampler:
         """Draw the gate's samples, with a seed of their own so that the calibration's does not change them."""
         config = self._recipe.benchmark.model_copy(update={"column": self._column_of(source, column)})
         return self.samples(source, config, 0, calibration, rows)
+
+    def for_search(
+        self, source: Source, column: str | None, calibration: Samples | None, rows: Collection[str]
+    ) -> Samples:
+        """As many rows as the gate's first look, but at most half of those that the two must share."""
+        config = self._recipe.benchmark.model_copy(update={"column": self._column_of(source, column)})
+        count = config.samples
+        if not is_packaged(source.name):
+            both = config.model_copy(update={"samples": 2, "max_samples": 2 * count})
+            if (count := self.samples(source, both, 0, calibration, rows).used // 2) < LEAST_HELD_OUT:
+                raise InputError(
+                    f"The preset auto and the gate each need {LEAST_HELD_OUT} or more rows of {source.name} that "
+                    "calibration does not use. Give more rows, or name other text with --eval-data."
+                )
+        return self.samples(
+            source, config.model_copy(update={"samples": count, "max_samples": count}), 0, calibration, rows
+        )
 
     def samples(
         self,

@@ -55,7 +55,7 @@ def plan_run(run: Run, recipe: Recipe, inputs: Inputs | None = None) -> tuple[Pl
             "kiln.family": plan.model.architecture.model_type,
             "kiln.target": scheme.target,
             "kiln.preset": plan.quant.config.preset,
-            "kiln.scale_method": scheme.scale_method,
+            "kiln.scale_method": scheme.scale_method if scheme.needs_method else "none",
             "kiln.kv_cache": scheme.kv_cache,
             "kiln.kernels": kernels.variant,
             "kiln.kernels_fallback": kernels.fallback or "no",

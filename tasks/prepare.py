@@ -3,6 +3,7 @@
 import logging
 import shutil
 from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ from kiln.core.bundle.compressed.split import RoundedElsewhere
 from kiln.core.bundle.compressed.stored_scales import activation_ranges
 from kiln.core.bundle.compressed.weights import Overrides
 from kiln.core.bundle.conversion import REPORT_FILE
-from kiln.core.bundle.fp8_share import describe_share, fp8_share
 from kiln.core.bundle.kind import Contents
 from kiln.core.bundle.manifest import (
     CARD,
@@ -25,6 +25,7 @@ from kiln.core.bundle.manifest import (
 from kiln.core.bundle.origins import Origin, remember_origin
 from kiln.core.bundle.output_folder import candidate_folder, holds_release
 from kiln.core.bundle.ranges import Ranges
+from kiln.core.bundle.shares import count_shares
 from kiln.core.bundle.verify import verify_bundle
 from kiln.core.bundle.writing import holds_build, write_bundle
 from kiln.core.checkpoint.files import read_json_object
@@ -35,6 +36,7 @@ from kiln.core.errors import InputError
 from kiln.core.models.pinned import Model
 from kiln.core.planning.plan import Plan
 from kiln.core.planning.quantization import QuantPlan
+from kiln.core.quantization.tuning.overrides import Overrides as TunedFiles
 from kiln.core.recipe import Recipe, is_packaged
 from kiln.tasks.checkpoint import source_record
 from kiln.tasks.reporting.bundle_scales import log_bundle_scales
@@ -87,14 +89,14 @@ def prepare_bundle(
             recipe=_shareable(recipe),
             data=ranges.data,
             target=quant.scheme.target,
-            scale_method=quant.scheme.scale_method,
+            scale_method=quant.scheme.scale_method if quant.scheme.needs_method else None,
             launch=launch,
             texts=texts,
         )
         ranks = ranges.ranks(launch.tp)
         with _rounded_weights(run, quant, model, chosen) as overrides:
             # People may write into the files of their own folder, so those share nothing with Kiln's.
-            ready = chosen.overrides.files if chosen.overrides and not plan.output else []
+            ready = chosen.overrides.files if isinstance(chosen.overrides, TunedFiles) and not plan.output else []
             contents = Contents(model.checkpoint, quant.scheme, chosen.scales, ranks, overrides or {}, ready)
             write_bundle(folder, quant.kind, contents, manifest, run.progress, plan.output)
     folder.touch()  # pruning goes by the last use
@@ -146,10 +148,11 @@ def verify_prepared(run: Run, folder: Path, chosen: ChosenScales | None = None) 
     run.tracker.tags({"kiln.build_key": manifest.build_key})
     size = sum((folder / name).stat().st_size for name in manifest.files.keys() - {CARD})
     run.tracker.metrics({"bundle/megabytes": size / 1e6})
-    if (share := fp8_share(folder)) is not None:
-        run.tracker.metrics({"bundle/fp8_share": share})
-        log.info("FP8 holds %s.", describe_share(share))
+    shares = count_shares(folder)
+    run.tracker.metrics({f"bundle/{name}_share": share for name, share in asdict(shares).items() if share})
+    for label, share in shares.described.items():
+        log.info("In %s: %s.", label, share)
     log_bundle_scales(
         run.tracker, folder, manifest, activation_ranges(chosen.scales) | chosen.moved_ranges if chosen else None
     )
-    return Bundle(folder, manifest, fp8_share=share)
+    return Bundle(folder, manifest, fp8_share=shares.fp8, int4_share=shares.int4)

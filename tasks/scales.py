@@ -1,6 +1,9 @@
 """Stage `scales`: one scale for each weight, input and cache that becomes FP8."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from torch import Tensor
 
 from kiln.core.bundle.ranges import Ranges
 from kiln.core.disk.cache import input_key
@@ -8,7 +11,7 @@ from kiln.core.models.pinned import Model
 from kiln.core.planning.quantization import QuantPlan
 from kiln.core.quantization.ranges import Peaks
 from kiln.core.quantization.scales import Scales, compute_scales, load_scales
-from kiln.core.quantization.tuning.overrides import Overrides
+from kiln.core.quantization.scheme import Scheme
 from kiln.tasks.runtime.run import Run, stage
 
 
@@ -16,8 +19,9 @@ from kiln.tasks.runtime.run import Run, stage
 class ChosenScales:
     key: str
     scales: Scales
-    overrides: Overrides | None = None  # from tuning, which `key` then covers too
+    overrides: Mapping[str, Tensor] | None = None  # from tuning, which `key` then covers too
     moved_ranges: Peaks = field(default_factory=dict)  # by smoothing
+    tuning_key: str = ""
 
 
 def no_scales(plan: QuantPlan) -> ChosenScales:
@@ -25,9 +29,13 @@ def no_scales(plan: QuantPlan) -> ChosenScales:
     return ChosenScales(input_key("scales", plan.scheme.as_json()), Scales())
 
 
+def scales_key(model: Model, ranges: Ranges, scheme: Scheme) -> str:
+    return input_key("scales", model.values_key, ranges.key, scheme.as_json())
+
+
 @stage("scales")
 def choose_scales(run: Run, plan: QuantPlan, model: Model, ranges: Ranges) -> ChosenScales:
-    key = input_key("scales", model.values_key, ranges.key, plan.scheme.as_json())
+    key = scales_key(model, ranges, plan.scheme)
     entry = run.entry("scales", key)
     run.cached = entry.ensure(
         lambda folder: compute_scales(model.checkpoint, plan.scheme, ranges.activations, run.progress).save(folder)

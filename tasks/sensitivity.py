@@ -1,4 +1,4 @@
-"""Stage `sensitivity`: rank the layers by the damage that FP8 does, and keep the worst in BF16 within a budget."""
+"""Stage `sensitivity`: rank the layers by the damage that rounding does, and keep the worst in BF16 within a budget."""
 
 import logging
 from dataclasses import replace
@@ -15,16 +15,21 @@ from kiln.core.models.pinned import Model
 from kiln.core.planning.quantization import QuantPlan
 from kiln.core.quantization.scales import compute_scales
 from kiln.core.quantization.sensitivity.estimate import measure_sensitivity
-from kiln.core.quantization.sensitivity.ranking import Kept, choose_kept, load_sensitivity, plot_sensitivity
+from kiln.core.quantization.sensitivity.ranking import (
+    Kept,
+    Sensitivity,
+    choose_kept,
+    load_sensitivity,
+    plot_sensitivity,
+)
 from kiln.tasks.runtime.run import Run, stage
 
 log = logging.getLogger(__name__)
 
 
 @stage("sensitivity")
-def spare_sensitive_layers(run: Run, plan: QuantPlan, model: Model, samples: Samples, ranges: Ranges) -> QuantPlan:
-    """Rank the groups, and return the plan without those that stay in BF16."""
-    config, labels = plan.config, vllm_names(plan.architecture)
+def rank_groups(run: Run, plan: QuantPlan, model: Model, samples: Samples, ranges: Ranges) -> Sensitivity:
+    labels = vllm_names(plan.architecture)
 
     def build(folder: Path) -> None:
         scales = compute_scales(model.checkpoint, plan.scheme, ranges.activations, run.progress)
@@ -47,12 +52,20 @@ def spare_sensitive_layers(run: Run, plan: QuantPlan, model: Model, samples: Sam
     run.cached = entry.ensure(build)
     for path in (path for path in entry.folder.iterdir() if path.name != CONTENTS):
         run.tracker.artifact(path, "sensitivity")
-    sensitivity = load_sensitivity(entry.folder)
+    return load_sensitivity(entry.folder)
+
+
+def spare_sensitive_layers(run: Run, plan: QuantPlan, model: Model, samples: Samples, ranges: Ranges) -> QuantPlan:
+    """Rank the groups, and return the plan without those that stay in BF16."""
+    config, labels = plan.config, vllm_names(plan.architecture)
+    sensitivity = rank_groups(run, plan, model, samples, ranges)
     kept = choose_kept(sensitivity, config.keep_share, config.max_kl)
     run.tracker.metrics(
         {"sensitivity/kl": sensitivity.total_kl, "sensitivity/kl_left": kept.kl, "sensitivity/kept_share": kept.share}
     )
-    log.info("FP8 does the most damage in %s.", ", ".join(labels[group.module] for group in sensitivity.groups[:3]))
+    log.info(
+        "Rounding does the most damage in %s.", ", ".join(labels[group.module] for group in sensitivity.groups[:3])
+    )
     if config.max_kl and kept.kl > config.max_kl:
         raise InputError(
             f"With at most {config.keep_share:.0%} of the weights in BF16 the estimated KL is {kept.kl:.3g}, above the "

@@ -82,6 +82,8 @@ def plan_trials(
         config = base.model_copy(update={"preset": preset, "scale_method": method, "kv_cache": kv_cache})
         trial = Trial(config.preset, config.chosen_method, config.kv_cache)
         try:
+            if config.searches:
+                raise InputError("The preset auto is a search of its own. Use `kiln run --preset auto`.")
             scheme = bundle_scheme(config, quant.scheme.target, quant.architecture, quant.layout, plugin_corrupts_cache)
             trial.kv_cache = scheme.kv_cache
         except InputError as error:

@@ -7,18 +7,20 @@ from dataclasses import asdict, replace
 from kiln.core.bundle.ranges import Ranges
 from kiln.core.data.samples import Samples
 from kiln.core.disk.cache import input_key
+from kiln.core.disk.files import fingerprint
 from kiln.core.host.card_locks import hold_device
 from kiln.core.inc.module_names import vllm_names
 from kiln.core.models.pinned import Model
 from kiln.core.planning.quantization import QuantPlan
 from kiln.core.quantization.groups import fused_groups
+from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.tuning.overrides import REPORT_FILE, Overrides
 from kiln.core.quantization.tuning.report import TuneReport
 from kiln.core.quantization.tuning.settings import TuneSettings
 from kiln.core.quantization.tuning.tune import tune_weights
 from kiln.core.quantization.tuning.tuned_ranges import tuned_ranges
 from kiln.tasks.runtime.run import Run, stage
-from kiln.tasks.scales import ChosenScales
+from kiln.tasks.scales import ChosenScales, scales_key
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +30,12 @@ def tune_rounding(
     run: Run, plan: QuantPlan, model: Model, samples: Samples, ranges: Ranges, chosen: ChosenScales
 ) -> ChosenScales:
     settings, channels = TuneSettings(plan.device, plan.config.effort, plan.bf16), ranges.activations.channels
-    key = input_key("tune", chosen.key, model.tokenizer_key, samples.fingerprint(), asdict(settings))
+    # Neither the cache nor INC's lists change a weight, so schemes that differ only in those share their tuning.
+    scheme = replace(plan.scheme, kv_cache="bf16", inc_lists={}, inc_options=())
+    scheme = scheme if scheme.needs_method else replace(scheme, scale_method="maxabs_hw")
+    scales = Scales(chosen.scales.tensors, [row for row in chosen.scales.rows if row.quantity in ("weight", "input")])
+    inputs = scales_key(model, ranges, scheme), model.tokenizer_key, samples.fingerprint()
+    key = input_key("tune", *inputs, asdict(settings))
     entry = run.entry("tune", key)
 
     def progress(done: float, total: int, unit: str) -> None:
@@ -42,13 +49,13 @@ def tune_rounding(
     # Tuning checks its own files, and keeps each finished layer even after Ctrl-C.
     with entry.locked(), nullcontext() if spread else hold_device(plan.device):
         run.cached = True
-        arguments = (model.checkpoint, plan.scheme, chosen.scales, texts, settings, entry.folder, progress)
+        arguments = (model.checkpoint, scheme, scales, texts, settings, entry.folder, progress)
         report = tune_weights(*arguments, channels=channels, spread=spread, workers=plan.workers)
     overrides = Overrides(entry.folder)
     run.tracker.json(f"tuning/{REPORT_FILE}", report.as_json(vllm_names(plan.architecture)))
     _report(run, report, overrides, chosen)
     moved = tuned_ranges(fused_groups(model.checkpoint, plan.scheme), overrides, report, channels)
-    return replace(chosen, key=key, overrides=overrides, moved_ranges=moved)
+    return replace(chosen, key=fingerprint(chosen.key, [key]), overrides=overrides, moved_ranges=moved, tuning_key=key)
 
 
 def _report(run: Run, report: TuneReport, overrides: Overrides, chosen: ChosenScales) -> None:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from kiln.core.bundle.estimate import Estimate
+from kiln.core.bundle.estimate import Demand, Estimate
 from kiln.core.bundle.manifest import Manifest
 from kiln.core.choices import Target
 from kiln.core.inc.nodes import Nodes
@@ -64,7 +64,9 @@ class BundleKind(ABC):
         """Whether anything has to be measured."""
 
     @abstractmethod
-    def estimate(self, recipe: Recipe, architecture: Architecture, scheme: Scheme, fp8_source: bool) -> Estimate: ...
+    def estimate(
+        self, recipe: Recipe, architecture: Architecture, scheme: Scheme, demand: Demand, fp8_source: bool
+    ) -> Estimate: ...
 
     def dequantized_bytes(self, estimate: Estimate) -> int:
         """The size of the BF16 copy in which the CPU backend serves an FP8 source."""

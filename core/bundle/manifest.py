@@ -86,6 +86,7 @@ class TextRecord(Record):
     kind: TextKind
     rows: tuple[str, ...]  # the start of each row's hash, so that none is taken as held out
     longest: int  # tokens in the longest row of the user's data
+    searched: tuple[str, ...] = ()  # likewise the rows on which the preset auto chose
 
 
 class LaunchSettings(Record):
@@ -142,7 +143,7 @@ class Manifest(Record):
     recipe: dict[str, Any]
     data: DataRecord
     target: Target
-    scale_method: ScaleMethodName | None  # None if another tool quantized it
+    scale_method: ScaleMethodName | None  # None if it has no FP8, or another tool quantized it
     launch: LaunchSettings
     texts: TextRecord | None = None  # None if no text was used, and in version 1
     verification: Verification | None = None
@@ -173,6 +174,7 @@ class Bundle:
     manifest: Manifest
     spares_release: bool = True  # False where this very folder was given to be judged, and takes this verdict
     fp8_share: float | None = None
+    int4_share: float | None = None
 
 
 def _is_loaded(name: str) -> bool:

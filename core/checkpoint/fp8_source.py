@@ -35,7 +35,7 @@ def check_source_quantization(quantization: Any) -> None:
     if method == "compressed-tensors":
         if described.get("transform_config"):
             raise InputError("The model's weights are rotated (transform_config). Give its BF16 original.")
-        kinds = {(weights.get("type"), weights.get("num_bits")) for weights in _weight_schemes(described)}
+        kinds = {(weights.get("type"), weights.get("num_bits")) for weights in weight_schemes(described)}
         if not (others := kinds - {("float", 8)}):
             return
         method += ", " + " and ".join(sorted(f"{kind}{bits}" for kind, bits in others))
@@ -43,7 +43,7 @@ def check_source_quantization(quantization: Any) -> None:
         return
     raise InputError(
         f"The model is already quantized ({method.upper() if method in ('awq', 'gptq') else method}), and the "
-        "precision that FP8 needs is lost. Give the BF16, FP16, FP32 or FP8 checkpoint that it was made from."
+        "precision that Kiln needs is lost. Give the BF16, FP16, FP32 or FP8 checkpoint that it was made from."
     )
 
 
@@ -54,11 +54,11 @@ def dequantized(folder: Path, quantization: dict[str, Any]) -> TensorFiles:
 
 def source_block(quantization: dict[str, Any]) -> tuple[int, ...] | None:
     blocks = [quantization.get("weight_block_size")]
-    blocks += [weights.get("block_structure") for weights in _weight_schemes(quantization)]
+    blocks += [weights.get("block_structure") for weights in weight_schemes(quantization)]
     return next((tuple(block) for block in blocks if isinstance(block, list) and len(block) == 2), None)
 
 
-def _weight_schemes(quantization: dict[str, Any]) -> list[dict[str, Any]]:
+def weight_schemes(quantization: dict[str, Any]) -> list[dict[str, Any]]:
     groups = quantization.get("config_groups")
     if not isinstance(groups, dict):
         return []

@@ -29,7 +29,8 @@ from kiln.core.progress import Progress, no_progress
 log = logging.getLogger(__name__)
 
 BUILTIN = {
-    f"builtin:{name}": Path(__file__).parent / "builtin" / f"{name}.jsonl" for name in ("calibration", "evaluation")
+    f"builtin:{name}": Path(__file__).parent / "builtin" / f"{name}.jsonl"
+    for name in ("calibration", "evaluation", "search")
 }
 HUB_ID = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
 URL = re.compile(r"[\w+.-]+://")

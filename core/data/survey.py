@@ -28,11 +28,12 @@ TEMPLATE_TOKENS = 512  # more than a template adds to a chat
 
 @dataclass(frozen=True)
 class RowSizes:
-    """A guess at a source, made without a tokenizer. The last two are upper bounds."""
+    """A guess at a source, made without a tokenizer. `rows` and `most_tokens` are upper bounds."""
 
     tokens: list[int]  # of each of its first rows
     rows: int
     most_tokens: int
+    are_requests: bool = False  # chats or logged prompts, and not plain text
 
 
 def guess_row_sizes(source: Source, column: str | None) -> RowSizes | None:
@@ -43,15 +44,16 @@ def guess_row_sizes(source: Source, column: str | None) -> RowSizes | None:
             or sum(one.stat().st_size for one in source.paths.values()) > GUESSED_BYTES
         ):
             return None
-        sizes = [
-            (len(content), _weighed(content)) for content in map(_content, islice(_rows(source, column), GUESSED_ROWS))
-        ]
+        sizes, requests = [], 0
+        for row in islice(_rows(source, column), GUESSED_ROWS):
+            sizes.append((len(content := _content(row)), _weighed(content)))
+            requests += not isinstance(row, str)
     except (InputError, OSError):
         return None
     tokens = [int(weighed / WEIGHED_BYTES_PER_TOKEN) + 1 for _, weighed in sizes]
     if len(sizes) == GUESSED_ROWS:
-        return RowSizes(tokens, sys.maxsize, sys.maxsize)
-    return RowSizes(tokens, len(sizes), max(sizes)[0] + TEMPLATE_TOKENS) if sizes else None
+        return RowSizes(tokens, sys.maxsize, sys.maxsize, 2 * requests > len(sizes))
+    return RowSizes(tokens, len(sizes), max(sizes)[0] + TEMPLATE_TOKENS, 2 * requests > len(sizes)) if sizes else None
 
 
 def count_distinct_rows(source: Source, column: str | None, most: int) -> int:

@@ -27,7 +27,7 @@ METHOD_VERSIONS = {
     "recordings": 1,
     "sensitivity": 2,
     "scales": 1,
-    "tune": 4,
+    "tune": 5,
     "prepare": 2,
     "dequantize": 1,
     "benchmark": 4,

@@ -19,3 +19,4 @@ class Datasets:
     longest: int = 0  # tokens in the longest row of any of the user's sources
     gaps: tuple[Gap, ...] = ()  # what the gate should have had, and has not
     evaluation_source: Source | None = None
+    search: Samples | None = None  # on which the preset auto chooses. The gate sees none of these

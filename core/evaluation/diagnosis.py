@@ -84,7 +84,7 @@ def read_symptoms(findings: Findings, decision: Decision, limits: Gate) -> list[
         worst = max(found.value for found in findings.slowdowns.values())
         causes.append(f"The server is slower: it takes {worst - 1:.0%} longer than the champion's.{change}")
     if (cases := findings.cases) and "cases" in failed and "original" in cases.marks and not cases.lost("original"):
-        causes.append("The original gets the same cases wrong, so the cause is the model, and not FP8.")
+        causes.append("The original gets the same cases wrong, so the cause is the model, and not its rounding.")
     if decision.verdict == "inconclusive":
         unsure = {check.subject for check in decision.checks if not check.passed}
         if "speed" in unsure:
@@ -119,7 +119,7 @@ def inspect_bundle(
 
     `faults` are those of `suspect_scales` that were confirmed; without it, all are taken to be.
     """
-    stored = TensorFiles(bundle)
+    stored = Checkpoint(bundle).tensors
     faults = suspect_scales(bundle, manifest, source) if faults is None else faults
     worst_first = sorted(faults, key=lambda fault: -fault.factor)
     groups = [[fault.text for fault in worst_first if fault.kind == kind] for kind in CLIPPING]
@@ -141,7 +141,8 @@ def _largest_inputs(bundle: Path) -> dict[str, float]:
 
 def suspect_scales(bundle: Path, manifest: Manifest, source: Checkpoint) -> list[ScaleFault]:
     """The scales that do not fit the source's ranges. After smoothing, one may be sound though it looks too small."""
-    assert manifest.scale_method, "only a bundle with scales of Kiln's is inspected"
+    if not manifest.scale_method:
+        return []
     stored, inputs = TensorFiles(bundle), _largest_inputs(bundle)
     device, method, faults = DEVICES[manifest.target], SCALE_METHODS[manifest.scale_method], []
     labels = vllm_names(source.architecture)

@@ -13,7 +13,7 @@ from kiln.core.evaluation.quality import Quality
 from kiln.core.evaluation.suite import AgainstChampion, Comparison
 from kiln.core.evaluation.under_load import UnderLoad
 from kiln.core.numerics.intervals import Interval
-from kiln.core.recipe import Gate
+from kiln.core.recipe import DEFAULT_LIMITS, Gate
 
 DECODING_KL_RATIO = "decoding KL over the champion's"
 REQUIRED_BACKEND = "required backend"
@@ -65,14 +65,16 @@ def limit_of(key: str, limits: Gate) -> float:
     """A key's limit. One that is unset follows another."""
     if (value := getattr(limits, key)) is not None:
         return float(value)
-    # On a model's own text, KL is the log of the perplexity ratio.
-    kl = limits.max_kl or max(math.log(limits.max_perplexity_ratio), LEAST_KL_LIMIT)
+    if key in (usual := DEFAULT_LIMITS[limits.defaults or "fp8"]):
+        return usual[key]
+    ratio = limit_of("max_perplexity_ratio", limits)
+    kl = limits.max_kl or max(math.log(ratio), LEAST_KL_LIMIT)  # as it is on a model's own text
     return {
         "max_kl": kl,
         "max_kl_by_length": 2 * kl,
         "max_shortfall": 2 * kl,
-        "min_greedy_agreement": limits.min_top1_agreement,
-        "max_champion_perplexity_ratio": max(1.0, (1 + limits.max_perplexity_ratio) / 2),
+        "min_greedy_agreement": limit_of("min_top1_agreement", limits),
+        "max_champion_perplexity_ratio": max(1.0, (1 + ratio) / 2),
     }[key]
 
 

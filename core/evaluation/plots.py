@@ -21,7 +21,7 @@ FARTHEST = 2.5  # of the room; a check beyond it is drawn there
 
 def plot_checks(checks: tuple[Check, ...]) -> str:
     """Plot all checks on one axis, where 0 is a perfect copy and 1 the limit."""
-    figure, axes = _figure(0.9 + 0.3 * len(checks))
+    figure, axes = new_figure(0.9 + 0.3 * len(checks))
     for row, check in enumerate(checks):
         room = (check.limit - check.ideal) or (1e-9 if check.bound == "at most" else -1e-9)
         ends = [min(max((x - check.ideal) / room, -1), FARTHEST) for x in (check.figure, *(check.interval or ()))]
@@ -32,11 +32,11 @@ def plot_checks(checks: tuple[Check, ...]) -> str:
     axes.axvline(0, color="lightgrey", linewidth=1, zorder=0)
     axes.set_yticks(range(len(checks)), [check.name for check in checks], parse_math=False)
     axes.set(ylim=(len(checks) - 0.5, -0.5), xlabel="Share of the allowed loss that is used; dashes mark the limit")
-    return _address(figure)
+    return png_address(figure)
 
 
 def plot_by_length(findings: Findings, limit: float) -> str:
-    figure, axes = _figure(2.8)
+    figure, axes = new_figure(2.8)
     for name, comparison in (pair for pair in findings.comparisons.items() if pair[1].bands):
         ends, kl = [band.longest for band in comparison.bands], [band.kl for band in comparison.bands]
         label = SET_NAMES[name]
@@ -48,11 +48,11 @@ def plot_by_length(findings: Findings, limit: float) -> str:
     axes.axhline(limit, color="black", linestyle="--", linewidth=1, label="limit")
     axes.set(xlabel="Tokens of context, up to", ylabel="KL from the original", ylim=(0, None))
     axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
-    return _address(figure)
+    return png_address(figure)
 
 
 def plot_speed(findings: Findings) -> str:
-    figure, axes = _figure(3)
+    figure, axes = new_figure(3)
     loads, width = [timed.load for timed in findings.speeds["candidate"].timed], 0.8 / len(findings.speeds)
     for place, (role, record) in enumerate(findings.speeds.items()):
         timed = [one for one in record.timed if one.load in loads]
@@ -64,10 +64,10 @@ def plot_speed(findings: Findings) -> str:
     backend, margin = findings.speeds["candidate"].backend, max(0.5, (4 - len(loads)) / 2)
     axes.set(ylabel=f"Output tokens/s ({backend})", xlim=(-margin, len(loads) - 1 + margin))
     axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5), title="Dots are repeats")
-    return _address(figure)
+    return png_address(figure)
 
 
-def _figure(height: float) -> tuple[Any, Any]:
+def new_figure(height: float) -> tuple[Any, Any]:
     from matplotlib.figure import Figure
 
     figure = Figure((9, height), dpi=100, layout="constrained")
@@ -76,6 +76,6 @@ def _figure(height: float) -> tuple[Any, Any]:
     return figure, axes
 
 
-def _address(figure: Any) -> str:
+def png_address(figure: Any) -> str:
     figure.savefig(png := io.BytesIO(), format="png")
     return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"

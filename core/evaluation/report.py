@@ -18,7 +18,7 @@ from kiln.core.evaluation.plots import plot_by_length, plot_checks, plot_speed
 from kiln.core.evaluation.suite import Answers, Suite
 from kiln.core.evaluation.tables import checks_table, detail_tables
 from kiln.core.recipe import Gate
-from kiln.core.table import as_text
+from kiln.core.table import Table, as_text
 
 TEMPLATE = Path(__file__).with_name("report.html.jinja")
 EXAMPLES, PROMPT_END = 4, 400  # characters
@@ -65,6 +65,8 @@ class Report:
     result: str = ""  # what became of it in the registry
     next_step: str = ""
     shows_speed: bool = True  # a CPU's says nothing of what FP8 gains
+    more_plots: dict[str, str] = field(default_factory=dict)
+    more_tables: list[Table] = field(default_factory=list)
 
     @property
     def sections(self) -> dict[str, list[str]]:
@@ -91,12 +93,12 @@ class Report:
             plots["KL by context length"] = plot_by_length(self.findings, limit_of("max_kl_by_length", self.limits))
         if self.shows_speed and "candidate" in self.findings.timed:
             plots["Throughput"] = plot_speed(self.findings)
-        return plots
+        return self.more_plots | plots
 
     def write_html(self, path: Path) -> None:
         template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(TEMPLATE.read_text("utf-8"))
         checks = checks_table(self.decision) if self.decision else None
-        page = template.render(report=self, checks=checks, tables=detail_tables(self.findings))
+        page = template.render(report=self, checks=checks, tables=[*self.more_tables, *detail_tables(self.findings)])
         with atomic_file(path) as scratch:
             scratch.write_text(page, encoding="utf-8", errors="replace")
 
@@ -110,6 +112,7 @@ class Report:
         for title, some in self.sections.items():
             lines += ["", f"## {title}", "", *(f"- {as_text(line)}" for line in some)]
         lines += ["", checks_table(decision).markdown(), ""]
+        lines += [line for table in self.more_tables for line in (f"## {table.title}", "", table.markdown(), "")]
         lines += [f"![{name}]({address})\n" for name, address in self.plots.items()]
         step = ["## Next", "", *(f"    {line}" for line in self.next_step.splitlines())] if self.next_step else []
         return "\n".join(lines + step)

@@ -48,7 +48,8 @@ def resolve_scheme(config: Quantization, target: Target, architecture: Architect
             "Set kv_cache to auto, or change quantization.block_names."
         )
     # INC has no static cache scales beside dynamic activations, so auto leaves the cache alone there.
-    automatic: KvCache = "fp8" if all(caches) and not SCALE_METHODS[method].dynamic else "bf16"
+    is_static = PRESETS[config.preset].weight_format == "fp8" and not SCALE_METHODS[method].dynamic
+    automatic: KvCache = "fp8" if all(caches) and is_static else "bf16"
     kv_cache = automatic if config.kv_cache == "auto" else config.kv_cache
     if kv_cache == "bf16" and any(caches):
         # So that both routes agree: with a BF16 cache, attention stays in BF16.
@@ -57,7 +58,13 @@ def resolve_scheme(config: Quantization, target: Target, architecture: Architect
         raise InputError("The allow and block lists leave no module to quantize. Widen them.")
     nodes = vllm_names(architecture)
     modules = frozenset(name for name in _roundable(architecture) if nodes[name] in selected)
-    return Scheme(target, method, kv_cache, modules, asdict(lists), (*config.inc_options, *defaults.inc_options))
+    for_inc = asdict(lists), (*config.inc_options, *defaults.inc_options)
+    scheme = Scheme(
+        target, method, kv_cache, modules, *for_inc, PRESETS[config.preset].weight_format, config.group_size
+    )
+    if not scheme.needs_method and method != PRESETS[config.preset].scale_method:
+        raise InputError(f"The preset {config.preset} has no FP8 scales for {method} to choose. Unset scale_method.")
+    return scheme
 
 
 def half_matched(patterns: Iterable[str], architecture: Architecture) -> list[tuple[str, str]]:
@@ -88,10 +95,10 @@ def block_names_with(modules: Iterable[str], scheme: Scheme, architecture: Archi
 
 
 def _roundable(architecture: Architecture) -> list[str]:
-    """The modules that a bundle can hold in FP8. vLLM builds routers unquantized, whatever a checkpoint says.
+    """The modules that a bundle can hold quantized. vLLM builds routers unquantized, whatever a checkpoint says.
 
     It dequantizes an absorbed weight by passing ones through it, which a static input scale would round or clip.
-    vllm-gaudi's FP8 experts have no biases.
+    vllm-gaudi's quantized experts have no biases.
     """
     linears = (linear for layer in architecture.layers for linear in layer.linears)
     names = [linear.name for linear in linears if linear.kind != "router" and not linear.is_absorbed]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kiln.core.checkpoint.files import companions_in, read_json_object
 from kiln.core.checkpoint.fp8_source import check_source_quantization, dequantized, source_block
+from kiln.core.checkpoint.int4_source import UnpackedTensors, has_four_bits
 from kiln.core.checkpoint.tensors import TensorFiles, Tensors
 from kiln.core.checkpoint.tokenizer import read_tokenizer
 from kiln.core.errors import InputError
@@ -28,7 +29,11 @@ def source_architecture(raw_config: dict[str, Any]) -> Architecture:
 
 
 def read_architecture(folder: Path) -> Architecture:
-    return source_architecture(read_json_object(folder / "config.json"))
+    """Also of a checkpoint in 4 bits, which is no source."""
+    config = read_json_object(folder / "config.json")
+    if isinstance(quantization := config.get(QUANTIZATION), dict) and has_four_bits(quantization):
+        del config[QUANTIZATION]
+    return source_architecture(config)
 
 
 class Checkpoint:
@@ -39,9 +44,10 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         raw_config = read_json_object(folder / "config.json")
-        self.architecture = source_architecture(raw_config)
-        self.is_fp8 = bool(raw_config.get(QUANTIZATION))
-        self.tensors = dequantized(folder, raw_config[QUANTIZATION]) if self.is_fp8 else TensorFiles(folder)
+        self.architecture = read_architecture(folder)
+        self.is_fp8 = bool(quantization := raw_config.get(QUANTIZATION, {}))
+        read = UnpackedTensors if self.is_fp8 and has_four_bits(quantization) else dequantized
+        self.tensors = read(folder, quantization) if self.is_fp8 else TensorFiles(folder)
         self._check_shapes()
 
     def served_at(self, context: int | None) -> Self:

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from kiln.core.checkpoint.depth import stage_depths
+from kiln.core.checkpoint.int4_source import PACKED
 from kiln.core.checkpoint.tensors import TensorInfo
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.layers import Experts, Linear, Span
@@ -76,14 +77,30 @@ def _runs(spans: tuple[Span, ...], tp: int, rank: int) -> tuple[tuple[int, int],
 
 def _by_rows(member: str, runs: tuple[tuple[int, int], ...], tensors: dict[str, TensorInfo]) -> dict[str, Share]:
     """The shares of a weight, and of whatever else has an entry for each of its rows."""
-    rows = tensors[f"{member}.weight"].shape[:1]
-    names = (f"{member}.{leaf}" for leaf in ("weight", "bias", "weight_scale"))
+    rows = tensors[_values(member, tensors)].shape[:1]
+    names = (_values(member, tensors), f"{member}.bias", f"{member}.weight_scale")
     return {name: Share(0, runs) for name in names if name in tensors and tensors[name].shape[:1] == rows}
+
+
+def _by_columns(
+    member: str, spans: tuple[Span, ...], tensors: dict[str, TensorInfo], tp: int, rank: int
+) -> dict[str, Share]:
+    """The shares of a weight. Packed, it has an entry for several columns, and a scale for each group of them."""
+    runs, width, name = _runs(spans, tp, rank), sum(span.size for span in spans), _values(member, tensors)
+    sizes = {one: tensors[one].shape[1] for one in (name, *[f"{member}.weight_scale"] * name.endswith(PACKED))}
+    return {
+        one: Share(1, tuple((start * size // width, stop * size // width) for start, stop in runs))
+        for one, size in sizes.items()
+    }
+
+
+def _values(member: str, tensors: dict[str, TensorInfo]) -> str:
+    return f"{member}.weight" + PACKED * (f"{member}.weight" not in tensors)
 
 
 def _linear_shares(linear: Linear, tensors: dict[str, TensorInfo], tp: int, rank: int) -> dict[str, Share]:
     if linear.kind == "row":
-        return {f"{linear.members[0]}.weight": Share(1, _runs(linear.spans, tp, rank))}
+        return _by_columns(linear.members[0], linear.spans, tensors, tp, rank)
     spans = [linear.spans] if len(linear.members) == 1 else [(span,) for span in linear.spans]
     shares: dict[str, Share] = {}
     for member, own in zip(linear.members, spans, strict=True):
@@ -108,8 +125,9 @@ def _expert_shares(experts: Experts, tensors: dict[str, TensorInfo], layout: Lay
         gate, up, down = experts.members(expert)
         if not layout.expert_parallel:
             runs = _runs((width,), layout.tp, rank)
-            shares |= _by_rows(gate, runs, tensors) | _by_rows(up, runs, tensors) | {f"{down}.weight": Share(1, runs)}
+            shares |= _by_rows(gate, runs, tensors) | _by_rows(up, runs, tensors)
+            shares |= _by_columns(down, (width,), tensors, layout.tp, rank)
         elif expert not in range(*local[0]):
             # Its scales stay: a worker may take the largest over all experts.
-            shares |= {f"{member}.weight": Share(0, ()) for member in (gate, up, down)}
+            shares |= {_values(member, tensors): Share(0, ()) for member in (gate, up, down)}
     return shares

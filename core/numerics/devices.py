@@ -29,9 +29,9 @@ class DeviceProfile:
 DEVICES: dict[Target, DeviceProfile] = {
     # Gaudi 2 reserves the top exponent for infinity and NaN, so it ends at 240 where OCP's E4M3 ends at 448.
     "gaudi2": DeviceProfile(
-        "gaudi2", "Gaudi 2", "GAUDI2", "g2", 96 * 10**9, fp8_max=240.0, aligned_exponents=range(-8, 5, 4)
+        "gaudi2", "Gaudi 2", "GAUDI2", "g2", 96 << 30, fp8_max=240.0, aligned_exponents=range(-8, 5, 4)
     ),
     "gaudi3": DeviceProfile(
-        "gaudi3", "Gaudi 3", "GAUDI3", "g3", 128 * 10**9, fp8_max=448.0, aligned_exponents=range(-55, 8)
+        "gaudi3", "Gaudi 3", "GAUDI3", "g3", 128 << 30, fp8_max=448.0, aligned_exponents=range(-55, 8)
     ),
 }

@@ -11,6 +11,7 @@ from kiln.core.planning.probe import probe
 from kiln.core.planning.quantization import QuantPlan
 from kiln.core.planning.workload import Workload
 from kiln.core.quantization.sensitivity import estimate as sensitivity
+from kiln.core.quantization.tuning import fisher
 from kiln.core.quantization.tuning.settings import BUDGETS
 from kiln.core.quantization.tuning.texts import BATCH_TOKENS
 from kiln.core.recipe import Recipe
@@ -58,6 +59,8 @@ def forecast_building(recipe: Recipe, quant: QuantPlan, estimate: Estimate, work
         seconds = costs.tuning_seconds(tokens, work.offered.mean / 2) + sum(weights) / hashed
         disk = sum(weights) + max(weights) + 4 * tokens * architecture.hidden
         stages["tune"] = StageCost(seconds, LIBRARY_BYTES + costs.tuning_bytes(tokens), disk)
+        if BUDGETS[quant.config.effort].whole_model:
+            stages["tune"] = _after(_ranking(costs, work, min(tokens, fisher.MOST_TOKENS)), stages["tune"])
         linked = 0 if recipe.output else sum(size for size in weights if size >= LEAST_LINKED_BYTES)
     written, fixed = max(estimate.bundle_bytes - linked, 0), REPORTING_S / 2 + TENSOR_S * tensors
     seconds = (estimate.bundle_bytes + 2 * written) / hashed + fixed
@@ -65,6 +68,18 @@ def forecast_building(recipe: Recipe, quant: QuantPlan, estimate: Estimate, work
     stages["verify"] = StageCost(2 * estimate.bundle_bytes / hashed + fixed, estimate.memory_bytes)
     on_card = ("measure", "sensitivity", "tune") if quant.device != "cpu" else ()
     return {name: _on_a_card(cost, quant) if name in on_card else cost for name, cost in stages.items()}
+
+
+def with_search(stages: Forecast, quant: QuantPlan, work: Workload) -> Forecast:
+    """With the stage `search` in the place of tuning. Its time is that of the first trial, so it is the least."""
+    stages = dict(stages)
+    ranking = stages.pop("sensitivity", None) or _ranking(costs_of(quant), work)
+    parts = [stages.pop("tune"), stages["prepare"], forecast_simulation(quant, work, quant.scheme.kv_cache == "fp8")]
+    seconds = None if any(one.seconds is None for one in parts) else sum(one.seconds or 0 for one in parts)
+    memory = max(one.memory_bytes for one in (*parts, ranking if quant.device == "cpu" else parts[0]))
+    disk = 3 * parts[0].disk_bytes + 2 * parts[1].disk_bytes + parts[2].disk_bytes + ranking.disk_bytes
+    later = {name: stages.pop(name) for name in ("prepare", "verify")}
+    return stages | {"search": StageCost(seconds, memory, disk)} | later
 
 
 def forecast_simulation(quant: QuantPlan, work: Workload, decodes: bool) -> StageCost:
@@ -88,9 +103,15 @@ def _measuring(costs: Costs, quant: QuantPlan, work: Workload) -> StageCost:
     return StageCost(seconds, LIBRARY_BYTES + costs.pass_bytes(text.longest, held), journal)
 
 
-def _ranking(costs: Costs, work: Workload) -> StageCost:
+def _after(first: StageCost, second: StageCost) -> StageCost:
+    seconds = (first.seconds or 0) + (second.seconds or 0)
+    return StageCost(seconds, max(first.memory_bytes, second.memory_bytes), first.disk_bytes + second.disk_bytes)
+
+
+def _ranking(costs: Costs, work: Workload, tokens: int = 0) -> StageCost:
+    """Of a backward pass."""
     architecture = costs.architecture
-    tokens = min(sensitivity.token_budget(work.offered.tokens), work.offered.tokens)
+    tokens = tokens or min(sensitivity.token_budget(work.offered.tokens), work.offered.tokens)
     seconds = costs.pass_seconds(4 * tokens, work.offered.mean, 6) + costs.head_seconds(2 * tokens)
     # A graph holds every activation of a layer, beside the layer's FP8 form in float32.
     graph = costs.pass_bytes(BATCH_TOKENS, tokens, at_once=4) + 8 * max(layer.size for layer in architecture.layers)

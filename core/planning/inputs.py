@@ -11,7 +11,7 @@ from kiln.core.evaluation.cases import Case
 from kiln.core.evaluation.task_scores import Tasks, check_can_pass, plan_tasks
 from kiln.core.inc.recordings import Recording, read_recording
 from kiln.core.presets import PRESETS
-from kiln.core.recipe import Data, Recipe, changed, is_packaged
+from kiln.core.recipe import PACKAGED_SEARCH, Data, Recipe, changed, is_packaged
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Inputs:
     recording: Recording | None
     held_out: HeldOut | None  # None if nothing will be judged
     output: Path | None
+    search: Source | None = None  # of the rows on which the preset auto chooses
 
 
 def find_inputs(recipe: Recipe, locate: Locate = locate_model) -> Inputs:
@@ -60,7 +61,10 @@ def find_inputs(recipe: Recipe, locate: Locate = locate_model) -> Inputs:
         held_out = HeldOut(source, resolve_source(fresh) if fresh else None, *plan_tests(recipe))
         if held_out.tasks:
             check_can_pass(held_out.tasks, recipe.gate.max_task_drop)
-    return Inputs(recipe, model, data, recording, held_out, output)
+    search = None
+    if recipe.quantization.searches and recipe.until != "measure":
+        search = resolve_source(PACKAGED_SEARCH if is_packaged(recipe.held_out[0]) else recipe.held_out[0])
+    return Inputs(recipe, model, data, recording, held_out, output, search)
 
 
 def plan_tests(recipe: Recipe) -> tuple[Tasks | None, tuple[Case, ...]]:

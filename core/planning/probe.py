@@ -8,6 +8,7 @@ from functools import cache
 from statistics import median
 
 import torch
+from torch import Tensor
 
 from kiln.core.host.accelerators import DeviceName, open_device
 from kiln.core.host.isolation import run_for_device
@@ -37,15 +38,21 @@ def _probe(width: int, name: DeviceName, bf16: bool, progress: Progress) -> Rate
     device, tokens = open_device(name), TOKENS if name == "cpu" else CARD_TOKENS
 
     def flop(dtype: torch.dtype) -> float:
-        rows, weight = (torch.ones(count, width, dtype=dtype, device=device) for count in (tokens, 2 * width))
-        seconds = median_seconds(lambda: float((rows @ weight.T)[0, 0]))  # reading waits for a card
-        return 4 * tokens * width**2 / seconds
+        return product_rate(
+            lambda weight: lambda rows: rows @ weight.T, torch.ones(tokens, width, dtype=dtype, device=device)
+        )
 
     values, data = torch.ones(STREAMED_VALUES * tokens // TOKENS, device=device), bytes(HASHED_BYTES)
     streamed = 2 * values.nbytes / median_seconds(lambda: float(values.neg_()[0]))
     plain = flop(torch.float32)
     hashed = HASHED_BYTES / median_seconds(lambda: hashlib.sha256(data))
     return Rates(flop(torch.bfloat16) if bf16 else plain, plain, streamed, hashed)
+
+
+def product_rate(bind: Callable[[Tensor], Callable[[Tensor], Tensor]], rows: Tensor) -> float:
+    """FLOP a second. `bind` takes a weight, and gives what multiplies rows by it."""
+    multiply = bind(weight := rows.new_ones(2 * rows.shape[1], rows.shape[1]))
+    return 2 * len(rows) * weight.numel() / median_seconds(lambda: float(multiply(rows)[0, 0]))  # waits for a card
 
 
 def median_seconds(work: Callable[[], object]) -> float:

@@ -55,7 +55,7 @@ def plan_quantization(
     architecture.check_parallel_size(serving.tp, serving.expert_parallel, serving.pp)
     if recording:
         check_has_nodes(architecture.model_type, "Recordings", "Give --data in their place.")
-    target = _choose_target(recipe.target, recording)
+    target = choose_target(recipe.target, recording)
     if recipe.until == "measure":
         scheme = kind.scheme(config, target, architecture)
     else:
@@ -80,7 +80,7 @@ def bundle_scheme(
     return scheme
 
 
-def _choose_target(wanted: Target | None, recording: Recording | None) -> Target:
+def choose_target(wanted: Target | None, recording: Recording | None) -> Target:
     recorded = recording.device if recording else None
     if wanted and recorded and wanted != recorded:
         # The two generations send different values through the attention's block products.

@@ -50,6 +50,7 @@ CHOICES = (
     "benchmark.profile",
     "gate.require_backend",
     "gate.new_model",
+    "gate.defaults",
 )
 # Left blank, as by a template's unset variable, these would mean other inputs, another name or other limits.
 _NEVER_BLANK = (*INPUT_PATHS, "name", "revision", *(key for key in KNOWN_KEYS if key.startswith("gate.")))

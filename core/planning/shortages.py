@@ -10,17 +10,20 @@ from kiln.core.disk.home import Home
 from kiln.core.errors import InputError
 from kiln.core.host.memory import host_memory
 from kiln.core.planning.plan import Plan
+from kiln.core.progress import gigabytes
 
 log = logging.getLogger(__name__)
 
 ON_WORKERS = ("measure", "tune")
 CURES = {
-    "measure": "Lower --max-tokens, set measure.precision to bf16",
+    "measure": "Lower --max-tokens",
     "sensitivity": "Leave out --sensitivity, --keep-share and --max-kl",
+    "search": "Take --preset tuned or intel, which make one bundle",
     "tune": "Take --preset intel, which does not tune",
     "benchmark": "Take --backend simulated without cases or tasks, lower --max-model-len, stop with --until prepare",
-    "benchmark on simulated": "Lower --max-model-len, set measure.precision to bf16",
+    "benchmark on simulated": "Lower --max-model-len",
 }
+HALVED_BY_BF16 = ("measure", "benchmark on simulated")
 REUSED = ("journal", "tune", "dequantized", "simulation")  # the large entries of the cache
 
 
@@ -28,9 +31,14 @@ def check_memory(plan: Plan) -> None:
     has = host_memory()
     for stage, cost in plan.forecast.items():
         if cost.memory_bytes > has and not (plan.quant.workers > 1 and stage in ON_WORKERS):
-            cure = CURES.get(f"{stage} on {plan.backend}", CURES.get(stage))
-            needs = f"The stage {stage} needs up to {_gb(cost.memory_bytes)} of memory, and this host has {_gb(has)}."
-            _refuse(plan, f"{needs} {f'{cure}, or use' if cure else 'Use'} a larger host.")
+            cure = CURES.get(key := f"{stage} on {plan.backend}") or CURES.get(key := stage)
+            if key in HALVED_BY_BF16 and plan.quant.device == "cpu" and not plan.quant.bf16:
+                cure = f"{cure}, set measure.precision to bf16"
+            needs = f"The stage {stage} needs up to {gigabytes(cost.memory_bytes)} of memory"
+            _refuse(
+                plan,
+                f"{needs}, and this host has {gigabytes(has)}. {f'{cure}, or use' if cure else 'Use'} a larger host.",
+            )
 
 
 def check_disk(plan: Plan, home: Home) -> None:
@@ -45,7 +53,7 @@ def check_disk(plan: Plan, home: Home) -> None:
             needs = [(home.root, total - bundle, kept), (plan.output, bundle, outside)]
     for folder, needed, reusable in needs:
         if needed > (free := shutil.disk_usage(_existing(folder)).free):
-            problem = f"{folder} needs about {_gb(needed)}, and {_gb(free)} are free there."
+            problem = f"{folder} needs about {gigabytes(needed)}, and {gigabytes(free)} are free there."
             if needed > free + _bytes_in(reusable):
                 _refuse(plan, f"{problem} Make room, as with `kiln prune`, or move KILN_HOME or --output.")
             else:
@@ -53,10 +61,15 @@ def check_disk(plan: Plan, home: Home) -> None:
 
 
 def warn_of_cards(plan: Plan) -> None:
-    if not (estimate := plan.estimate).fits:
+    if not ((estimate := plan.estimate).fits or plan.recipe.quantization.cards):
         serving = plan.recipe.serving
         cards = f"{serving.tp * serving.pp} {plan.quant.scheme.device.label} card(s)"
-        log.warning("The FP8 model does not fit on %s. These fit: %s.", cards, describe_layouts(estimate))
+        log.warning(
+            "With %s, the model does not fit on %s. These fit: %s.",
+            estimate.demand.described,
+            cards,
+            describe_layouts(estimate),
+        )
 
 
 def _refuse(plan: Plan, message: str) -> None:
@@ -73,7 +86,3 @@ def _existing(folder: Path) -> Path:
 def _bytes_in(folders: Iterable[Path]) -> int:
     files = (path.stat() for folder in folders for path in folder.rglob("*.safetensors"))
     return sum({file.st_ino: file.st_size for file in files}.values())
-
-
-def _gb(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB"

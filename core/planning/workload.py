@@ -1,12 +1,20 @@
 """How much text each stage will take, guessed before any is tokenized."""
 
 import math
+import os
+from contextlib import suppress
 from dataclasses import dataclass
+from statistics import fmean
 
+from kiln.core.bundle.estimate import Demand
 from kiln.core.calibration.convergence import EXPERT_TOKENS, RARE_SHARE
 from kiln.core.calibration.rounds import round_tokens
+from kiln.core.data.options import split_options
+from kiln.core.data.sources import resolve_source
 from kiln.core.data.survey import RowSizes, guess_row_sizes
+from kiln.core.errors import InputError
 from kiln.core.evaluation.loads import needed_context
+from kiln.core.models.architecture import Architecture
 from kiln.core.planning.inputs import HeldOut
 from kiln.core.planning.quantization import QuantPlan
 from kiln.core.recipe import Recipe
@@ -31,6 +39,7 @@ class Workload:
     measured: int  # of its tokens
     held_out: Text  # at the gate's first look
     long: Text
+    demand: Demand
 
 
 def guess_workload(recipe: Recipe, quant: QuantPlan, held_out: HeldOut | None) -> Workload:
@@ -45,7 +54,26 @@ def guess_workload(recipe: Recipe, quant: QuantPlan, held_out: HeldOut | None) -
     limit = recipe.serving.max_model_len or min(needed, quant.architecture.max_positions)
     count = min(config.long_samples, max(drawn.tokens // limit, 1)) if drawn.rows else 0
     scored = Text(sets * min(drawn.rows, config.samples), drawn.mean, drawn.longest)
-    return Workload(offered, measured, scored, Text(sets * count, min(limit, drawn.tokens), limit))
+    long = Text(sets * count, min(limit, drawn.tokens), limit)
+    return Workload(offered, measured, scored, long, guess_demand(recipe, quant.architecture))
+
+
+def guess_demand(recipe: Recipe, architecture: Architecture) -> Demand:
+    """Requests are taken to fill the served limit, unless the recipe's traffic or data shows how long they are."""
+    config, sizes = recipe.benchmark, _request_sizes(recipe)
+    needed = max(needed_context(config), max(sizes.tokens) + config.output_tokens if sizes else 0)
+    limit = recipe.serving.max_model_len or min(needed, architecture.max_positions)
+    typical = round(fmean(min(tokens + config.output_tokens, limit) for tokens in sizes.tokens)) if sizes else limit
+    return Demand(limit, recipe.serving.max_num_seqs or config.concurrency, typical)
+
+
+def _request_sizes(recipe: Recipe) -> RowSizes | None:
+    named = recipe.schedule.traffic, recipe.benchmark.fresh_source, recipe.data.source
+    for name in (name for name in named if name and os.path.lexists(os.path.expanduser(split_options(name)[0]))):  # noqa: PTH111
+        with suppress(InputError):
+            if (sizes := guess_row_sizes(resolve_source(name), recipe.data.column)) and sizes.are_requests:
+                return sizes
+    return None
 
 
 def _text(sizes: RowSizes | None, rows: int, max_tokens: int) -> Text:

@@ -82,7 +82,7 @@ def compute_scales(
         scales.add_row(module, quantity, maxabs, scale, device.fp8_max)
         return torch.tensor([scale])
 
-    groups = fused_groups(checkpoint, scheme)
+    groups = [group for group in fused_groups(checkpoint, scheme) if group.format.has_scale_table]
     for done, group in enumerate(groups):
         progress(done, len(groups), "matrices")
         weight = group.read()

@@ -1,14 +1,16 @@
-"""Which modules become FP8, and how."""
+"""Which modules are quantized, and how."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from kiln.core.choices import IncOption, KvCache, ScaleMethodName, Target
+from kiln.core.choices import IncOption, KvCache, ScaleMethodName, Target, WeightFormatName
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.families import Family
 from kiln.core.models.layers import Experts, Linear
 from kiln.core.numerics.devices import DEVICES, DeviceProfile
 from kiln.core.numerics.scale_methods import SCALE_METHODS, ScaleMethod
+from kiln.core.quantization.formats.format import WeightFormat
+from kiln.core.quantization.formats.table import FORMATS
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,9 @@ class Scheme:
     # For INC's files, and read only there: the recipe's allow and block lists by their keys, and its options.
     inc_lists: dict[str, tuple[str, ...]] = field(default_factory=dict)
     inc_options: tuple[IncOption, ...] = ()
+    weight_format: WeightFormatName = "fp8"
+    group_size: int = 128
+    exceptions: dict[str, WeightFormatName] = field(default_factory=dict)  # the modules in another format
 
     @property
     def rounds_weights(self) -> bool:
@@ -33,6 +38,27 @@ class Scheme:
     @property
     def method(self) -> ScaleMethod:
         return SCALE_METHODS[self.scale_method]
+
+    @property
+    def formats(self) -> dict[WeightFormat, frozenset[str]]:
+        """Those in use, each with its modules."""
+        found: dict[WeightFormat, set[str]] = {}
+        for module in sorted(self.modules):
+            found.setdefault(self.format_of(module), set()).add(module)
+        return {form: frozenset(modules) for form, modules in found.items()}
+
+    @property
+    def is_fp8(self) -> bool:
+        """Whether all that it rounds is FP8, which is all that INC's files can describe."""
+        return all(form.rounds_inputs for form in self.formats)
+
+    @property
+    def needs_method(self) -> bool:
+        """Whether any scale follows from the scale method."""
+        return self.kv_cache == "fp8" or self.is_fp8 or any(form.has_scale_table for form in self.formats)
+
+    def format_of(self, module: str) -> WeightFormat:
+        return FORMATS[self.exceptions.get(module, self.weight_format)](self.method, self.device, self.group_size)
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self) | {"modules": sorted(self.modules)}

@@ -1,4 +1,4 @@
-"""Make a layer that was read from a bundle compute as a Gaudi would: its weights are FP8 already, its inputs not."""
+"""Make a layer from a bundle compute as a Gaudi would: its weights are rounded already, its inputs not."""
 
 from pathlib import Path
 from typing import Any

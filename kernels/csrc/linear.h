@@ -1,7 +1,8 @@
-// Products of activations with packed FP8 or BF16 weights. The contract is in kernels/linear.py.
+// Products of activations with packed FP8, BF16 or 4-bit weights. The contract is in kernels/linear.py.
 #pragma once
 
 #include "arguments.h"
+#include "nibbles.h"
 #include "pairs.h"
 #include "stream.h"
 #include "threads.h"
@@ -11,26 +12,33 @@ namespace kiln {
 
 // A stack of packed matrices (one, or one per expert) and how their inputs are rounded.
 struct Weights {
-  Array values;        // [matrices, panels, depth, kPanel]
-  Array scales;        // [matrices, 1 or one per chunk of depth, panels * kPanel]
+  Array values;        // [matrices, panels, depth, kPanel]; for 4 bits, words of 8 along the depth
+  Array scales;        // [matrices, 1 or one per chunk of depth, panels * kPanel]; for 4 bits, as in nibbles.h
   Array input_scales;  // [matrices]; absent when each token finds its own
   Index columns;
   float limit;  // 0: inputs are not rounded
 
   Index matrices() const { return values.shape[0]; }
   Index panels() const { return values.shape[1]; }
-  Index depth() const { return values.shape[2]; }
+  bool is_int4() const { return values.type == kInt32; }
+  Index depth() const { return values.shape[2] * (is_int4() ? kWordWeights : 1); }
   bool takes_pairs(Type inputs) const { return kHasPairs && depth() % 2 == 0 && (limit || inputs == kBf16); }
 
   explicit Weights(Arguments& arguments)
-      : values(arguments.array("weight", kFp8 | kBf16, 4, kDense)),
-        scales(arguments.array("weight scale", kFloat32, 3, kDense | kOptional)),
+      : values(arguments.array("weight", kFp8 | kBf16 | kInt32, 4, kDense)),
+        scales(is_int4() ? arguments.array("weight scale", kBf16, 4, kDense)
+                         : arguments.array("weight scale", kFloat32, 3, kDense | kOptional)),
         input_scales(arguments.array("input scale", kFloat32, 1, kOptional)),
         columns(arguments.count("columns")),
         limit(arguments.limit(true)) {
     require(columns > 0 && depth() > 0, "weight must not be empty");
-    values.expect({matrices(), ceil_div(columns, kPanel), depth(), kPanel});
-    scales.expect({matrices(), scales.shape[1] == 1 ? 1 : ceil_div(depth(), kChunk), panels() * kPanel});
+    values.expect({matrices(), ceil_div(columns, kPanel), values.shape[2], kPanel});
+    if (is_int4()) {
+      require(scales.shape[2] > 0 && values.shape[2] % scales.shape[2] == 0, "a group must be whole words of a row");
+      scales.expect({matrices(), panels(), scales.shape[2], kPanel});
+    } else {
+      scales.expect({matrices(), scales.shape[1] == 1 ? 1 : ceil_div(depth(), kChunk), panels() * kPanel});
+    }
     input_scales.expect({matrices()});
   }
 };
@@ -153,6 +161,22 @@ void multiply_block(const Block& block, const Activations& x, const Weights& wei
   finish_block(block, sums, x.scales, kWideningFactor<T>, scales, bias ? bias.at<float>() : nullptr, out);
 }
 
+inline void multiply_int4_block(const Block& block, const Activations& x, const Weights& weights, const Array& bias,
+                                const Array& out) {
+  static thread_local Scratch<float> scratch;
+  NibbleTile tile{x.at(block.first_row, 0), x.rows * kChunk, weights.values.at<std::uint32_t>(block.matrix, block.first_panel),
+                  weights.scales.at<Bf16>(block.matrix, block.first_panel), weights.depth(),
+                  weights.depth() / weights.scales.shape[2], scratch.reserve(block.panels * block.rows * kPanel)};
+#if defined(KILN_BF16_PAIRS)
+  if (x.in_pairs) {
+    tile.left = reinterpret_cast<const float*>(x.pairs_at(block.first_row, 0));
+    multiply_nibbles<InPairs>(block.rows, block.panels, tile);
+  } else
+#endif
+    multiply_nibbles<Singly>(block.rows, block.panels, tile);
+  finish_block(block, tile.sums, x.scales, 1, nullptr, bias ? bias.at<float>() : nullptr, out);
+}
+
 // A dozen rows wait on memory, so they read one panel straight through. Many rows reuse each chunk across panels.
 inline Index panels_per_block(Index rows, Index panels) {
   if (rows <= kStreamRows) return stream_panels(rows);
@@ -177,7 +201,7 @@ inline void multiply(const std::vector<Span>& spans, const Activations& x, const
       }
     }
   }
-  auto* kernel = weights.values.type == kFp8 ? multiply_block<Fp8> : multiply_block<Bf16>;
+  auto* kernel = weights.is_int4() ? multiply_int4_block : weights.values.type == kFp8 ? multiply_block<Fp8> : multiply_block<Bf16>;
   parallel_for(blocks.size(), [&](Index task) { kernel(blocks[task], x, weights, bias, out); });
 }
 

@@ -1,5 +1,5 @@
 // Float32 vectors of the width this variant is compiled for, and conversions to and from BF16 and FP8.
-// Only this file, stream.h and pairs.h know the instruction set; everything else is written with the compiler's vector types.
+// Only this file, stream.h, pairs.h and nibbles.h know the instruction set; everything else is written with the compiler's vector types.
 #pragma once
 
 #include <algorithm>

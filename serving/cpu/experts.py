@@ -27,9 +27,10 @@ def _clamped_swiglu(first: Tensor) -> Tensor:
 IN_TORCH = {"swigluoai": _clamped_swiglu, "relu2_no_mul": lambda first: first.relu().square()}
 
 
-class _NativeExperts:
+class NativeExperts:
     is_monolithic = False  # routing comes first, as an operator of its own
     topk_indices_dtype = torch.int32
+    stack_names = ("w13_weight", "w2_weight")  # dropped once they are packed
 
     def stacks(self, layer: Any) -> tuple[Weight, Weight]:
         """Gate and up as [E, 2 * I, H], and down as [E, H, I]."""
@@ -50,7 +51,8 @@ class _NativeExperts:
         else:
             raise ValueError(f"Kiln's CPU backend has no experts with the activation {self.activation}")
         self.local_ids = None if layer.expert_map is None else layer.expert_map.int()
-        del layer.w13_weight, layer.w2_weight
+        for name in self.stack_names:
+            delattr(layer, name)
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
         if layer.apply_router_weight_on_input:  # vLLM allows that only with one expert for a token
@@ -68,12 +70,12 @@ class _NativeExperts:
         return output.to(x.dtype)
 
 
-class Bf16Experts(_NativeExperts, UnquantizedFusedMoEMethod):
+class Bf16Experts(NativeExperts, UnquantizedFusedMoEMethod):
     def stacks(self, layer: Any) -> tuple[Weight, Weight]:
         return Weight(layer.w13_weight.data), Weight(layer.w2_weight.data)
 
 
-class Fp8Experts(_NativeExperts, CompressedTensorsW8A8Fp8MoEMethod):
+class Fp8Experts(NativeExperts, CompressedTensorsW8A8Fp8MoEMethod):
     def __init__(self, moe: Any, weights: Any, static_inputs: bool) -> None:
         FusedMoEMethodBase.__init__(self, moe)  # the parent's would look for a GPU kernel
         self.weight_quant, self.static_input_scales = weights, static_inputs

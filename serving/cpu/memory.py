@@ -44,7 +44,8 @@ def pack_for_serving(weight: Weight) -> PackedWeight:
     """Pack a weight onto huge pages. This scrambles `weight.values`, which the caller then drops."""
     _return_freed_memory()  # the weights packed so far, or the model would be resident twice
     packed = pack(weight, in_place=True)
-    return replace(packed, panels=_huge_pages.copy_of(packed.panels))
+    scales = None if packed.scales is None else _huge_pages.copy_of(packed.scales)
+    return replace(packed, panels=_huge_pages.copy_of(packed.panels), scales=scales)
 
 
 def prepare_heap() -> None:

@@ -1,4 +1,4 @@
-"""FP8 checkpoints in the compressed-tensors format, loaded as vllm-gaudi loads them.
+"""Checkpoints in the compressed-tensors format, loaded as vllm-gaudi loads them.
 
 vLLM still parses the config, and reads and shards the tensors. It would also requantize fused projections to one
 scale, and take a missing cache scale for 1; here each part keeps its scale, and a missing one is an error.
@@ -21,6 +21,7 @@ from vllm.model_executor.parameter import BlockQuantScaleParameter, ChannelQuant
 
 from kiln.kernels.linear import BLOCK, Weight, linear
 from kiln.serving.cpu.experts import Bf16Experts, Fp8Experts
+from kiln.serving.cpu.int4 import Int4Experts, Int4Linear
 from kiln.serving.cpu.memory import pack_for_serving
 from kiln.serving.cpu.scales import fp8_limit, loaded_scale
 
@@ -32,34 +33,54 @@ SCALE_PARAMETERS = {
 
 
 class GaudiCompressedTensors(CompressedTensorsConfig):
-    def get_scheme(self, layer: nn.Module, layer_name: str | None = None) -> "Fp8Linear | None":
-        scheme = self._fp8_scheme(layer, layer_name)
-        return Fp8Linear(*scheme) if scheme else None
+    def get_scheme(self, layer: nn.Module, layer_name: str | None = None) -> CompressedTensorsScheme | None:
+        weights, inputs = self._arguments(layer, layer_name)
+        if weights is None:
+            return None
+        return (
+            Int4Linear(_group(weights)) if _is_int4(weights, inputs) else Fp8Linear(*_fp8(weights, inputs, layer_name))
+        )
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         if isinstance(layer, Attention):
             return CacheScales(self)
-        if isinstance(layer, RoutedExperts):
-            self._add_fused_moe_to_target_scheme_map()
-            scheme = self._fp8_scheme(layer, f"{prefix}.0.{layer.ckpt_down_proj_name}")
-            return Fp8Experts(layer.moe_config, *scheme) if scheme else Bf16Experts(layer.moe_config)
-        return super().get_quant_method(layer, prefix)
-
-    def _fp8_scheme(self, layer: nn.Module, name: str | None) -> tuple[Any, bool] | None:
-        """How the weights are scaled, and whether the inputs' scale is static. None for a layer left in BF16."""
-        scheme = self.get_scheme_dict(layer, name) or {}
-        weights, inputs = scheme.get("weights"), scheme.get("input_activations")
+        if not isinstance(layer, RoutedExperts):
+            return super().get_quant_method(layer, prefix)
+        self._add_fused_moe_to_target_scheme_map()
+        weights, inputs = self._arguments(layer, f"{prefix}.0.{layer.ckpt_down_proj_name}")
         if weights is None:
-            return None
-        if (
-            any((part.type, part.num_bits) != ("float", 8) for part in (weights, inputs) if part)
-            or weights.strategy not in SCALE_PARAMETERS
-            or weights.block_structure not in (None, [BLOCK, BLOCK])
-        ):
-            raise ValueError(
-                f"Kiln's CPU backend serves FP8 with tensor, row or 128 x 128 scales, and {name} is not that"
-            )
-        return weights, inputs is not None and not inputs.dynamic  # a Gaudi rounds inputs even for weight-only FP8
+            return Bf16Experts(layer.moe_config)
+        if _is_int4(weights, inputs):
+            return Int4Experts(layer.moe_config, _group(weights))
+        return Fp8Experts(layer.moe_config, *_fp8(weights, inputs, prefix))
+
+    def _arguments(self, layer: nn.Module, name: str | None) -> tuple[Any, Any]:
+        """Those of the weights and of the inputs. Both are None for a layer left in BF16."""
+        scheme = self.get_scheme_dict(layer, name) or {}
+        return scheme.get("weights"), scheme.get("input_activations")
+
+
+def _is_int4(weights: Any, inputs: Any) -> bool:
+    is_in_order = getattr(weights, "actorder", None) not in ("group", "dynamic")
+    return (weights.type, weights.num_bits, weights.symmetric) == ("int", 4, True) and is_in_order and not inputs
+
+
+def _group(weights: Any) -> int | None:
+    return int(weights.group_size) if weights.strategy == "group" else None
+
+
+def _fp8(weights: Any, inputs: Any, name: str | None) -> tuple[Any, bool]:
+    """How the weights are scaled, and whether the inputs' scale is static."""
+    if (
+        any((part.type, part.num_bits) != ("float", 8) for part in (weights, inputs) if part)
+        or weights.strategy not in SCALE_PARAMETERS
+        or weights.block_structure not in (None, [BLOCK, BLOCK])
+    ):
+        raise ValueError(
+            "Kiln's CPU backend serves FP8 with tensor, row or 128 x 128 scales, and symmetric 4-bit weights without "
+            f"g_idx. {name} is neither"
+        )
+    return weights, inputs is not None and not inputs.dynamic  # a Gaudi rounds inputs even for weight-only FP8
 
 
 class Fp8Linear(CompressedTensorsScheme):

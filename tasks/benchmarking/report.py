@@ -1,5 +1,6 @@
 """Publish a verdict: a report of one file in MLflow, and a summary on the run's page in Prefect."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -8,10 +9,13 @@ from prefect.artifacts import create_markdown_artifact
 from kiln.core.bundle.manifest import Bundle
 from kiln.core.drift.judgement import Drift, drift_table
 from kiln.core.evaluation.checks import Decision
+from kiln.core.evaluation.findings import Findings
+from kiln.core.evaluation.gate import limit_of
 from kiln.core.evaluation.report import Report
 from kiln.core.evaluation.tables import QUESTIONS
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.planning.plan import Plan
+from kiln.core.search.trial import SearchTrial, plot_trials, trials_table
 from kiln.core.table import as_text
 from kiln.serving.backends import BACKENDS
 from kiln.serving.plan import ServePlan
@@ -32,12 +36,15 @@ def publish_report(
     bundle: Bundle,
     result: str,
     next_step: str,
+    trials: list[SearchTrial],
 ) -> None:
     source, scheme, findings = plan.model.source, plan.quant.scheme, figures.findings
     on_cards, held_out = BACKENDS[plan.backend].on_cards, serving.held_out
     text = f"your own text, {held_out.source.name}" if held_out.is_own else "the packaged texts"
     method = bundle.manifest.scale_method
-    made_by = f"{plan.recipe.quantization.preset}, {method}" if method else "quantized by another tool"
+    chosen = [f"which chose {trial.label}" for trial in trials if trial.chosen]
+    made_by = ", ".join(filter(None, (plan.recipe.quantization.preset, *chosen, method)))
+    made_by = made_by if bundle.manifest.recipe else "quantized by another tool"
     calibrated = bundle.manifest.data.samples
     facts = {
         "Model": ", merged into ".join(
@@ -58,13 +65,42 @@ def publish_report(
     report = Report(
         plan.name, facts, findings, decision, plan.recipe.gate, figures.examples, gains, result, next_step, on_cards
     )
+    _publish(run, report, decision, trials)
+
+
+def publish_miss(
+    run: TrackedRun,
+    plan: Plan,
+    findings: Findings,
+    decision: Decision,
+    result: str,
+    next_step: str,
+    trials: list[SearchTrial],
+) -> None:
+    """For a search in which nothing passed."""
+    facts = {
+        "Model": plan.model.source.model,
+        "Date": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        "Run": run.tracker.run_id,
+        "Judged on": f"{findings.samples:,} rows, by simulation. These are not Gaudi figures.",
+        "Target": plan.quant.scheme.device.label,
+    }
+    report = Report(plan.name, facts, findings, decision, plan.recipe.gate, result=result, next_step=next_step)
+    _publish(run, report, decision, trials)
+
+
+def _publish(run: TrackedRun, report: Report, decision: Decision, trials: list[SearchTrial]) -> None:
+    if trials:
+        plot = plot_trials(trials, limit_of("max_kl", report.limits))
+        report = replace(report, more_plots={"Size against KL": plot}, more_tables=[trials_table(trials)])
+    run.logs.mkdir(parents=True, exist_ok=True)
     report.write_html(report_path(run))
     run.tracker.artifact(report_path(run))
-    create_markdown_artifact(report.markdown(run.mlflow_page), "verdict", f"{plan.name}: {decision.verdict}")
+    create_markdown_artifact(report.markdown(run.mlflow_page), "verdict", f"{report.title}: {decision.verdict}")
 
 
 def _gains(plan: Plan, figures: Figures, bundle: Bundle, *, on_cards: bool) -> list[str]:
-    estimate, serving = plan.estimate, plan.recipe.serving
+    estimate = plan.estimate
     weights = (
         name for name in bundle.manifest.files if name.endswith(".safetensors") and not name.startswith("ranks/")
     )
@@ -72,9 +108,7 @@ def _gains(plan: Plan, figures: Figures, bundle: Bundle, *, on_cards: bool) -> l
     lines = [f"The weights take {size / 1e9:,.2f} GB, where the original's take {estimate.source_bytes / 1e9:,.2f} GB."]
     if (saved := estimate.source_bytes - size) > 0 and estimate.kv_bytes_per_token:
         lines.append(f"That frees room for about {saved // estimate.kv_bytes_per_token:,} more tokens of KV cache.")
-    if estimate.cards:
-        original = "fits" if estimate.original_fits else "does not fit"
-        lines.append(f"It needs {estimate.cards} x {card}. The original {original} on {serving.cards}.")
+    lines.append(f"On {card}: {estimate.saving}")
     if on_cards and figures.original and figures.candidate:
         ratio = figures.candidate.output_tokens_per_s / figures.original.output_tokens_per_s
         lines.append(f"On the mixed workload it writes {ratio:.2f} times as many tokens a second as the original.")

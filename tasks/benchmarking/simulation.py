@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from kiln.core.bundle.manifest import Bundle, Manifest
+from kiln.core.bundle.manifest import Bundle
 from kiln.core.choices import KvCache
 from kiln.core.evaluation.datasets import Datasets
 from kiln.core.evaluation.driver import CHAMPION_QUALITY
@@ -16,6 +16,7 @@ from kiln.core.host.accelerators import choose_device
 from kiln.core.host.card_locks import hold_device
 from kiln.core.host.precision import multiplies_in_bf16
 from kiln.core.models.pinned import Model
+from kiln.core.recipe import Recipe
 from kiln.core.simulation.benchmark import run_simulation
 from kiln.core.simulation.simulator import Simulated, Simulator
 from kiln.core.simulation.states import Subject
@@ -35,13 +36,13 @@ class SimulatedOriginal:
     def folder(self) -> Path:
         return self.model.checkpoint.folder
 
-    def simulator(self, run: Run) -> Simulator:
-        plan, measure = self.plan, self.plan.recipe.measure
-        device = choose_device(measure.device)
-        bf16 = device == "cpu" and multiplies_in_bf16(measure.precision, plan.architecture.hidden)
-        how = Subject(self.folder, is_bundle=False, context=plan.served_limit, device=device, bf16=bf16)
-        original = Simulated("original", self.folder, self.model.weights_key)
-        return Simulator(run.home.cache, plan.architecture, original, how, run.progress)
+
+def open_simulator(run: Run, recipe: Recipe, model: Model, limit: int) -> Simulator:
+    device, checkpoint = choose_device(recipe.measure.device), model.checkpoint
+    bf16 = device == "cpu" and multiplies_in_bf16(recipe.measure.precision, checkpoint.architecture.hidden)
+    how = Subject(checkpoint.folder, is_bundle=False, context=limit, device=device, bf16=bf16)
+    original = Simulated("original", checkpoint.folder, model.weights_key)
+    return Simulator(run.home.cache, checkpoint.architecture, original, how, run.progress)
 
 
 def simulate(
@@ -57,12 +58,13 @@ def simulate(
     # Perplexity cannot say which of two different models is better.
     if champion and not (champion.other_source(manifest) or champion.is_bundle(manifest)):
         if champion.manifest and champion.folder:
-            rival = _simulated("champion", champion.folder, champion.manifest)
+            rival = as_simulated("champion", Bundle(champion.folder, champion.manifest))
         else:
             gaps.append(Gap(CHAMPION_QUALITY, "the champion cannot be simulated: its copy in the registry is damaged"))
     drawn = {FIXED: datasets.evaluation, FRESH: datasets.fresh}
     held_out = {name: Questions(one, plan.recipe.benchmark, plan.served_limit) for name, one in drawn.items() if one}
-    simulator, candidate = original.simulator(run), _simulated("candidate", bundle.folder, manifest)
+    simulator = open_simulator(run, plan.recipe, original.model, plan.served_limit)
+    candidate = as_simulated("candidate", bundle)
     with hold_device(simulator.how.device):
         findings, suites = run_simulation(simulator, candidate, rival, held_out, plan.recipe.gate, gaps)
     findings.gaps += template_faults(original.folder, bundle.folder, suites[FIXED].chats)
@@ -74,5 +76,5 @@ def simulate(
     return Figures(findings.comparisons[FIXED].quality, None, None, findings, number, kv_cache=kv_cache)
 
 
-def _simulated(role: str, folder: Path, manifest: Manifest) -> Simulated:
-    return Simulated(role, folder, manifest.model_fingerprint, manifest.launch.kv_cache == "fp8")
+def as_simulated(role: str, bundle: Bundle) -> Simulated:
+    return Simulated(role, bundle.folder, bundle.manifest.model_fingerprint, bundle.manifest.launch.kv_cache == "fp8")

@@ -21,7 +21,7 @@ RANGES_TAG = "kiln.ranges_of"  # the weights whose measured ranges a run has rec
 
 def log_bundle_scales(tracker: Recorder, folder: Path, manifest: Manifest, known: Peaks | None) -> None:
     """Record the scales. Without `known` ranges, those of the run that made these very weights are used, if any."""
-    if not (tracker.is_recording and kind_of(manifest).has_own_scales):
+    if not (tracker.is_recording and kind_of(manifest).has_own_scales and manifest.scale_method):
         return
     architecture = read_architecture(folder)
     ranges = _makers_ranges(tracker, manifest, checkpoint_names(architecture)) if known is None else known

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 def report_ranges(run: Run, plan: QuantPlan, ranges: Ranges) -> None:
     scheme, whole = plan.scheme, ranges.ranks(1)[0]
     clipped = clipped_modules(only_selected(whole, scheme, plan.architecture), scheme.method, scheme.device)
+    clipped = clipped if scheme.is_fp8 else {}
     if clipped:
         log.warning("%s", describe_clipping(clipped, scheme.device))
         table = {name: {"largest": largest, "limit": limit} for name, (largest, limit) in clipped.items()}

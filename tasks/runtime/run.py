@@ -1,11 +1,11 @@
 """What the stages of one run share. It needs neither Prefect nor MLflow; `tracked_run` adds both."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial, wraps
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from kiln.core.disk.cache import Entry, cache_entry
 from kiln.core.disk.home import Home
@@ -46,6 +46,12 @@ class Run:
         self.tracker.metrics({f"seconds/{name}": record.seconds})
         self.tracker.tags({f"kiln.cached.{name}": record.cached})
         return result
+
+    @contextmanager
+    def child(self, name: str) -> Iterator[Self]:
+        """A run within this one, with a record and resources of its own."""
+        with ExitStack() as resources:
+            yield replace(self, resources=resources, stages={})
 
     def spread(self, workers: int, model: Model, key: str, device: str = "cpu") -> Spread:
         """What hands a stage's parts to other processes. `key` covers all that the parts depend on."""

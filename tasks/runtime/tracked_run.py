@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 from uuid import UUID
 
 import mlflow
@@ -39,8 +39,8 @@ from kiln.tasks.servers.prefect_patience import outlast_restarts
 
 log = logging.getLogger(__name__)
 
-
 Result = TypeVar("Result")
+INHERITED_TAGS = ("kiln.version", "kiln.name", "kiln.model", "kiln.target", "kiln.preset", "prefect.flow_run_id")
 
 
 @dataclass
@@ -75,6 +75,14 @@ class TrackedRun(Run):
                 self.bar = None
 
         return stage()
+
+    @contextmanager
+    def child(self, name: str) -> Iterator[Self]:
+        inherited = self.tracker.client.get_run(self.tracker.run_id).data.tags
+        tags = {key: inherited[key] for key in INHERITED_TAGS if key in inherited}
+        tracker = Tracker(self.home, name, tags | {"mlflow.parentRunId": self.tracker.run_id})
+        with marked_as_running(self.home, tracker.run_id), _ending(tracker), super().child(name) as run:
+            yield replace(run, tracker=tracker)
 
     def spread(self, workers: int, model: Model, key: str, device: str = "cpu") -> Spread:
         self.resources.callback(leave_ray)
@@ -112,25 +120,34 @@ def tracked_run(recipe: Recipe) -> Iterator[TrackedRun]:
         tags["mlflow.parentRunId"] = users_run.info.run_id
     with failure_announced(name):
         tracker = Tracker(home, f"{name} {flow_run.name}", tags)
-    with marked_as_running(home, tracker.run_id), failure_announced(name, tracker.run_id):
-        try:
-            with recordable_errors(), ExitStack() as resources:
-                if not parent:
-                    resources.enter_context(logs_sent_to_prefect())
-                    close_abandoned(home, tracker.client)
-                tracker.params(recipe.flat())
-                run = TrackedRun(
-                    home, tracker, resources, mlflow_page=addresses.mlflow_page(tracker.experiment_id, tracker.run_id)
-                )
-                if run.mlflow_page:
-                    create_link_artifact(run.mlflow_page, "This run in MLflow", "mlflow-run")
-                resources.callback(_ENCLOSING.reset, _ENCLOSING.set(run))
-                check_permitted(recipe)
-                yield run
-        except BaseException as error:
-            _mark_failed(tracker, error)
-            raise
-        tracker.finish("FINISHED")
+    with (
+        marked_as_running(home, tracker.run_id),
+        failure_announced(name, tracker.run_id),
+        _ending(tracker),
+        recordable_errors(),
+        ExitStack() as resources,
+    ):
+        if not parent:
+            resources.enter_context(logs_sent_to_prefect())
+            close_abandoned(home, tracker.client)
+        tracker.params(recipe.flat())
+        page = addresses.mlflow_page(tracker.experiment_id, tracker.run_id)
+        run = TrackedRun(home, tracker, resources, mlflow_page=page)
+        if page:
+            create_link_artifact(page, "This run in MLflow", "mlflow-run")
+        resources.callback(_ENCLOSING.reset, _ENCLOSING.set(run))
+        check_permitted(recipe)
+        yield run
+
+
+@contextmanager
+def _ending(tracker: Tracker) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        _mark_failed(tracker, error)
+        raise
+    tracker.finish("FINISHED")
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from kiln.api import serve
 from kiln.core.bundle.manifest import read_manifest
 from kiln.core.models.families import FAMILIES
 from kiln.serving.gaudi import limits
+from support.bundles import FOUR_BITS, make_bundle, mixed
 from support.edits import put_experts_in_mxfp4
 from support.plugin import AS_PUBLISHED, NOT_ON_THE_PLUGIN, PLUGIN_PYTHON, needs_plugin
 from support.tiny_models import WITH_NODES, save_tiny_model
@@ -102,3 +103,22 @@ def test_a_sweep_names_a_winner_without_a_speed(home, recipe_for, monkeypatch):
     recipe = recipe_for(name="swept", serving__backend="emulated", benchmark__samples=8, benchmark__max_samples=8)
     winner = sweep(recipe, ("intel",)).winner
     assert winner and winner.kl > 0 and winner.output_tokens_per_s is None
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "granitemoe"])
+def test_four_bits_pass_through_intels_loader(emulated, family):
+    keys = {"quantization__preset": "w4a16", "quantization__group_size": 16, "gate__min_top1_agreement": 0.3}
+    outcome = emulated(family, target="gaudi3", **keys)
+    assert outcome.passed and outcome.int4_share > 0.9, outcome.reasons
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_so_does_a_mix_with_fp8_and_bf16(recipe_for, tmp_path, monkeypatch, family):
+    from kiln.flows.promote import promote
+
+    monkeypatch.setenv("KILN_VLLM_PYTHON", PLUGIN_PYTHON)
+    model = save_tiny_model(tmp_path / family, family, **AS_PUBLISHED.get(family, {}))
+    (bundle := make_bundle(model, tmp_path / "mix", edit=mixed, **FOUR_BITS)).joinpath("manifest.json").unlink()
+    keys = {"serving__backend": "emulated", "benchmark__max_samples": 16, "gate__min_top1_agreement": 0.3}
+    outcome = promote(str(bundle), recipe_for(model, name=f"mixed-{family}", **keys))
+    assert outcome.passed and outcome.int4_share and outcome.fp8_share, outcome.reasons

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from kiln.core.bundle.kind import Contents
@@ -20,6 +21,14 @@ from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.quantization.ranges import measured_ranges
 from kiln.core.quantization.scales import compute_scales
 from kiln.core.recipe import Quantization
+
+FOUR_BITS = {"preset": "w4a16", "group_size": 16}
+
+
+def mixed(scheme):
+    """The first layer stays in 4 bits, and the others are in FP8. One matrix stays in BF16."""
+    modules = scheme.modules - {"model.layers.0.self_attn.o_proj"}
+    return replace(scheme, modules=modules, exceptions={name: "fp8" for name in modules if ".layers.0." not in name})
 
 
 def random_samples(lengths=(40, 17, 64, 33), seed=0):
@@ -44,12 +53,14 @@ def make_bundle(
     rank_files=False,
     address=...,
     hashes_source=False,
+    edit=None,
     **keys,
 ):
-    """`keys` are the recipe's `quantization` keys. Weights are rounded to nearest."""
+    """`keys` are the recipe's `quantization` keys. Weights are rounded to nearest. `edit` changes the scheme."""
     checkpoint, config = Checkpoint(source), Quantization(**({"preset": "intel"} | keys))
     kind = kind_for(checkpoint.architecture, config)
     scheme = kind.scheme(config, target, checkpoint.architecture)
+    scheme = edit(scheme) if edit else scheme
     statistics = measure_samples(checkpoint, samples)
     ranks = fill_idle_experts(rank_nodes(checkpoint.architecture, statistics, target, tp, expert_parallel))
     manifest = Manifest(

@@ -7,28 +7,27 @@ import torch
 from kiln.core.bundle.manifest import read_manifest
 from kiln.core.calibration.layerwise import HEAD_TOKENS
 from kiln.core.inc.selection import resolve_scheme
-from kiln.core.quantization.sensitivity.simulation import Fp8Matrix, Fp8Model
-from kiln.core.quantization.tuning.matrix import group_scales
+from kiln.core.quantization.sensitivity.simulation import RoundedMatrix, RoundedModel
 from kiln.core.quantization.tuning.texts import in_batches
 from kiln.core.recipe import Quantization
 from support.edits import all_tensors
 
 
-class StoredModel(Fp8Model):
+class StoredModel(RoundedModel):
     """Takes the FP8 weights that are among its tensors, such as tuned ones, in place of rounding to nearest."""
 
     def _matrix(self, name, device):
         group = self._groups[name]
         if f"{group.members[0]}.weight" not in self.tensors:
             return super()._matrix(name, device)
-        scale, input_scale = group_scales(group, self.tensors)
         stored = torch.cat([self.tensors[f"{member}.weight"].float() for member in group.members])
-        return Fp8Matrix((stored * scale).to(device), input_scale, self._limit)
+        scale, input_scale = group.format.scales(group.members, stored, self.tensors)
+        return RoundedMatrix((stored * scale).to(device), input_scale, self._limit)
 
 
 @torch.no_grad()
 def last_hidden(model, texts, fp8=None):
-    """[tokens, hidden], of the original or of an `Fp8Model`."""
+    """[tokens, hidden], of the original or of an `RoundedModel`."""
     embedded = [model.embed(batch) for batch in in_batches(texts, model.checkpoint.architecture)]
     for index, layer in enumerate(model.checkpoint.architecture.layers):
         module = model.load_layer(index)

@@ -8,7 +8,7 @@ from typing import cast
 
 from torch import Tensor
 
-from kiln.core.bundle.compressed.checkpoint_config import bundle_config, fp8_args, ignored_modules
+from kiln.core.bundle.compressed.checkpoint_config import bundle_config, ignored_modules
 from kiln.core.bundle.compressed.kind import CompressedTensors
 from kiln.core.bundle.compressed.weights import write_weights
 from kiln.core.bundle.conversion import REPORT_FILE, ConversionReport, Difference
@@ -24,6 +24,7 @@ from kiln.core.models.architecture import Architecture
 from kiln.core.models.layers import Experts, Linear
 from kiln.core.presets import PRESETS
 from kiln.core.progress import Progress
+from kiln.core.quantization.formats.fp8 import fp8_args
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.recipe import Quantization, Serving
 
@@ -63,7 +64,8 @@ class KeptBlocks(CompressedTensors):
         weights = fp8_args("block") | {"block_structure": list(KEPT_BLOCK)}
         inputs = fp8_args("group", dynamic=True) | {"group_size": KEPT_BLOCK[1]}
         ignore = ignored_modules(architecture, *self._fp8_modules(scheme, architecture)) + _unquantized_modules(tensors)
-        config = bundle_config(architecture, scheme, weights, inputs, ignore)
+        group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+        config = bundle_config(architecture, scheme, [group], ignore)
         entries = _kept_entries(tensors, scheme.target)
         write_weights(checkpoint, scheme, entries, contents.scales, contents.overrides, config, ledger, progress)
         _write_changes(ledger.folder, tensors, scheme.target, progress)

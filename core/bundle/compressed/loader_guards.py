@@ -10,7 +10,7 @@ from kiln.core.quantization.scheme import Scheme
 EXPERTS_GUARD = "model.these_experts_load_only_in_vllm_gaudi_0_26_or_kilns_cpu_backend.not_a_bias"
 
 UNSTACKED_EXPERTS = (
-    "Granite's FP8 experts are named for vllm-gaudi 0.26, and vLLM 0.30 and later refuse the bundle. "
+    "Granite's quantized experts are named for vllm-gaudi 0.26, and vLLM 0.30 and later refuse the bundle. "
     "Serve it with that plugin, or with `kiln serve --backend cpu`. In transformers, load it inside "
     "`with kiln.core.quantization.transformers_support.granite_experts():`."
 )

@@ -1,6 +1,5 @@
-"""Round a checkpoint's layers to FP8 apart, and hand them to the bundle's writer as it asks for them."""
+"""Round a checkpoint's layers apart, and hand them to the bundle's writer as it asks for them."""
 
-from collections import ChainMap
 from collections.abc import Generator, Iterator, Mapping
 from functools import partial
 from itertools import groupby
@@ -9,7 +8,7 @@ from pathlib import Path
 from safetensors.torch import load, save
 from torch import Tensor
 
-from kiln.core.bundle.compressed.weights import Overrides, convert_group
+from kiln.core.bundle.compressed.weights import Overrides
 from kiln.core.checkpoint.shard_writer import SHARD_BYTES
 from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.parts import Part, Spread
@@ -19,7 +18,7 @@ from kiln.core.quantization.scheme import Scheme
 
 
 class RoundedElsewhere(Mapping[str, Tensor]):
-    """The `overrides` of `write_bundle`: those that tuning gave, and every other FP8 weight from a worker.
+    """The `overrides` of `write_bundle`: those that tuning gave, and every other weight from a worker.
 
     The writer asks in the order of `fused_groups`, so only the part that it has reached is held here.
     """
@@ -28,15 +27,14 @@ class RoundedElsewhere(Mapping[str, Tensor]):
         self, checkpoint: Checkpoint, scheme: Scheme, scales: Scales, tuned: Overrides | None, spread: Spread
     ) -> None:
         self._tuned, self._spread = tuned or {}, spread
-        stored = ChainMap(self._tuned, scales.tensors)  # type: ignore[arg-type]  # it is only read
-        groups = [group for group in fused_groups(checkpoint, scheme) if self._untuned(group)]
+        groups = [group for group in fused_groups(checkpoint, scheme) if not group.sizes.keys() <= self._tuned.keys()]
         self._parts: list[Part] = []
         self._places: dict[str, int] = {}
         for share in _cut_groups(checkpoint, groups):
-            names = [f"{member}.weight_scale" for group in share for member in group.members]
-            weight_scales = save({name: stored[name].clone() for name in names})
-            work = partial(_round, checkpoint.folder, scheme, {group.name for group in share}, weight_scales)
-            self._places |= {name: len(self._parts) for group in share for name in self._untuned(group)}
+            names = [name for group in share for name in group.sizes]
+            chosen = save({name: scales.tensors[name].clone() for name in names if name in scales.tensors})
+            work = partial(_round, checkpoint.folder, scheme, {group.name for group in share}, chosen)
+            self._places |= dict.fromkeys(names, len(self._parts))
             self._parts.append(Part(share[0].name, work))
         self._results: Generator[bytes, None, None] | None = None
         self._place = -1
@@ -65,9 +63,6 @@ class RoundedElsewhere(Mapping[str, Tensor]):
         if self._results is not None:
             self._results.close()
 
-    def _untuned(self, group: Group) -> list[str]:
-        return [name for member in group.members if (name := f"{member}.weight") not in self._tuned]
-
 
 def _cut_groups(checkpoint: Checkpoint, groups: list[Group]) -> Iterator[list[Group]]:
     """Cut the groups by layer, and a layer larger than a shard further: one with many experts can have gigabytes."""
@@ -82,11 +77,6 @@ def _cut_groups(checkpoint: Checkpoint, groups: list[Group]) -> Iterator[list[Gr
         yield share
 
 
-def _round(checkpoint: Path, scheme: Scheme, matrices: set[str], weight_scales: bytes, scratch: Path) -> bytes:
-    scales = load(weight_scales)
-    weights: dict[str, Tensor] = {}
-    for group in fused_groups(Checkpoint(checkpoint), scheme):
-        if group.name in matrices:
-            names = [f"{member}.{leaf}" for member in group.members for leaf in ("weight_scale", "weight")]
-            weights |= convert_group(group, names, scales, scheme.device.fp8_max)
-    return save({name: tensor.contiguous() for name, tensor in weights.items() if name not in scales})
+def _round(checkpoint: Path, scheme: Scheme, matrices: set[str], chosen: bytes, scratch: Path) -> bytes:
+    scales, groups = load(chosen), (one for one in fused_groups(Checkpoint(checkpoint), scheme) if one.name in matrices)
+    return save({name: tensor for group in groups for name, tensor in group.rounded_to_nearest(scales).items()})

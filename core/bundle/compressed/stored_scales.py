@@ -21,7 +21,7 @@ def activation_ranges(scales: Scales) -> Peaks:
 
 
 def read_stored_scales(bundle: Path, manifest: Manifest, ranges: Peaks) -> Scales:
-    """Read each scale, and each weight's range. An activation's range and headroom are NaN unless `ranges` has it."""
+    """Read each FP8 scale, and each weight's range. An activation's range is NaN unless `ranges` has it."""
     config, stored, scales = read_json_object(bundle / "config.json"), TensorFiles(bundle), Scales()
     block = config.pop("quantization_config")["config_groups"]["group_0"]["weights"].get("block_structure")
     architecture, limit = Architecture(config), DEVICES[manifest.target].fp8_max
@@ -35,7 +35,7 @@ def read_stored_scales(bundle: Path, manifest: Manifest, ranges: Peaks) -> Scale
             maxabs = max(_largest(stored.read(name.removesuffix("_scale")), found[name], block) for name in found)
         scales.add_row(module, quantity, maxabs, scale, limit)
 
-    for matrix, members in _matrices(architecture):
+    for matrix, members in (pair for pair in _matrices(architecture) if f"{pair[1][0]}.weight" in stored.info):
         for quantity in ("weight", "input"):
             note(matrix, quantity, [f"{member}.{quantity}_scale" for member in members])
     for layer in architecture.attention_layers:

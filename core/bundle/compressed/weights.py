@@ -1,4 +1,4 @@
-"""Write a checkpoint's weights in FP8, one matrix at a time."""
+"""Write a checkpoint's quantized weights, one matrix at a time."""
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,7 +21,6 @@ from kiln.core.progress import Progress, no_progress
 from kiln.core.quantization.groups import Group, fused_groups
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
-from kiln.kernels.fp8 import to_fp8
 
 Overrides = Mapping[str, Tensor]  # tensors by their names in the bundle, to be stored in place of the usual ones
 
@@ -35,18 +34,10 @@ def write_checkpoint(
     progress: Progress = no_progress,
     ready_files: Sequence[Path] = (),
 ) -> None:
-    """Write everything that vLLM loads, with the scheme's weights rounded to FP8."""
-    stored = ChainMap(overrides, scales.tensors)  # type: ignore[arg-type]  # it is only read
-    entries = []
-    for group in fused_groups(checkpoint, scheme):
-        # Scales go beside their weight, for loaders that take one shard at a time.
-        names = [f"{member}.{leaf}" for member in group.members for leaf in ("weight_scale", "input_scale")]
-        sizes = {name: scales.tensors[name].nbytes for name in names if name in scales.tensors}
-        sizes |= {
-            f"{member}.weight": rows * group.columns for member, rows in zip(group.members, group.rows, strict=True)
-        }
-        entries.append(LazyTensors(sizes, partial(convert_group, group, list(sizes), stored, scheme.device.fp8_max)))
-
+    """Write everything that vLLM loads, with the scheme's weights rounded."""
+    # Scales go beside their weight, for loaders that take one shard at a time.
+    groups = fused_groups(checkpoint, scheme)
+    entries = [LazyTensors(group.sizes, partial(_convert, group, scales, overrides)) for group in groups]
     config = rounded_config(checkpoint.architecture, scheme)
     write_weights(checkpoint, scheme, entries, scales, overrides, config, ledger, progress, ready_files)
 
@@ -54,7 +45,7 @@ def write_checkpoint(
 def write_weights(
     checkpoint: Checkpoint,
     scheme: Scheme,
-    fp8: list[LazyTensors],
+    rounded: list[LazyTensors],
     scales: Scales,
     overrides: Overrides,
     config: dict[str, Any],
@@ -62,13 +53,14 @@ def write_weights(
     progress: Progress,
     ready_files: Sequence[Path] = (),
 ) -> None:
-    """Write the FP8 tensors, the cache's scales, and a copy of every other tensor, known to the model or not."""
-    architecture, entries = checkpoint.architecture, list(fp8)
+    """Write the quantized tensors, the cache's scales, and a copy of every other tensor, known to the model or not."""
+    architecture, entries = checkpoint.architecture, list(rounded)
     stored = ChainMap(overrides, scales.tensors)  # type: ignore[arg-type]  # it is only read
     placed = {name for entry in entries for name in entry.sizes}
     cache_scales = {name: scale.nbytes for name, scale in scales.tensors.items() if name not in placed}
     entries.append(LazyTensors(cache_scales, lambda: {name: stored[name] for name in cache_scales}))
     placed |= set(cache_scales)
+    placed |= {f"{member}.weight" for linear in scheme.linears(architecture) for member in linear.members}
     placed |= {name for experts in scheme.experts(architecture) for name in expert_tensors(experts)}
     if _head_is_duplicate(checkpoint):
         placed.add(f"{architecture.head}.weight")
@@ -97,13 +89,9 @@ def _write_files(
     copy_companions(checkpoint.folder, checkpoint.companions, ledger.folder)
 
 
-def convert_group(group: Group, names: list[str], stored: Overrides, limit: float) -> dict[str, Tensor]:
-    tensors = {name: stored[name] for name in names if name in stored}
-    if len(tensors) < len(names):
-        for member, weight in zip(group.members, group.read().split(list(group.rows)), strict=True):
-            if f"{member}.weight" not in tensors:
-                tensors[f"{member}.weight"] = to_fp8(weight, tensors[f"{member}.weight_scale"], limit)
-    return tensors
+def _convert(group: Group, scales: Scales, overrides: Overrides) -> dict[str, Tensor]:
+    given = {name: overrides[name] for name in group.sizes if name in overrides}
+    return given if len(given) == len(group.sizes) else group.rounded_to_nearest(scales.tensors) | given
 
 
 def _copies(checkpoint: Checkpoint, names: Iterable[str], overrides: Overrides) -> list[LazyTensors]:

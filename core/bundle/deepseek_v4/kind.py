@@ -7,7 +7,7 @@ from typing import cast
 from kiln.core.bundle.deepseek_v4.engram_files import tables_lie_at
 from kiln.core.bundle.deepseek_v4.verify import find_rank_problems
 from kiln.core.bundle.deepseek_v4.writing import write_rank_files
-from kiln.core.bundle.estimate import CARD_SHARE, LAYOUTS_SHOWN, LIBRARY_BYTES, SERVED_TOKENS, Estimate
+from kiln.core.bundle.estimate import LIBRARY_BYTES, Demand, Estimate, Footprint, size_up
 from kiln.core.bundle.kind import BundleKind, Contents, keys_that_round_anew
 from kiln.core.bundle.manifest import Manifest
 from kiln.core.checkpoint.deepseek.catalog import check_index
@@ -18,6 +18,7 @@ from kiln.core.choices import Target
 from kiln.core.errors import InputError
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.deepseek_v4 import V4Checkpoint
+from kiln.core.presets import PRESETS
 from kiln.core.progress import Progress
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.recipe import Quantization, Recipe, Serving, changed
@@ -37,6 +38,8 @@ class RankFiles(BundleKind):
             raise InputError(
                 f"{label} has dynamic scales, so there is nothing to calibrate. Use `kiln run` with no recordings."
             )
+        if (preset := PRESETS[recipe.quantization.preset]).searches or preset.weight_format != "fp8":
+            raise InputError(f"{label} comes quantized, and Kiln keeps its weights so. Leave out --preset.")
         if recipe.serving.dp > 1:
             raise InputError(f"{label} is served without data parallelism. Use --tp or --pp.")
         if recipe.serving.buckets:
@@ -67,17 +70,14 @@ class RankFiles(BundleKind):
     def needs_ranges(self, scheme: Scheme) -> bool:
         return False
 
-    def estimate(self, recipe: Recipe, architecture: Architecture, scheme: Scheme, fp8_source: bool) -> Estimate:
+    def estimate(
+        self, recipe: Recipe, architecture: Architecture, scheme: Scheme, demand: Demand, fp8_source: bool
+    ) -> Estimate:
         """Estimate with weights of unchanged size, a whole cache on every rank, and Engram tables on the host."""
         config, serving = architecture.config, recipe.serving
-        sizes, per_token = weight_sizes(config), lasting_values(config)
-
-        def holds(tp: int, pp: int) -> bool:
-            cache = tp * per_token * min(SERVED_TOKENS, architecture.max_positions)
-            return sizes.card_bytes + cache <= tp * pp * CARD_SHARE * scheme.device.memory_bytes
-
-        every = product(architecture.parallel_sizes(), range(1, len(config.stage_starts) + 2))
-        layouts = sorted((both for both in every if holds(*both)), key=lambda both: (both[0] * both[1], both[1]))
+        sizes = weight_sizes(config)
+        needs = Footprint(sizes.card_bytes, lasting_values(config))
+        every = [*product(architecture.parallel_sizes(), range(1, len(config.stage_starts) + 2))]
         source = sizes.card_bytes + sizes.host_bytes
         bundle = source + (sizes.sidecar_bytes if scheme.target == "gaudi2" else 0)
         return Estimate(
@@ -86,11 +86,7 @@ class RankFiles(BundleKind):
             bundle_bytes=bundle,
             scratch_bytes=0,
             memory_bytes=LIBRARY_BYTES + STREAMING_BYTES,
-            kv_bytes_per_token=per_token,
-            fits=holds(serving.tp, serving.pp),
-            original_fits=holds(serving.tp, serving.pp),
-            cards=min((tp * pp for tp, pp in layouts), default=None),
-            layouts=[{"tp": tp, "pp": pp} for tp, pp in layouts[:LAYOUTS_SHOWN]],
+            **size_up(needs, needs, scheme.device, demand, (serving.tp, serving.pp), every),
         )
 
     def dequantized_bytes(self, estimate: Estimate) -> int:

@@ -1,1 +1,1 @@
-"""Where FP8 does the most damage, and so what is worth keeping in BF16."""
+"""Where rounding does the most damage, and so what is worth keeping in BF16."""

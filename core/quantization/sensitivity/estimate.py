@@ -1,26 +1,22 @@
-"""Estimate the KL divergence that FP8 causes in each fused group and in the KV cache, from one backward pass.
+"""Estimate the KL divergence that rounding causes in each fused group and in the KV cache, from one backward pass.
 
-To second order, an error e in some output costs (g . e)^2 / 2, where g is the gradient there of a random function of
-the logits whose covariance is their Fisher matrix. One such gradient serves every group, so the cost does not grow with
-their number. A router's changed choice has no gradient, and is not counted.
+One gradient serves every group, so the cost does not grow with their number. A router's changed choice has no
+gradient, and is not counted.
 """
 
 import math
-import shutil
-import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from kiln.core.calibration.attention import AttentionTensors
-from kiln.core.calibration.layerwise import HEAD_TOKENS, LayerwiseModel, PackedBatch
-from kiln.core.checkpoint.shard_writer import save_tensors
+from kiln.core.calibration.layerwise import LayerwiseModel, PackedBatch
 from kiln.core.errors import KilnError
 from kiln.core.host.accelerators import DeviceName, open_device
 from kiln.core.host.allocator import reuse_freed_memory
@@ -29,10 +25,11 @@ from kiln.core.models.checkpoint import Checkpoint
 from kiln.core.models.layers import Layer
 from kiln.core.numerics.grid import through_fp8
 from kiln.core.progress import Progress, no_progress
+from kiln.core.quantization.backward import GoBack, walk_back
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.quantization.sensitivity.ranking import KV_CACHE, Damage, Sensitivity
-from kiln.core.quantization.sensitivity.simulation import Fp8Model
+from kiln.core.quantization.sensitivity.simulation import RoundedModel
 from kiln.core.quantization.tuning.texts import Text, count_tokens, in_batches, take_tokens, usable
 
 # A token takes about five times the arithmetic that it does in measuring, hence the small share.
@@ -54,11 +51,7 @@ def measure_sensitivity(
 ) -> Sensitivity:
     """Rank the groups, with weights rounded to nearest. Each layer's input waits under `scratch` for the way back."""
     texts = take_tokens(usable(samples), token_budget(count_tokens(samples)))
-    scratch.mkdir(parents=True, exist_ok=True)
-    for leftover in scratch.glob("layer-inputs-*"):
-        shutil.rmtree(leftover, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix="layer-inputs-", dir=scratch) as spill:
-        return run_for_device(device, _measure, (checkpoint, scheme, scales, texts, device, Path(spill)), progress)
+    return run_for_device(device, _measure, (checkpoint, scheme, scales, texts, device, scratch), progress)
 
 
 @torch.no_grad()
@@ -68,72 +61,36 @@ def _measure(
     scales: Scales,
     texts: list[Text],
     device: DeviceName,
-    spill: Path,
+    scratch: Path,
     progress: Progress,
 ) -> Sensitivity:
     reuse_freed_memory()
-    model, fp8 = LayerwiseModel(checkpoint, open_device(device)), Fp8Model(checkpoint, scheme, scales.tensors)
-    layers, tokens = checkpoint.architecture.layers, count_tokens(texts)
-    batches, hidden = zip(*map(model.embed, in_batches(texts, checkpoint.architecture)), strict=True)
-    for index in range(len(layers)):
-        progress(index, 2 * len(layers), "layers, there and back")
-        save_tensors(
-            {str(place): part.cpu() for place, part in enumerate(hidden)}, spill / str(index), {"format": "pt"}
-        )
-        run = partial(model.run_layer, model.load_layer(index), index)
-        hidden = tuple(map(run, batches, hidden))
-        del run  # before the next layer is loaded
+    model, rounded = LayerwiseModel(checkpoint, open_device(device)), RoundedModel(checkpoint, scheme, scales.tensors)
+    tokens, groups, cache_kls = count_tokens(texts), list[Damage](), list[float]()
 
-    gradients = _logit_gradients(model, hidden)
-    groups, cache_kl = [], 0.0
-    for index, layer in reversed(list(enumerate(layers))):
-        progress(2 * len(layers) - 1 - index, 2 * len(layers), "layers, there and back")
-        probe, inputs = _LayerProbe(model, index, fp8, scheme, scales), load_file(spill / str(index))
-        gradients = [
-            probe.go_back(batch, inputs[str(place)].to(model.device, copy=True), gradients[place])
-            for place, batch in enumerate(batches)
-        ]
+    @contextmanager
+    def visit(index: int) -> Iterator[GoBack]:
+        layer = checkpoint.architecture.layers[index]
+        yield (probe := _LayerProbe(model, index, rounded, scheme, scales)).go_back
         if not all(map(math.isfinite, probe.costs.values())):
             raise KilnError(
                 f"The sensitivity of {layer.name} is NaN or infinite. "
                 "A model that does this in its original precision cannot be quantized."
             )
-        cache_kl += probe.costs.pop(KV_CACHE, 0.0) / tokens
-        groups += [Damage(name, index, _weights(layer, name), cost / tokens) for name, cost in probe.costs.items()]
-        del probe
+        cache_kls.append(probe.costs.pop(KV_CACHE, 0.0) / tokens)
+        groups.extend(Damage(name, index, _weights(layer, name), cost / tokens) for name, cost in probe.costs.items())
+
+    walk_back(model, in_batches(texts, checkpoint.architecture), visit, scratch, progress)
     groups.sort(key=lambda damage: (-damage.kl, damage.module))
-    return Sensitivity(groups, cache_kl if scheme.kv_cache == "fp8" else None, tokens)
-
-
-def _logit_gradients(model: LayerwiseModel, hidden: Sequence[Tensor]) -> list[Tensor]:
-    """The gradients of a random function of the logits, at the last layer's output.
-
-    With random signs s, sqrt(p) s - p (sqrt(p) . s) has the Fisher matrix as its covariance. So has the gradient for
-    a sampled token, but that one is nearly zero most of the time and now and then huge.
-    """
-    generator = torch.Generator().manual_seed(0)
-
-    def signs(*shape: int) -> Tensor:
-        return (torch.randint(2, shape, generator=generator) * 2.0 - 1).to(model.device)
-
-    table = signs(HEAD_TOKENS, model.checkpoint.architecture.config.vocab_size)  # reused, under a sign for each token
-
-    def gradient(rows: Tensor) -> Tensor:
-        with torch.enable_grad():
-            rows = rows.detach().requires_grad_()
-            logits = model.logits(rows)
-        likelihood = logits.softmax(-1)
-        probe = likelihood.sqrt().mul_(table[: len(rows)])
-        probe -= likelihood.mul_(probe.sum(-1, keepdim=True))
-        return torch.autograd.grad(logits, rows, probe)[0] * signs(len(rows), 1).to(rows.dtype)
-
-    return [torch.cat([gradient(rows) for rows in part[0].split(HEAD_TOKENS)])[None] for part in hidden]
+    return Sensitivity(groups, sum(cache_kls) if scheme.kv_cache == "fp8" else None, tokens)
 
 
 class _LayerProbe:
-    """Runs one layer again with a graph, noting beside each output the error that FP8 would put there."""
+    """Runs one layer again with a graph, noting beside each output the error that rounding would put there."""
 
-    def __init__(self, model: LayerwiseModel, index: int, fp8: Fp8Model, scheme: Scheme, scales: Scales) -> None:
+    def __init__(
+        self, model: LayerwiseModel, index: int, rounded: RoundedModel, scheme: Scheme, scales: Scales
+    ) -> None:
         layer = model.checkpoint.architecture.layers[index]
         self.costs: dict[str, float] = defaultdict(float)
         self._index, self._module, self._limit = index, model.load_layer(index), scheme.device.fp8_max
@@ -145,8 +102,8 @@ class _LayerProbe:
             self._module.get_submodule("self_attn.kv_b_proj").register_forward_pre_hook(
                 partial(_note_latent, self._sites, self._cache_scales[1], self._limit)
             )
-        for name, part, fp8_forward in fp8.forwards(layer, self._module, model.device):
-            part.register_forward_hook(partial(_note_site, self._sites, name, fp8_forward))
+        for name, part, rounded_forward in rounded.forwards(layer, self._module, model.device):
+            part.register_forward_hook(partial(_note_site, self._sites, name, rounded_forward))
 
     def go_back(self, batch: PackedBatch, hidden: Tensor, gradient: Tensor) -> Tensor:
         """Take the gradient at the layer's output to its input, and add up each site's cost on the way."""
@@ -181,12 +138,12 @@ def _note_latent(
 def _note_site(
     sites: list[tuple[str, Tensor, Tensor]],
     name: str,
-    fp8_forward: Callable[..., Tensor],
+    rounded_forward: Callable[..., Tensor],
     module: nn.Module,
     arguments: tuple[Any, ...],
     output: Tensor,
 ) -> None:
-    sites.append((name, output, fp8_forward(*arguments) - output.float()))
+    sites.append((name, output, rounded_forward(*arguments) - output.float()))
 
 
 def _square_of_sum(terms: Tensor, lengths: Sequence[int]) -> float:

@@ -1,4 +1,4 @@
-"""Fused groups ranked by the damage that FP8 does there: the table, the plot, and what to keep in BF16."""
+"""Fused groups ranked by the damage that rounding does there: the table, the plot, and what to keep in BF16."""
 
 import csv
 from collections import defaultdict
@@ -20,12 +20,12 @@ CACHE_WORTH = 0.25  # a BF16 cache halves the tokens that fit, and is deemed as 
 
 @dataclass(frozen=True)
 class Damage:
-    """What FP8 costs in one group."""
+    """What rounding costs in one group."""
 
     module: str  # a fused linear, or all the experts of a layer
     layer: int
     weights: int
-    kl: float  # nats per token, were only this group FP8
+    kl: float  # nats per token, were only this group quantized
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,8 @@ class Kept:
 
     modules: tuple[str, ...]
     kv_cache: bool  # True: keep the cache in BF16
-    share: float  # of the weights that would otherwise be FP8
-    kl: float  # the estimate for what remains FP8
+    share: float  # of the weights that would otherwise be quantized
+    kl: float  # the estimate for what remains quantized
 
 
 def choose_kept(sensitivity: Sensitivity, max_share: float | None, max_kl: float | None) -> Kept:
@@ -115,7 +115,7 @@ def choose_kept(sensitivity: Sensitivity, max_share: float | None, max_kl: float
             kept = with_cache
     if len(kept.modules) == len(sensitivity.groups) > 0:
         raise InputError(
-            f"A KL limit of {max_kl:g} leaves no weight in FP8; with all of them, the estimate is "
+            f"A KL limit of {max_kl:g} leaves no weight quantized; with all of them, the estimate is "
             f"{sensitivity.total_kl:.3g}. Raise the limit."
         )
     return kept
@@ -149,7 +149,7 @@ def plot_sensitivity(sensitivity: Sensitivity, path: Path) -> None:
         upper.plot(list(by_layer), list(by_layer.values()), marker=".", label=kind)
     if sensitivity.kv_cache_kl:
         upper.axhline(sensitivity.kv_cache_kl, color="black", linestyle=":", label="KV cache, all layers")
-    upper.set(yscale="log", title="Estimated damage of FP8", xlabel="layer", ylabel="KL, nats per token")
+    upper.set(yscale="log", title="Estimated damage of rounding", xlabel="layer", ylabel="KL, nats per token")
     upper.xaxis.set_major_locator(MaxNLocator(integer=True))
     upper.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 

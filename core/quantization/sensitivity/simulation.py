@@ -1,4 +1,4 @@
-"""A bundle's arithmetic in plain torch: what its FP8 matrices compute."""
+"""A bundle's arithmetic in plain torch: what its quantized matrices compute."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -13,24 +13,24 @@ from kiln.core.models.layers import Layer
 from kiln.core.numerics.grid import through_fp8
 from kiln.core.quantization.groups import fused_groups
 from kiln.core.quantization.scheme import Scheme
-from kiln.core.quantization.tuning.matrix import group_scales
 
 Forward = Callable[..., Tensor]  # takes a module's arguments, and gives float32
 
 
 @dataclass(frozen=True)
-class Fp8Matrix:
+class RoundedMatrix:
     weight: Tensor  # float32 [N, K], with its scale applied
     input_scale: float | None
-    limit: float
+    limit: float | None  # None: inputs are not rounded
     bias: Tensor | None = None
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        outputs = through_fp8(inputs, self.input_scale, self.limit) @ self.weight.T
+        inputs = through_fp8(inputs, self.input_scale, self.limit) if self.limit else inputs.float()
+        outputs = inputs @ self.weight.T
         return outputs if self.bias is None else outputs + self.bias
 
 
-class Fp8Model:
+class RoundedModel:
     """A bundle's weights, rounded to nearest, and its activations. Its KV cache is left as it is."""
 
     def __init__(self, checkpoint: Checkpoint, scheme: Scheme, tensors: Mapping[str, Tensor]) -> None:
@@ -41,7 +41,7 @@ class Fp8Model:
     def forwards(
         self, layer: Layer, module: nn.Module, device: torch.device
     ) -> Iterator[tuple[str, nn.Module, Forward]]:
-        """For each part of a loaded layer that becomes FP8: its group's name, the part, and its forward in FP8."""
+        """For each part of a loaded layer that is quantized: its group's name, the part, and its new forward."""
         for linear in (linear for linear in layer.linears if linear.name in self._groups):
             fused = self._matrix(linear.name, device)
             for path, rows in zip(
@@ -55,14 +55,18 @@ class Fp8Model:
             matrices = [(self._matrix(gate_up, device), self._matrix(down, device)) for gate_up, down in names]
             yield experts.name, routed, partial(_mix_experts, matrices, routed.activation)
 
-    def _matrix(self, name: str, device: torch.device) -> Fp8Matrix:
-        group = self._groups[name]
-        scale, input_scale = group_scales(group, self.tensors)
-        return Fp8Matrix(through_fp8(group.read().to(device), scale.to(device), self._limit), input_scale, self._limit)
+    def _matrix(self, name: str, device: torch.device) -> RoundedMatrix:
+        form, weight = (group := self._groups[name]).format, self._groups[name].read().to(device)
+        scale, input_scale = form.scales(group.members, weight, self.tensors)
+        return RoundedMatrix(form.nearest(weight, scale), input_scale, self._limit if form.rounds_inputs else None)
 
 
 def _mix_experts(
-    matrices: list[tuple[Fp8Matrix, Fp8Matrix]], activation: Forward, hidden: Tensor, chosen: Tensor, shares: Tensor
+    matrices: list[tuple[RoundedMatrix, RoundedMatrix]],
+    activation: Forward,
+    hidden: Tensor,
+    chosen: Tensor,
+    shares: Tensor,
 ) -> Tensor:
     output, chosen = torch.zeros_like(hidden, dtype=torch.float32), chosen.cpu()
     for expert, (gate_up, down) in enumerate(matrices):

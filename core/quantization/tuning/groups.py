@@ -7,25 +7,15 @@ import torch
 from torch import Tensor
 
 from kiln.core.models.checkpoint import Checkpoint
-from kiln.core.numerics.grid import SMALLEST_NORMAL, snap
 from kiln.core.quantization.groups import Group
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.quantization.tuning.capture import Activations
 from kiln.core.quantization.tuning.folds import Folds
-from kiln.core.quantization.tuning.matrix import (
-    Matrix,
-    SmoothingLimits,
-    Task,
-    TuningData,
-    group_scales,
-    rescaled,
-    tune_matrices,
-)
+from kiln.core.quantization.tuning.matrix import Matrix, SmoothingLimits, Task, TuningData, tune_matrices
 from kiln.core.quantization.tuning.norms import NormFolding
 from kiln.core.quantization.tuning.report import MatrixReport
 from kiln.core.quantization.tuning.settings import Budget
-from kiln.kernels.fp8 import to_fp8
 from kiln.kernels.maxabs import column_maxabs
 
 LEAST_SMOOTHING = 2.0**-7  # Gemma stores a gain less one, and BF16 cannot come much nearer to -1
@@ -38,7 +28,7 @@ class Job:
     checkpoint: Checkpoint
     scheme: Scheme
     scales: Scales
-    groups: dict[str, Group]  # those that become FP8
+    groups: dict[str, Group]  # those that are quantized
     channels: Mapping[str, Tensor]  # by group: the measured range of each input channel
     budget: Budget
     device: torch.device
@@ -75,26 +65,29 @@ class GroupTuner:
         for mlp in mlps:
             up_rows = matrices[mlp.gate_up].weight.chunk(2)[1]
             typical = torch.linalg.vector_norm(up_rows, dim=1) / up_rows.shape[1] ** 0.5
-            floors = SMALLEST_NORMAL * matrices[mlp.gate_up].weight_scale.max() / (typical + 1e-30)
+            floors = groups[mlp.gate_up].format.smallest(matrices[mlp.gate_up].weight_scale) / (typical + 1e-30)
             limits = SmoothingLimits(self._ranges(mlp.down, mlp.inner), floors.clamp(LEAST_SMOOTHING, 1))
             downs[mlp.down] = Task(self._matrix(groups[mlp.down]), mlp.inner, limits)
         smoothings = self._run(downs)
         del downs
+        outer = {mlp.gate_up: mlp.outer for mlp in mlps}
         for mlp in (mlp for mlp in mlps if mlp.down in smoothings):
-            matrix = matrices[mlp.gate_up]
-            matrix.weight.chunk(2)[1].mul_(smoothings[mlp.down][:, None])
-            matrices[mlp.gate_up] = replace(
-                matrix, weight_scale=rescaled(matrix.weight, matrix.weight_scale, self.job.scheme)
-            )
-        self.tune({mlp.gate_up: mlp.outer for mlp in mlps}, matrices)
+            matrix, smoothing = matrices[mlp.gate_up], smoothings[mlp.down]
+            matrix.weight.chunk(2)[1].mul_(smoothing[:, None])
+            scale = matrix.format.rescaled(matrix.weight, matrix.weight_scale)
+            matrices[mlp.gate_up] = replace(matrix, weight_scale=scale)
+            if (outputs := mlp.outer.outputs) is not None:
+                by_row = torch.cat([torch.ones_like(smoothing), smoothing]).view(len(outputs), -1, 1)
+                outer[mlp.gate_up] = replace(mlp.outer, outputs=outputs / by_row / by_row.mT)
+        self.tune(outer, matrices)
         for mlp in mlps:  # where it fell back, the writer would round the source's rows, which are not smoothed
-            if mlp.down in smoothings and f"{groups[mlp.gate_up].members[0]}.weight" not in self.overrides:
-                matrix = matrices[mlp.gate_up]
-                nearest = snap(matrix.weight / matrix.weight_scale, self.job.scheme.device.fp8_max)
-                self._store(groups[mlp.gate_up], nearest, matrix.weight_scale, matrix.input_scale)
+            matrix, group = matrices[mlp.gate_up], groups[mlp.gate_up]
+            if mlp.down in smoothings and not self.overrides.keys() >= group.sizes.keys():
+                nearest = matrix.format.on_grid(matrix.weight, matrix.weight_scale)
+                self._store(group, nearest, matrix.weight_scale, matrix.input_scale)
 
     def tune(self, data: dict[str, TuningData], matrices: Mapping[str, Matrix] = {}) -> None:
-        """Tune those of these groups that become FP8. All have one shape."""
+        """Tune those of these groups that are quantized. All have one shape."""
         tasks, norms = {}, {}
         for name in (name for name in data if name in self.job.groups):
             limits = None
@@ -113,7 +106,8 @@ class GroupTuner:
         results = tune_matrices([*tasks.values()], job.scheme, job.budget, job.dtype) if tasks else []
         for name, tuned in zip(tasks, results, strict=True):
             changed = int((tuned.scaling.smoothing != 1).sum()) if tuned.wins else 0
-            self.reports.append(MatrixReport(name, tuned.wins, tuned.error_ratios, changed))
+            norm = self.folds.norms[name][0] if changed and name in self.folds.norms else None
+            self.reports.append(MatrixReport(name, tuned.wins, tuned.error_ratios, changed, norm))
             if tuned.wins:
                 self._store(job.groups[name], tuned.values, tuned.weight_scale, tuned.scaling.scale)
             smoothings |= {name: tuned.scaling.smoothing} if changed else {}
@@ -121,10 +115,8 @@ class GroupTuner:
         return smoothings
 
     def _matrix(self, group: Group) -> Matrix:
-        weight_scale, input_scale = group_scales(group, self.job.scales.tensors)
-        return Matrix(
-            group.read().to(self.job.device, torch.float32, copy=True), weight_scale.to(self.job.device), input_scale
-        )
+        weight = group.read().to(self.job.device, torch.float32, copy=True)
+        return Matrix(weight, *group.format.scales(group.members, weight, self.job.scales.tensors), group.format)
 
     def _ranges(self, name: str, data: TuningData) -> Tensor:
         """Each input channel's range on any text.
@@ -141,10 +133,4 @@ class GroupTuner:
         return ranges * max(1, peak / (float(ranges.max()) + 1e-30))
 
     def _store(self, group: Group, values: Tensor, weight_scale: Tensor, input_scale: float | None) -> None:
-        rows, per_row = list(group.rows), self.job.scheme.method.per_row
-        codes = to_fp8(values.cpu().contiguous(), 1.0, self.job.scheme.device.fp8_max).split(rows)
-        weight_scales = weight_scale.cpu().split(rows) if per_row else [weight_scale.cpu()] * len(rows)
-        for member, part, scale in zip(group.members, codes, weight_scales, strict=True):
-            self.overrides |= {f"{member}.weight": part.clone(), f"{member}.weight_scale": scale.clone()}
-            if input_scale is not None:
-                self.overrides[f"{member}.input_scale"] = torch.tensor([input_scale])
+        self.overrides |= group.tensors(group.format.encode(values.cpu()), weight_scale.cpu(), input_scale)

@@ -89,7 +89,7 @@ def attention_hessian(
     ].float()
     gradients /= torch.linalg.vector_norm(gradients, dim=1, keepdim=True) + 1e-20
     by_head = gradients.unflatten(1, (-1, layer.head_size)).transpose(0, 1)
-    return _damped(by_head.mT @ by_head, 0.05)
+    return damped(by_head.mT @ by_head, 0.05)
 
 
 def head_hessian(model: LayerwiseModel, texts: Sequence[Text]) -> Tensor:
@@ -99,7 +99,7 @@ def head_hessian(model: LayerwiseModel, texts: Sequence[Text]) -> Tensor:
     rows = rows * norm_gain(model.final_norm)
     likelihood = (counts.sqrt() / counts.sqrt().sum()).to(model.device)  # flattened, for the sake of other text
     rows = (rows - likelihood @ rows) * likelihood.sqrt()[:, None]
-    return _damped((rows.T @ rows)[None], 0.2)
+    return damped((rows.T @ rows)[None], 0.2)
 
 
 class _AttentionDone(Exception):
@@ -110,7 +110,7 @@ def _trace(moment: Tensor) -> Tensor:
     return moment.diagonal().sum() + 1e-30
 
 
-def _damped(blocks: Tensor, share: float) -> Tensor:
+def damped(blocks: Tensor, share: float) -> Tensor:
     diagonal = blocks.diagonal(0, -2, -1)
     blocks = blocks + torch.diag_embed(share * diagonal + 1e-4 * diagonal.mean() + 1e-20)
     return blocks / blocks.diagonal(0, -2, -1).mean()

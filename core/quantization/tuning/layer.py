@@ -25,6 +25,13 @@ def experts_at_once(experts: Experts, *, on_cpu: bool) -> int:
     return max(1, (CPU_BATCH_VALUES if on_cpu else CARD_BATCH_VALUES) // values)
 
 
+def tuned_together(layer: Layer) -> list[tuple[str, ...]]:
+    """Each linear of attention by itself, and each MLP's two, which smoothing ties."""
+    attention = [linear.name for linear in layer.attention_linears]
+    mlps = [linear.name for linear in layer.linears if linear.kind != "router" and linear.name not in attention]
+    return [*((name,) for name in attention), *zip(mlps[::2], mlps[1::2], strict=True)]
+
+
 @dataclass
 class LayerTuner:
     job: Job
@@ -42,10 +49,7 @@ class LayerTuner:
             nonlocal done
             report(min((done := done + weights / layer.size), 0.99))
 
-        attention = [linear.name for linear in layer.attention_linears]
-        mlps = [linear.name for linear in layer.linears if linear.kind != "router" and linear.name not in attention]
-        linears = [partial(self._tune_linear, name) for name in attention]
-        linears += [partial(self._tune_mlp, *names) for names in zip(mlps[::2], mlps[1::2], strict=True)]
+        linears = [partial(self._tune_linears, names) for names in tuned_together(layer)]
         for step in linears[skipped:]:
             step(tuner := GroupTuner(self.job, self.folds, count))
             yield tuner
@@ -60,10 +64,11 @@ class LayerTuner:
                     yield tuner
                     count(len(batch) * experts.size // experts.count)
 
-    def _tune_linear(self, name: str, tuner: GroupTuner) -> None:
-        tuner.tune({name: self._data(name)})
-
-    def _tune_mlp(self, gate_up: str, down: str, tuner: GroupTuner) -> None:
+    def _tune_linears(self, names: tuple[str, ...], tuner: GroupTuner) -> None:
+        if len(names) == 1:
+            tuner.tune({names[0]: self._data(names[0])})
+            return
+        gate_up, down = names
         tuner.tune_mlps([Mlp(gate_up, down, self._data(gate_up), self._data(down))], down in self.folds.downs)
 
     def _tune_experts(self, experts: Experts, prior: Tensor, batch: range) -> GroupTuner:
@@ -76,7 +81,9 @@ class LayerTuner:
                 tuner.reports += [MatrixReport(name, tuned=False, error_ratios={}) for name in (down, gate_up)]
                 continue
             outer = TuningData(fit[0], {text: pair[0] for text, pair in held_out.items()}, prior=prior)
-            inner = TuningData(fit[1], {text: pair[1] for text, pair in held_out.items()})
+            inner = TuningData(
+                fit[1], {text: pair[1] for text, pair in held_out.items()}, self.outputs.get(experts.name)
+            )
             mlps.append(Mlp(gate_up, down, outer, inner))
         tuner.tune_mlps(mlps, experts.name in self.folds.downs)
         return tuner

@@ -1,19 +1,19 @@
 """Tune fused matrices, and keep each result only if it beats rounding to nearest on all held-out text."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from kiln.core.numerics.grid import through_fp8
-from kiln.core.quantization.groups import Group
+from kiln.core.quantization.formats.format import WeightFormat
 from kiln.core.quantization.scheme import Scheme
 from kiln.core.quantization.tuning.capture import Activations, token_weights
 from kiln.core.quantization.tuning.hessians import input_hessian
 from kiln.core.quantization.tuning.rounding import SLAB_ROWS, round_weight
 from kiln.core.quantization.tuning.settings import Budget
-from kiln.core.quantization.tuning.smoothing import InputScaling, dynamic_scaling, static_scaling
+from kiln.core.quantization.tuning.smoothing import InputScaling, dynamic_scaling, equalising, static_scaling
+from kiln.kernels.int4 import scaled
 from kiln.kernels.maxabs import column_maxabs
 
 VALIDATION_TOKENS = 640  # of each held-out text, for the error of the weights
@@ -24,8 +24,9 @@ class Matrix:
     """A fused weight, with the scales that rounding to nearest would use."""
 
     weight: Tensor  # float32 [N, K]
-    weight_scale: Tensor  # [1] or [N, 1]
+    weight_scale: Tensor  # [1] or [N, groups]
     input_scale: float | None
+    format: WeightFormat
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Tuned:
-    values: Tensor  # [N, K], on the FP8 grid
+    values: Tensor  # [N, K], on the format's grid
     weight_scale: Tensor
     scaling: InputScaling
     error_ratios: dict[str, float]  # by held-out text: the squared error of the outputs, over that of nearest
@@ -66,27 +67,21 @@ class Tuned:
         return bool(self.error_ratios) and all(ratio < 1 for ratio in self.error_ratios.values())
 
 
-def group_scales(group: Group, tensors: Mapping[str, Tensor]) -> tuple[Tensor, float | None]:
-    """The fused matrix's weight scale and input scale, from a bundle's tensors."""
-    parts = [tensors[f"{member}.weight_scale"] for member in group.members]
-    input_scale = tensors.get(f"{group.members[0]}.input_scale")
-    return torch.cat(parts) if parts[0].ndim == 2 else parts[0], None if input_scale is None else float(input_scale)
-
-
 def tune_matrices(
     tasks: Sequence[Task], scheme: Scheme, budget: Budget, dtype: torch.dtype = torch.float32
 ) -> list[Tuned]:
-    """Tune matrices of one shape, whose rounding goes as one batch. `dtype` is that of the products over tokens."""
-    first, limit = tasks[0].matrix.weight, scheme.device.fp8_max
+    """Tune matrices of one shape and format, as one batch. `dtype` is that of the products over tokens."""
+    first, form = tasks[0].matrix.weight, tasks[0].matrix.format
     smoothed = first.new_empty(len(tasks), *first.shape)
     hessians = first.new_empty(len(tasks), first.shape[1], first.shape[1])
-    choices = [_choose_scaling(task, scheme, weight) for task, weight in zip(tasks, smoothed, strict=True)]
-    for task, choice, hessian in zip(tasks, choices, hessians, strict=True):
-        smoothing = choice.scaling.smoothing
-        input_hessian(task.data.fit, task.data.prior, dtype, hessian).mul_(smoothing).mul_(smoothing[:, None])
-    scales = torch.stack([choice.weight_scale.view(-1, 1) for choice in choices])
-    rounded = round_weight(smoothed, scales, limit, hessians, tasks[0].data.outputs, budget)
-    return [_validate(*tuned, limit, dtype) for tuned in zip(tasks, choices, rounded, strict=True)]
+    choices = []
+    for task, weight, hessian in zip(tasks, smoothed, hessians, strict=True):
+        energy = input_hessian(task.data.fit, task.data.prior, dtype, hessian).diagonal()
+        choices.append(_for_inputs(task, scheme, weight) if form.rounds_inputs else _for_weights(task, energy, weight))
+        hessian.mul_(choices[-1].scaling.smoothing).mul_(choices[-1].scaling.smoothing[:, None])
+    scales = torch.stack([choice.rows_scale for choice in choices])
+    rounded = round_weight(smoothed, scales, form, hessians, tasks[0].data.outputs, budget)
+    return [_validate(*tuned, dtype) for tuned in zip(tasks, choices, rounded, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -96,9 +91,24 @@ class _Choice:
     before: dict[str, float]  # by held-out text: the cost of rounding the inputs, without this scaling
     after: dict[str, float]
 
+    @property
+    def rows_scale(self) -> Tensor:
+        return self.weight_scale.view(len(self.weight_scale), -1)
 
-def _choose_scaling(task: Task, scheme: Scheme, smoothed: Tensor) -> _Choice:
-    """Also fills `smoothed` with the weight that goes with the choice."""
+
+def _for_weights(task: Task, energy: Tensor, smoothed: Tensor) -> _Choice:
+    """Smooth for the sake of the weights, where only they are rounded. Also fills `smoothed`."""
+    matrix, free = task.matrix, dict.fromkeys(task.data.held_out, 0.0)
+    smoothing = torch.ones_like(energy)
+    if limits := task.limits:
+        smoothing = limits.nearest(torch.maximum(equalising(matrix.weight, energy), limits.floors))
+    torch.div(matrix.weight, smoothing, out=smoothed)
+    scale = matrix.format.rescaled(smoothed, matrix.weight_scale, energy * smoothing.square())
+    return _Choice(InputScaling(smoothing, None), scale, free, free)
+
+
+def _for_inputs(task: Task, scheme: Scheme, smoothed: Tensor) -> _Choice:
+    """Smooth for the sake of the inputs. Also fills `smoothed` with the weight that goes with the choice."""
     matrix, data, weight = task.matrix, task.data, task.matrix.weight
     cost = torch.mul(weight, _weighed(weight, data.outputs), out=smoothed).sum(0)  # [K]: of an input's squared error
 
@@ -111,12 +121,12 @@ def _choose_scaling(task: Task, scheme: Scheme, smoothed: Tensor) -> _Choice:
         after = errors(proposal := _propose_scaling(matrix, data.fit, task.limits, cost, scheme))
         if all(after[name] < before[name] for name in before):
             torch.div(weight, proposal.smoothing, out=smoothed)
-            return _Choice(proposal, rescaled(smoothed, matrix.weight_scale, scheme), before, after)
+            return _Choice(proposal, matrix.format.rescaled(smoothed, matrix.weight_scale), before, after)
     smoothed.copy_(weight)
     return _Choice(plain, matrix.weight_scale, before, before)
 
 
-def _validate(task: Task, choice: _Choice, values: Tensor, limit: float, dtype: torch.dtype) -> Tuned:
+def _validate(task: Task, choice: _Choice, values: Tensor, dtype: torch.dtype) -> Tuned:
     weight, outputs = task.matrix.weight, task.data.outputs
     probes = {name: _probe(activations).to(dtype) for name, activations in task.data.held_out.items()}
     nearest, tuned = dict(choice.before), dict(choice.after)
@@ -124,8 +134,8 @@ def _validate(task: Task, choice: _Choice, values: Tensor, limit: float, dtype: 
     for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
         before, after = (one[rows] if one.ndim == 2 else one for one in (task.matrix.weight_scale, choice.weight_scale))
         for sums, stored in (
-            (nearest, through_fp8(weight[rows], before if before.ndim == 2 else float(before), limit)),
-            (tuned, (values[rows] * after).mul_(choice.scaling.smoothing)),
+            (nearest, task.matrix.format.nearest(weight[rows], before)),
+            (tuned, scaled(values[rows], after.view(len(after), -1)).mul_(choice.scaling.smoothing)),
         ):
             error = stored.sub_(weight[rows]).to(dtype)
             for name, probe in probes.items():
@@ -141,17 +151,6 @@ def _probe(activations: Activations) -> Tensor:
     values = some.values.float()
     emphasis = some.emphasis * (activations.emphasis.sum() / (some.emphasis.sum() + 1e-30))
     return values.mul_(token_weights(values, emphasis).sqrt())
-
-
-def rescaled(weight: Tensor, scale: Tensor, scheme: Scheme) -> Tensor:
-    """The scale for a weight that smoothing has changed. One for a whole tensor stays as long as the values fit."""
-    if scheme.method.per_row:
-        return scheme.method.weight_scale(weight.cpu(), scheme.device).to(weight.device)
-    peak = float(column_maxabs(weight).max())
-    if peak <= float(scale) * scheme.device.fp8_max:
-        return scale
-    # Intel's rule leaves a factor of 2 unused, which weights do not need.
-    return torch.full_like(scale, scheme.method.weight_scale_from_maxabs(0.51 * peak, scheme.device))
 
 
 def _propose_scaling(

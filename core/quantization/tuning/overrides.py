@@ -22,6 +22,8 @@ class Overrides(Mapping[str, Tensor]):
             raise KilnError(f"Tuning in {folder} has not finished. Run it again; it resumes.")
         report = read_json_object(folder / REPORT_FILE)
         check_format_version(report.get("format_version"), FORMAT_VERSION, folder / REPORT_FILE)
+        matrices = (matrix for layer in report["layers"] for matrix in layer["matrices"])
+        self.norms: dict[str, str] = {one["node"]: one["norm"] for one in matrices if "norm" in one}  # by linear
         self._files: dict[str, Path] = {}
         self.files = [layer_file(folder, index) for index in range(len(report["layers"]))]
         for path in self.files:

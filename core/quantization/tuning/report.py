@@ -15,6 +15,7 @@ class MatrixReport:
     # By held-out text: the tuned matrix's squared output error over that of nearest. Empty if no token reached it.
     error_ratios: dict[str, float]
     smoothed_channels: int = 0
+    norm: str | None = None  # the tensor that its smoothing is folded into, unless that is the matrix before
 
     @property
     def error_ratio(self) -> float:
@@ -55,6 +56,7 @@ class TuneReport:
 
         def described(matrix: MatrixReport) -> dict[str, Any]:
             outcome = {"node": labels.get(matrix.name, matrix.name), "tuned": matrix.tuned}
+            outcome |= {"norm": matrix.norm} if matrix.norm else {}
             return outcome | {"error_ratios": matrix.error_ratios, "factored_channels": matrix.smoothed_channels}
 
         return {

@@ -1,8 +1,8 @@
-"""Round matrices to FP8 so that later weights make up for the errors of earlier ones.
+"""Round matrices so that later weights make up for the errors of earlier ones.
 
 The aim is the least tr(E' G E H) for the error E: H is the Hessian over the inputs, G that over the outputs. Blocks
 of columns follow one another as in GPTQ (Frantar et al., 2022), and slices of rows likewise where G is known. Within a
-block, the largest weights go first: FP8's step grows with the value, so small weights can absorb an error finely.
+block, the weights with the coarsest steps go first, so that the others can absorb their errors finely.
 Everything is a product or an elementwise operation on a whole block; nothing loops over single columns.
 """
 
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from kiln.core.calibration.threads import map_in_threads
-from kiln.core.numerics.grid import through_fp8
+from kiln.core.quantization.formats.format import WeightFormat
 from kiln.core.quantization.tuning.settings import Budget
+from kiln.kernels.int4 import scaled
 
 # Douglas-Rachford splitting, on a Hessian with a unit diagonal. The results change little round these values.
 _PENALTY = 0.7
@@ -34,73 +35,82 @@ class _Factors:
 
 
 def round_weight(
-    weight: Tensor, scale: Tensor, limit: float, inputs: Tensor, outputs: Tensor | None, budget: Budget
+    weight: Tensor, scale: Tensor, grid: WeightFormat, inputs: Tensor, outputs: Tensor | None, budget: Budget
 ) -> Tensor:
-    """weight [batch, N, K] and scale [batch, 1 or N, 1] -> the FP8 values as float32, unscaled.
+    """weight [batch, N, K] and scale [batch, 1 or N, groups] -> the grid's values as float32, unscaled.
 
     `inputs` is H, [batch, K, K]. Both it and `weight` are overwritten: either can take gigabytes. `outputs` holds the
-    diagonal blocks of G, [heads, size, size], for a batch of one, or is None for G = I.
+    diagonal blocks of G, [heads, size, size], which the batch shares, or is None for G = I.
     """
+    scale = scale.expand(-1, weight.shape[1], -1)
     by_column = torch.stack([rows.square().sum(1) for rows in weight.split(CHUNK, 1)]).sum(0)
-    columns = _ColumnRounder(inputs, by_column, limit, budget)
+    columns = _ColumnRounder(inputs, by_column, grid, budget)
     if outputs is None:
-        return columns.round(weight.div_(scale))
+        return columns.round(weight, scale)
 
     heads, size, _ = outputs.shape
-    energy = torch.linalg.vector_norm(weight, dim=2).square().view(heads, size)
+    energy = torch.linalg.vector_norm(weight, dim=2).square().sum(0).view(heads, size)
     factors = _eliminate(outputs.clone(), energy, -(-size // budget.row_slices))
     rows = (factors.order + size * torch.arange(heads, device=weight.device)[:, None]).flatten()
-    values = weight[0, rows].view(heads, size, -1)
-    scales = scale[0].expand(len(rows), 1)[rows].view(heads, size, 1)
+    values, scales = (whole[:, rows].unflatten(1, (heads, size)) for whole in (weight, scale))
     errors = weight.view(values.shape)
     for here in factors.blocks:
-        corrected = values[:, here] + factors.feedback[:, here, here.stop :] @ errors[:, here.stop :]
-        rounded = columns.round((corrected / scales[:, here]).flatten(0, 1)[None]).reshape(corrected.shape)
-        errors[:, here] = values[:, here] - rounded * scales[:, here]
-        values[:, here] = rounded
-    return values.flatten(0, 1)[rows.argsort()][None]
+        corrected = values[:, :, here] + factors.feedback[:, here, here.stop :] @ errors[:, :, here.stop :]
+        rounded = columns.round(corrected.flatten(1, 2), scales[:, :, here].flatten(1, 2)).view(corrected.shape)
+        errors[:, :, here] = values[:, :, here] - scaled(rounded, scales[:, :, here])
+        values[:, :, here] = rounded
+    return values.flatten(1, 2)[:, rows.argsort()]
 
 
 class _ColumnRounder:
-    def __init__(self, hessian: Tensor, energy: Tensor, limit: float, budget: Budget) -> None:
-        self._limit, self._stages = limit, budget.stages
+    def __init__(self, hessian: Tensor, energy: Tensor, grid: WeightFormat, budget: Budget) -> None:
+        self._grid, self._stages = grid, budget.stages
         self._factors = _eliminate(hessian, energy, budget.block)
         self._relaxers = [*map(_relaxer, self._factors.hessians)]
 
-    def round(self, weight: Tensor) -> Tensor:
+    def round(self, weight: Tensor, scale: Tensor) -> Tensor:
         """In place. Rows are independent, so slabs of them go side by side."""
-        slabs = weight.split(SLAB_ROWS, 1) if weight.is_cpu else [weight]
-        for _ in map_in_threads(lambda at: self._round_slab(slabs[at]), len(slabs), weight.device):
+        height = SLAB_ROWS if weight.is_cpu else weight.shape[1]
+        slabs = [*zip(weight.split(height, 1), scale.split(height, 1), strict=True)]
+        for _ in map_in_threads(lambda at: self._round_slab(*slabs[at]), len(slabs), weight.device):
             pass
         return weight
 
-    def _round_slab(self, slab: Tensor) -> None:
+    def _round_slab(self, slab: Tensor, scale: Tensor) -> None:
         order, blocks, feedback = self._factors.order, self._factors.blocks, self._factors.feedback
+        groups, steps = order // (slab.shape[2] // scale.shape[2]), scale.mT.contiguous()
+        if by_row := scale.shape[2] == 1:
+            slab.div_(scale)
         # [batch, K, rows], so that a block of columns is contiguous
         wanted = torch.stack([rows.T.contiguous()[places] for rows, places in zip(slab, order, strict=True)])
-        errors = torch.empty_like(wanted)
+        errors, matrices = torch.empty_like(wanted), torch.arange(len(slab), device=slab.device)[:, None]
         for number, (here, (cost, relax)) in enumerate(zip(blocks, self._relaxers, strict=True)):
             if number % PANEL_BLOCKS == 0:
                 start, stop = blocks[number : number + PANEL_BLOCKS][-1].start, here.stop
                 corrected = torch.baddbmm(wanted[:, start:stop], feedback[:, start:stop, stop:], errors[:, stop:])
             own, since = corrected[:, here.start - start : here.stop - start], slice(here.stop, stop)
-            rounded = self._round_block(torch.baddbmm(own, feedback[:, here, since], errors[:, since]), cost, relax)
+            step = None if by_row else steps[matrices, groups[:, here]]
+            own = torch.baddbmm(own, feedback[:, here, since], errors[:, since])
+            rounded = self._round_block(own, step, cost, relax)
             torch.sub(wanted[:, here], rounded, out=errors[:, here])
-            wanted[:, here] = rounded
+            wanted[:, here] = rounded if step is None else rounded.div_(step).round_()
         for rows, values, places in zip(slab, wanted, order.argsort(), strict=True):
             rows.copy_(values[places].T)
 
-    def _round_block(self, wanted: Tensor, cost: Tensor, relax: Tensor) -> Tensor:
+    def _round_block(self, wanted: Tensor, step: Tensor | None, cost: Tensor, relax: Tensor) -> Tensor:
         """Round in stages. Each fixes more of the weights, and moves the free ones towards their best values."""
-        size = wanted.abs().mul_(cost)
-        turn = size.mul_(-0.5 / (size.mean(1, keepdim=True) + 1e-30)).exp_().mul_(self._stages)  # 0 for the largest
-        rounded, shift = through_fp8(wanted, 1.0, self._limit), torch.zeros_like(wanted)
+
+        def snap(values: Tensor) -> Tensor:
+            return self._grid.snap(values) if step is None else self._grid.snap(values / step).mul_(step)
+
+        rounded, shift = snap(wanted), torch.zeros_like(wanted)
+        turn = self._grid.turns(wanted, rounded, step, cost).mul_(self._stages)
         for stage in range(1, self._stages):
             free = (turn - stage).sign_().clamp_min_(0)  # as a factor: on a CPU, `where` is several times slower
             errors = (rounded - wanted).lerp_(shift, free)
             reflected = torch.lerp(shift, errors, 2.0)
             shift.sub_(errors, alpha=_RELAXATION).baddbmm_(relax, reflected, alpha=_RELAXATION)
-            rounded = through_fp8(rounded.lerp_(wanted + shift, free), 1.0, self._limit)
+            rounded = snap(rounded.lerp_(wanted + shift, free))
         return rounded
 
 

@@ -1,4 +1,4 @@
-"""Smoothing scales for a matrix's input channels, which lessen the rounding of its activations.
+"""Smoothing scales for a matrix's input channels, which lessen the rounding of its activations or of its weights.
 
 A channel is multiplied by its smoothing scale where it is produced, and the matrix's column is divided by it, so the
 unrounded model does not change and serving does no more work.
@@ -19,6 +19,8 @@ SEARCH_TOKENS = 4096
 PLACES = 16  # tried within an octave
 MOST_SHRUNK = 0.05  # the share of channels that may be shrunk to fit a smaller scale
 LEAST_HEADROOM = 2.0  # for a channel that cannot be shrunk to Intel's headroom of 4
+# In theory 1/4 is best, but a group's step follows its largest weight, and so grows faster than theory has it.
+EQUALISING, MOST_EQUALISED = 0.15, 8
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,14 @@ def dynamic_scaling(activations: Activations, cost: Tensor) -> InputScaling:
     smoothing = torch.ones_like(cost)
     smoothing[leading] = (cost[leading] / (cost.median() + 1e-30)).sqrt().clamp(0.25, 4)
     return InputScaling(smoothing, None)
+
+
+def equalising(weight: Tensor, energy: Tensor) -> Tensor:
+    """For weights that share their steps: enlarge the columns that are small or have large inputs, as AWQ does."""
+    by_row = 1 / (torch.linalg.vector_norm(weight, dim=1).square() + 1e-30)
+    sizes = sum(share @ rows.square() for share, rows in zip(by_row.split(1024), weight.split(1024), strict=True))
+    smoothing = (sizes / energy + 1e-30) ** EQUALISING
+    return (smoothing / smoothing.median()).clamp(1 / MOST_EQUALISED, MOST_EQUALISED)
 
 
 def _fit_range(ranges: Tensor, typical: float, floors: Tensor, scale: float, scheme: Scheme) -> InputScaling:

@@ -26,10 +26,10 @@ def tune_in_parts(tuning: Tuning, store: Store, spread: Spread, workers: int, pr
         progress(first, len(layers), "layers")
         inputs = _layer_inputs(tuning, hidden, window, spread, workers)
         wanted = [index for index in window if index in store.missing]
-        parts = [
-            _part(f"layer-{index}", _tune_layer, tuning.for_modules(f"{layers[index].name}."), inputs[index], index)
-            for index in wanted
-        ]
+        parts = []
+        for index in wanted:
+            own, outputs = tuning.for_modules(f"{layers[index].name}."), save(store.outputs(index))
+            parts.append(_part(f"layer-{index}", _tune_layer, own, inputs[index], index, outputs))
         for index, content in zip(wanted, spread(parts), strict=True):
             tensors = load(content)
             reports = json.loads(tensors.pop(REPORTS).numpy().tobytes())
@@ -73,8 +73,8 @@ def _pass_through(tuning: Tuning, hidden: bytes, names: list[str], layers: range
 
 
 @torch.no_grad()
-def _tune_layer(tuning: Tuning, hidden: bytes, index: int, progress: Progress) -> bytes:
-    steps = list(Stream(tuning, load(hidden)).advance(index, lambda _: None).steps(0, lambda _: None))
+def _tune_layer(tuning: Tuning, hidden: bytes, index: int, outputs: bytes, progress: Progress) -> bytes:
+    steps = list(Stream(tuning, load(hidden)).advance(index, load(outputs), lambda _: None).steps(0, lambda _: None))
     reports = json.dumps([asdict(report) for step in steps for report in step.reports]).encode()
     tensors = {name: tensor for step in steps for name, tensor in step.overrides.items()}
     return save(tensors | {REPORTS: torch.frombuffer(bytearray(reports), dtype=torch.uint8)})

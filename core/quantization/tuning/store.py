@@ -34,6 +34,18 @@ class Store:
         saved = [index for index in range(self.missing[0] + 1) if self._ledger.has(self._hidden_file(index))]
         return (saved[-1], load_file(self._hidden_file(saved[-1]))) if saved and not shares_cache else (0, {})
 
+    @property
+    def lacks_outputs(self) -> bool:
+        wanted = self.missing if self._tuning.budget.whole_model else ()
+        return not all(self._ledger.has(self._outputs_file(index)) for index in wanted)
+
+    def outputs(self, index: int) -> Tensors:
+        """The whole model's Hessians over the outputs of a layer's matrices, if the budget has them."""
+        return load_file(self._outputs_file(index)) if self._tuning.budget.whole_model else {}
+
+    def keep_outputs(self, index: int, hessians: Tensors) -> None:
+        self._write(self._outputs_file(index), hessians)
+
     def keep_hidden(self, index: int, hidden: Hidden) -> None:
         self._write(path := self._hidden_file(index), hidden)
         self._ledger.remove(*set(self._folder.glob("hidden-*")) - {path})
@@ -58,7 +70,7 @@ class Store:
         notes = [self._ledger.notes[layer_file(self._folder, index)] for index in range(len(self._layers))]
         tokens = {name: count_tokens(part) for name, part in self._tuning.parts.items()}
         report = TuneReport(tokens, [*map(LayerReport.from_dict, notes)])
-        self._ledger.remove(*self._folder.glob("hidden-*"))
+        self._ledger.remove(*self._folder.glob("hidden-*"), *self._folder.glob("outputs-*"))
         write_json(self._folder / REPORT_FILE, report.as_json())
         self._ledger.add(self._folder / REPORT_FILE)
         return report
@@ -69,6 +81,9 @@ class Store:
 
     def _hidden_file(self, index: int) -> Path:
         return self._folder / f"hidden-{index:04d}.safetensors"
+
+    def _outputs_file(self, index: int) -> Path:
+        return self._folder / f"outputs-{index:04d}.safetensors"
 
     def _steps_file(self, index: int, first: int) -> Path:
         return self._folder / f"steps-{index:04d}-{first}.safetensors"

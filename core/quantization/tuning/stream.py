@@ -79,15 +79,19 @@ class Stream:
         for name, batch in self._batches.items():
             self._hidden[name] = layer_output(self._model, index, module, batch, self._hidden[name])
 
-    def advance(self, index: int, report: Callable[[float], None]) -> LayerTuner:
-        """Go through one layer, and return what can tune it. That does not hold the layer's weights."""
+    def advance(self, index: int, known: Mapping[str, Tensor], report: Callable[[float], None]) -> LayerTuner:
+        """Go through one layer, and return what can tune it. That does not hold the layer's weights.
+
+        `known` are the whole model's Hessians over its outputs. Without them, two come from this layer alone.
+        """
         model, job, layers, first = self._model, self._job, self._model.checkpoint.architecture.layers, f"{FIT}.0"
         layer, module = layers[index], model.load_layer(index)
-        outputs = {}
-        if layer.head_size and (qkv := layer.linears[0].name) in job.groups:
+        outputs = {name: hessian.to(model.device).float() for name, hessian in known.items()}
+        if not known and layer.head_size and (qkv := layer.linears[0].name) in job.groups:
             outputs[qkv] = attention_hessian(model, layer, index, module, self._batches[first], self._hidden[first])
         if (
             layer is layers[-1]
+            and not known
             and layer.linears
             and not layer.experts
             and not hasattr(module, "post_feedforward_layernorm")

@@ -1,4 +1,4 @@
-"""Tune a model's FP8 weights, one decoder layer at a time.
+"""Tune how a model's weights are rounded, one decoder layer at a time.
 
 Each layer is tuned on the original model's activations, so no layer depends on how another was rounded.
 """
@@ -10,7 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from kiln.core.calibration.layerwise import LayerwiseModel
 from kiln.core.errors import InputError
+from kiln.core.host.accelerators import open_device
 from kiln.core.host.allocator import return_freed_memory, reuse_freed_memory
 from kiln.core.host.isolation import run_for_device
 from kiln.core.models.checkpoint import Checkpoint
@@ -18,6 +20,7 @@ from kiln.core.parts import Spread
 from kiln.core.progress import Progress, no_progress, within
 from kiln.core.quantization.scales import Scales
 from kiln.core.quantization.scheme import Scheme
+from kiln.core.quantization.tuning.fisher import measure_outputs
 from kiln.core.quantization.tuning.report import TuneReport
 from kiln.core.quantization.tuning.settings import BUDGETS, TuneSettings
 from kiln.core.quantization.tuning.split import tune_in_parts
@@ -51,11 +54,21 @@ def tune_weights(
     budget = BUDGETS[settings.effort]
     texts = choose_texts(checkpoint, samples, budget.tokens(count_tokens(samples)))
     tuning = Tuning(checkpoint, scheme, scales, texts, settings, budget, channels or {})
+    if budget.whole_model:
+        run_for_device(settings.device, _measure_outputs, (tuning, folder), progress)
     if not spread:
         return run_for_device(settings.device, _tune, (tuning, folder), progress)
     if (store := Store(folder, tuning)).missing:
         tune_in_parts(tuning, store, spread, workers, progress)
     return store.finish()
+
+
+@torch.no_grad()
+def _measure_outputs(tuning: Tuning, folder: Path, progress: Progress = no_progress) -> None:
+    if (store := Store(folder, tuning)).lacks_outputs:
+        reuse_freed_memory()
+        model = LayerwiseModel(tuning.checkpoint, open_device(tuning.settings.device), bf16=tuning.settings.bf16)
+        measure_outputs(model, tuning.scheme, tuning.texts.fit, store.keep_outputs, folder, progress)
 
 
 @torch.no_grad()
@@ -79,7 +92,7 @@ def _tune(tuning: Tuning, folder: Path, progress: Progress = no_progress) -> Tun
 
 def _tune_layer(stream: Stream, store: Store, index: int, report: Callable[[float], None]) -> None:
     kept_at = time.monotonic()
-    tuner = stream.advance(index, lambda share: report(FORWARD_SHARE * share))
+    tuner = stream.advance(index, store.outputs(index), lambda share: report(FORWARD_SHARE * share))
     kept, tensors, reports = store.steps(index)
     fresh = []
     for step in tuner.steps(kept, lambda share: report(FORWARD_SHARE + (1 - FORWARD_SHARE) * share)):

@@ -28,6 +28,20 @@ def cast_from_fp8(codes: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
     return (decode(codes) * scale).to(dtype)
 
 
+def convert_from_uint4(
+    words: Tensor, scale: Tensor, zero_points: Tensor, dtype: torch.dtype, groups: Tensor | None = None
+) -> Tensor:
+    """[K, N / 8] -> [K, N]. An int32 holds eight columns, the first in its lowest bits. `groups` is each row's."""
+
+    def unpacked(packed: Tensor) -> Tensor:
+        return (packed[..., None] >> torch.arange(0, 32, 4, dtype=torch.int32) & 15).flatten(-2)
+
+    rows = (
+        torch.arange(len(words)) // (len(words) // len(scale)) if groups is None or not len(groups) else groups.long()
+    )
+    return ((unpacked(words) - unpacked(zero_points)[rows]) * scale[rows].float()).to(dtype)
+
+
 def fp8_gemm_v2(
     A: Tensor,
     trans_A: bool,
@@ -130,7 +144,14 @@ def block_softmax_adjustment(
     return (weights / totals[request]).reshape(*out_shape).to(block_max.dtype)
 
 
-OPERATORS = (cast_to_fp8_v2, cast_from_fp8, fp8_gemm_v2, mixture_of_experts, block_softmax_adjustment)
+OPERATORS = (
+    cast_to_fp8_v2,
+    cast_from_fp8,
+    convert_from_uint4,
+    fp8_gemm_v2,
+    mixture_of_experts,
+    block_softmax_adjustment,
+)
 # Intel Neural Compressor names the overload that it wants, by whether its scales are numbers or tensors.
 OVERLOADS = {
     **dict.fromkeys((cast_to_fp8_v2, cast_from_fp8, fp8_gemm_v2), ("scalar",)),
@@ -141,6 +162,6 @@ OVERLOADS = {
 vars(mixture_of_experts)["bias_fused_weights"] = biased_experts
 # Those that are called for other formats and settings. How a card computes them is not published.
 MISSING = (
-    *("convert_from_uint4", "block_softmax", "block_softmax_const_max", "sdpa_recomp_fwd", "fp8_sdpa_recomp_fwd"),
+    *("block_softmax", "block_softmax_const_max", "sdpa_recomp_fwd", "fp8_sdpa_recomp_fwd"),
     *("softmax_fp8", "conv2d_fp8", "calculate_scale_for_cast"),
 )

@@ -15,10 +15,9 @@ def passages(rows, length=80):
     return {text[start : start + length] for text in texts for start in range(len(text) - length + 1)}
 
 
-def test_calibration_and_evaluation_share_no_passage(read):
-    calibration, evaluation = (passages(read(name)) for name in BUILTIN)
-    assert calibration and evaluation
-    assert not calibration & evaluation
+def test_no_two_share_a_passage(read):
+    each = [passages(read(name)) for name in BUILTIN]
+    assert all(each) and len(set.union(*each)) == sum(map(len, each))
 
 
 @pytest.mark.parametrize("name", BUILTIN)
@@ -32,7 +31,7 @@ def test_each_is_a_mix(name):
 
 def test_there_is_enough_for_the_demo(tokenizer):
     drawn = None
-    for section, name in zip((DEMO.data, DEMO.benchmark), BUILTIN, strict=True):
+    for section, name in zip((DEMO.data, DEMO.benchmark, DEMO.benchmark), BUILTIN, strict=True):
         source = resolve_source(name)
         drawn = draw_samples(source, tokenizer, count=section.samples, max_tokens=section.max_tokens, exclude=drawn)
         assert (drawn.used, drawn.skipped) == (section.samples, 0)

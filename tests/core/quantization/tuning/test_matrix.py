@@ -24,7 +24,7 @@ def tune(fit, held_out, method="maxabs_hw", target="gaudi2", smoothing=True, wei
     weight = 0.1 * normal(96, WIDTH, seed=0) if weight is None else weight
     ranges = torch.cat([fit, *held_out.values()]).abs().amax(0)
     input_scale = None if scheme.method.dynamic else scheme.method.activation_scale(float(ranges.max()), scheme.device)
-    matrix = Matrix(weight, scheme.method.weight_scale(weight, scheme.device), input_scale)
+    matrix = Matrix(weight, scheme.method.weight_scale(weight, scheme.device), input_scale, scheme.format_of("any"))
     data = TuningData(activations(fit), {name: activations(values) for name, values in held_out.items()})
     limits = SmoothingLimits(ranges, torch.full((WIDTH,), 2.0**-7)) if smoothing else None
     return matrix, tune_matrices([Task(matrix, data, limits)], scheme, BUDGETS["standard"])[0]

@@ -124,7 +124,7 @@ def test_choosing_what_to_keep(max_share, max_kl, groups, kv_cache, kl):
         (1, None, "from 0 up to"),
         (float("nan"), None, "from 0 up to"),
         (None, 0, "positive"),
-        (None, 1e-5, "leaves no weight in FP8"),
+        (None, 1e-5, "leaves no weight quantized"),
     ],
 )
 def test_impossible_budgets_are_refused(max_share, max_kl, message):
