@@ -112,7 +112,7 @@ def plan_server(options: ServeOptions, *, dry_run: bool = False) -> Iterator[Pla
         backend = choose_backend(options.backend)
         if (options.uses_inc or options.buckets) and not BACKENDS[backend].gaudi_plugin:
             raise InputError("INC and buckets need vllm-gaudi. Leave them out, or add --backend hpu or emulated.")
-        name, folder, tags = _locate(options, home)
+        name, version, folder, tags = _locate(options, home)
         held.enter_context(held_in_use(folder))
         standing = Standing()
         if is_bundle(folder):
@@ -125,7 +125,7 @@ def plan_server(options: ServeOptions, *, dry_run: bool = False) -> Iterator[Pla
         from kiln.serving.launch import build_launch
 
         choice = choose(options, backend, name, folder, home, dry_run=dry_run)
-        deployment = choice.deployment
+        deployment = replace(choice.deployment, version=version)
         beside = (deployment.inc and deployment.inc.quant_config, deployment.buckets)
         for read in (deployment.folder, *(file.parent for file in beside if file)):
             held.enter_context(held_in_use(read))
@@ -138,15 +138,15 @@ def plan_server(options: ServeOptions, *, dry_run: bool = False) -> Iterator[Pla
         yield PlannedServer(name, backend, choice.target, launch, weights, standing, options.boot_timeout, home)
 
 
-def _locate(options: ServeOptions, home: Home) -> tuple[str, Path, Mapping[str, str]]:
-    """The name that clients will use, the folder, and a version's tags. From the hub, no weights come yet."""
+def _locate(options: ServeOptions, home: Home) -> tuple[str, int | None, Path, Mapping[str, str]]:
+    """The name for clients, a version's number, the folder, and its tags. From the hub, no weights come yet."""
     from kiln.core.bundle.manifest import MANIFEST
     from kiln.core.checkpoint.source import locate_model
 
     model = options.model
     if not options.is_registered:
         files = ["config.json", MANIFEST, "inc/*"] if options.uses_inc else ["config.json", MANIFEST]
-        return model, locate_model(model).download(files), {}
+        return model, None, locate_model(model).download(files), {}
 
     from kiln.tasks.registry.stored_bundle import fetch_version
     from kiln.tasks.registry.versions import resolve_version
@@ -155,4 +155,4 @@ def _locate(options: ServeOptions, home: Home) -> tuple[str, Path, Mapping[str, 
     version = resolve_version(mlflow_client(home), model)
     if not (folder := fetch_version(home, version)).is_dir():
         raise InputError(f"The files of {model} are missing from {folder}. Release it again, or serve another version.")
-    return version.name, folder, version.tags
+    return version.name, int(version.version), folder, version.tags

@@ -9,7 +9,7 @@ from kiln.core.data.in_memory import save_rows
 from kiln.core.disk.home import open_home
 from kiln.core.errors import InputError
 from kiln.core.planning import recipe_file
-from kiln.core.recipe import DEMO, DEMO_SUBJECT, Recipe
+from kiln.core.recipe import DEMO, DEMO_SUBJECT, Recipe, tag_pairs
 from kiln.core.short_names import SETTINGS
 
 RecipeLike = Recipe | str | PathLike[str]
@@ -56,4 +56,6 @@ def _load(recipe: RecipeLike | None, values: dict[str, Any]) -> Recipe:
             f"That recipe is the demo's, whose limits suit nothing else, and {changes[0]} was changed. "
             "Start from `load_recipe(model=...)`."
         )
+    if values.get("tags"):
+        values = values | {"tags": [*recipe.tags, *tag_pairs(values["tags"])]}
     return recipe_file.load_recipe(None, before | ({"revision": None} if "model" in changes else {}) | values)

@@ -9,10 +9,14 @@ from typing import Any
 from kiln.cli.arguments import Subparsers, add_command, add_vllm_python, names, overrides
 from kiln.cli.run import GATE_NOT_PASSED, add_recipe_arguments, exit_status
 
+LEADING = ("quality/kl", "quality/perplexity_ratio", "quality/top1_agreement", "bundle/megabytes")
+
 
 def add_parser(subparsers: Subparsers) -> None:
     parser = add_command(subparsers, "sweep", "try presets, scale methods and KV caches, and name the winner")
-    parser.add_argument("--presets", type=names, default="intel,tuned,dynamic", metavar="A,B", help="default: all")
+    parser.add_argument(
+        "--presets", type=names, default="intel,tuned,dynamic", metavar="A,B", help="default: intel, tuned and dynamic"
+    )
     parser.add_argument("--scale-methods", type=names, default="", metavar="A,B", help="default: the recipe's")
     parser.add_argument("--kv-caches", type=names, default="", metavar="fp8,bf16", help="default: the recipe's")
     parser.add_argument("--promote", action="store_true", help="make the winner the champion")
@@ -58,22 +62,29 @@ def _compare(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(asdict(found), indent=2))
         return 0
-    for side, run_id, verdict in zip("AB", found.runs, found.verdicts, strict=True):
-        print(f"{side}: run {run_id}, {verdict or 'not judged'}")
-    if same := [subject for subject, pairs in found.differences.items() if not pairs]:
-        print(f"The same: {', '.join(same)}")
     rows = [
         [subject, key, *map(_text, pair)] for subject, pairs in found.differences.items() for key, pair in pairs.items()
     ]
+    print(f"A is {args.runs[0]}, and B is {args.runs[1]}.")
     print_table(Table("What differs", ["", "", "A", "B"], rows))
+    if same := [subject for subject, pairs in found.differences.items() if not pairs]:
+        print(f"The same: {', '.join(same)}")
+    moved = {key: pair for key, pair in found.figures.items() if pair[0] != pair[1]}
+    keys = [*(key for key in LEADING if key in found.figures), *(key for key in moved if key not in LEADING)]
+    rows = [["verdict", *(verdict or "not judged" for verdict in found.verdicts), ""]]
+    rows += [[key, *map(_text, found.figures[key]), _change(*found.figures[key])] for key in keys]
+    print_table(Table("How the figures moved", ["", "A", "B", "Change"], rows))
+    rows = [[name, f"{one.value:.3g} ({one.low:.3g} to {one.high:.3g})"] for name, one in found.slowdowns.items()]
+    print_table(Table("B's time over A's", ["Workload", "Ratio"], rows))
+    if found.speed_note:
+        print(f"\nSpeed is not compared, since {found.speed_note}.")
     print(
         "\nScales: a run has none."
         if found.scales_compared is None
         else f"\nScales: {len(found.scales_moved)} of {found.scales_compared} moved."
     )
     print_table(Table("By layer (B over A)", ["Layer", "Moved"], _by_layer(found.scales_moved)))
-    rows = [[key, *map(_text, pair), _change(*pair)] for key, pair in found.figures.items()]
-    print_table(Table("Figures", ["", "A", "B", "Change"], rows))
+    print(f"\nThe MLflow runs are {' and '.join(found.runs)}.")
     return 0
 
 

@@ -17,6 +17,7 @@ from kiln.cli import (
     compare,
     deploy,
     doctor,
+    export,
     promote,
     prune,
     recalibrate,
@@ -24,6 +25,7 @@ from kiln.cli import (
     run,
     scales,
     serve,
+    status,
     up,
     verify,
 )
@@ -65,6 +67,8 @@ def build_parser() -> argparse.ArgumentParser:
         buckets,
         bench,
         promote,
+        status,
+        export,
         up,
         deploy,
         recalibrate,
@@ -83,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     parser = build_parser()
     passed_on: list[str] = []
-    if arguments[:1] == ["serve"] and "--" in arguments:
+    if arguments[:1] in (["serve"], ["export"]) and "--" in arguments:
         split = arguments.index("--")
         arguments, passed_on = arguments[:split], arguments[split + 1 :]
     try:

@@ -6,7 +6,7 @@ import sys
 from dataclasses import asdict
 
 from kiln.cli.arguments import Subparsers, add_command, add_override, add_vllm_python, overrides, path, positive
-from kiln.cli.run import add_benchmark_arguments, exit_status
+from kiln.cli.run import add_benchmark_arguments, add_lineage_arguments, exit_status
 from kiln.core import choices
 from kiln.core.short_names import SETTINGS
 
@@ -22,6 +22,7 @@ def add_parser(subparsers: Subparsers) -> None:
     for name in ("tool_parser", "reasoning_parser"):
         add_override(parser, f"--{name.replace('_', '-')}", *SETTINGS[name])
     add_benchmark_arguments(parser)
+    add_lineage_arguments(parser)
     add_vllm_python(parser)
     parser.set_defaults(handler=_promote)
 

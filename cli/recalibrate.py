@@ -13,6 +13,7 @@ from kiln.core import choices
 
 if TYPE_CHECKING:
     from kiln.core.drift.judgement import Drift
+    from kiln.core.recipe import Schedule
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -50,7 +51,7 @@ def _drift(args: argparse.Namespace) -> int:
     print(f"{headline}: {traffic.requests:,} requests in the last {schedule.window_hours:g} hours")
     for line in (*(drift.reasons if drift else ()), *notes):
         print(f"  {line}")
-    _show_layers(drift)
+    _show_layers(drift, schedule)
     return 0
 
 
@@ -71,9 +72,9 @@ def _recalibrate(args: argparse.Namespace) -> int:
     return exit_status(result.outcome.verdict if result.outcome else None)
 
 
-def _show_layers(drift: Drift | None) -> None:
+def _show_layers(drift: Drift | None, limits: Schedule) -> None:
     from kiln.cli.terminal import print_table
     from kiln.core.drift.judgement import drift_table
 
     if drift and drift.layers:
-        print_table(drift_table(drift))
+        print_table(drift_table(drift, limits))

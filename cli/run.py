@@ -19,7 +19,7 @@ GATE_NOT_PASSED = 3
 
 
 def add_parser(subparsers: Subparsers) -> None:
-    parser = add_command(subparsers, "run", "take a checkpoint to a benchmarked, registered FP8 release")
+    parser = add_command(subparsers, "run", "take a checkpoint to a benchmarked, registered release")
     parser.epilog = (
         "With no model, recipe, name or data, the demo runs: SmolLM2-135M-Instruct. `kiln recipe` prints every setting."
     )
@@ -33,6 +33,14 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     for name, setting in SETTINGS.items():
         add_override(parser, f"--{name.replace('_', '-')}", *setting)
     add_benchmark_arguments(parser)
+    add_lineage_arguments(parser)
+
+
+def add_lineage_arguments(parser: argparse.ArgumentParser) -> None:
+    add_override(
+        parser, "--tag", "tags", "KEY=VALUE", "for the run and its version; repeat it for more", action="append"
+    )
+    add_override(parser, "--parent-run", "parent_run", "ID", "the MLflow run that this one follows, such as training")
 
 
 def add_benchmark_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, ValidationInfo, field_validator
 
 from kiln.core.choices import (
     Backend,
@@ -43,7 +43,11 @@ Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 TaskName = Name
 ParserName = Name
 Concurrency = Annotated[int, Field(ge=1, le=512)]
+RunId = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[0-9a-f]{32}$")]
 MAX_SAMPLES = 100_000
+MAX_TAGS = 50
+# A section may be given as the value of this one key.
+SHORT_FORMS = {"data": "source", "quantization": "preset"}
 MAX_TOKENS = 131_072
 USUAL_SAMPLES = 512  # as in Intel's script
 SPEED_KEYS = (
@@ -412,6 +416,10 @@ class Recipe(Section):
     hand_over: Text | None = Field(
         None, description="A deployment, such as promote/gaudi, that benchmarks and promotes the bundle on other hosts."
     )
+    tags: tuple[Text, ...] = Field((), max_length=MAX_TAGS, description="KEY=VALUE, for the run and its version.")
+    parent_run: RunId | None = Field(
+        None, description="The id of the MLflow run that this one follows, such as training."
+    )
     data: Data = Data()
     measure: Measuring = Measuring()
     quantization: Quantization = Quantization()
@@ -419,6 +427,32 @@ class Recipe(Section):
     benchmark: Benchmark = Benchmark()
     gate: Gate = Gate()
     schedule: Schedule = Schedule()
+
+    @field_validator("data", "measure", "quantization", "serving", "benchmark", "gate", "schedule", mode="before")
+    @classmethod
+    def _whole_section(cls, given: Any, info: ValidationInfo) -> Any:
+        """The run form sends nothing for a section that stays folded, or its one value."""
+        key = SHORT_FORMS.get(str(info.field_name))
+        return {} if given is None else {key: given} if key and isinstance(given, str) else given
+
+    @field_validator("tags", mode="before")
+    @classmethod
+    def _as_pairs(cls, given: Any) -> Any:
+        return tag_pairs(given)
+
+    @field_validator("tags")
+    @classmethod
+    def _check_tags(cls, pairs: tuple[str, ...]) -> tuple[str, ...]:
+        tags = {key.strip(): value.strip() for key, _, value in (pair.partition("=") for pair in pairs)}
+        if not all(value and re.fullmatch(r"\w[\w-]{0,59}([./][\w-]{1,60}){0,3}", key) for key, value in tags.items()):
+            raise ValueError("write each as KEY=VALUE, with a key of letters, digits, _, - and dots")
+        if any(key.lower().startswith(("kiln.", "mlflow.", "prefect.")) for key in tags):
+            raise ValueError("keys that begin with kiln., mlflow. or prefect. are taken. Choose another")
+        return tuple(f"{key}={value}" for key, value in tags.items())
+
+    @property
+    def tag_values(self) -> dict[str, str]:
+        return dict(pair.split("=", 1) for pair in self.tags)
 
     @property
     def serves(self) -> bool:
@@ -451,6 +485,13 @@ class Recipe(Section):
         for key, value in self.model_dump(mode="json").items():
             values |= {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
         return values
+
+
+def tag_pairs(tags: Any) -> Any:
+    """As a list, from a mapping or a single pair too."""
+    if isinstance(tags, Mapping):
+        return [f"{key}={value}" for key, value in tags.items()]
+    return [tags] if isinstance(tags, str) else tags or []
 
 
 def is_packaged(source: str) -> bool:

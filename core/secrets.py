@@ -47,6 +47,10 @@ def keep_secret(variable: str, value: str) -> None:
     _TAKEN[variable] = value
 
 
+def kept_secret(variable: str) -> str | None:
+    return _TAKEN.get(variable)
+
+
 def _secrets() -> Iterator[str]:
     for name, value in (*os.environ.items(), *_TAKEN.items()):
         if _SECRET_VARIABLE.fullmatch(name) and value.lower() not in _SWITCHES:

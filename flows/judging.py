@@ -4,16 +4,20 @@ import shlex
 from dataclasses import replace
 from typing import TypeVar, cast
 
+from prefect import get_run_logger
 from prefect.runtime import deployment, flow_run
 from prefect.states import Completed, Failed
 
 from kiln.core.bundle.manifest import Bundle
 from kiln.core.bundle.output_folder import install
+from kiln.core.disk.home import open_home
 from kiln.core.evaluation.checks import Decision
 from kiln.core.evaluation.datasets import Datasets
 from kiln.core.models.pinned import Model
 from kiln.core.planning.plan import Plan
+from kiln.core.secrets import without_secrets
 from kiln.flows.outcome import Outcome
+from kiln.flows.summary import summary
 from kiln.tasks.benchmark import Original, benchmark_bundle
 from kiln.tasks.benchmarking.next_step import after_refusal, after_search
 from kiln.tasks.benchmarking.report import publish_miss, publish_report, report_path
@@ -23,6 +27,7 @@ from kiln.tasks.registry.failures import clear_failures, note_failure
 from kiln.tasks.runtime.notifications import announce
 from kiln.tasks.runtime.tracked_run import TrackedRun
 from kiln.tasks.search import Found
+from kiln.tasks.servers.addresses import lasting_addresses
 
 Result = TypeVar("Result")
 MAX_MESSAGE_CHARACTERS = 1000
@@ -107,11 +112,26 @@ def _result(run: TrackedRun, outcome: Outcome, plan: Plan, decision: Decision) -
 
 def concluded(outcome: Outcome, result: Result) -> Result:
     """End a flow by its verdict. `result` is the outcome, or something that holds it."""
-    if outcome.verdict in (None, "pass"):
+    _tell(outcome)
+    if outcome.verdict is None:
         return result
+    if outcome.verdict == "pass":
+        became = f", and version {outcome.release.version} is the champion" if outcome.release else ""
+        return ending(result, "Completed", f"It passed on {outcome.backend}{became}. Next: {outcome.next_step}")
     step = f" Next: {outcome.next_step}"
     message = _why(outcome)[: max(MAX_MESSAGE_CHARACTERS - len(step), 0)] + step
-    return ending(result, "AwaitingApproval" if outcome.challenger else "Refused", message)
+    state = "AwaitingApproval" if outcome.challenger else "Refused"
+    return ending(result, state, message, alarming=not outcome.waits)
+
+
+def _tell(outcome: Outcome) -> None:
+    """In the log, which is what a run's page opens on."""
+    reused = [name for name, stage in outcome.stages.items() if stage.cached]
+    page = lasting_addresses(open_home()).mlflow_page(str(outcome.mlflow_experiment_id), str(outcome.mlflow_run_id))
+    more = [("Reused", ", ".join(reused) or "nothing"), *([("MLflow", page)] if page else [])]
+    if page and (version := outcome.release or outcome.challenger):
+        more.append(("Version", f"{page.partition('#')[0]}#/models/{version.name}/versions/{version.version}"))
+    get_run_logger().info("%s", without_secrets(summary(outcome, more=more)))
 
 
 def ending(result: Result, state: str, message: str, *, alarming: bool = False) -> Result:

@@ -14,6 +14,7 @@ from kiln.tasks.checkpoint import fetch_checkpoint
 from kiln.tasks.dataset import draw_datasets
 from kiln.tasks.plan import plan_run
 from kiln.tasks.prepare import verify_prepared
+from kiln.tasks.registry.version_tags import lineage_of
 from kiln.tasks.runtime.tracked_run import failure_announced, tracked_run
 from kiln.tasks.traffic import with_traffic_here
 
@@ -39,6 +40,7 @@ def promote(bundle: str, recipe: Recipe) -> Outcome:
             outcome.bundle, texts = adopt_checkpoint(run, plan, prepared, model), None
             gaps = missing_held_out(serving)
         else:
+            run.lineage = lineage_of(prepared.version.tags) if prepared.version else {}
             outcome.bundle, texts = take_bundle(run, prepared, model, recipe)
             gaps = missing_held_out(serving) or missing_texts(prepared, texts, recipe, serving)
         datasets = draw_datasets(run, plan, model, texts, gaps)

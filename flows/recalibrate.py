@@ -56,13 +56,13 @@ def recalibrate(recipe: Recipe, force: bool = False) -> Recalibration:
             result.action, result.reasons = "skipped", [f"another recalibration of {plan.name} is running"]
         else:
             _act(run, result, plan, changed(recipe, {"until": None}), force)
-        return published(run, result)
+        return published(run, result, recipe)
 
 
-def published(run: TrackedRun, result: Recalibration) -> Recalibration:
+def published(run: TrackedRun, result: Recalibration, recipe: Recipe) -> Recalibration:
     log.info("%s: %s.", result.action.capitalize(), "; ".join(result.reasons))
     verdict = result.outcome.verdict if result.outcome else None
-    publish_recalibration(run, result.action, result.reasons, result.drift, verdict)
+    publish_recalibration(run, result.action, result.reasons, result.drift, recipe.schedule, verdict)
     if result.action == "held":
         return ending(result, "Held", "; ".join(result.reasons))
     if result.outcome and result.action == "retest" and not (result.outcome.release or result.outcome.challenger):

@@ -29,14 +29,14 @@ def release(recipe: Recipe) -> Outcome:
         plan, serving = plan_run(run, recipe)
         outcome = begin_outcome(run, plan, serving)
         if recipe.until == "plan":
-            return outcome
+            return concluded(outcome, outcome)
         model = fetch_checkpoint(run, plan.model)
         datasets = draw_datasets(run, plan, model)
         original = start_original(run, serving, model, datasets, plan.quant.data) if serving else None
         model = model.served_at(original.plan.served_limit if original else served_limit(plan, datasets.longest))
         ranges = find_ranges(run, plan.quant, model, datasets.calibration)
         if recipe.until == "measure":
-            return outcome
+            return concluded(outcome, outcome)
         rival = same_sourced_champion(run, plan, model) if plan.space else None
         plan, scales, found = find_scheme(run, plan, model, datasets, ranges, rival)
         outcome.estimate, outcome.trials = plan.estimate, found.trials if found else []

@@ -34,4 +34,4 @@ def retest(recipe: Recipe) -> Recalibration:
         else:
             result.action = "retest"
             result.outcome = promote(f"models:/{plan.name}/{champion.version}", changed(recipe, {"until": None}))
-        return published(run, result)
+        return published(run, result, recipe)

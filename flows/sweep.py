@@ -60,4 +60,4 @@ def sweep(
         if promote_winner:
             result.outcome = release(changed(recipe, result.winner.settings | {"until": None}))
             return concluded(result.outcome, result)
-        return result
+        return ending(result, "Completed", f"The winner is {result.winner.label}, which passed with the least KL.")

@@ -18,7 +18,7 @@ from kiln.core.numerics.devices import DEVICES
 from kiln.serving.backends import BACKENDS
 from kiln.serving.deployment import Deployment, family_in
 from kiln.serving.describe import describe_model, resized
-from kiln.serving.flags import LENGTH_FLAG, flag_name, flag_number, flag_value
+from kiln.serving.flags import DECIDING_FLAGS, LENGTH_FLAG, flag_name, flag_number, flag_value
 from kiln.serving.gaudi.buckets.bucket_file import clean_copy
 from kiln.serving.gaudi.fork import check_servable, missing_part
 from kiln.serving.gaudi.fork_launchers import LAUNCHERS
@@ -26,11 +26,6 @@ from kiln.serving.gaudi.inc_route import through_inc
 from kiln.serving.launch import with_sound_cache
 from kiln.serving.options import ServeOptions
 
-# Without one of these, a bundle is not the model that was judged with it.
-_DECIDING_FLAGS = (
-    *("--dtype", "--kv-cache-dtype", "--kv-cache-dtype-skip-layers", "--quantization", "-q"),
-    *("--hf-overrides", "--disable-sliding-window", "--model-impl"),
-)
 _EXPERT_FLAGS = {"--enable-expert-parallel": True, "-ep": True, "--no-enable-expert-parallel": False}
 
 
@@ -86,7 +81,7 @@ def _compare_with_gate(manifest: Manifest | None, options: ServeOptions, backend
     judged, notes = manifest and manifest.verification, []
     flags = judged.extra_flags if judged else ()
     left_out = {flag_name(word) for word in flags if word.startswith("-")} - set(map(flag_name, options.extra_flags))
-    if deciding := sorted(left_out.intersection(_DECIDING_FLAGS)):
+    if deciding := sorted(left_out.intersection(DECIDING_FLAGS)):
         raise InputError(
             f"{options.model} was judged with {deciding[0]}, which changes its answers. "
             f"If you trust these flags, add them: -- {shlex.join(flags)}"

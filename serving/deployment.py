@@ -38,6 +38,12 @@ class Deployment:
     tool_parser: str | None = None
     reasoning_parser: str | None = None
     beyond_range: bool = False  # a bundle from another tool, whose FP8 exceeds the target's range
+    version: int | None = None  # in the registry
+
+    @property
+    def name_flags(self) -> list[str]:
+        """vLLM answers to each name, and lists all."""
+        return ["--served-model-name", self.name, *([f"{self.name}/{self.version}"] if self.version else [])]
 
     @property
     def parser_flags(self) -> list[str]:

@@ -5,6 +5,9 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
@@ -31,11 +34,27 @@ sys.path = [folder for folder in sys.path if folder]  # not the working folder
 spec = importlib.util.find_spec(sys.argv[1])
 print(json.dumps(list(spec and spec.submodule_search_locations or ())))
 """
+_ELSEWHERE: ContextVar[dict[str, str | None] | None] = ContextVar("another host's versions", default=None)
+
+
+@contextmanager
+def another_host(plugin: str | None) -> Iterator[None]:
+    """Within the block, launches are for a host with that vllm-gaudi, no Kiln, and none of this one's settings."""
+    token = _ELSEWHERE.set(dict.fromkeys(DISTRIBUTIONS) | {"vllm-gaudi": plugin})
+    try:
+        yield
+    finally:
+        _ELSEWHERE.reset(token)
+
+
+def host_setting(variable: str) -> str | None:
+    """What the operator has set where vLLM runs."""
+    return None if _ELSEWHERE.get() else os.environ.get(variable)
 
 
 def vllm_python() -> str:
     """The python that runs vLLM. Links are not followed: a virtual environment's python is one."""
-    if not (named := os.environ.get(PYTHON_VARIABLE)):
+    if not (named := host_setting(PYTHON_VARIABLE)):
         return sys.executable
     path = Path(named).expanduser()
     if not (found := shutil.which(path / "bin" / "python" if path.is_dir() else path)):
@@ -45,6 +64,8 @@ def vllm_python() -> str:
 
 def engine_versions(python: str | None = None) -> dict[str, str | None]:
     """The versions of DISTRIBUTIONS in that python; by default, where vLLM runs."""
+    if elsewhere := _ELSEWHERE.get():
+        return elsewhere
     if (python := python or vllm_python()) != sys.executable:
         return dict(_ask(python, _VERSIONS, *DISTRIBUTIONS))
     return {name: installed_version(name) for name in DISTRIBUTIONS}

@@ -67,7 +67,7 @@ def with_sound_cache(deployment: Deployment, backend: Backend, *, insists: bool)
 def _stock_launch(deployment: Deployment, backend: Backend, port: int) -> Launch:
     spec = BACKENDS[backend]
     command = ["-m", "vllm.entrypoints.cli.main", "serve", str(deployment.folder)]
-    command += ["--host", LOOPBACK, "--port", str(port), "--served-model-name", deployment.name]
+    command += ["--host", LOOPBACK, "--port", str(port), *deployment.name_flags]
     command += ["--tensor-parallel-size", str(deployment.tp)]
     if deployment.pp > 1:
         command += ["--pipeline-parallel-size", str(deployment.pp)]

@@ -12,6 +12,7 @@ from kiln.core.bundle.origins import Origin, remember_origin
 from kiln.core.bundle.writing import holds_build
 from kiln.core.checkpoint.adapter_config import with_base
 from kiln.core.checkpoint.int4_source import has_four_bits, is_plain
+from kiln.core.checkpoint.source_card import read_card
 from kiln.core.disk.cache import KILN_VERSION
 from kiln.core.disk.files import files_sha256, fingerprint
 from kiln.core.errors import InputError
@@ -99,7 +100,7 @@ def adopt_checkpoint(run: Run, plan: Plan, given: ForeignCheckpoint, model: Mode
             kind="adopted",
             kiln_version=KILN_VERSION,
             build_key=key,
-            source=source,
+            source=source.model_copy(update={"card": read_card(origin)}),
             recipe={},
             data=NO_DATA,
             target=target,

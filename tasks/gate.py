@@ -1,6 +1,5 @@
 """Stage `gate`: judge the figures, look for the cause of a refusal, and note the verdict in the bundle."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
@@ -17,6 +16,7 @@ from kiln.core.evaluation.gate import judge
 from kiln.core.models.pinned import Model
 from kiln.core.planning.plan import Plan
 from kiln.serving.backends import backend_rank
+from kiln.serving.flags import without_paths
 from kiln.serving.plan import ServePlan
 from kiln.tasks.benchmarking.figures import Figures
 from kiln.tasks.benchmarking.scale_check import check_scales
@@ -46,7 +46,7 @@ def apply_gate(
         backend=plan.backend,
         engine=served.engine.software,
         verdict=decision.verdict,
-        extra_flags=tuple(re.sub(r"(^|=)[~/].*", r"\1PATH", word) for word in serving.extra_flags),
+        extra_flags=tuple(without_paths(serving.extra_flags)),
         buckets=serving.buckets and Path(serving.buckets).name,
         kv_cache=figures.kv_cache,
         max_model_len=served.served_limit,

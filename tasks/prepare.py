@@ -29,6 +29,7 @@ from kiln.core.bundle.shares import count_shares
 from kiln.core.bundle.verify import verify_bundle
 from kiln.core.bundle.writing import holds_build, write_bundle
 from kiln.core.checkpoint.files import read_json_object
+from kiln.core.checkpoint.source_card import read_card
 from kiln.core.data.options import absolute_source
 from kiln.core.disk.cache import KILN_VERSION, input_key
 from kiln.core.disk.files import fingerprint
@@ -85,7 +86,7 @@ def prepare_bundle(
         manifest = Manifest(
             kiln_version=KILN_VERSION,
             build_key=key,
-            source=source,
+            source=source.model_copy(update={"card": read_card(origin)}),
             recipe=_shareable(recipe),
             data=ranges.data,
             target=quant.scheme.target,
@@ -145,7 +146,7 @@ def _drop_if_unreadable(folder: Path) -> None:
 def verify_prepared(run: Run, folder: Path, chosen: ChosenScales | None = None) -> Bundle:
     manifest = verify_bundle(folder, run.progress)
     run.tracker.artifact(folder / MANIFEST)
-    run.tracker.tags({"kiln.build_key": manifest.build_key})
+    run.tracker.tags({"kiln.build_key": manifest.build_key, "kiln.fingerprint": manifest.model_fingerprint})
     size = sum((folder / name).stat().st_size for name in manifest.files.keys() - {CARD})
     run.tracker.metrics({"bundle/megabytes": size / 1e6})
     shares = count_shares(folder)

@@ -10,10 +10,12 @@ from kiln.core.bundle.origins import kind_of_text
 from kiln.core.disk.files import fingerprint
 from kiln.core.planning.plan import Plan
 from kiln.core.recipe import PACKAGED_HELD_OUT, changed
+from kiln.core.secrets import without_secrets
 from kiln.serving.plan import ServePlan
 from kiln.tasks.checkpoint import source_tags
 from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.copies import copy_to_registry
+from kiln.tasks.registry.describing import describe_version
 from kiln.tasks.registry.promotion import add_version, promote_over
 from kiln.tasks.registry.stored_bundle import is_stored_whole
 from kiln.tasks.registry.version_tags import set_tags
@@ -43,6 +45,7 @@ def register_over(
         if not (release := promote_over(run.tracker, plan.name, bundle.folder, tags, baseline)):
             log.info("Another run has moved the champion meanwhile. The candidate must meet the new one.")
             return None
+        describe_version(run.tracker, release, bundle.manifest, tags.get(version_tags.PARENT_RUN))
         news = f"Version {release.version} is the champion; it passed on {plan.backend}."
         announce("promoted", plan.name, news, run.tracker.run_id)
     run.tracker.tags({"kiln.model_version": release.version})
@@ -60,6 +63,7 @@ def register_challenger(run: TrackedRun, plan: Plan, served: ServePlan, bundle: 
     )
     number = _put_under(run, CHALLENGER, plan.name, bundle, tags)
     if not run.cached:
+        describe_version(run.tracker, Release(plan.name, number), bundle.manifest, tags.get(version_tags.PARENT_RUN))
         advice = f"`kiln approve {plan.name} --version {number} --reason TEXT` makes it the champion."
         announce(
             "waiting", plan.name, f"Version {number} is faithful to its source, but {why}. {advice}", run.tracker.run_id
@@ -74,7 +78,7 @@ def hand_over(run: TrackedRun, plan: Plan, bundle: Bundle) -> str:
     from prefect.deployments import run_deployment
 
     deployment = str(plan.recipe.hand_over)
-    tags = _identity(plan, bundle) | source_tags(plan.model.source)
+    tags = _identity(plan, bundle) | source_tags(plan.model.source) | _lineage(run, plan)
     address = f"models:/{plan.name}/{_put_under(run, CANDIDATE, plan.name, bundle, tags)}"
     recipe = changed(plan.recipe, {"name": plan.name, "hand_over": None, "output": None, "workers": 1})
     parameters = {"bundle": address, "recipe": recipe.model_dump(mode="json")}
@@ -86,6 +90,18 @@ def hand_over(run: TrackedRun, plan: Plan, bundle: Bundle) -> str:
 
 def tests_key(plan: Plan) -> str:
     """A hash of the settings that decide a verdict, though not the bundle."""
+    settings, cases = _tests(plan)
+    return fingerprint(settings, *cases)
+
+
+def tests_by_key(plan: Plan) -> dict[str, str]:
+    """A short hash for each of those that is not at its default, to tell later which have changed."""
+    settings, cases = _tests(plan)
+    flat = {f"{section}.{key}": value for section, values in settings.items() for key, value in values.items()}
+    return {key: fingerprint(value)[:6] for key, value in (flat | ({"the cases": cases} if cases else {})).items()}
+
+
+def _tests(plan: Plan) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     recipe, cases = plan.recipe, [asdict(case) for case in plan.held_out.cases] if plan.held_out else []
     source, column = recipe.held_out
     recipe = changed(
@@ -96,12 +112,7 @@ def tests_key(plan: Plan) -> str:
         "benchmark": {"fresh_source", "reuse"},
         "gate": {"new_model"},
     }
-    return fingerprint(
-        recipe.model_dump(
-            mode="json", include={"serving", "benchmark", "gate"}, exclude=passing, exclude_defaults=True
-        ),
-        *cases,
-    )
+    return recipe.model_dump(mode="json", include=set(passing), exclude=passing, exclude_defaults=True), cases
 
 
 def _holder(run: TrackedRun, alias: str, name: str, tags: dict[str, str]) -> Any | None:
@@ -125,8 +136,19 @@ def _put_under(run: TrackedRun, alias: str, name: str, bundle: Bundle, tags: dic
 
 def _note_another_pass(run: TrackedRun, plan: Plan, champion: Any) -> None:
     tracker = run.tracker
-    if champion.tags.get(version_tags.TESTS) != (tests := tests_key(plan)):
-        set_tags(tracker.client, champion, {version_tags.RETESTED: tracker.run_id, version_tags.TESTS: tests})
+    tags = {key: value for key, value in _lineage(run, plan).items() if key not in champion.tags}
+    if champion.tags.get(version_tags.TESTS) != tests_key(plan):
+        tags |= {version_tags.RETESTED: tracker.run_id} | _tests_tags(plan)
+    set_tags(tracker.client, champion, tags)
+
+
+def _lineage(run: TrackedRun, plan: Plan) -> dict[str, str]:
+    tags = {key: without_secrets(value) for key, value in plan.recipe.tag_values.items()}
+    return run.lineage | tags | ({version_tags.PARENT_RUN: run.parent_run} if run.parent_run else {})
+
+
+def _tests_tags(plan: Plan) -> dict[str, str]:
+    return {version_tags.TESTS: tests_key(plan), version_tags.TESTS_BY_KEY: json.dumps(tests_by_key(plan))}
 
 
 def _identity(plan: Plan, bundle: Bundle) -> dict[str, str]:
@@ -153,7 +175,7 @@ def _conditions(run: TrackedRun, plan: Plan, served: ServePlan, bundle: Bundle) 
     tags = source_tags(plan.model.source) | {"kiln.hardware": served.engine.hardware}
     if plan.quant.data and kind_of_text(run.home, plan.quant.data.name) != "traffic":
         tags[version_tags.BASE_DATA] = plan.quant.data.name
-    return tags | {version_tags.TESTS: tests_key(plan), version_tags.CHECKS: _checks_tag(bundle)}
+    return tags | _lineage(run, plan) | _tests_tags(plan) | {version_tags.CHECKS: _checks_tag(bundle)}
 
 
 def _checks_tag(bundle: Bundle) -> str:

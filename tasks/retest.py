@@ -1,5 +1,6 @@
 """Whether the champion must be judged again. Only a host that serves can tell, for only it has the engine."""
 
+import json
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from kiln.core.errors import InputError
 from kiln.core.planning.plan import Plan
 from kiln.core.recipe import Recipe, changed
 from kiln.serving.plan import plan_engine
-from kiln.tasks.register import tests_key
+from kiln.tasks.register import tests_by_key, tests_key
 from kiln.tasks.registry import version_tags
 from kiln.tasks.runtime.run import stage
 from kiln.tasks.runtime.tracked_run import TrackedRun
@@ -25,7 +26,9 @@ def retest_reasons(plan: Plan, tags: Mapping[str, str]) -> list[str]:
     if (tags.get("kiln.backend"), tags.get("kiln.engine")) != (engine.backend, engine.software):
         return [f"the engine has changed from {tags.get('kiln.engine')} to {engine.software}"]
     if tags.get(version_tags.TESTS, tests_key(plan)) != tests_key(plan):
-        return ["the recipe's serving, benchmark or gate has changed"]
+        then = json.loads(tags.get(version_tags.TESTS_BY_KEY, "null"))
+        keys = sorted({key for key, _ in then.items() ^ tests_by_key(plan).items()}) if then is not None else []
+        return ["the recipe's serving, benchmark or gate has changed" + (f": {', '.join(keys)}" if keys else "")]
     return ["it did not pass its last retest"] if version_tags.FAILED_RETEST in tags else []
 
 

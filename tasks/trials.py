@@ -1,10 +1,14 @@
 """Stages `trials` and `winner` of a sweep."""
 
 import itertools
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from urllib.parse import quote, urlencode
+from uuid import UUID
 
+from prefect import get_client
 from prefect.artifacts import create_markdown_artifact
 
 from kiln.core.choices import KvCache, ScaleMethodName, Verdict
@@ -19,10 +23,12 @@ from kiln.tasks.benchmarking.figures import Figures
 from kiln.tasks.runtime.notifications import announce
 from kiln.tasks.runtime.run import stage
 from kiln.tasks.runtime.tracked_run import TrackedRun
+from kiln.tasks.servers.addresses import lasting_addresses
 
 log = logging.getLogger(__name__)
 
 MAX_TRIALS = 64
+RULE = "Of the trials that pass, the one with the least KL wins. Speed only breaks a tie."
 
 
 @dataclass
@@ -38,6 +44,7 @@ class Trial:
     perplexity_ratio: float | None = None
     output_tokens_per_s: float | None = None
     shortfall: float | None = None  # in place of the KL, if it was judged by generation
+    reused: bool = False  # its figures are those of an earlier run
 
     @property
     def label(self) -> str:
@@ -52,6 +59,10 @@ class Trial:
     ) -> None:
         self.mlflow_run_id, self.verdict, self.waits = mlflow_run_id, verdict, waits
         run.tracker.client.update_run(mlflow_run_id, name=self.label)
+        tags = run.tracker.client.get_run(mlflow_run_id).data.tags
+        self.reused = tags.get("kiln.cached.benchmark") == "true"
+        with get_client(sync_client=True) as prefect:
+            prefect.set_flow_run_name(UUID(tags["prefect.flow_run_id"]), self.label)
         if figures and figures.candidate:
             self.output_tokens_per_s = figures.candidate.output_tokens_per_s
         if figures and figures.quality:
@@ -113,8 +124,21 @@ def name_winner(run: TrackedRun, name: str, trials: list[Trial]) -> Trial | None
     table = trials_table(trials)
     tracker.client.log_table(tracker.run_id, table.by_column(), "trials.json")
     headline = f"# The winner: {as_text(winner.label)}" if winner else "# No trial passed"
-    create_markdown_artifact(f"{headline}\n\n{table.markdown()}", "sweep")
+    create_markdown_artifact("\n\n".join([headline, RULE, table.markdown(), *_links(run, trials)]), "sweep")
     return winner
+
+
+def _links(run: TrackedRun, trials: list[Trial]) -> list[str]:
+    addresses, experiment = lasting_addresses(run.home), run.tracker.experiment_id
+    runs = {trial.label: trial.mlflow_run_id for trial in trials if trial.mlflow_run_id}
+    if not (run.mlflow_page and runs):
+        return []
+    query = urlencode({"runs": json.dumps([*runs.values()]), "experiments": json.dumps([experiment])}, quote_via=quote)
+    pages = (f"- [{as_text(label)}]({addresses.mlflow_page(experiment, one)})" for label, one in runs.items())
+    return [
+        f"[Compare the trials in MLflow]({run.mlflow_page.partition('#')[0]}#/compare-runs?{query})",
+        "\n".join(pages),
+    ]
 
 
 def trials_table(trials: list[Trial]) -> Table:
@@ -122,7 +146,8 @@ def trials_table(trials: list[Trial]) -> Table:
         [
             trial.label,
             "needs approval" if trial.waits else trial.verdict or "no result",
-            *("" if x is None else f"{x:.4g}" for x in (trial.kl, trial.perplexity_ratio, trial.output_tokens_per_s)),
+            *("" if x is None else f"{x:.4g}" for x in (trial.kl, trial.perplexity_ratio)),
+            f"{trial.output_tokens_per_s:.4g}{', timed earlier' * trial.reused}" if trial.output_tokens_per_s else "",
             trial.mlflow_run_id or trial.problem or "",
         ]
         for trial in trials

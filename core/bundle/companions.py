@@ -9,7 +9,7 @@ from typing import Any
 
 from kiln.core.checkpoint.files import read_json_object
 
-_SETTINGS = ("config.json", "tokenizer_config.json", "generation_config.json")
+SETTINGS_FILES = ("config.json", "tokenizer_config.json", "generation_config.json")
 # Such as _name_or_path and tokenizer_file. Loaders replace them with the folder that they are given.
 _PATH_KEY = re.compile(r"_(?:path|file|dir)$")
 
@@ -27,7 +27,7 @@ def copy_companions(source: Path, names: Iterable[str], into: Path) -> None:
     """Copy these files. A file that names no path keeps its bytes."""
     for name in names:
         (into / name).parent.mkdir(parents=True, exist_ok=True)
-        settings = read_json_object(source / name) if name in _SETTINGS else {}
+        settings = read_json_object(source / name) if name in SETTINGS_FILES else {}
         if (cleaned := without_paths(settings)) == settings:
             shutil.copyfile(source / name, into / name)
         else:

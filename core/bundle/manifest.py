@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kiln.core.checkpoint.files import ADAPTER_CONFIG, TOKENIZER_FILES, is_weights, read_json_object
 from kiln.core.choices import Backend, KvCache, ScaleMethodName, Target, Verdict
@@ -42,6 +42,7 @@ class SourceRecord(Record):
     revision: str | None
     files: dict[str, str]  # name -> sha256. Of an adapter, its base's too
     base: BaseRecord | None = None
+    card: dict[str, str] = Field({}, exclude_if=lambda card: not card)  # its card's licence and base model
 
     @property
     def loaded(self) -> dict[str, str]:
@@ -149,6 +150,11 @@ class Manifest(Record):
     verification: Verification | None = None
     files: dict[str, str] = {}  # relative path -> sha256
     checksum: str = ""  # of the fields before `files`, which no other hash covers
+
+    @property
+    def judged(self) -> Verification:
+        assert self.verification, "only for a bundle that has been through the gate"
+        return self.verification
 
     @property
     def model_fingerprint(self) -> str:

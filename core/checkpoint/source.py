@@ -182,6 +182,7 @@ def _hub_error(model: str, revision: str, error: Exception) -> KilnError:
     cached = f" Or give a cached commit as the revision: {', '.join(others[:3])}." if others else ""
     return InputError(
         f"The model {model} is not a folder, its revision {revision} is not whole in the local cache, and the hub "
-        f"cannot be reached ({type(error).__name__}). Check the name and the network, or give a checkpoint folder."
+        f"cannot be reached ({type(error).__name__}). Check the name and the network. To bring it, run "
+        f"`hf download {model} --revision {revision} --local-dir DIR` on another host, copy DIR, and give that folder."
         + cached
     )

@@ -76,7 +76,7 @@ def judge_drift(fresh: Fit, calibrated: Fit | None, limits: Schedule, *, is_tune
     return Drift(fresh.samples, layers, [reason for reason in reasons if reason], notes)
 
 
-def drift_table(drift: Drift) -> Table:
+def drift_table(drift: Drift, limits: Schedule) -> Table:
     rows = [[str(row.layer), *("" if x is None else f"{x:.3g}" for x in astuple(row)[1:])] for row in drift.layers]
     columns = [
         "Layer",
@@ -87,7 +87,16 @@ def drift_table(drift: Drift) -> Table:
         "Expert shift",
         "Channel shift",
     ]
-    return Table(f"Each layer's worst module, over {drift.samples} requests", columns, rows)
+    bounds = [
+        "Limit",
+        f"{limits.max_clip_share:g} more than before",
+        f"{limits.max_underflow_share:g} more than before",
+        "",
+        f"{limits.max_range_growth:g}",
+        f"{limits.max_expert_shift:g}",
+        f"{limits.max_channel_shift:g} in the mean",
+    ]
+    return Table(f"Each layer's worst module, over {drift.samples} requests", columns, [bounds, *rows])
 
 
 def _shift(now: list[int], then: list[int]) -> float:

@@ -65,6 +65,7 @@ class Report:
     result: str = ""  # what became of it in the registry
     next_step: str = ""
     shows_speed: bool = True  # a CPU's says nothing of what FP8 gains
+    moves_champion: bool = True  # a trial that passes may still lose, and so is not green
     more_plots: dict[str, str] = field(default_factory=dict)
     more_tables: list[Table] = field(default_factory=list)
 

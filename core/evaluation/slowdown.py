@@ -30,15 +30,17 @@ class SpeedRecord:
     machine_s: list[float] = field(default_factory=list)  # `time_machine` between repeats, where a CPU serves
 
 
-def why_not_comparable(candidate: SpeedRecord, champion: SpeedRecord) -> str | None:
+def why_not_comparable(
+    candidate: SpeedRecord, champion: SpeedRecord, called: tuple[str, str] = ("the candidate", "the champion")
+) -> str | None:
     """What keeps two records from being compared, if anything. Other software does not: that is what is judged."""
     if (candidate.backend, candidate.hardware) != (champion.backend, champion.hardware):
-        return f"the champion was timed on {champion.hardware}, and the candidate on {candidate.hardware}"
+        return f"{called[1]} was timed on {champion.hardware}, and {called[0]} on {candidate.hardware}"
     names = sorted({*candidate.settings, *champion.settings})
     if differing := [name for name in names if candidate.settings.get(name) != champion.settings.get(name)]:
-        return f"the champion was served with another {', '.join(differing)}"
+        return f"{called[1]} was served with another {', '.join(differing)}"
     if [timed.load for timed in candidate.timed] != [timed.load for timed in champion.timed]:
-        return "the champion was timed under other loads"
+        return f"{called[1]} was timed under other loads"
     return None
 
 

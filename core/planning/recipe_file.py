@@ -17,7 +17,7 @@ from kiln.core.data.options import absolute_source, split_options
 from kiln.core.disk.text import read_text
 from kiln.core.errors import InputError
 from kiln.core.inc.quant_config import QuantConfig, quant_config_in
-from kiln.core.recipe import DEMO, DEMO_SUBJECT, Recipe, changed, nest
+from kiln.core.recipe import DEMO, DEMO_SUBJECT, Recipe, changed, nest, tag_pairs
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +51,10 @@ CHOICES = (
     "gate.require_backend",
     "gate.new_model",
     "gate.defaults",
+    "parent_run",
 )
 # Left blank, as by a template's unset variable, these would mean other inputs, another name or other limits.
-_NEVER_BLANK = (*INPUT_PATHS, "name", "revision", *(key for key in KNOWN_KEYS if key.startswith("gate.")))
+_NEVER_BLANK = (*INPUT_PATHS, "name", "revision", "parent_run", *(key for key in KNOWN_KEYS if key.startswith("gate.")))
 MERGED_AT_ONCE, MERGE_DEPTH = 8, 3
 _FIELDS = {
     f"{section}.{key}": str(field.annotation)
@@ -79,6 +80,8 @@ def load_recipe(
         from_file.pop("revision", None)  # it belongs to the model that was replaced
     if "base" in overrides and overrides["base"] != from_file.get("base", overrides["base"]):
         from_file.pop("base_revision", None)
+    if from_file.get("tags") and overrides.get("tags"):
+        overrides["tags"] = [*tag_pairs(from_file["tags"]), *tag_pairs(overrides["tags"])]
     given = from_file | overrides
     if unknown := [key for key in given if key not in KNOWN_KEYS]:
         raise InputError(f"{origins.get(unknown[0], 'Recipe')}: {_unknown_key(unknown[0])}")
@@ -93,6 +96,8 @@ def load_recipe(
             raise InputError(f"{origin}: this Kiln reads recipe format 1 only. Upgrade Kiln.") from None
         if first["type"] == "value_error":  # the value is not repeated: it may hold a secret
             raise InputError(f"{origin}: {key}: {first['ctx']['error']}.") from None
+        if key == "parent_run":
+            raise InputError(f"{origin}: parent_run takes the id of an MLflow run, of 32 characters.") from None
         is_name = first["type"] == "string_pattern_mismatch"
         rule = "Use up to 100 of the letters A to Z, digits, - and _, and begin with a letter or digit"
         shown = _SHOWN.repr(first["input"])
@@ -188,7 +193,11 @@ def _parse_yaml(text: str, path: Path) -> tuple[dict[str, Any], dict[str, str]]:
             if key in origins:
                 raise InputError(f"{where}: {_SHOWN.repr(key)} is given twice. Keep one.")
             origins[key] = where
-            if isinstance(node, yaml.MappingNode) and not prefix:
+            if isinstance(node, yaml.MappingNode) and key == "tags":
+                if not all(isinstance(part, yaml.ScalarNode) for pair in node.value for part in pair):
+                    raise InputError(f"{where}: each tag takes one value, with nothing nested in it.")
+                values[key] = [f"{name.value}={value.value}" for name, value in node.value]
+            elif isinstance(node, yaml.MappingNode) and not prefix:
                 walk(node, f"{key}.")
             elif not isinstance(node, yaml.ScalarNode):
                 if not all(isinstance(item, yaml.ScalarNode) for item in node.value):

@@ -1,6 +1,5 @@
 """The backend `emulated` from outside the server: what must be installed, and what it adds to a Gaudi's launch."""
 
-import os
 from pathlib import Path
 
 from kiln.core.choices import Target
@@ -8,7 +7,7 @@ from kiln.core.disk.files import fingerprint
 from kiln.core.errors import InputError
 from kiln.core.numerics.devices import DEVICES
 from kiln.serving.deployment import Deployment, config_in
-from kiln.serving.engine_python import PYTHON_VARIABLE, engine_versions
+from kiln.serving.engine_python import PYTHON_VARIABLE, engine_versions, host_setting
 from kiln.serving.gaudi import launch as gaudi
 from kiln.serving.gaudi.buckets.shapes import BLOCK
 from kiln.serving.gaudi.compatibility import MATRIX, Stack, check_stack
@@ -41,7 +40,7 @@ def environment(deployment: Deployment) -> dict[str, str | None]:
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # Intel's own bridge may be installed there
         "TORCHDYNAMO_DISABLE": "1",
         # Nothing is compiled, so warming up is worth its time only to try a bucket file.
-        "VLLM_SKIP_WARMUP": os.environ.get("VLLM_SKIP_WARMUP", "false" if deployment.buckets else "true"),
+        "VLLM_SKIP_WARMUP": host_setting("VLLM_SKIP_WARMUP") or ("false" if deployment.buckets else "true"),
         "CALC_SCALE_WITH_CGUID": "false",  # so INC computes scales in torch, and not with a kernel of the card's
         "CUDA_VISIBLE_DEVICES": "-1",
         "VLLM_HOST_IP": "127.0.0.1",

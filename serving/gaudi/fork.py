@@ -38,7 +38,7 @@ def fork_launch(deployment: Deployment, port: int) -> Launch:
     check_servable(deployment, launcher)
     folder = deployment.folder if launcher.loads_original else deployment.folder / PREPARED
     command = ["-m", f"vllm_gaudi.entrypoints.{family}", str(folder)]
-    command += ["--host", LOOPBACK, "--port", str(port), "--served-model-name", deployment.name]
+    command += ["--host", LOOPBACK, "--port", str(port), *deployment.name_flags]
     command += ["--tensor-parallel-size", str(deployment.tp), "--pipeline-parallel-size", str(deployment.pp)]
     if deployment.max_model_len:
         command += ["--max-model-len", str(deployment.max_model_len)]

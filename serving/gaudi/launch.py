@@ -1,11 +1,10 @@
 """The flags and environment that vllm-gaudi needs to serve a model."""
 
-import os
 from pathlib import Path
 
 from kiln.serving.cpu.settings import TARGET_VARIABLE
 from kiln.serving.deployment import Deployment, config_in, family_in
-from kiln.serving.engine_python import engine_versions
+from kiln.serving.engine_python import engine_versions, host_setting
 from kiln.serving.flags import CACHE_FLAG, DP_FLAGS, LENGTH_FLAG, PP_FLAGS, flag_number, flag_value
 from kiln.serving.gaudi import add_on, limits
 from kiln.serving.gaudi.buckets.shapes import BLOCK
@@ -30,7 +29,7 @@ def environment(deployment: Deployment) -> dict[str, str | None]:
         TARGET_VARIABLE: None,
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # forked workers can hang at exit
         # With data parallelism, vLLM's own wait ends after ten minutes of warm-up. Kiln's goes by progress.
-        "VLLM_ENGINE_READY_TIMEOUT_S": os.environ.get("VLLM_ENGINE_READY_TIMEOUT_S", str(WEEK_S)),
+        "VLLM_ENGINE_READY_TIMEOUT_S": host_setting("VLLM_ENGINE_READY_TIMEOUT_S") or str(WEEK_S),
         # Or block FP8 is rounded again as it loads, by row, and a linear with a bias breaks.
         "VLLM_HPU_FORCE_CHANNEL_FP8": "0",
         add_on.FLAT_STATES_VARIABLE: "1" if has_quirk("flat_states", engine_versions()["vllm-gaudi"]) else None,
@@ -43,7 +42,7 @@ def environment(deployment: Deployment) -> dict[str, str | None]:
         env["HPU_ALIGNED_SCALE"] = None  # would round an aligned scale up to the next one
     elif deployment.quantized_by:
         env["VLLM_SCALE_ADJUSTMENT"] = None  # FP8 from elsewhere reaches 448, which a Gaudi 2 must halve
-    if allowed := os.environ.get("VLLM_PLUGINS"):
+    if allowed := host_setting("VLLM_PLUGINS"):
         env["VLLM_PLUGINS"] = f"{allowed},{add_on.NAME}"
     if deployment.inc:
         env["QUANT_CONFIG"] = str(deployment.inc.quant_config)

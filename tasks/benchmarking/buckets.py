@@ -29,6 +29,7 @@ def resolve_buckets(run: TrackedRun, plan: ServePlan, model: Model, data: Source
         copy, stated = clean_copy(Path(recipe.serving.buckets).expanduser(), run.home.cache)
         if stated and BACKENDS[plan.backend].gaudi_plugin:  # now, and not when the first server boots
             check_within(stated, plan.served_limit, recipe.serving.max_num_seqs, recipe.serving.extra_flags)
+        run.tracker.text("buckets/buckets.txt", copy.read_text(encoding="utf-8"))  # for an export
         return copy
     source, column = (data, recipe.data.column) if data else (plan.held_out.source, recipe.benchmark.column)
     limits = Limits(plan.served_limit, recipe.serving.max_num_seqs or DEFAULT_SEQUENCES, CHUNK_TOKENS)

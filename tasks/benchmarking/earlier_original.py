@@ -11,8 +11,8 @@ from kiln.core.evaluation.driver import Earlier
 from kiln.core.evaluation.gaps import Gap
 from kiln.core.evaluation.suite import Answers, Suite
 from kiln.core.recipe import changed
+from kiln.serving.flags import risky_flags
 from kiln.tasks.benchmarking.served_model import RESULTS_FILE, ServedModel
-from kiln.tasks.runtime.permissions import risky_flags
 
 Settings = dict[str, Any]
 

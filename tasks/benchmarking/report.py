@@ -15,6 +15,7 @@ from kiln.core.evaluation.report import Report
 from kiln.core.evaluation.tables import QUESTIONS
 from kiln.core.numerics.devices import DEVICES
 from kiln.core.planning.plan import Plan
+from kiln.core.recipe import Schedule
 from kiln.core.search.trial import SearchTrial, plot_trials, trials_table
 from kiln.core.table import as_text
 from kiln.serving.backends import BACKENDS
@@ -65,7 +66,7 @@ def publish_report(
     report = Report(
         plan.name, facts, findings, decision, plan.recipe.gate, figures.examples, gains, result, next_step, on_cards
     )
-    _publish(run, report, decision, trials)
+    _publish(run, replace(report, moves_champion=plan.recipe.until != "gate"), decision, trials)
 
 
 def publish_miss(
@@ -116,12 +117,12 @@ def _gains(plan: Plan, figures: Figures, bundle: Bundle, *, on_cards: bool) -> l
 
 
 def publish_recalibration(
-    run: TrackedRun, action: str, reasons: list[str], drift: Drift | None, verdict: str | None
+    run: TrackedRun, action: str, reasons: list[str], drift: Drift | None, limits: Schedule, verdict: str | None
 ) -> None:
     tags = {"kiln.action": action, "kiln.reasons": "; ".join(reasons)}
     run.tracker.tags(tags | ({"kiln.verdict": verdict} if verdict else {}))
     lines = [f"# {action.capitalize()}: {verdict}" if verdict else f"# {action.capitalize()}", ""]
     lines += [f"- {as_text(line)}" for line in (*reasons, *(drift.notes if drift else ()))]
     if drift and drift.layers:
-        lines += ["", (table := drift_table(drift)).title, "", table.markdown()]
+        lines += ["", (table := drift_table(drift, limits)).title, "", table.markdown()]
     create_markdown_artifact("\n".join(lines), "recalibration", action)

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from kiln.core.bundle.manifest import Manifest, read_manifest
@@ -65,16 +66,19 @@ class Champion:
 
     def speed(self) -> SpeedRecord | None:
         """Its speed when it last passed. None if that run's record is gone."""
-        with tempfile.TemporaryDirectory() as scratch:
-            try:
-                path = self.run.tracker.client.download_artifacts(self._last_passed_in, SPEED_ARTIFACT, scratch)
-                return load_results(Path(path), SpeedRecord)
-            except (MlflowException, OSError, InputError):
-                return None
+        return speed_record(self.run.tracker.client, self._last_passed_in)
 
     @property
     def _last_passed_in(self) -> str:
         return str(self.version.tags.get(version_tags.RETESTED, self.version.run_id))
+
+
+def speed_record(client: MlflowClient, run_id: str) -> SpeedRecord | None:
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            return load_results(Path(client.download_artifacts(run_id, SPEED_ARTIFACT, scratch)), SpeedRecord)
+        except (MlflowException, OSError, InputError):
+            return None
 
 
 def find_champion(run: TrackedRun, name: str) -> Champion | None:

@@ -12,7 +12,10 @@ from mlflow.exceptions import MlflowException
 from safetensors.numpy import load_file
 
 from kiln.core.errors import InputError
+from kiln.core.evaluation.slowdown import SpeedRecord, slowdowns_from_records, why_not_comparable
+from kiln.core.numerics.intervals import Interval
 from kiln.tasks.registry import version_tags
+from kiln.tasks.registry.champion import speed_record
 from kiln.tasks.registry.versions import resolve_version
 from kiln.tasks.runtime.artifact_store import ArtifactStore
 
@@ -23,9 +26,9 @@ FACTS = {
     "recipe": ("target", "preset", "scale_method", "kv_cache"),
     "engine": ("backend", "engine", "hardware", "version"),
 }
-_FIGURES = re.compile(
-    r"(quality\w*|tasks|tuning|drift)/(?!.*(_by_layer|_by_length|layer_error))|speed_\w+/(candidate_[^/]*|slowdown_\w+)$"
-)
+_FIGURES = re.compile(r"(quality\w*|tasks|tuning|drift)/(?!.*(_by_layer|_by_length|layer_error))|bundle/")
+_SPEEDS = re.compile(r"speed_\w+/candidate_[^/]*$")
+_BUNDLE_TAGS = (version_tags.FINGERPRINT, version_tags.BUILD)
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 # A run that has the second recorded its scales before tuning moved them.
 _SCALES, _MOVED = "scales/scales.safetensors", "scales/moved_by_tuning.json"
@@ -41,6 +44,8 @@ class Differences:
     scales_compared: int | None  # None if a run has no scales
     scales_moved: dict[str, Pair]  # by tensor; of scales for each row, the mean
     figures: dict[str, Pair]
+    slowdowns: dict[str, Interval]  # by workload: the second's time over the first's, as the gate reckons it
+    speed_note: str | None  # why there are none
 
 
 def compare_runs(client: MlflowClient, first: str, second: str) -> Differences:
@@ -54,8 +59,16 @@ def compare_runs(client: MlflowClient, first: str, second: str) -> Differences:
         subject = "weights" if key in ("model", "revision") else "data" if key.endswith("source") else "recipe"
         if None not in pair and pair != differences["recipe"].get(key.removeprefix("quantization.")):
             differences[subject][key] = pair
+    # Runs that do not record their bundle's hash have that of its inputs.
+    tag = next((key for key in _BUNDLE_TAGS if all(key in run.data.tags for run in runs)), "")
+    differences["weights"] |= _differing(*({"bundle": run.data.tags.get(tag)} for run in runs))
+    slowdowns, speed_note = _compare_speed(*(speed_record(client, run.info.run_id) for run in runs))
     before, after = (_scales(client, run) for run in runs)
-    metrics = [{key: value for key, value in run.data.metrics.items() if _FIGURES.match(key)} for run in runs]
+    shown = [_FIGURES, _SPEEDS] if slowdowns else [_FIGURES]
+    metrics = [
+        {key: value for key, value in run.data.metrics.items() if any(kind.match(key) for kind in shown)}
+        for run in runs
+    ]
     return Differences(
         runs=(runs[0].info.run_id, runs[1].info.run_id),
         verdicts=(runs[0].data.tags.get("kiln.verdict"), runs[1].data.tags.get("kiln.verdict")),
@@ -63,7 +76,16 @@ def compare_runs(client: MlflowClient, first: str, second: str) -> Differences:
         scales_compared=len(before | after) if before and after else None,
         scales_moved=_differing(before, after) if before and after else {},
         figures={key: (metrics[0].get(key), metrics[1].get(key)) for key in sorted(metrics[0] | metrics[1])},
+        slowdowns=slowdowns,
+        speed_note=speed_note,
     )
+
+
+def _compare_speed(first: SpeedRecord | None, second: SpeedRecord | None) -> tuple[dict[str, Interval], str | None]:
+    if not (first and second):
+        return {}, "a run was not timed"
+    why = why_not_comparable(second, first, ("B", "A"))
+    return ({}, why) if why else (slowdowns_from_records(second, first), None)
 
 
 def _find_run(client: MlflowClient, given: str) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 from mlflow import MlflowClient
@@ -30,6 +31,11 @@ def versions_of_all(client: MlflowClient, where: str | None = None) -> list[Any]
 def all_copies(client: MlflowClient, experiment_id: str, where: str | None = None) -> list[Any]:
     """An experiment's logged models."""
     return list(_pages(client.search_logged_models, experiment_ids=[experiment_id], filter_string=where))
+
+
+def all_runs(client: MlflowClient, experiments: list[str], where: str, most: int) -> list[Any]:
+    """The latest first."""
+    return list(islice(_pages(client.search_runs, experiment_ids=experiments, filter_string=where), most))
 
 
 def copy_id(client: MlflowClient, version: Any) -> str | None:

@@ -31,7 +31,8 @@ def log_bundle_scales(tracker: Recorder, folder: Path, manifest: Manifest, known
         tracker.artifact(Path(scratch), FOLDER)
     rows = scales.renamed_rows(labels)
     columns = {column.name: [getattr(row, column.name) for row in rows] for column in fields(ScaleRow)}
-    tracker.table(f"{FOLDER}/table.json", columns)
+    for name in (f"{FOLDER}/table.json", "scales.json"):  # MLflow's Compare lists only files at the top
+        tracker.table(name, columns)
     headrooms = [row.headroom for row in rows]
     least = {"scales/least_headroom": min(headrooms)} if headrooms and not any(map(math.isnan, headrooms)) else {}
     tracker.metrics({"scales/count": len(rows)} | least)

@@ -1,36 +1,20 @@
 """What a run may ask for when it comes from Prefect's form or API, where whoever can reach the server fills it in."""
 
 import os
-from collections.abc import Sequence
 
 from prefect import get_client
 from prefect.runtime import deployment, flow_run
 
 from kiln.core.errors import InputError
 from kiln.core.recipe import DEMO, DEMO_SUBJECT, Recipe
-from kiln.serving.flags import flag_name
+from kiln.serving.flags import risky_flags
 
 ALLOW_VARIABLE = "KILN_ALLOW_CODE"
-# A list of what is known to be harmless: vLLM has many flags that load code, and takes any prefix of a flag's name.
-HARMLESS_FLAGS = frozenset(
-    f"--{prefix}{name}"
-    for prefix in ("", "no-")
-    for name in (
-        *("enforce-eager", "async-scheduling", "enable-prefix-caching", "enable-chunked-prefill", "disable-log-stats"),
-        *("gpu-memory-utilization", "max-num-batched-tokens", "block-size", "seed", "max-logprobs"),
-        *("num-gpu-blocks-override", "kv-cache-memory-bytes", "disable-sliding-window", "long-prefill-token-threshold"),
-    )
-)
 
 
 def is_from_a_deployment() -> bool:
     """Whether a deployment started this run, or the run whose subflow it is."""
     return bool(deployment.id or flow_run.parent_deployment_id)
-
-
-def risky_flags(words: Sequence[str]) -> list[str]:
-    flags = (flag_name(word) for word in words if word.startswith("-"))
-    return [flag for flag in flags if flag not in HARMLESS_FLAGS]
 
 
 def check_permitted(recipe: Recipe) -> None:

@@ -10,10 +10,12 @@ from pathlib import Path
 
 from prefect.logging.handlers import APILogHandler
 
-from kiln.core.errors import KilnError, for_terminal, is_interruption
+from kiln.core.errors import InputError, KilnError, for_terminal, is_interruption
 from kiln.core.privacy import operator_allows_text
 from kiln.core.secrets import without_secrets
 from kiln.tasks.runtime.permissions import is_from_a_deployment
+
+PREFECTS_LOGGERS = ("prefect.flow_runs", "prefect.task_runs", "prefect.engine")
 
 
 @contextmanager
@@ -52,6 +54,8 @@ def _recordable(error: Exception) -> Exception:
 def logs_sent_to_prefect() -> Iterator[None]:
     logger, handler = logging.getLogger("kiln"), _MaskingHandler()
     level = logger.level
+    for name in PREFECTS_LOGGERS:  # they stay: Prefect logs a flow's error after this block has ended
+        logging.getLogger(name).addFilter(_without_traceback)
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
@@ -59,6 +63,13 @@ def logs_sent_to_prefect() -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+def _without_traceback(record: logging.LogRecord) -> bool:
+    """Bad input is told in one line."""
+    if record.exc_info and isinstance(error := record.exc_info[1], InputError):
+        record.msg, record.args, record.exc_info = str(error), (), None
+    return True
 
 
 class _MaskingHandler(APILogHandler):

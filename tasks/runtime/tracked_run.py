@@ -4,12 +4,13 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self, TypeVar
 from uuid import UUID
 
 import mlflow
+from mlflow.exceptions import MlflowException
 from prefect import task
 from prefect.artifacts import create_link_artifact
 from prefect.cache_policies import NO_CACHE
@@ -17,8 +18,8 @@ from prefect.runtime import flow_run, task_run
 
 from kiln.core.checkpoint.source import model_label
 from kiln.core.disk.cache import KILN_VERSION
-from kiln.core.disk.home import open_home
-from kiln.core.errors import KilnError, is_interruption
+from kiln.core.disk.home import Home, open_home
+from kiln.core.errors import InputError, KilnError, is_interruption
 from kiln.core.host.isolation import die_with_parent
 from kiln.core.models.pinned import Model
 from kiln.core.parts import Spread
@@ -33,7 +34,7 @@ from kiln.tasks.runtime.notifications import announce
 from kiln.tasks.runtime.permissions import check_permitted, is_from_a_deployment
 from kiln.tasks.runtime.recordable import logs_sent_to_prefect, recordable_errors
 from kiln.tasks.runtime.run import Run
-from kiln.tasks.runtime.tracking import DESCRIPTION, Tracker
+from kiln.tasks.runtime.tracking import DESCRIPTION, Tracker, mlflow_client
 from kiln.tasks.servers.addresses import lasting_addresses
 from kiln.tasks.servers.prefect_patience import outlast_restarts
 
@@ -48,6 +49,8 @@ class TrackedRun(Run):
     tracker: Tracker
     mlflow_page: str | None = None
     bar: LiveProgress | None = None  # of the stage that is running
+    parent_run: str | None = None  # the user's, that the outermost run follows
+    lineage: dict[str, str] = field(default_factory=dict)  # the tags of a version that is judged again
 
     @property
     def logs(self) -> Path:
@@ -98,9 +101,9 @@ _ENCLOSING: ContextVar[TrackedRun | None] = ContextVar("enclosing run", default=
 
 @contextmanager
 def tracked_run(recipe: Recipe) -> Iterator[TrackedRun]:
-    """Open a flow's MLflow run, as a child of the enclosing run or of the caller's active one.
+    """Open a flow's MLflow run, as a child of the enclosing run, the recipe's parent, or the caller's active run.
 
-    Any way out but a return, Ctrl-C and cancellation too, marks the MLflow run failed.
+    An error or Ctrl-C marks the MLflow run failed. Cancelling a deployment's run marks it killed.
     """
     set_library_defaults()
     home, parent, name = open_home(), _ENCLOSING.get(), recipe.name or model_slug(model_label(recipe.model))
@@ -114,12 +117,11 @@ def tracked_run(recipe: Recipe) -> Iterator[TrackedRun]:
         "prefect.flow_run_id": str(flow_run.id),
         DESCRIPTION: f"[This run in Prefect]({addresses.prefect_page(str(flow_run.id))})",
     }
-    if parent:
-        tags["mlflow.parentRunId"] = parent.tracker.run_id
-    elif users_run := mlflow.active_run():
-        tags["mlflow.parentRunId"] = users_run.info.run_id
     with failure_announced(name):
-        tracker = Tracker(home, f"{name} {flow_run.name}", tags)
+        follows = parent.parent_run if parent else _users_run(home, recipe)
+        if above := parent.tracker.run_id if parent else follows:
+            tags["mlflow.parentRunId"] = above
+        tracker = Tracker(home, f"{name} {flow_run.name}", recipe.tag_values | tags)
     with (
         marked_as_running(home, tracker.run_id),
         failure_announced(name, tracker.run_id),
@@ -132,12 +134,26 @@ def tracked_run(recipe: Recipe) -> Iterator[TrackedRun]:
             close_abandoned(home, tracker.client)
         tracker.params(recipe.flat())
         page = addresses.mlflow_page(tracker.experiment_id, tracker.run_id)
-        run = TrackedRun(home, tracker, resources, mlflow_page=page)
+        run = TrackedRun(home, tracker, resources, mlflow_page=page, parent_run=follows)
         if page:
             create_link_artifact(page, "This run in MLflow", "mlflow-run")
         resources.callback(_ENCLOSING.reset, _ENCLOSING.set(run))
         check_permitted(recipe)
         yield run
+
+
+def _users_run(home: Home, recipe: Recipe) -> str | None:
+    if not recipe.parent_run:
+        return active.info.run_id if (active := mlflow.active_run()) else None
+    try:
+        return str(mlflow_client(home).get_run(recipe.parent_run).info.run_id)
+    except MlflowException as error:
+        if error.get_http_status_code() >= 500:
+            raise
+        raise InputError(
+            f"MLflow has no run {recipe.parent_run} to be the parent. If it is on another server, set "
+            "MLFLOW_TRACKING_URI to that one, or name the run in a tag."
+        ) from None
 
 
 @contextmanager
@@ -171,6 +187,6 @@ def _mark_failed(tracker: Tracker, error: BaseException) -> None:
     was_stopped = is_interruption(error) or not isinstance(error, Exception)
     try:
         tracker.tags({"kiln.error": "Interrupted." if was_stopped else without_secrets(cause)})
-        tracker.finish("FAILED")
+        tracker.finish("KILLED" if was_stopped and is_from_a_deployment() else "FAILED")
     except Exception:  # must not hide the run's own error
         log.warning("MLflow could not be told that run %s failed.", tracker.run_id)

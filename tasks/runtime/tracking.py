@@ -145,8 +145,14 @@ class Tracker(Recorder):
                 return Path(self.client.download_artifacts(run.info.run_id, name, str(into)))
         return None
 
-    def finish(self, status: Literal["FINISHED", "FAILED"]) -> None:
+    def finish(self, status: Literal["FINISHED", "FAILED", "KILLED"]) -> None:
         self.client.set_terminated(self.run_id, status)
+
+
+def run_link(run: Any, artifact: str | None = None) -> str:
+    """For a text within MLflow's own pages, wherever they are served."""
+    page = f"#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}"
+    return f"{page}/artifacts/{artifact}" if artifact else page
 
 
 def experiment_name() -> str:

@@ -125,7 +125,7 @@ def form_of(up, name="release/release"):
 @pytest.mark.parametrize("name", ["release/release", "sweep/sweep", "release/demo"])
 def test_what_a_form_shows_is_what_it_sends(up, page, name):
     page.goto(form_of(up, name))
-    model = field(page, "A Hugging Face model id").locator("textarea")
+    model = field(page, "A checkpoint or LoRA adapter").locator("textarea")
     opened = DEMO if name == "release/demo" else Recipe(model="org/typed")
     assert model.input_value() == (DEMO.model if name == "release/demo" else "")
     model.fill(opened.model)
@@ -140,8 +140,8 @@ def test_what_a_form_shows_is_what_it_sends(up, page, name):
 @in_chromium
 def test_a_run_is_started_from_the_form_cancelled_and_retried(up, page):
     page.goto(form := form_of(up))
-    field(page, "A Hugging Face model id").wait_for()
-    for group in ("The text to calibrate on", "What becomes FP8", "How vLLM is started", "The limits that a candidate"):
+    field(page, "A checkpoint or LoRA adapter").wait_for()
+    for group in ("A file, a folder or a Hugging Face", "How vLLM is started", "The limits that a candidate"):
         assert page.get_by_text(group).first.is_visible()
     assert page.locator(".schema-form-property .p-code-input, input[type=password]").count() == 0
 
@@ -180,7 +180,7 @@ def test_a_run_is_started_from_the_form_cancelled_and_retried(up, page):
     until(lambda: state(up, flow_run)["type"] != "CANCELLED")
     assert ends(up, flow_run)["name"] == "Completed"
     retried, cancelled = mlflow_runs(up, flow_run)
-    assert (cancelled.info.status, retried.data.tags["kiln.preset"]) == ("FAILED", "intel")
+    assert (cancelled.info.status, retried.data.tags["kiln.preset"]) == ("KILLED", "intel")
     assert retried.data.tags["kiln.cached.measure"] == retried.data.tags["kiln.cached.prepare"] == "true"
     assert until(lambda: up.posts)[0]["text"].startswith("tiny: Version 1 is the champion")
     assert (refusal := ends(up, approval["id"]))["type"] == "FAILED" and "nobody" in refusal["message"]

@@ -1,16 +1,14 @@
 """A model from an adapter, from MLflow and from S3, with a record of where it came from."""
 
 import shutil
-from contextlib import contextmanager
 
 import pytest
 
 from kiln.core.bundle.manifest import read_manifest
 from kiln.core.errors import InputError
-from kiln.serving.process.ports import LOOPBACK, claim_port
 from support.adapters import save_adapter
 from support.gaudi import gaudi_host
-from support.stores import BOOT_TIMEOUT_S, seaweedfs
+from support.stores import s3
 from support.tiny_models import save_tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain_stages", "blank_plots")]
@@ -91,25 +89,6 @@ def test_a_model_that_mlflow_transformers_logged(weights_of, mlflow, tiny_source
         logged = fluent.transformers.log_model(parts, name="bot", task="text-generation", pip_requirements=[])
     for address in (logged.model_uri, f"runs:/{run.info.run_id}/bot"):
         assert weights_of(address)[1]["kiln.source_run"] == run.info.run_id
-
-
-@contextmanager
-def s3(folder, monkeypatch):
-    import boto3
-
-    login, port = {"AWS_ACCESS_KEY_ID": "kiln", "AWS_SECRET_ACCESS_KEY": "secret"}, claim_port()
-    arguments = [
-        "server",
-        f"-dir={folder}",
-        f"-ip={LOOPBACK}",
-        "-master.telemetry=false",
-        "-master.volumeSizeLimitMB=64",
-    ]
-    with seaweedfs([*arguments, "-s3", f"-s3.port={port}", "-s3.port.iceberg=0"], login, port, folder) as server:
-        server.wait_until_ready(BOOT_TIMEOUT_S)
-        for name, value in (login | {"AWS_ENDPOINT_URL": f"http://{LOOPBACK}:{port}"}).items():
-            monkeypatch.setenv(name, value)
-        yield boto3.Session().client("s3")
 
 
 @pytest.mark.extended

@@ -54,6 +54,15 @@ def test_its_files_and_its_registry_open(stored, kiln):
     assert kiln("rollback", "shop")["version"] == 1
 
 
+def test_its_champion_is_listed_and_exported_without_its_paths(stored, kiln, tmp_path):
+    (model,) = kiln("status")["models"]
+    assert (model["name"], model["champion"]["version"]) == ("shop", 1) and model["champion"]["figures"]["kl"] > 0
+    assert [one["event"] for one in kiln("history", "shop")["events"]] == ["promoted", "promoted", "rolled back"]
+    kiln("export", "models:/shop@champion", "-o", (out := tmp_path / "out"), "--weights", out / "weights")
+    assert not [path for path in out.rglob("*") if path.is_file() and MADE_IN.encode() in path.read_bytes()]
+    assert kiln("verify", out / "weights")["verification"]["verdict"] == "pass"
+
+
 def test_its_champion_its_rollback_and_its_own_data_still_count(stored, capsys):
     from kiln.flows.promote import promote
     from kiln.flows.release import release

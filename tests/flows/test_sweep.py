@@ -44,10 +44,11 @@ def test_compare_says_what_differs(swept, capsys):
     aligned, _, arbitrary = (trial.mlflow_run_id for trial in swept.trials[:3])
     found = compare(aligned, arbitrary)
     differing = {subject: pairs for subject, pairs in found["differences"].items() if pairs}
+    assert len(set(differing.pop("weights")["bundle"])) == 2
     assert differing == {"recipe": {"scale_method": ["maxabs_hw", "maxabs_arbitrary"]}}
     before, after = found["scales_moved"]["model.layers.1.mlp.down_proj.input_scale"]
     assert after < before < 2 * after and found["figures"]["quality/kl"][0] > 0
     assert compare(swept.winner.mlflow_run_id, "swept@champion")["scales_moved"] == {}
-    assert main(["compare", aligned, arbitrary]) == 0 and "The same: weights, data, engine" in capsys.readouterr().out
+    assert main(["compare", aligned, arbitrary]) == 0 and "The same: data, engine" in capsys.readouterr().out
     assert main(["compare", aligned, "0" * 32]) == 2
     assert main(["compare", aligned, "swept/7"]) == 2 and "swept/1, swept@champion" in capsys.readouterr().err

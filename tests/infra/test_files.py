@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tomllib
@@ -18,17 +17,13 @@ from kiln.flows.pools import open_variables
 from kiln.serving.engine_python import installed_version
 from kiln.serving.gaudi.compile_cache import LOCAL_VARIABLE
 from support.compose import INFRA, new_secrets
+from support.compose_tool import read_compose
 
 ROOT = INFRA.parent
 
 
 def compose_config(env_file):
-    command = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
-    if not shutil.which(command[0]) or subprocess.run([*command, "version"], capture_output=True).returncode:
-        pytest.skip("Docker Compose is not installed")
-    command += ["--file", INFRA / "compose.yaml", "--env-file", env_file, "--profile", "*", "config", "--format=json"]
-    env = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
-    return subprocess.run(command, env=env, capture_output=True, text=True)
+    return read_compose(INFRA / "compose.yaml", "--env-file", env_file, "--profile", "*")
 
 
 def test_compose_takes_the_file_and_publishes_only_on_loopback(tmp_path):

@@ -67,3 +67,22 @@ def seaweedfs(arguments, env, port, folder):
     command = [program("weed"), "-logtostderr", *arguments, "-volume.preStopSeconds=0", "-volume.minFreeSpace=0"]
     command += [f"-{name}={number}" for name, number in zip(names, ports, strict=False)]
     return Server("SeaweedFS", Launch(command, env, port, "/healthz", grace_s=0), folder / "seaweedfs.log")
+
+
+@contextmanager
+def s3(folder, monkeypatch):
+    import boto3
+
+    login, port = {"AWS_ACCESS_KEY_ID": "kiln", "AWS_SECRET_ACCESS_KEY": "secret"}, claim_port()
+    arguments = [
+        "server",
+        f"-dir={folder}",
+        f"-ip={LOOPBACK}",
+        "-master.telemetry=false",
+        "-master.volumeSizeLimitMB=64",
+    ]
+    with seaweedfs([*arguments, "-s3", f"-s3.port={port}", "-s3.port.iceberg=0"], login, port, folder) as server:
+        server.wait_until_ready(BOOT_TIMEOUT_S)
+        for name, value in (login | {"AWS_ENDPOINT_URL": f"http://{LOOPBACK}:{port}"}).items():
+            monkeypatch.setenv(name, value)
+        yield boto3.Session().client("s3")

@@ -184,3 +184,18 @@ def test_the_plan_refuses_too_many_tokens_and_counts_memory_for_long_samples(tmp
     assert long - short > 9216 * 2 * LLAMA_405B["intermediate_size"] * 4  # one sample's gate and up, in float32
     with pytest.raises(InputError, match="pass the limit of 100,000,000 tokens"):
         plan(**{"data.samples": 100_000})
+
+
+@pytest.mark.parametrize("tags", ["{Week: 07, run.id: a=b}", "[Week=07, ' run.id = a=b']"])
+def test_tags_are_a_mapping_or_pairs_and_flags_add_to_them(tmp_path, tags):
+    (path := tmp_path / "recipe.yaml").write_text(f"model: org/m\ntags: {tags}")
+    assert load_recipe(path).tag_values == {"Week": "07", "run.id": "a=b"}
+    assert load_recipe(path, {"tags": ["Week=8", "by=me"]}).tag_values == {"Week": "8", "run.id": "a=b", "by": "me"}
+
+
+@pytest.mark.parametrize(
+    "tag", ["week", "week=", "=1", "kiln.verdict=pass", "MLflow.user=x", "a'b=1", "a..b=1", "../a=1"]
+)
+def test_a_tag_that_is_no_pair_or_would_pass_for_kilns_is_refused(tag):
+    with pytest.raises(InputError, match="tags"):
+        load_recipe(None, {"model": "org/m", "tags": [tag]})

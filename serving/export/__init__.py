@@ -1,0 +1,1 @@
+"""What a serving team needs to run a release without Kiln."""

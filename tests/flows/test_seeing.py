@@ -1,0 +1,121 @@
+"""What status, history and MLflow tell of a model's life."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from kiln.api import InputError, history, status
+from kiln.cli.main import main
+from support.gaudi import gaudi_host
+from support.tiny_models import save_tiny_model
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain_stages", "blank_plots")]
+
+
+@pytest.fixture(scope="module")
+def life(release_on_gaudi, mlflow, tmp_path_factory):
+    """Released, refused, replaced, rolled back and challenged. Gives the training run and the first outcome."""
+    training = mlflow.create_run(mlflow.create_experiment("training")).info.run_id
+    first = release_on_gaudi(name="seen", tags={"week": 1, "team": "a=b"}, parent_run=training)
+    assert not release_on_gaudi(name="seen", gate__max_kl=1e-9).passed
+    for seed in (5, 6):
+        assert release_on_gaudi(name="seen", model=save_tiny_model(tmp_path_factory.mktemp("week"), seed=seed)).waits
+        if seed == 5:
+            assert main(["approve", "seen", "--reason", "better at refunds", "--by", "ops"]) == 0
+            assert main(["rollback", "seen", "--reason", "rude \x1b[2J"]) == 0
+    return training, first
+
+
+def test_status_has_the_champion_and_what_waits(life, kiln):
+    (model,) = (one for one in kiln("status")["models"] if one["name"] == "seen")
+    champion, quality = model["champion"], life[1].figures.quality
+    assert (champion["version"], champion["backend"], model["challenger"]["version"]) == (1, "hpu", 3)
+    assert champion["figures"]["kl"] == pytest.approx(quality.kl, rel=1e-3)
+    assert (champion["tags"], champion["parent_run"]) == ({"week": "1", "team": "a=b"}, life[0])
+    assert (model["last_recalibration"], model["next_recalibration"]) == (None, None)
+
+
+def test_history_tells_what_happened_and_why(life, capsys):
+    events = history("seen").events
+    assert [(one.event, one.version) for one in events] == [
+        ("promoted", 1),
+        ("refused", None),
+        ("waiting", 2),
+        ("approved", 2),
+        ("rolled back", 2),
+        ("waiting", 3),
+    ]
+    assert "KL" in events[1].reasons and (events[3].by, events[3].reasons) == ("ops", "better at refunds")
+    assert main(["history", "seen"]) == 0 and "rude \\x1b[2J" in capsys.readouterr().out
+    for name in ("unseen", "x' OR '1'='1"):
+        with pytest.raises(InputError, match="seen"):
+            history(name)
+
+
+def test_status_has_the_last_recalibration_and_the_next(life, recipe_for, home, tmp_path):
+    from prefect import get_client
+
+    from kiln.flows.offers import Offer, options_for
+    from kiln.flows.recalibrate import recalibrate
+
+    keys = {"schedule__cron": "0 3 1 1 *", "schedule__timezone": "Europe/Berlin", "schedule__traffic": str(tmp_path)}
+    recipe = recipe_for(name="seen", **keys)
+    done = recalibrate(recipe)
+    with get_client(sync_client=True) as client:
+        options = options_for(client, Offer(recalibrate, "seen", recipe, is_scheduled=True))
+        deployment = recalibrate.to_deployment(**options).apply()
+        try:
+            for is_embedded in (False, True):
+                with pytest.MonkeyPatch.context() as patch:
+                    if is_embedded:
+                        patch.delenv("PREFECT_API_URL")
+                    (model,) = (one for one in status() if one.name == "seen")
+                assert model.next_recalibration.endswith("-01-01T02:00:00+00:00")
+                assert model.last_recalibration.mlflow_run_id == done.mlflow_run_id
+        finally:
+            client.delete_deployment(deployment)
+
+
+@pytest.mark.parametrize("command", [["status"], ["history", "seen"]])
+def test_neither_loads_prefect_or_torch(life, command):
+    loaded = "{'prefect', 'torch'} & {*sys.modules}"
+    code = f"import sys; from kiln.cli.main import main; sys.exit(main({command}) or {loaded} or 0)"
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ, capture_output=True, text=True)
+    assert done.returncode == 0 and "version 1" in done.stdout, done.stderr
+
+
+def test_a_version_leads_to_its_checks_its_report_and_its_training(life, mlflow):
+    training, first = life
+    version, run = mlflow.get_model_version("seen", "1"), mlflow.get_run(first.mlflow_run_id)
+    assert (run.data.tags["mlflow.parentRunId"], run.data.tags["week"]) == (training, "1")
+    for part in (f"{first.mlflow_run_id}/artifacts/report.html", training, "| perplexity ratio |"):
+        assert part in version.description
+    (output,) = run.outputs.model_outputs
+    logged = mlflow.get_logged_model(output.model_id)
+    assert json.loads(logged.tags["mlflow.modelVersions"]) == [{"name": "seen", "version": 1}]
+    assert "model/kl" in [metric.key for metric in logged.metrics]
+
+
+def test_a_parent_that_mlflow_lacks_is_refused(run_release):
+    with pytest.raises(InputError, match="to be the parent"):
+        run_release(parent_run="0" * 32)
+
+
+def test_speed_is_compared_only_where_the_gate_would(life, release_on_gaudi, kiln):
+    assert kiln("compare", "seen/1", "seen/2")["slowdowns"]
+    other = release_on_gaudi(name="loaded", benchmark__output_tokens=6)
+    found = kiln("compare", "seen/1", other.mlflow_run_id)
+    assert found["speed_note"] == "A was timed under other loads" and not found["slowdowns"]
+    assert not [key for key in found["figures"] if "speed" in key] and "bundle" not in found["differences"]["weights"]
+
+
+def test_a_version_that_is_judged_again_keeps_its_lineage(life, recipe_for, tmp_path, mlflow):
+    from kiln.flows.promote import promote
+
+    with gaudi_host(tmp_path, busy=[]):
+        again = promote("models:/seen/1", recipe_for(name="copied", measure__device="cpu", tags=["week=2"]))
+    tags = mlflow.get_model_version("copied", str(again.release.version)).tags
+    assert (tags["week"], tags["team"], tags["kiln.parent_run"]) == ("2", "a=b", life[0])
