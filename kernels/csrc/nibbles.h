@@ -67,6 +67,8 @@ template <class Widening, int Rows, int Panels>
   constexpr Index near = kFetchAhead / sizeof(std::uint32_t);
   const auto* inputs = reinterpret_cast<const typename Widening::Left*>(tile.left);
   const Bf16* scales = tile.scales;
+  for (Index at = 0; at < near; at += kPanel / 2)  // nothing has fetched ahead for a thread's first tile
+    for (int p = 0; p < Panels; ++p) __builtin_prefetch(tile.words + p * panel_words + at);
   for (std::size_t k = 0, at = 0; Index(k) < tile.depth; scales += kPanel) {
     Floats sums[Panels][Rows][kPanelVectors] = {};
     for (int p = 0; p < Panels; ++p) __builtin_prefetch(scales + (Panels + p) * panel_scales);
