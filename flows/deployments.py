@@ -4,7 +4,8 @@ import asyncio
 import logging
 import signal
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
+from uuid import UUID
 
 from prefect import get_client
 from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags
@@ -12,6 +13,7 @@ from prefect.runner import Runner
 
 from kiln.core.recipe import DEMO, Recipe
 from kiln.flows.approve import approve
+from kiln.flows.form import shorten_form
 from kiln.flows.offers import Offer, is_paused, options_for, withdraw
 from kiln.flows.recalibrate import recalibrate
 from kiln.flows.release import release
@@ -52,7 +54,8 @@ def offer_deployments(recipes: Sequence[Recipe], *, sole: bool) -> tuple[list[Ru
             runners.append(_Runner(name=lane, limit=1, query_seconds=2, pause_on_shutdown=False))
             for offer in offers:
                 options = options_for(client, offer)
-                served.append(runners[-1].add_flow(offer.flow, **options))
+                served.append(cast(UUID, runners[-1].add_flow(offer.flow, **options)))
+                shorten_form(client, served[-1], offer.flow)
                 if is_paused(options):
                     paused[offer.full_name] = "it was switched off in Prefect"
         scheduled = DeploymentFilter(tags=DeploymentFilterTags(all_=[SCHEDULED_TAG]))

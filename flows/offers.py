@@ -11,11 +11,9 @@ from prefect.schedules import Cron
 from prefect.types.entrypoint import EntrypointType
 
 from kiln.core.recipe import Recipe
-from kiln.flows.form import shorten_form
 from kiln.tasks.runtime.notifications import TAG
 
 WITHDRAWN_TAG = "kiln-paused-no-recipe"  # tells Kiln's own pause from a person's
-SCHEDULED_FLOWS = ("recalibrate", "retest")
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,6 @@ class Offer:
 def options_for(client: SyncPrefectClient, offer: Offer) -> dict[str, Any]:
     """The options with which a flow is deployed. By module path: a run imports the Kiln that is installed."""
     earlier = find_deployment(client, offer.full_name)
-    shorten_form(offer.flow, is_scheduled=offer.flow.name in SCHEDULED_FLOWS)
     form = offer.form.model_dump(mode="json") if isinstance(offer.form, Recipe) else offer.form
     options = {
         "name": offer.name,

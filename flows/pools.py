@@ -1,7 +1,8 @@
 """Deployments on two work pools: one prepares bundles, and hands them through the registry to one that serves."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
+from uuid import UUID
 
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
@@ -12,6 +13,7 @@ from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from kiln.core.errors import InputError
 from kiln.core.recipe import DEMO, Recipe, changed
 from kiln.flows.approve import approve
+from kiln.flows.form import shorten_form
 from kiln.flows.offers import Offer, find_deployment, is_paused, options_for, withdraw
 from kiln.flows.promote import promote
 from kiln.flows.recalibrate import recalibrate
@@ -42,7 +44,10 @@ def deploy_to_pools(
         for pool, offers in ((serve_pool, judges), (prepare_pool, makers)):  # no bundle is handed to nobody
             for offer in offers:
                 options, queue = options_for(client, offer), _queue(client, offer, pool)
-                RunnerDeployment.from_flow(offer.flow, work_pool_name=pool, work_queue_name=queue, **options).apply()
+                deployment = RunnerDeployment.from_flow(
+                    offer.flow, work_pool_name=pool, work_queue_name=queue, **options
+                )
+                shorten_form(client, cast(UUID, deployment.apply()), offer.flow)
                 pools[offer.full_name] = pool
                 paused += [offer.full_name] * is_paused(options)
         if recipe and recipe.name and not recipe.schedule.cron:

@@ -5,9 +5,10 @@ import shlex
 import yaml
 
 from kiln.core.bundle.manifest import CheckRecord
-from kiln.core.bundle.model_card import public_name, shown
+from kiln.core.bundle.model_card import public_name
 from kiln.core.bundle.shares import Shares
 from kiln.core.numerics.devices import DEVICES
+from kiln.core.table import as_text
 from kiln.serving.export.release import Exported
 from kiln.serving.export.script import flag_lines, render
 from kiln.serving.flags import without_flags, without_paths
@@ -35,16 +36,16 @@ def published_card(release: Exported, shares: Shares, licence: str | None) -> st
     return render(
         "card.md.jinja",
         header=yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False),
-        name=shown(release.name),
+        name=as_text(release.name),
         version=release.version,
         device=DEVICES[manifest.target].label,
-        source=source and f"{shown(source)} at {shown(manifest.source.revision)}",
-        ancestor=ancestor and shown(ancestor),
-        licence=header.get("license") and shown(header["license"]),
+        source=source and f"{as_text(source)} at {as_text(str(manifest.source.revision))}",
+        ancestor=ancestor and as_text(ancestor),
+        licence=header.get("license") and as_text(str(header["license"])),
         shares=shares.described,
-        recipe={key: shown(value) for key, value in recipe.items() if value is not None},
+        recipe={key: as_text(str(value)) for key, value in recipe.items() if value is not None},
         judged=judged,
-        engine=shown(judged.engine),
+        engine=as_text(judged.engine),
         checks=[check_cells(check) for check in judged.checks],
         settings=[f"{name}={shlex.quote(value)}" for name in SETTINGS if (value := release.env.get(name))],
         flags=flag_lines(without_paths(without_flags(release.flags, "--served-model-name"))),
@@ -56,4 +57,4 @@ def check_cells(check: CheckRecord) -> list[str]:
     value = "" if check.value is None else f"{check.value:.4g}"
     value += "" if check.low is None or check.high is None else f" ({check.low:.4g} to {check.high:.4g})"
     limit = "" if check.limit is None else f"{check.bound or ''} {check.limit:.4g}".strip()
-    return [shown(check.name), value, shown(limit), check.outcome]
+    return [as_text(check.name), value, as_text(limit), check.outcome]

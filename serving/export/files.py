@@ -11,12 +11,12 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from kiln.core.bundle.model_card import shown
 from kiln.core.checkpoint.files import read_json_object
 from kiln.core.disk.files import atomic_file, fingerprint
 from kiln.core.disk.formats import check_format_version
 from kiln.core.errors import InputError
 from kiln.core.numerics.devices import DEVICES
+from kiln.core.table import as_text
 from kiln.serving.backends import BACKENDS
 from kiln.serving.export.compose import compose_file
 from kiln.serving.export.kubernetes import kubernetes_objects
@@ -64,13 +64,13 @@ def export_files(
         "README.md.jinja",
         release=release,
         judged=judged,
-        name=shown(release.name),
-        engine=shown(judged.engine),
+        name=as_text(release.name),
+        engine=as_text(judged.engine),
         device=DEVICES[release.manifest.target].label,
-        notes=[*map(shown, notes)],
+        notes=[*map(as_text, notes)],
         image=image,
-        weights=weights and shown(weights),
-        bucket=bucket and shown(bucket),
+        weights=weights and as_text(weights),
+        bucket=bucket and as_text(bucket),
         has_containers=has_containers,
         huge_pages=f"{release.for_its_cards(HUGE_PAGES_MIB, 2):,}",
     )

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from prefect.exceptions import FailedRun
 from prefect.logging.handlers import APILogHandler
 
 from kiln.core.errors import InputError, KilnError, for_terminal, is_interruption
@@ -66,8 +67,8 @@ def logs_sent_to_prefect() -> Iterator[None]:
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:
-    """Bad input is told in one line."""
-    if record.exc_info and isinstance(error := record.exc_info[1], InputError):
+    """Bad input and a refusal are told in one line."""
+    if record.exc_info and isinstance(error := record.exc_info[1], InputError | FailedRun):
         record.msg, record.args, record.exc_info = str(error), (), None
     return True
 

@@ -138,11 +138,24 @@ def test_what_a_form_shows_is_what_it_sends(up, page, name):
 
 @pytest.mark.extended
 @in_chromium
+def test_a_bad_name_is_told_by_its_field(up, page):
+    page.goto(form_of(up))
+    field(page, "A checkpoint or LoRA adapter").locator("textarea").fill("org/typed")
+    (name := field(page, "The name in the model registry")).get_by_role("button", name="Set", exact=True).click()
+    name.locator("textarea").fill("support bot v1.2")
+    page.get_by_role("button", name="Submit").click()
+    name.get_by_text("does not match").wait_for()
+
+
+@pytest.mark.extended
+@in_chromium
 def test_a_run_is_started_from_the_form_cancelled_and_retried(up, page):
     page.goto(form := form_of(up))
     field(page, "A checkpoint or LoRA adapter").wait_for()
-    for group in ("A file, a folder or a Hugging Face", "How vLLM is started", "The limits that a candidate"):
-        assert page.get_by_text(group).first.is_visible()
+    first = ("A checkpoint or LoRA", "A file, a folder or a Hugging Face", "The name in the model", "tuned: static")
+    assert all(page.get_by_text(text).first.bounding_box()["y"] < 1000 for text in first)
+    assert page.get_by_text("How vLLM is started").is_visible() and not page.get_by_text("Tensor parallel size").count()
+    assert not page.get_by_text("For the flow `recalibrate`").count()
     assert page.locator(".schema-form-property .p-code-input, input[type=password]").count() == 0
 
     # The tiny model, so that the run is quick; the preset comes from its drop-down.
@@ -191,6 +204,10 @@ def test_a_run_is_started_from_the_form_cancelled_and_retried(up, page):
 def test_the_runs_page_shows_stages_progress_and_verdict_and_mlflow_links_back(up, page):
     flow_run = runs_of(up)[0]["id"]
     page.goto(f"{up.prefect}/runs/flow-run/{flow_run}")
+    outcome = page.get_by_text("PASS: ").inner_text()  # before any click
+    assert all(
+        part in outcome for part in ("perplexity ratio is", "version 1, is the champion", "kiln export", "measure")
+    )
     page.locator(".p-tab", has_text="Task Runs").click()
     page.get_by_role("link", name="benchmark").first.wait_for()
     page.locator(".p-tab", has_text="Artifacts").click()
@@ -209,6 +226,21 @@ def test_the_runs_page_shows_stages_progress_and_verdict_and_mlflow_links_back(u
     show("mlflow-run")
     page.goto(page.get_by_role("link", name="This run in MLflow").get_attribute("href"))
     assert page.get_by_role("link", name="This run in Prefect").get_attribute("href").endswith(flow_run)
+
+    page.goto(f"{up.mlflow}/#/models/tiny/versions/1")
+    page.get_by_role("cell", name="perplexity ratio", exact=True).wait_for()
+    assert page.get_by_role("link", name="The report").get_attribute("href").endswith("/artifacts/report.html")
+
+
+@pytest.mark.extended
+@in_chromium
+def test_the_report_fits_a_phone(up, page):
+    (report,) = (up.folder / "home" / "logs").glob("*/report.html")
+    phone = page.context.browser.new_page(viewport={"width": 375, "height": 800})
+    phone.set_content(report.read_text())
+    assert phone.get_by_text("It is the champion").is_visible()
+    assert phone.evaluate("document.documentElement.scrollWidth") <= 375
+    phone.close()
 
 
 @pytest.mark.extended
@@ -246,6 +278,23 @@ def test_a_deployment_runs_and_mlflow_shows_the_run(up):
     flow_run = up.api.post(f"/deployments/{deployment(up)['id']}/create_flow_run", json=body).json()["id"]
     assert ends(up, flow_run)["name"] == "Completed"
     assert [(run.info.status, run.data.params["name"]) for run in mlflow_runs(up, flow_run)] == [("FINISHED", "tiny")]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("keys", "name", "told"),
+    [({"model": "/no/such"}, "Failed", "was not found"), ({"gate": {"max_kl": 1e-9}}, "Refused", "--preset auto")],
+)
+def test_a_mistake_and_a_refusal_end_in_red_with_no_traceback(up, keys, name, told):
+    body = {"parameters": {"recipe": up.recipe | {"quantization": "intel"} | keys}}
+    flow_run = up.api.post(f"/deployments/{deployment(up)['id']}/create_flow_run", json=body).json()["id"]
+    assert (ended := ends(up, flow_run))["type"] == "FAILED" and ended["name"] == name
+
+    def logged():
+        lines = up.api.post("/logs/filter", json={"logs": {"flow_run_id": {"any_": [flow_run]}}}).json()
+        return (text := "\n".join(line["message"] for line in lines)).count(f"Finished in state {name}") and text
+
+    assert told in (log := until(logged)) and "Traceback" not in log
 
 
 @pytest.mark.extended

@@ -28,6 +28,25 @@ def test_trials_are_child_runs_over_one_measurement(swept, mlflow):
     assert [one.dataset.name for one in tried[0].inputs.dataset_inputs] != []
 
 
+def test_its_page_has_the_rule_and_links_and_its_trials_have_names(swept, mlflow):
+    from prefect import get_client
+    from prefect.client.schemas.filters import ArtifactFilter
+
+    def flow_run(run_id):
+        return mlflow.get_run(run_id).data.tags["prefect.flow_run_id"]
+
+    with get_client(sync_client=True) as prefect:
+        (page,) = (
+            one.data
+            for one in prefect.read_artifacts(artifact_filter=ArtifactFilter(key={"any_": ["sweep"]}))
+            if str(one.flow_run_id) == flow_run(swept.mlflow_run_id)
+        )
+        assert prefect.read_flow_run(flow_run(swept.winner.mlflow_run_id)).name == swept.winner.label
+    assert all(
+        part in page for part in ("least KL wins", "#/compare-runs?runs=", f"/runs/{swept.winner.mlflow_run_id}")
+    )
+
+
 def test_only_the_winner_is_promoted(swept, mlflow):
     assert swept.winner.kv_cache == "bf16"  # the stand-in is noisier with an FP8 cache
     assert mlflow.get_run(swept.mlflow_run_id).data.tags["kiln.winner"] == swept.winner.label
