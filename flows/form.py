@@ -34,7 +34,7 @@ def _shorten(schema: dict[str, Any], definitions: dict[str, Any], *, is_schedule
     for field in (field for name, field in fields.items() if name not in sections):
         for choice in field.get("anyOf", ()):
             choice["title"] = "Unset" if choice["type"] == "null" else "Set"
-            # Within a choice, Prefect would only say that the value suits none of them.
+            # Out here, Prefect names the field beside Submit. Within a choice, its error is out of sight.
             field |= {"pattern": choice.pop("pattern")} if "pattern" in choice else {}
     del fields["format_version"], schema["additionalProperties"]  # the recipe itself still refuses unknown keys
     if not is_scheduled:

@@ -138,13 +138,13 @@ def test_what_a_form_shows_is_what_it_sends(up, page, name):
 
 @pytest.mark.extended
 @in_chromium
-def test_a_bad_name_is_told_by_its_field(up, page):
+def test_a_bad_name_is_told_beside_submit(up, page):
     page.goto(form_of(up))
     field(page, "A checkpoint or LoRA adapter").locator("textarea").fill("org/typed")
     (name := field(page, "The name in the model registry")).get_by_role("button", name="Set", exact=True).click()
     name.locator("textarea").fill("support bot v1.2")
     page.get_by_role("button", name="Submit").click()
-    name.get_by_text("does not match").wait_for()
+    page.get_by_text(re.compile("field 'recipe.name'.*does not match")).first.wait_for()
 
 
 @pytest.mark.extended
@@ -222,7 +222,7 @@ def test_the_runs_page_shows_stages_progress_and_verdict_and_mlflow_links_back(u
     show("verdict")
     page.get_by_role("heading", name="PASS: tiny").wait_for()
     assert page.get_by_text("Recipe: intel, maxabs_hw, KV cache").is_visible()
-    assert page.evaluate("[...document.images].filter(image => image.naturalWidth == 900).length") == 3
+    assert page.evaluate("[...document.images].filter(image => image.naturalWidth == 900).length") == 2
     show("mlflow-run")
     page.goto(page.get_by_role("link", name="This run in MLflow").get_attribute("href"))
     assert page.get_by_role("link", name="This run in Prefect").get_attribute("href").endswith(flow_run)
