@@ -75,7 +75,7 @@ def _compare(args: argparse.Namespace) -> int:
     rows += [[key, *map(_text, found.figures[key]), _change(*found.figures[key])] for key in keys]
     print_table(Table("How the figures moved", ["", "A", "B", "Change"], rows))
     rows = [[name, f"{one.value:.3g} ({one.low:.3g} to {one.high:.3g})"] for name, one in found.slowdowns.items()]
-    print_table(Table("B's time over A's", ["Workload", "Ratio"], rows))
+    print_table(Table(f"B's time over A's, on the backend {found.backends[0]}", ["Workload", "Ratio"], rows))
     if found.speed_note:
         print(f"\nSpeed is not compared, since {found.speed_note}.")
     print(

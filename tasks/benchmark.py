@@ -202,6 +202,7 @@ def _serve_and_ask(
 def _record(run: TrackedRun, findings: Findings) -> None:
     run.tracker.metrics(flat_metrics(findings))
     run.tracker.series(length_series(findings))
+    run.tracker.tags({"kiln.speed_is_a_check": findings.is_speed_a_check})
     folder = run.logs / Path(SPEED_ARTIFACT).parent
     if "candidate" in findings.speeds:
         save_results(run.logs / SPEED_ARTIFACT, SpeedRecord, findings.speeds["candidate"])

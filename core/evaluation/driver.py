@@ -155,6 +155,7 @@ def run_benchmark(
     if not findings.speeds["candidate"].timed:
         findings.notes.append("Speed was not judged: on this backend it says nothing about a Gaudi's.")
     elif not judges_speed:
+        findings.is_speed_a_check = True
         findings.notes.append(
             "Speed was not judged: off a card it is only a short check, unless --profile asks for more."
         )

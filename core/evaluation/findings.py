@@ -35,6 +35,7 @@ class Findings:
     samples: int = 0  # held-out rows that were judged, of the fixed set
     shared_prompt: int = 0  # tokens that precede every scored one
     has_spare_rows: bool = False  # the budget ended the drawing, and not the data
+    is_speed_a_check: bool = False  # too short to be compared
 
     @property
     def timed(self) -> dict[str, SpeedRecord]:

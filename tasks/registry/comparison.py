@@ -46,6 +46,7 @@ class Differences:
     figures: dict[str, Pair]
     slowdowns: dict[str, Interval]  # by workload: the second's time over the first's, as the gate reckons it
     speed_note: str | None  # why there are none
+    backends: Pair
 
 
 def compare_runs(client: MlflowClient, first: str, second: str) -> Differences:
@@ -57,12 +58,17 @@ def compare_runs(client: MlflowClient, first: str, second: str) -> Differences:
     }
     for key, pair in _differing(*(run.data.params for run in runs)).items():
         subject = "weights" if key in ("model", "revision") else "data" if key.endswith("source") else "recipe"
-        if None not in pair and pair != differences["recipe"].get(key.removeprefix("quantization.")):
+        # The target stands there as it was resolved.
+        if (
+            key != "target"
+            and None not in pair
+            and pair != differences["recipe"].get(key.removeprefix("quantization."))
+        ):
             differences[subject][key] = pair
     # Runs that do not record their bundle's hash have that of its inputs.
     tag = next((key for key in _BUNDLE_TAGS if all(key in run.data.tags for run in runs)), "")
     differences["weights"] |= _differing(*({"bundle": run.data.tags.get(tag)} for run in runs))
-    slowdowns, speed_note = _compare_speed(*(speed_record(client, run.info.run_id) for run in runs))
+    slowdowns, speed_note = _compare_speed(client, runs)
     before, after = (_scales(client, run) for run in runs)
     shown = [_FIGURES, _SPEEDS] if slowdowns else [_FIGURES]
     metrics = [
@@ -78,10 +84,14 @@ def compare_runs(client: MlflowClient, first: str, second: str) -> Differences:
         figures={key: (metrics[0].get(key), metrics[1].get(key)) for key in sorted(metrics[0] | metrics[1])},
         slowdowns=slowdowns,
         speed_note=speed_note,
+        backends=tuple(run.data.tags.get(version_tags.BACKEND) for run in runs),
     )
 
 
-def _compare_speed(first: SpeedRecord | None, second: SpeedRecord | None) -> tuple[dict[str, Interval], str | None]:
+def _compare_speed(client: MlflowClient, runs: Pair) -> tuple[dict[str, Interval], str | None]:
+    if any(run.data.tags.get("kiln.speed_is_a_check") == "true" for run in runs):
+        return {}, "off a card it is only a short check, unless --profile asks for more"
+    first, second = (speed_record(client, run.info.run_id) for run in runs)
     if not (first and second):
         return {}, "a run was not timed"
     why = why_not_comparable(second, first, ("B", "A"))

@@ -104,12 +104,14 @@ def test_a_parent_that_mlflow_lacks_is_refused(run_release):
         run_release(parent_run="0" * 32)
 
 
-def test_speed_is_compared_only_where_the_gate_would(life, release_on_gaudi, kiln):
+def test_speed_is_compared_only_where_the_gate_would(life, release_on_gaudi, kiln, mlflow):
     assert kiln("compare", "seen/1", "seen/2")["slowdowns"]
     other = release_on_gaudi(name="loaded", benchmark__output_tokens=6)
     found = kiln("compare", "seen/1", other.mlflow_run_id)
     assert found["speed_note"] == "A was timed under other loads" and not found["slowdowns"]
     assert not [key for key in found["figures"] if "speed" in key] and "bundle" not in found["differences"]["weights"]
+    mlflow.set_tag(other.mlflow_run_id, "kiln.speed_is_a_check", "true")
+    assert "short check" in kiln("compare", other.mlflow_run_id, other.mlflow_run_id)["speed_note"]
 
 
 def test_a_version_that_is_judged_again_keeps_its_lineage(life, recipe_for, tmp_path, mlflow):
