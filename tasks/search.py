@@ -25,7 +25,7 @@ from kiln.core.search.ladder import Ladder
 from kiln.core.search.space import Space
 from kiln.core.search.trial import SearchTrial, trials_table
 from kiln.core.simulation.benchmark import run_simulation
-from kiln.tasks.benchmarking.simulation import as_simulated, open_simulator
+from kiln.tasks.benchmarking.simulator import as_simulated, open_simulator
 from kiln.tasks.prepare import prepare_bundle
 from kiln.tasks.runtime.listener import StageRecord
 from kiln.tasks.runtime.run import Run, stage

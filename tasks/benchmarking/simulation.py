@@ -12,16 +12,12 @@ from kiln.core.evaluation.gaps import Gap
 from kiln.core.evaluation.generation_defaults import template_faults
 from kiln.core.evaluation.pictured import NOT_JUDGED
 from kiln.core.evaluation.questions import Questions
-from kiln.core.host.accelerators import choose_device
 from kiln.core.host.card_locks import hold_device
-from kiln.core.host.precision import multiplies_in_bf16
 from kiln.core.models.pinned import Model
-from kiln.core.recipe import Recipe
 from kiln.core.simulation.benchmark import run_simulation
-from kiln.core.simulation.simulator import Simulated, Simulator
-from kiln.core.simulation.states import Subject
 from kiln.serving.plan import ServePlan
 from kiln.tasks.benchmarking.figures import Figures
+from kiln.tasks.benchmarking.simulator import as_simulated, open_simulator
 from kiln.tasks.benchmarking.succession import succession_gaps
 from kiln.tasks.registry.champion import Champion
 from kiln.tasks.runtime.run import Run
@@ -35,14 +31,6 @@ class SimulatedOriginal:
     @property
     def folder(self) -> Path:
         return self.model.checkpoint.folder
-
-
-def open_simulator(run: Run, recipe: Recipe, model: Model, limit: int) -> Simulator:
-    device, checkpoint = choose_device(recipe.measure.device), model.checkpoint
-    bf16 = device == "cpu" and multiplies_in_bf16(recipe.measure.precision, checkpoint.architecture.hidden)
-    how = Subject(checkpoint.folder, is_bundle=False, context=limit, device=device, bf16=bf16)
-    original = Simulated("original", checkpoint.folder, model.weights_key)
-    return Simulator(run.home.cache, checkpoint.architecture, original, how, run.progress)
 
 
 def simulate(
@@ -74,7 +62,3 @@ def simulate(
     kv_cache: KvCache = "fp8" if candidate.has_fp8_cache else "bf16"
     number = champion.number if champion else None
     return Figures(findings.comparisons[FIXED].quality, None, None, findings, number, kv_cache=kv_cache)
-
-
-def as_simulated(role: str, bundle: Bundle) -> Simulated:
-    return Simulated(role, bundle.folder, bundle.manifest.model_fingerprint, bundle.manifest.launch.kv_cache == "fp8")

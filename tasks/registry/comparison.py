@@ -12,7 +12,7 @@ from mlflow.exceptions import MlflowException
 from safetensors.numpy import load_file
 
 from kiln.core.errors import InputError
-from kiln.core.evaluation.slowdown import SpeedRecord, slowdowns_from_records, why_not_comparable
+from kiln.core.evaluation.slowdown import slowdowns_from_records, why_not_comparable
 from kiln.core.numerics.intervals import Interval
 from kiln.tasks.registry import version_tags
 from kiln.tasks.registry.champion import speed_record

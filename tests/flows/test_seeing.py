@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain_stages", "blank_p
 @pytest.fixture(scope="module")
 def life(release_on_gaudi, mlflow, tmp_path_factory):
     """Released, refused, replaced, rolled back and challenged. Gives the training run and the first outcome."""
-    training = mlflow.create_run(mlflow.create_experiment("training")).info.run_id
+    training = mlflow.create_run(mlflow.create_experiment("fine-tuning")).info.run_id
     first = release_on_gaudi(name="seen", tags={"week": 1, "team": "a=b"}, parent_run=training)
     assert not release_on_gaudi(name="seen", gate__max_kl=1e-9).passed
     for seed in (5, 6):
@@ -51,7 +51,7 @@ def test_history_tells_what_happened_and_why(life, capsys):
     assert "KL" in events[1].reasons and (events[3].by, events[3].reasons) == ("ops", "better at refunds")
     assert main(["history", "seen"]) == 0 and "rude \\x1b[2J" in capsys.readouterr().out
     for name in ("unseen", "x' OR '1'='1"):
-        with pytest.raises(InputError, match="seen"):
+        with pytest.raises(InputError, match="has no model"):
             history(name)
 
 

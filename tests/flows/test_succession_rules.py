@@ -46,6 +46,7 @@ def submit(home, recipe_for, bundle_of, tmp_path, monkeypatch):
     """Ends a release as a flow does, with made-up figures of quality. Keywords are the recipe's keys."""
     from kiln.flows import judging
     from kiln.flows.outcome import begin_outcome
+    from kiln.tasks import register
     from kiln.tasks.benchmarking.figures import Figures
     from kiln.tasks.benchmarking.succession import succession_gaps
     from kiln.tasks.plan import plan_run
@@ -65,6 +66,7 @@ def submit(home, recipe_for, bundle_of, tmp_path, monkeypatch):
         quality = Quality(100, 10, 10, 1, 0.99 if is_faithful else 0.1)
         decision = judge(Findings({FIXED: Comparison(quality, [], None)}, gaps=gaps), plan.recipe.gate, plan.backend)
         figures = Figures(quality, None, None, champion_version=champion and champion.number)
+        monkeypatch.setattr(register, "describe_version", lambda *_: None)  # no gate has written to the manifest
         monkeypatch.setattr(judging, "publish_report", lambda *_: None)
         monkeypatch.setattr(judging, "benchmark_bundle", lambda *_: figures)
         monkeypatch.setattr(judging, "apply_gate", lambda *_: (decision, bundle))

@@ -116,7 +116,7 @@ def test_a_refusal_names_its_keys_and_a_command_that_runs(release_on_gaudi, kiln
     _, command, *arguments = shlex.split(outcome.next_step)
     again = kiln("recipe", *arguments)
     assert (command, again["name"], again["gate"]["max_kl"]) == ("run", "strict", 1e-9)
-    assert again["quantization"]["preset"] == "tuned"
+    assert again["quantization"]["preset"] == "auto"
 
 
 @pytest.fixture

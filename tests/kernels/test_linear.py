@@ -98,7 +98,7 @@ def test_packing_in_place_takes_no_memory_and_keeps_the_rows():
 @pytest.mark.parametrize(
     ("weight", "complaint"),
     [
-        (Weight(torch.ones(4, 4)), "FP8 or BF16"),
+        (Weight(torch.ones(4, 4)), "FP8, BF16 or packed"),
         (Weight(torch.full((4, 4), torch.nan).to(FP8)), "is NaN"),
         (Weight(torch.ones(4, 4).to(FP8), torch.ones(3, 1)), "does not fit"),
         (Weight(torch.ones(4, 4).to(FP8), torch.full((1, 1), torch.inf)), "not finite"),

@@ -122,7 +122,7 @@ def test_the_table_of_stored_formats_has_each_ones_version():
     listed = {row["Defined in"]: row["Version"] for row in table_rows(ROOT / "docs" / "architecture.md", "Format")}
     declared = {
         str(path.relative_to(ROOT)): found[1]
-        for path in (ROOT / "core").rglob("*.py")
+        for path in (*(ROOT / "core").rglob("*.py"), *(ROOT / "serving").rglob("*.py"))
         if (found := re.search(r"^FORMAT_VERSION = (\d+)", path.read_text(), re.MULTILINE))
     }
     assert listed == declared | {"core/recipe.py": str(DEMO.format_version)}

@@ -1,5 +1,6 @@
 """Run a whole model with a bundle's arithmetic, to see how far FP8 moves its output."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,14 +11,21 @@ from kiln.core.inc.selection import resolve_scheme
 from kiln.core.quantization.sensitivity.simulation import RoundedMatrix, RoundedModel
 from kiln.core.quantization.tuning.texts import in_batches
 from kiln.core.recipe import Quantization
+from kiln.kernels.int4 import from_words, scaled
 from support.edits import all_tensors
 
 
 class StoredModel(RoundedModel):
-    """Takes the FP8 weights that are among its tensors, such as tuned ones, in place of rounding to nearest."""
+    """Takes the quantized weights that are among its tensors, such as tuned ones, in place of rounding to nearest."""
 
     def _matrix(self, name, device):
         group = self._groups[name]
+        if f"{group.members[0]}.weight_packed" in self.tensors:
+            parts = (
+                scaled(from_words(self.tensors[f"{one}.weight_packed"]), self.tensors[f"{one}.weight_scale"])
+                for one in group.members
+            )
+            return replace(super()._matrix(name, device), weight=torch.cat([*parts]).to(device))
         if f"{group.members[0]}.weight" not in self.tensors:
             return super()._matrix(name, device)
         stored = torch.cat([self.tensors[f"{member}.weight"].float() for member in group.members])

@@ -1,5 +1,6 @@
 """Round a checkpoint's layers apart, and hand them to the bundle's writer as it asks for them."""
 
+from collections import ChainMap
 from collections.abc import Generator, Iterator, Mapping
 from functools import partial
 from itertools import groupby
@@ -28,13 +29,14 @@ class RoundedElsewhere(Mapping[str, Tensor]):
     ) -> None:
         self._tuned, self._spread = tuned or {}, spread
         groups = [group for group in fused_groups(checkpoint, scheme) if not group.sizes.keys() <= self._tuned.keys()]
+        stored = ChainMap(self._tuned, scales.tensors)  # type: ignore[arg-type]  # it is only read
         self._parts: list[Part] = []
         self._places: dict[str, int] = {}
         for share in _cut_groups(checkpoint, groups):
             names = [name for group in share for name in group.sizes]
-            chosen = save({name: scales.tensors[name].clone() for name in names if name in scales.tensors})
+            chosen = save({name: stored[name].clone() for name in names if name in scales.tensors})
             work = partial(_round, checkpoint.folder, scheme, {group.name for group in share}, chosen)
-            self._places |= dict.fromkeys(names, len(self._parts))
+            self._places |= {name: len(self._parts) for name in names if name not in self._tuned}
             self._parts.append(Part(share[0].name, work))
         self._results: Generator[bytes, None, None] | None = None
         self._place = -1

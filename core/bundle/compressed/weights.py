@@ -91,7 +91,9 @@ def _write_files(
 
 def _convert(group: Group, scales: Scales, overrides: Overrides) -> dict[str, Tensor]:
     given = {name: overrides[name] for name in group.sizes if name in overrides}
-    return given if len(given) == len(group.sizes) else group.rounded_to_nearest(scales.tensors) | given
+    return (
+        given if len(given) == len(group.sizes) else group.rounded_to_nearest(ChainMap(given, scales.tensors)) | given
+    )
 
 
 def _copies(checkpoint: Checkpoint, names: Iterable[str], overrides: Overrides) -> list[LazyTensors]:

@@ -13,7 +13,7 @@ from kiln.core.numerics.devices import DEVICES
 from kiln.core.quantization.transformers_support import granite_experts
 from kiln.serving.describe import describe_model
 from kiln.serving.launch import build_launch
-from support.bundles import make_bundle, random_samples
+from support.bundles import FOUR_BITS, make_bundle, mixed, random_samples
 from support.edits import all_tensors, editing_tensors
 from support.tiny_models import family_cases
 
@@ -28,8 +28,9 @@ from compressed_tensors.quantization import QuantizationConfig
 assert compressed_tensors.__version__ == "0.17.0"
 for path in sys.argv[1:]:
     config = json.load(open(path))["quantization_config"]
-    inputs = QuantizationConfig.model_validate(config).config_groups["group_0"].input_activations
-    print(getattr(inputs.strategy, "value", inputs.strategy))
+    for group in QuantizationConfig.model_validate(config).config_groups.values():
+        rounded = group.input_activations or group.weights
+        print(getattr(rounded.strategy, "value", rounded.strategy))
 """
 
 
@@ -59,8 +60,11 @@ def test_the_config_parses_with_the_compressed_tensors_that_gaudi_pins(tiny_sour
     static = make_bundle(tiny_source("qwen2_moe"), tmp_path / "static")
     dynamic = make_bundle(tiny_source(), tmp_path / "dynamic", "gaudi3", scale_method="maxabs_pcs_pow2")
     command = [sys.executable, "-P", "-c", PARSE, static / "config.json", dynamic / "config.json"]
+    command.append(make_bundle(tiny_source(), tmp_path / "mix", edit=mixed, **FOUR_BITS) / "config.json")
     parsed = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(GAUDI_PINS)}, capture_output=True, text=True)
-    assert parsed.stdout.split() == ["tensor", "token"], parsed.stderr
+    assert (found := parsed.stdout.split())[:2] == ["tensor", "token"] and set(found[2:]) == {"group", "tensor"}, (
+        parsed.stderr
+    )
 
 
 @pytest.fixture(params=DEVICES)

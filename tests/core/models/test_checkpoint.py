@@ -12,6 +12,10 @@ from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.errors import InputError
 from kiln.core.models.architecture import Architecture
 from kiln.core.models.checkpoint import Checkpoint
+from kiln.core.planning.inputs import find_inputs
+from kiln.core.recipe import Recipe
+from kiln.tasks.plan import make_plan
+from support.bundles import FOUR_BITS, make_bundle
 from support.edits import all_tensors, editing_json, editing_tensors
 from support.tiny_models import save_tiny_model
 
@@ -66,15 +70,6 @@ def test_a_broken_weights_file_is_named(own_source, content):
         ({"quantization_config": {"quant_method": "awq"}}, r"\(AWQ\).*Give the BF16"),
         ({"quantization_config": {"quant_method": "gptq"}}, r"\(GPTQ\).*Give the BF16"),
         ({"quantization_config": "yes"}, "already quantized"),
-        (
-            {
-                "quantization_config": {
-                    "quant_method": "compressed-tensors",
-                    "config_groups": {"a": {"weights": {"type": "int", "num_bits": 4}}},
-                }
-            },
-            "int4",
-        ),
     ],
 )
 def test_a_config_that_does_not_fit_is_refused(own_source, change, message):
@@ -83,6 +78,12 @@ def test_a_config_that_does_not_fit_is_refused(own_source, change, message):
         config |= change
     with pytest.raises(InputError, match=message):
         Checkpoint(folder)
+
+
+def test_four_bits_are_no_source(tiny_source, tmp_path):
+    (folder := make_bundle(tiny_source(), tmp_path / "four", **FOUR_BITS)).joinpath("manifest.json").unlink()
+    with pytest.raises(InputError, match="int4"):
+        make_plan(find_inputs(Recipe(model=str(folder))))
 
 
 def test_a_config_saved_by_a_windows_editor_reads_the_same(own_source):

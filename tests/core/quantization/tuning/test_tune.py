@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -17,7 +18,7 @@ from kiln.core.quantization.sensitivity.estimate import measure_sensitivity
 from kiln.core.quantization.tuning import groups, layer, tune
 from kiln.core.quantization.tuning.matrix import tune_matrices
 from kiln.core.quantization.tuning.overrides import Overrides
-from kiln.core.quantization.tuning.settings import TuneSettings
+from kiln.core.quantization.tuning.settings import BUDGETS, TuneSettings
 from support.edits import editing_tensors
 from support.resident_layers import resident_layers
 from support.simulation import last_hidden
@@ -286,3 +287,17 @@ def test_a_layer_is_freed_before_the_next_is_loaded(make_case, tiny_source, tmp_
         case.tune(tmp_path)
         measure_sensitivity(case.checkpoint, case.scheme, case.scales, case.samples, "cpu", tmp_path / "scratch")
     assert held == [0] * 6
+
+
+def test_rounding_against_the_whole_model_lessens_the_kl_of_four_bits(
+    make_case, own_source, words, tmp_path, monkeypatch
+):
+    with editing_tensors(source := own_source()) as tensors:  # as in real models, a few directions decide the logits
+        head = tensors["lm_head.weight"].float()
+        tensors["lm_head.weight"] = (8 * head[:, :4] @ torch.linalg.qr(head[:64].T).Q[:4]).bfloat16()
+    case, kls = make_case(source, preset="w4a16", group_size=32), []
+    for whole_model in (False, True):
+        monkeypatch.setitem(BUDGETS, "standard", replace(BUDGETS["standard"], whole_model=whole_model))
+        case.tune(folder := tmp_path / str(whole_model))
+        kls.append(case.kl(words(seed=1), folder))
+    assert kls[1] < 0.9 * kls[0], kls
