@@ -28,7 +28,7 @@ class RoundedElsewhere(Mapping[str, Tensor]):
         self, checkpoint: Checkpoint, scheme: Scheme, scales: Scales, tuned: Overrides | None, spread: Spread
     ) -> None:
         self._tuned, self._spread = tuned or {}, spread
-        groups = [group for group in fused_groups(checkpoint, scheme) if not group.sizes.keys() <= self._tuned.keys()]
+        groups = [group for group in fused_groups(checkpoint, scheme) if not self._is_tuned(group)]
         stored = ChainMap(self._tuned, scales.tensors)  # type: ignore[arg-type]  # it is only read
         self._parts: list[Part] = []
         self._places: dict[str, int] = {}
@@ -41,6 +41,9 @@ class RoundedElsewhere(Mapping[str, Tensor]):
         self._results: Generator[bytes, None, None] | None = None
         self._place = -1
         self._held: dict[str, Tensor] = {}
+
+    def _is_tuned(self, group: Group) -> bool:
+        return all(f"{member}.{group.format.leaf}" in self._tuned for member in group.members)
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._places:
