@@ -7,7 +7,7 @@ import shlex
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -146,9 +146,7 @@ def _find_release(
         options = options.model_copy(update={"kv_cache": "fp8"})
     with another_host(judging_plugin(manifest)):
         choice = choose(options, backend, version.name, bundle, home, dry_run=False)
-    release = export_launch(
-        replace(choice.deployment, version=int(version.version)), int(version.version), manifest, backend
-    )
+    release = export_launch(choice.deployment, int(version.version), manifest, backend)
     return bundle, release, standing.verdict, [*standing.notes, *choice.notes]
 
 

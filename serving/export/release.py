@@ -67,7 +67,7 @@ def export_launch(deployment: Deployment, version: int, manifest: Manifest, back
             "Run `kiln serve` in the fork's image."
         )
     with another_host(plugin := judging_plugin(manifest)):
-        launch = build_launch(replace(deployment, rank_files=False), backend, PORT)
+        launch = build_launch(replace(deployment, version=version, rank_files=False), backend, PORT)
     flags = without_flags(launch.command[launch.command.index("--host") :], "--host", "--port")
     env = {name: value for name, value in launch.env.items() if name != BUCKETS_VARIABLE} | IN_A_CONTAINER
     weights = (name for name in manifest.files if PurePosixPath(name).match("*.safetensors") and "/" not in name)
