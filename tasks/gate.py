@@ -12,7 +12,7 @@ from kiln.core.evaluation.checks import Decision
 from kiln.core.evaluation.datasets import Datasets
 from kiln.core.evaluation.diagnosis import inspect_bundle, read_symptoms
 from kiln.core.evaluation.gaps import Question
-from kiln.core.evaluation.gate import judge
+from kiln.core.evaluation.gate import followed_limits, judge
 from kiln.core.models.pinned import Model
 from kiln.core.planning.plan import Plan
 from kiln.serving.backends import backend_rank
@@ -42,6 +42,7 @@ def apply_gate(
             causes = inspect_bundle(bundle.folder, bundle.manifest, source, faults)
     causes += read_symptoms(figures.findings, decision, limits)
     decision = replace(decision, causes=tuple(causes))
+    figures.findings.notes += followed_limits(decision, limits)
     verification = Verification(
         backend=plan.backend,
         engine=served.engine.software,

@@ -61,6 +61,22 @@ def speed_checks(slowdowns: dict[str, Interval], limits: Gate) -> list[Check]:
     ]
 
 
+def followed_limits(decision: Decision, limits: Gate) -> list[str]:
+    """A sentence for each missed limit that the recipe sets only through another."""
+    missed = dict.fromkeys(
+        check.key.removeprefix("gate.") for check in decision.checks if check.key and not check.passed
+    )
+    unset = (key for key in missed if key in _FOLLOWS and getattr(limits, key) is None)
+    return [f"gate.{key} is not set, so it follows gate.{_FOLLOWS[key]}." for key in unset]
+
+
+_FOLLOWS = {
+    **dict.fromkeys(("max_kl", "max_champion_perplexity_ratio"), "max_perplexity_ratio"),
+    **dict.fromkeys(("max_kl_by_length", "max_shortfall"), "max_kl"),
+    "min_greedy_agreement": "min_top1_agreement",
+}
+
+
 def limit_of(key: str, limits: Gate) -> float:
     """A key's limit. One that is unset follows another."""
     if (value := getattr(limits, key)) is not None:

@@ -4,11 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from kiln.api import InputError, history, status
 from kiln.cli.main import main
+from kiln.core.drift.judgement import Drift, drift_table
+from kiln.core.recipe import Schedule
 from support.gaudi import gaudi_host
 from support.tiny_models import save_tiny_model
 
@@ -121,3 +124,46 @@ def test_a_version_that_is_judged_again_keeps_its_lineage(life, recipe_for, tmp_
         again = promote("models:/seen/1", recipe_for(name="copied", measure__device="cpu", tags=["week=2"]))
     tags = mlflow.get_model_version("copied", str(again.release.version)).tags
     assert (tags["week"], tags["team"], tags["kiln.parent_run"]) == ("2", "a=b", life[0])
+
+
+def test_a_refusal_says_which_limit_follows_another(release_on_gaudi):
+    outcome = release_on_gaudi(name="following", gate__max_kl=1e-9)
+    said = [note for note in outcome.figures.findings.notes if "follows" in note]
+    assert said == ["gate.max_kl_by_length is not set, so it follows gate.max_kl."]
+    assert said[0] in outcome.report.read_text()
+
+
+def test_a_pass_is_green_only_if_it_can_move_the_champion(life, release_on_gaudi):
+    trial = release_on_gaudi(name="only-tried", until="gate")
+    assert trial.passed and '<span class="">PASS' in trial.report.read_text()
+    assert '<span class="pass">PASS' in life[1].report.read_text()
+
+
+def test_a_retest_names_the_keys_that_changed(release_on_gaudi, recipe_for, tmp_path):
+    from kiln.flows.recalibrate import recalibrate
+
+    release_on_gaudi(name="retried-keys")
+    (logs := tmp_path / "logs").mkdir()
+    recipe = recipe_for(name="retried-keys", measure__device="cpu", gate__max_kl=0.5, schedule__traffic=str(logs))
+    with gaudi_host(tmp_path, busy=[]):
+        done = recalibrate(recipe)
+    assert (done.action, done.reasons[0].rpartition(": ")[2]) == ("retest", "gate.max_kl")
+
+
+def test_status_shows_a_candidate_until_it_is_judged(run_release, recipe_for, tmp_path, monkeypatch):
+    from kiln.flows.promote import promote
+
+    def candidate():
+        return next(one.candidate for one in status() if one.name == "handed")
+
+    monkeypatch.setattr("prefect.deployments.run_deployment", lambda *_, **__: SimpleNamespace(id="1", name="run"))
+    run_release(name="handed", hand_over="promote/gaudi", target="gaudi2")
+    assert (candidate().version, candidate().backend) == (1, None)
+    with gaudi_host(tmp_path, busy=[]):
+        assert promote("models:/handed@candidate", recipe_for(measure__device="cpu")).passed
+    assert candidate() is None
+
+
+def test_the_drift_table_begins_with_its_limits():
+    table = drift_table(Drift(4, [], [], []), Schedule(max_range_growth=3))
+    assert dict(zip(table.columns, table.rows[0], strict=True))["Range growth"] == "3"
