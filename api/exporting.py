@@ -8,12 +8,13 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from os import PathLike, fspath
+from os import fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import ValidationError
 
+from kiln.api.releasing import StrPath
 from kiln.api.session import begin, callers_mlflow
 from kiln.core.choices import ExportBackend
 from kiln.core.disk.home import Home
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from kiln.core.bundle.manifest import Manifest
     from kiln.serving.export.release import Exported
 
-StrPath = str | PathLike[str]
 _IMAGE, _LICENCE = re.compile(r"[\w][\w.:/@-]{0,400}"), re.compile(r"[\w.+-]{1,100}")
 
 
