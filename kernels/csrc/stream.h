@@ -12,7 +12,7 @@ namespace kiln {
 
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kStreamRows = std::min(3, kAccumulators / kPanelVectors);
-constexpr Index kFetchAhead = 1024;  // bytes, in each stream
+constexpr Index kFetchAhead = 2048;  // bytes, in each stream. Three must cover a core's bandwidth times the latency
 constexpr Index stream_panels(Index rows) { return std::min<Index>(3, kAccumulators / (rows * kPanelVectors)); }
 
 template <class T>
