@@ -21,7 +21,7 @@ from kiln.core.disk.home import Home
 from kiln.core.disk.in_use import held_in_use
 from kiln.core.disk.s3 import S3, check_address
 from kiln.core.errors import InputError
-from kiln.core.recipe import Serving
+from kiln.core.recipe import LICENCE_PATTERN, Serving
 from kiln.serving.options import ServeOptions
 from kiln.tasks.runtime.listener import LISTENER
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from kiln.core.bundle.manifest import Manifest
     from kiln.serving.export.release import Exported
 
-_IMAGE, _LICENCE = re.compile(r"[\w][\w.:/@-]{0,400}"), re.compile(r"[\w.+-]{1,100}")
+_IMAGE = re.compile(r"[\w][\w.:/@-]{0,400}")
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def _check_words(model: str, weights: str | None, image: str | None, licence: st
         raise InputError("--weights takes a folder or an s3:// prefix.")
     if image is not None and not _IMAGE.fullmatch(image):
         raise InputError("--image is not the name of an image. Write one such as example.com/vllm-gaudi:0.26.0.")
-    if licence is not None and not _LICENCE.fullmatch(licence):
+    if licence is not None and not re.fullmatch(LICENCE_PATTERN, licence):
         raise InputError("--license takes one of the hub's identifiers, such as apache-2.0 or other.")
     if backend not in get_args(ExportBackend):
         raise InputError(f"An export is for the backend {' or '.join(get_args(ExportBackend))}.")

@@ -27,6 +27,7 @@ from kiln.core.presets import PRESETS, PresetName
 PACKAGED = "builtin:"
 PACKAGED_HELD_OUT, PACKAGED_SEARCH = f"{PACKAGED}evaluation", f"{PACKAGED}search"
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$"
+LICENCE_PATTERN = r"[\w.+-]{1,100}"  # the hub's identifiers
 
 
 def _without_login(text: str) -> str:

@@ -9,10 +9,11 @@ from huggingface_hub import hf_hub_download
 
 from kiln.core.checkpoint.source import ModelSource
 from kiln.core.disk.text import read_text
+from kiln.core.recipe import LICENCE_PATTERN
 
 MOST_BYTES = 1 << 20
 # A trainer may write a folder as the base model, and a folder's name is private.
-FORMS = {"license": r"[\w.+-]{1,100}", "license_name": r"[\w.+-]{1,100}", "base_model": r"\w[\w.-]*/\w[\w.-]*"}
+FORMS = {"license": LICENCE_PATTERN, "license_name": LICENCE_PATTERN, "base_model": r"\w[\w.-]*/\w[\w.-]*"}
 
 
 def read_card(source: ModelSource) -> dict[str, str]:
