@@ -121,8 +121,16 @@ def test_ctrl_c_leaves_no_server_no_bundle_and_a_failed_run(folder):
 
 @pytest.fixture(scope="module")
 def summary(folder):
-    """What `kiln run` prints for a release on real vLLM."""
-    return kiln(folder, "run", "recipe.yaml", "--output", "bundle")
+    """What `kiln run` prints for a release on real vLLM, on a host without a network."""
+    return kiln(folder, "run", "recipe.yaml", "--output", "bundle", KILN_TEST_ASKED_HOSTS=str(folder / "hosts"))
+
+
+@pytest.mark.slow
+def test_a_release_and_its_export_ask_for_no_other_host(folder, summary):
+    flags = ["models:/tiny@champion", "--output", "export", "--weights", "export/weights"]
+    kiln(folder, "export", *flags, KILN_TEST_ASKED_HOSTS=str(folder / "hosts"))
+    assert (folder / "export" / "weights" / "config.json").exists()
+    assert {LOOPBACK} <= set((folder / "hosts").read_text().split()) <= {LOOPBACK, "::1", "localhost"}
 
 
 @pytest.mark.slow
