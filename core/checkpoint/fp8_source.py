@@ -58,12 +58,16 @@ def source_block(quantization: dict[str, Any]) -> tuple[int, ...] | None:
     return next((tuple(block) for block in blocks if isinstance(block, list) and len(block) == 2), None)
 
 
-def weight_schemes(quantization: dict[str, Any]) -> list[dict[str, Any]]:
+def weight_groups(quantization: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those of compressed-tensors' `config_groups` that quantize weights."""
     groups = quantization.get("config_groups")
     if not isinstance(groups, dict):
         return []
-    found = (group.get("weights") for group in groups.values() if isinstance(group, dict))
-    return [weights for weights in found if isinstance(weights, dict)]
+    return [group for group in groups.values() if isinstance(group, dict) and isinstance(group.get("weights"), dict)]
+
+
+def weight_schemes(quantization: dict[str, Any]) -> list[dict[str, Any]]:
+    return [group["weights"] for group in weight_groups(quantization)]
 
 
 class DequantizedTensors(TensorFiles):

@@ -1,35 +1,44 @@
 """Read a checkpoint with 4-bit weights as if they were BF16. That is for judging it, and never for quantizing it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from kiln.core.checkpoint.fp8_source import DequantizedTensors, weight_schemes
+from kiln.core.checkpoint.fp8_source import DequantizedTensors, weight_groups, weight_schemes
 from kiln.core.errors import InputError
 from kiln.kernels.int4 import PER_WORD, from_words, scaled
 
-PACKED = "_packed"
+PACKING, PACKED = "pack-quantized", "_packed"
 
 
 def has_four_bits(quantization: dict[str, Any]) -> bool:
     return any((one.get("type"), one.get("num_bits")) == ("int", 4) for one in weight_schemes(quantization))
 
 
+def is_plain_int4(weights: Mapping[str, Any], inputs: object) -> bool:
+    """Symmetric, in the columns' own order, and with BF16 inputs. Older configs ask for g_idx with `actorder: true`."""
+    is_in_order = str(weights.get("actorder") or "weight").lower() in ("weight", "static")
+    return _kind(weights) == ("int", 4, True) and is_in_order and not inputs
+
+
 def is_plain(quantization: dict[str, Any]) -> bool:
-    """Whether it is in compressed-tensors' format, and has only FP8, or symmetric 4 bits in the columns' own order."""
-    kinds = [
-        (one.get("type"), one.get("num_bits"), one.get("symmetric", True), one.get("actorder") in ("group", "dynamic"))
-        for one in weight_schemes(quantization)
-    ]
-    rounded = [
-        group.get("input_activations")
-        for group in (quantization.get("config_groups") or {}).values()
-        if (group.get("weights") or {}).get("type") == "int"
-    ]
-    is_known = set(kinds) <= {("float", 8, True, False), ("int", 4, True, False)}
-    return bool(kinds) and is_known and not any(rounded) and not quantization.get("transform_config")
+    """Whether it is in compressed-tensors' format, and has only FP8, or plain 4 bits that are packed into words."""
+
+    def is_known(group: dict[str, Any]) -> bool:
+        weights, is_packed = group["weights"], (group.get("format") or quantization.get("format")) == PACKING
+        return _kind(weights) == ("float", 8, True) or (
+            is_packed and is_plain_int4(weights, group.get("input_activations"))
+        )
+
+    groups = weight_groups(quantization)
+    return bool(groups) and all(map(is_known, groups)) and not quantization.get("transform_config")
+
+
+def _kind(weights: Mapping[str, Any]) -> tuple[object, ...]:
+    return weights.get("type"), weights.get("num_bits"), weights.get("symmetric", True)
 
 
 class UnpackedTensors(DequantizedTensors):
@@ -37,7 +46,10 @@ class UnpackedTensors(DequantizedTensors):
 
     def __init__(self, folder: Path, quantization: dict[str, Any]) -> None:
         if not is_plain(quantization):
-            raise InputError(f"Kiln reads symmetric 4-bit weights with BF16 inputs, and {folder} has others.")
+            raise InputError(
+                f"Kiln reads symmetric 4-bit weights in the format {PACKING}, with BF16 inputs and without g_idx, "
+                f"and {folder} has others. Judge it with --backend hpu or emulated."
+            )
         super().__init__(folder, quantization)
         self._packed = {name.removesuffix(PACKED) for name in self.info if name.endswith(f".weight{PACKED}")}
         for name in self._packed:

@@ -19,6 +19,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.schemes import C
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.model_executor.parameter import BlockQuantScaleParameter, ChannelQuantScaleParameter, PerTensorScaleParameter
 
+from kiln.core.checkpoint.int4_source import is_plain_int4
 from kiln.kernels.linear import BLOCK, Weight, linear
 from kiln.serving.cpu.experts import Bf16Experts, Fp8Experts
 from kiln.serving.cpu.int4 import Int4Experts, Int4Linear
@@ -61,8 +62,7 @@ class GaudiCompressedTensors(CompressedTensorsConfig):
 
 
 def _is_int4(weights: Any, inputs: Any) -> bool:
-    is_in_order = getattr(weights, "actorder", None) not in ("group", "dynamic")
-    return (weights.type, weights.num_bits, weights.symmetric) == ("int", 4, True) and is_in_order and not inputs
+    return is_plain_int4(weights.model_dump(mode="json"), inputs)
 
 
 def _group(weights: Any) -> int | None:

@@ -75,6 +75,32 @@ def test_nor_is_it_served_on_ranks_that_would_cut_its_groups(tiny_source, tmp_pa
         describe_model(bundle, "model", 2, [], check_files=False)
 
 
+@pytest.mark.parametrize(
+    ("weights", "whole", "is_read"),
+    [
+        *(({"actorder": order}, {}, True) for order in (None, False, "weight", "static", "STATIC")),
+        *(({"actorder": order}, {}, False) for order in (True, "group", "GROUP", "dynamic")),
+        ({"symmetric": False}, {}, False),
+        ({}, {"format": "int-quantized"}, False),
+        ({}, {"format": "marlin-24"}, False),
+        ({}, {"transform_config": {"config_groups": {}}}, False),
+    ],
+)
+def test_four_bits_from_elsewhere_are_read_only_where_they_mean_the_same(
+    tiny_source, tmp_path, weights, whole, is_read
+):
+    bundle = make_bundle(tiny_source(), tmp_path / "bundle", **FOUR_BITS)
+    before, config = Checkpoint(bundle).tensors.read(f"{DOWN}.weight"), json.loads((bundle / "config.json").read_text())
+    config["quantization_config"] |= whole
+    config["quantization_config"]["config_groups"]["group_0"]["weights"] |= weights
+    (bundle / "config.json").write_text(json.dumps(config))
+    if is_read:
+        assert torch.equal(Checkpoint(bundle).tensors.read(f"{DOWN}.weight"), before)
+    else:
+        with pytest.raises(InputError, match="without g_idx"):
+            Checkpoint(bundle)
+
+
 def test_it_is_no_source_for_another_bundle(tiny_source, tmp_path):
     (bundle := make_bundle(tiny_source(), tmp_path / "bundle", **FOUR_BITS)).joinpath("manifest.json").unlink()
     with pytest.raises(InputError, match="already quantized"):
