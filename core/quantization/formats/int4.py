@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kiln.core.checkpoint.finite import finite
+from kiln.core.checkpoint.int4_source import PACKED, PACKING
 from kiln.core.checkpoint.tensors import TensorFiles
 from kiln.core.quantization.formats.format import WeightFormat
 from kiln.kernels.int4 import HIGHEST, LOWEST, PER_WORD, to_words
@@ -23,7 +24,7 @@ SEARCHED_VALUES = 1 << 18  # at a time, to stay in a CPU's cache
 class Int4(WeightFormat):
     group_size: int
 
-    label, packing, leaf = "4 bits", "pack-quantized", "weight_packed"
+    label, packing, leaf = "4 bits", PACKING, f"weight{PACKED}"
     rounds_inputs = has_scale_table = False
 
     @property
