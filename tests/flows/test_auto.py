@@ -87,6 +87,17 @@ def test_a_refusal_under_another_preset_suggests_it_and_that_passes(run_release,
     assert kiln(*shlex.split(refused.next_step)[1:])["trials"][0]["verdict"] == "pass"
 
 
+def test_a_schedule_searches_too_and_then_finds_nothing_to_do(recipe_for, tmp_path):
+    from kiln.flows.recalibrate import recalibrate
+
+    (logs := tmp_path / "logs").mkdir()
+    recipe = recipe_for(name="scheduled-auto", quantization__preset="auto", schedule__traffic=str(logs), **LOOSE | ROWS)
+    first = recalibrate(recipe).outcome
+    assert first.release and [trial.verdict for trial in first.trials if trial.chosen] == ["pass"]
+    again = recalibrate(recipe)
+    assert again.outcome is None, again.reasons
+
+
 def test_w4a16_is_tuned_and_has_limits_of_its_own(run_release, tiny_source):
     keys = {"quantization__preset": "w4a16", "quantization__group_size": 16, "gate__max_perplexity_ratio": None}
     outcome = run_release(tiny_source("qwen3_moe"), name="four", gate__min_top1_agreement=0.1, **keys, **ROWS)
